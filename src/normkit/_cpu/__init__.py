@@ -1,0 +1,14 @@
+"""CPU kernels: Numba with explicit SIMD."""
+
+from typing import Any
+
+from normkit._cpu import moments, slices, window
+from normkit._ops.plan import Plan, Steps
+
+_FAMILIES: dict[str, Any] = {"moments": moments, "slices": slices, "window": window}
+
+
+def prepare(plan: Plan) -> Steps:
+    """Bind the plan's kernels. Each is compiled when it is first called."""
+    steps: Steps = _FAMILIES[plan.op.family].prepare(plan, plan.op)
+    return steps

@@ -1,0 +1,103 @@
+"""Compiles one variant of a kernel, and keeps its machine code on disk.
+
+Numba's own cache misses changes in a helper's file and has no lock between processes. This one
+holds an object file per variant, in a folder named by everything that the code depends on.
+"""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import platformdirs
+from filelock import FileLock
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from normkit._cpu import target
+from normkit._cpu.simd.job import Field, JobType
+
+_ENTRY = "normkit_entry"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# An engine owns the memory of its code.
+_engines: list[llvm.ExecutionEngine] = []
+
+
+@functools.cache
+def cache_folder() -> Path:
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    toolchain = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES
+    digest.update(repr(toolchain).encode())
+    root = os.environ.get("NORMKIT_CACHE_DIR") or platformdirs.user_cache_dir("normkit")
+    return Path(root) / digest.hexdigest()[:16]
+
+
+@functools.cache
+def entry_address(kernel: Callable[..., None], fields: tuple[Field, ...]) -> int:
+    """The address of a C function that runs one thread's share of `kernel(job, step, task)`."""
+    variant = hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
+    name = f"{kernel.__module__.rpartition('.')[2]}-{kernel.__name__}-{variant}"
+    build = functools.cache(lambda: _machine().emit_object(lower(kernel, JobType(fields, name))))
+    try:
+        code = _cached(cache_folder() / f"{name}.o", build)
+    except OSError:  # No writable cache: a slower start, and the same results.
+        code = build()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return int(engine.get_function_address(_ENTRY))
+
+
+def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
+    with FileLock(path.with_suffix(".lock")):
+        stored = path.read_bytes() if path.exists() else b""
+        code = stored[_DIGEST_BYTES:]
+        # Loading a truncated object file would end the process.
+        if stored[:_DIGEST_BYTES] != hashlib.sha256(code).digest():
+            code = build()
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+        return code
+
+
+def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
+    """The kernel as optimized LLVM IR."""
+
+    @intrinsic
+    def make_job(typing_context: Any, arguments: Any, thread: Any) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return cgutils.make_anonymous_struct(builder, values)
+
+        return job_type(arguments, thread), codegen
+
+    # The signature is that of a ufunc's inner loop, which is what Numba's thread pool calls.
+    def entry(position: Any, launch: Any, strides: Any, arguments: Any) -> None:
+        thread, threads, step, tasks = position[0], launch[1], launch[2], launch[3]
+        job = make_job(arguments, thread)
+        for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
+            kernel(job, step, task)
+
+    words = types.CPointer(types.int64)
+    signature = types.void(words, words, words, words)
+    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for function in module.functions:
+        if function.name == compiled.native_name:
+            function.name = _ENTRY
+    return module
+
+
+def _machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
+        cpu=target.CPU, features=target.FEATURES, opt=3, jit=True
+    )

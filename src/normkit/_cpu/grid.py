@@ -1,0 +1,77 @@
+"""Cuts a tensor into blocks. The cut depends on the shape alone, and so does the result."""
+
+from typing import NamedTuple
+
+from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, REDUCE
+
+# Sizes in elements. A block of whole groups grows to the first, which fits in L1 or L2.
+_SMALL_BLOCK = 1 << 13
+# A larger group is cut into blocks of this size, so that every core gets some.
+_BLOCK = 1 << 16
+# With enough groups for every core, one of this size is still read twice from cache.
+_CACHED_GROUP = 1 << 20
+_ENOUGH_TASKS = 16
+# In channels-last memory a block's rows are at most this wide, so that its tables stay in L1.
+_WIDEST = 1024
+# Narrower rows would waste cache lines and defeat the prefetcher.
+_NARROWEST = 256
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def even_step(count: int, limit: int, multiple: int = 1) -> int:
+    """A step of about `limit` at most that cuts `count` into nearly equal parts."""
+    step = divide_up(count, divide_up(count, max(limit, 1)))
+    return min(count, divide_up(step, multiple) * multiple)
+
+
+class Grid(NamedTuple):
+    batch: int
+    channels: int
+    positions: int
+    channel_step: int
+    position_step: int
+    fused: bool  # whether each block holds whole groups
+
+    @property
+    def pieces(self) -> int:
+        return divide_up(self.positions, self.position_step)
+
+    @property
+    def tasks(self) -> int:
+        return self.batch * self.pieces * divide_up(self.channels, self.channel_step)
+
+    @property
+    def partials(self) -> int:
+        return self.batch * self.pieces * self.channels
+
+    def launches(self, groups: int, apply: bool = True) -> list[tuple[int, int]]:
+        if self.fused:
+            return [(FUSED if apply else REDUCE | MERGE, self.tasks)]
+        return [(REDUCE, self.tasks), (MERGE, groups), (APPLY, self.tasks)][: 3 if apply else 2]
+
+    def settings(self) -> dict[str, int]:
+        names = "channels", "positions", "channel_step", "position_step", "pieces"
+        return {name: getattr(self, name) for name in names}
+
+
+def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool) -> Grid:
+    """Blocks of whole groups where those fit in cache and fill the cores, else plain blocks."""
+    groups, group_elements = channels // group_size, group_size * positions
+    if planar:
+        wanted = _SMALL_BLOCK // group_elements
+    else:
+        wanted = min(max(_BLOCK // positions, _NARROWEST), _WIDEST) // group_size
+    step = even_step(groups, wanted) * group_size
+    whole = Grid(batch, channels, positions, step, positions, True)
+    if step * positions <= (_CACHED_GROUP if whole.tasks >= _ENOUGH_TASKS else _BLOCK):
+        return whole
+    if planar:
+        position_step = even_step(positions, _BLOCK, 64)
+        channel_step = even_step(channels, _BLOCK // position_step)
+    else:
+        channel_step = even_step(channels, _WIDEST, 64)
+        position_step = even_step(positions, max(_BLOCK // channel_step, 128), 16)
+    return Grid(batch, channels, positions, channel_step, position_step, False)

@@ -1,0 +1,1 @@
+"""Kernels, as serial Numba functions `kernel(job, step, task)`. They check nothing."""

@@ -1,0 +1,38 @@
+"""Finds a task's block of a (batch, channels, positions) tensor, planar or channels-last."""
+
+from typing import NamedTuple
+
+from normkit._cpu.simd.job import Job, inline
+from normkit._cpu.simd.operands import Tile
+
+# A launch runs one step, or FUSED: the first three back to back, on a block that stays in cache.
+REDUCE, MERGE, APPLY, PARAMETERS = 1, 2, 4, 8
+FUSED = REDUCE | MERGE | APPLY
+
+
+class Block(NamedTuple):
+    tile: Tile
+    sample: int
+    first: int  # channel
+    channels: int
+    positions: int
+    partial: int  # where its channels start in a (batch, pieces, channels) table
+
+
+@inline
+def locate(
+    job: Job, task: int, channels: int, positions: int, channel_step: int, position_step: int
+) -> Block:
+    pieces = (positions + position_step - 1) // position_step
+    bands = (channels + channel_step - 1) // channel_step
+    sample, within = task // (pieces * bands), task % (pieces * bands)
+    # Consecutive tasks are neighbours in memory.
+    band = within // pieces if job.planar else within % bands
+    piece = within % pieces if job.planar else within // bands
+    first, start = band * channel_step, piece * position_step
+    height, length = min(channel_step, channels - first), min(position_step, positions - start)
+    if job.planar:
+        tile = Tile(height, length, (sample * channels + first) * positions + start, positions)
+    else:
+        tile = Tile(length, height, (sample * positions + start) * channels + first, channels)
+    return Block(tile, sample, first, height, length, (sample * pieces + piece) * channels + first)

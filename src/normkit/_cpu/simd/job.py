@@ -1,0 +1,136 @@
+"""Numba types for what a kernel receives: a job, and the pointers in it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import (
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_jitable,
+    register_model,
+    type_callable,
+)
+
+from normkit._cpu.simd.storage import STORED_AS
+from normkit._cpu.simd.vector import F32, F64, I64
+
+Job = Any
+"""In a kernel, `job.name` is an array, a number or a constant that the launch code named."""
+
+Pointer = Any
+"""In a kernel, `pointer + n` moves by elements. Indexing reads and writes float64 values."""
+
+inline: Callable[[Callable[..., Any]], Callable[..., Any]] = register_jitable(
+    _nrt=False, error_model="numpy", forceinline=True, no_cfunc_wrapper=True
+)
+
+
+class Field(NamedTuple):
+    """One attribute of a job. Each but a constant has one 64-bit word in the packed arguments."""
+
+    name: str
+    kind: str  # "array", "shared", "private", "int", "float" or "constant"
+    detail: str | bool | None = None  # a pointer's dtype or a constant's value
+
+
+# The words before the fields' own.
+WORKSPACE, PRIVATE_STRIDE, HEADER_WORDS = range(3)
+
+
+class PointerType(types.Type):
+    def __init__(self, dtype: str) -> None:
+        self.stored = dtype
+        super().__init__(f"Pointer[{dtype}]")
+
+
+class JobType(types.Type):
+    def __init__(self, fields: tuple[Field, ...], name: str) -> None:
+        self.fields = {field.name: field for field in fields}
+        words = [field.name for field in fields if field.kind != "constant"]
+        self.words = {name: HEADER_WORDS + index for index, name in enumerate(words)}
+        super().__init__(name)
+
+    def read(self, builder: ir.IRBuilder, job: ir.Value, name: str) -> ir.Value:
+        arguments, thread = (builder.extract_value(job, index) for index in range(2))
+
+        def word(index: int) -> ir.Value:
+            value = builder.load(builder.gep(arguments, [I64(index)]))
+            value.set_metadata("invariant.load", builder.module.add_metadata([]))
+            return value
+
+        _, kind, detail = self.fields[name]
+        if kind == "constant":
+            return ir.IntType(1)(detail)
+        value = word(self.words[name])
+        if kind in ("int", "float"):
+            return builder.bitcast(value, I64 if kind == "int" else F64)
+        if kind != "array":
+            value = builder.add(value, word(WORKSPACE))
+        if kind == "private":
+            value = builder.add(value, builder.mul(thread, word(PRIVATE_STRIDE)))
+        return builder.inttoptr(value, STORED_AS[str(detail)].as_pointer())
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: PointerType) -> None:
+        super().__init__(manager, pointer, STORED_AS[pointer.stored].as_pointer())
+
+
+@register_model(JobType)
+class _JobModel(models.StructModel):
+    def __init__(self, manager: Any, job: JobType) -> None:
+        members = [("arguments", types.CPointer(types.int64)), ("thread", types.int64)]
+        super().__init__(manager, job, members)
+
+
+@infer_getattr
+class _JobAttributes(AttributeTemplate):
+    key = JobType
+
+    def generic_resolve(self, job: JobType, name: str) -> types.Type:
+        _, kind, detail = job.fields[name]
+        scalars = {"int": types.int64, "float": types.float64, "constant": types.boolean}
+        return scalars.get(kind) or PointerType(str(detail))
+
+
+@lower_getattr_generic(JobType)
+def _read_attribute(_: Any, builder: ir.IRBuilder, job: JobType, value: Any, name: str) -> Any:
+    return job.read(builder, value, name)
+
+
+@type_callable(operator.add)
+def _type_advance(_: Any) -> Any:
+    return lambda pointer, count: pointer if isinstance(pointer, PointerType) else None
+
+
+@type_callable(operator.getitem)
+def _type_read(_: Any) -> Any:
+    return lambda pointer, index: types.float64 if isinstance(pointer, PointerType) else None
+
+
+@type_callable(operator.setitem)
+def _type_write(_: Any) -> Any:
+    return lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None
+
+
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _advance(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return builder.gep(args[0], [args[1]])
+
+
+@lower_builtin(operator.getitem, PointerType, types.Integer)
+def _read(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return builder.fpext(builder.load(builder.gep(args[0], [args[1]])), F64)
+
+
+@lower_builtin(operator.setitem, PointerType, types.Integer, types.Float)
+def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    element = {"float32": F32, "float64": F64}[signature.args[0].stored]
+    builder.store(builder.fptrunc(args[2], element), builder.gep(args[0], [args[1]]))
+    return context.get_dummy_value()

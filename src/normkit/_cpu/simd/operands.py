@@ -1,0 +1,149 @@
+"""A tile, and the ways in which an operand can lie over it.
+
+A bare pointer has the tile's own offset and stride. A number is the same everywhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from normkit._cpu.simd import storage
+from normkit._cpu.simd.job import JobType, Pointer, PointerType
+from normkit._cpu.simd.vector import F64, I64, Vector
+
+
+class Tile(NamedTuple):
+    """`rows` runs of `width` adjacent elements, `stride` apart, the first at `offset`."""
+
+    rows: int
+    width: int
+    offset: int
+    stride: int
+
+
+class Strided(NamedTuple):
+    """A value for each element, in rows that are `stride` apart."""
+
+    start: Pointer
+    stride: int
+
+
+class PerRow(NamedTuple):
+    start: Pointer
+
+
+class PerColumn(NamedTuple):
+    start: Pointer
+
+
+class PerChannel(NamedTuple):
+    """`PerRow` in a planar job, `PerColumn` in a channels-last one."""
+
+    start: Pointer
+
+
+class Window(NamedTuple):
+    """For each element, `size` values that are `step` apart. A formula gets `Neighbours`."""
+
+    start: Pointer
+    stride: int
+    step: int
+    size: int
+
+
+class Neighbours(NamedTuple):
+    """The values under a window."""
+
+    load: Callable[[ir.Value], Vector]
+    size: ir.Value
+
+    def sum(self, term: Callable[[Vector], Vector] = lambda value: value) -> Vector:
+        total = Variable(term(self.load(I64(0))))
+        with loop(total.builder, I64(1), self.size) as index:
+            total.set(total.get() + term(self.load(index)))
+        return total.get()
+
+
+class Variable:
+    """A vector that changes from one iteration to the next. LLVM keeps it in registers."""
+
+    def __init__(self, initial: Vector) -> None:
+        self.builder = initial.builder
+        self._slot = cgutils.alloca_once(self.builder, initial.value.type)
+        self.set(initial)
+
+    def get(self) -> Vector:
+        return Vector(self.builder, self.builder.load(self._slot))
+
+    def set(self, vector: Vector) -> None:
+        self.builder.store(vector.value, self._slot)
+
+
+@contextmanager
+def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
+    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+        yield index
+
+
+class Operand:
+    """Generates the loads and stores of one operand."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, job: JobType, tile: Tile, numba_type: Any, value: ir.Value
+    ) -> None:
+        self.builder = builder
+        self.compute = storage.STORED_AS[str(job.fields["compute"].detail)]
+        self.kind = getattr(numba_type, "instance_class", Strided)
+        if self.kind is PerChannel:
+            self.kind = PerRow if job.fields["planar"].detail else PerColumn
+        if isinstance(numba_type, types.Float):
+            self.kind, self.dtype = PerRow, "float64"
+            self.start, self.stride = cgutils.alloca_once_value(builder, value), I64(0)
+        elif isinstance(numba_type, PointerType):
+            self.dtype = numba_type.stored
+            self.start, self.stride = builder.gep(value, [tile.offset]), tile.stride
+        else:
+            self.dtype = numba_type[0].stored
+            self.start, *rest = cgutils.unpack_tuple(builder, value)
+            self.stride, *self.window = rest or [I64(1 if self.kind is PerRow else 0)]
+
+    def address(self, row: ir.Value, column: ir.Value) -> ir.Value:
+        row_start = self.builder.gep(self.start, [self.builder.mul(row, self.stride)])
+        return self.builder.gep(row_start, [column])
+
+    def reader(self, row: ir.Value) -> Callable[[ir.Value, int], Vector | Neighbours]:
+        """A function from a column and a lane count to the values there."""
+        builder = self.builder
+        if self.kind is PerRow:
+            # Read before the row's loop: LLVM cannot know that its stores leave this alone.
+            single = self._load(self.address(row, I64(0)), 1)
+            return lambda column, lanes: single.pick([0] * lanes)
+        if self.kind is not Window:
+            return lambda column, lanes: self._load(self.address(row, column), lanes)
+        step, size = self.window
+
+        def neighbours(column: ir.Value, lanes: int) -> Neighbours:
+            first = self.address(row, column)
+            return Neighbours(
+                lambda index: self._load(builder.gep(first, [builder.mul(index, step)]), lanes),
+                size,
+            )
+
+        return neighbours
+
+    def store(self, row: ir.Value, column: ir.Value, vector: Vector) -> None:
+        storage.store(self.address(row, column), self.dtype, vector)
+
+    def update(self, column: ir.Value, combine: Callable[..., Vector], vector: Vector) -> None:
+        """Combine `vector` into a float64 table."""
+        previous = storage.load(self.builder, self.address(I64(0), column), "float64", vector.lanes)
+        self.store(I64(0), column, combine(previous, vector.to_float(F64)))
+
+    def _load(self, address: ir.Value, lanes: int) -> Vector:
+        return storage.load(self.builder, address, self.dtype, lanes).to_float(self.compute)

@@ -1,0 +1,179 @@
+"""Decorators that turn a formula into a loop over a tile.
+
+A kernel calls the result as `name(job, tile, outputs, inputs)`, with tuples of operands. The
+formula gets the job's constants and one vector per input, and returns one vector per output.
+
+A row ends with a vector that overlaps the one before, and a row shorter than a vector goes lane
+by lane. So nothing outside the tile is touched, without masked loads, which are slow for 16 bits.
+"""
+
+import operator
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from normkit._cpu import target
+from normkit._cpu.simd.operands import Operand, PerRow, Tile, Variable, loop
+from normkit._cpu.simd.vector import F64, I32, I64, Vector, where
+
+Formula = Callable[..., Vector | tuple[Vector, ...]]
+Combine = Callable[[Vector, Vector], Vector]
+
+# Registers that a loop works on at once. Their instructions interleave, which hides latency.
+_UNROLL = 4
+# A lane adds this many terms in float32 before its sum moves to float64.
+_TERMS_ALONG_ROW = 32
+_TERMS_DOWN_COLUMN = 16
+
+
+def elementwise(formula: Formula) -> Any:
+    """Store the formula's values. An output must not overlap an input."""
+    return _as_intrinsic(formula, _Sweep.store)
+
+
+def summed(formula: Formula) -> Any:
+    """Sum the formula's values into float64 tables, `PerRow` or `PerColumn`."""
+    return _as_intrinsic(formula, lambda sweep: sweep.reduce(operator.add))
+
+
+def largest(formula: Formula) -> Any:
+    """As `summed`, for the maximum of values whose sign bit is clear. NaN wins."""
+    return _as_intrinsic(formula, lambda sweep: sweep.reduce(_larger))
+
+
+def _larger(first: Vector, second: Vector) -> Vector:
+    return first.bits().call("smax", second.bits()).from_bits()
+
+
+def _as_intrinsic(formula: Formula, generate: Callable[["_Sweep"], None]) -> Any:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        generate(_Sweep(formula, builder, signature.args, values))
+        return context.get_dummy_value()
+
+    def sweep(typing_context: Any, job: Any, tile: Any, outputs: Any, inputs: Any) -> Any:
+        return types.none(job, tile, outputs, inputs), codegen
+
+    sweep.__name__ = formula.__name__
+    return intrinsic(sweep)
+
+
+def _fold(vector: Vector, lanes: int, combine: Combine) -> Vector:
+    while vector.lanes > lanes:
+        indices = list(range(vector.lanes))
+        half = vector.lanes // 2
+        vector = combine(vector.pick(indices[:half]), vector.pick(indices[half:]))
+    return vector
+
+
+class _Sweep:
+    def __init__(self, formula: Formula, builder: ir.IRBuilder, typed: Any, values: Any) -> None:
+        job = typed[0]
+        self.formula = formula
+        self.builder = builder
+        self.constants = SimpleNamespace(**{name: f.detail for name, f in job.fields.items()})
+        self.tile = Tile(*cgutils.unpack_tuple(builder, values[1]))
+        self.outputs, self.inputs = (
+            [
+                Operand(builder, job, self.tile, *operand)
+                for operand in zip(typed[i], cgutils.unpack_tuple(builder, values[i]), strict=True)
+            ]
+            for i in (2, 3)
+        )
+        self.compute = self.inputs[0].compute
+        self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
+        self.wide = self.lanes * _UNROLL
+
+    def store(self) -> None:
+        with loop(self.builder, I64(0), self.tile.rows) as row:
+            evaluate = self._on_row(row)
+
+            def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
+                for output, vector in zip(self.outputs, evaluate(column, lanes), strict=True):
+                    output.store(row, column, vector)
+
+            self._cover(I64(0), self.tile.width, visit)
+
+    def reduce(self, combine: Combine) -> None:
+        along_rows = self.outputs[0].kind is PerRow
+        with loop(self.builder, I64(0), self.tile.rows if along_rows else self.tile.width) as index:
+            for output in self.outputs:
+                output.store(I64(0), index, self._zeros(1))
+        (self._reduce_rows if along_rows else self._reduce_columns)(combine)
+
+    def _reduce_rows(self, combine: Combine) -> None:
+        builder, chunk = self.builder, self.wide * _TERMS_ALONG_ROW
+        with (
+            loop(builder, I64(0), self.tile.rows) as row,
+            loop(builder, I64(0), self.tile.width, chunk) as start,
+        ):
+            evaluate = self._on_row(row)
+            totals = {
+                lanes: [Variable(self._zeros(lanes)) for _ in self.outputs]
+                for lanes in (self.wide, self.lanes, 1)
+            }
+
+            def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
+                for total, term in zip(totals[lanes], evaluate(column, lanes), strict=True):
+                    total.set(combine(total.get(), self._without(repeated, term)))
+
+            self._cover(start, self._end(start, chunk, self.tile.width), visit)
+            for output, wide, plain, single in zip(self.outputs, *totals.values(), strict=True):
+                total = combine(_fold(wide.get(), self.lanes, combine), plain.get())
+                output.update(row, combine, combine(_fold(total, 1, combine), single.get()))
+
+    def _reduce_columns(self, combine: Combine) -> None:
+        with loop(self.builder, I64(0), self.tile.rows, _TERMS_DOWN_COLUMN) as start:
+            stop = self._end(start, _TERMS_DOWN_COLUMN, self.tile.rows)
+
+            def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
+                totals = [Variable(self._zeros(lanes)) for _ in self.outputs]
+                with loop(self.builder, start, stop) as row:
+                    for total, term in zip(totals, self._on_row(row)(column, lanes), strict=True):
+                        total.set(combine(total.get(), term))
+                for output, total in zip(self.outputs, totals, strict=True):
+                    output.update(column, combine, self._without(repeated, total.get()))
+
+            self._cover(I64(0), self.tile.width, visit)
+
+    def _cover(self, start: ir.Value, stop: ir.Value, visit: Callable[..., None]) -> None:
+        """Call `visit(column, lanes, repeated)`, where the first `repeated` lanes were seen."""
+        builder = self.builder
+        is_short = builder.icmp_signed("<", self.tile.width, I64(self.lanes))
+        with builder.if_else(is_short, likely=False) as (short, long):
+            with short, loop(builder, start, stop) as column:
+                visit(column, 1, None)
+            with long:
+                rest = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(self.wide - 1)))
+                with loop(builder, start, rest, self.wide) as column:
+                    visit(column, self.wide, None)
+                with loop(builder, rest, stop, self.lanes) as column:
+                    overlapping = builder.sub(self._end(column, self.lanes, stop), I64(self.lanes))
+                    visit(overlapping, self.lanes, builder.sub(column, overlapping))
+
+    def _on_row(self, row: ir.Value) -> Callable[[ir.Value, int], tuple[Vector, ...]]:
+        readers = [operand.reader(row) for operand in self.inputs]
+
+        def evaluate(column: ir.Value, lanes: int) -> tuple[Vector, ...]:
+            result = self.formula(self.constants, *(read(column, lanes) for read in readers))
+            return result if isinstance(result, tuple) else (result,)
+
+        return evaluate
+
+    def _without(self, repeated: ir.Value | None, vector: Vector) -> Vector:
+        if repeated is None:
+            return vector
+        count = Vector.broadcast(self.builder, self.builder.trunc(repeated, I32), vector.lanes)
+        lane = count.wrap(ir.Constant(count.value.type, list(range(vector.lanes))))
+        return where(lane < count, 0, vector)
+
+    def _end(self, start: ir.Value, length: int, limit: ir.Value) -> ir.Value:
+        end = self.builder.add(start, I64(length))
+        return self.builder.select(self.builder.icmp_signed("<", end, limit), end, limit)
+
+    def _zeros(self, lanes: int) -> Vector:
+        return Vector(self.builder, ir.Constant(ir.VectorType(self.compute, lanes), None))

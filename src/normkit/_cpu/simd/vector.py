@@ -1,0 +1,120 @@
+"""An LLVM vector with Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+
+# Fuses a multiply and an add where the processor can. `llvm.fma` would call libm where it cannot.
+_CONTRACT = ("contract",)
+
+
+def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | float], Vector]:
+    def method(self: Vector, other: Vector | float) -> Vector:
+        operands = self.value, self.like(other).value
+        if self.is_float:
+            return self.wrap(getattr(self.builder, on_floats)(*operands, flags=_CONTRACT))
+        return self.wrap(getattr(self.builder, on_integers)(*operands))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[[Vector, Vector | float], Vector]:
+    def method(self: Vector, other: Vector | float) -> Vector:
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self.wrap(compare(symbol, self.value, self.like(other).value))
+
+    return method
+
+
+class Vector:
+    """Lanes of floats, integers or booleans. Each operation emits its instruction."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder = builder
+        self.value = value
+        self.lanes: int = value.type.count
+        self.element: ir.Type = value.type.element
+        self.is_float = not isinstance(self.element, ir.IntType)
+        self.is_double = self.element == F64
+
+    @classmethod
+    def broadcast(cls, builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> Vector:
+        empty = ir.Constant(ir.VectorType(scalar.type, 1), None)
+        return cls(builder, builder.insert_element(empty, scalar, I32(0))).pick([0] * lanes)
+
+    def wrap(self, value: ir.Value) -> Vector:
+        return Vector(self.builder, value)
+
+    def like(self, other: Vector | float) -> Vector:
+        """`other` as a vector of this type."""
+        if isinstance(other, Vector):
+            return other
+        return self.wrap(ir.Constant(self.value.type, [self.element(other)] * self.lanes))
+
+    def pick(self, lanes: list[int]) -> Vector:
+        indices = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return self.wrap(self.builder.shuffle_vector(self.value, self.value, indices))
+
+    def cast(self, instruction: str, element: ir.Type) -> Vector:
+        result = ir.VectorType(element, self.lanes)
+        return self.wrap(getattr(self.builder, instruction)(self.value, result))
+
+    def to_float(self, element: ir.Type) -> Vector:
+        return self.cast("fpext" if element == F64 else "fptrunc", element)
+
+    def bits(self) -> Vector:
+        return self.cast("bitcast", I64 if self.is_double else I32)
+
+    def from_bits(self) -> Vector:
+        return self.cast("bitcast", F64 if self.element == I64 else F32)
+
+    def call(self, name: str, *others: Vector) -> Vector:
+        """Apply the LLVM intrinsic `name` lane by lane."""
+        operands = [self.value, *(other.value for other in others)]
+        signature = ir.FunctionType(self.value.type, [self.value.type] * len(operands))
+        full_name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return self.wrap(self.builder.call(function, operands))
+
+    def is_nan(self) -> Vector:
+        return self.wrap(self.builder.fcmp_unordered("uno", self.value, self.value))
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "sdiv")
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "lshr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __rsub__(self, other: float) -> Vector:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self.like(other) / self
+
+    def __neg__(self) -> Vector:
+        return self.wrap(self.builder.fneg(self.value))
+
+    def __abs__(self) -> Vector:
+        return self.call("fabs")
+
+
+def where(condition: Vector, chosen: Vector | float, otherwise: Vector | float) -> Vector:
+    model = chosen if isinstance(chosen, Vector) else otherwise
+    assert isinstance(model, Vector)
+    branches = model.like(chosen).value, model.like(otherwise).value
+    return model.wrap(model.builder.select(condition.value, *branches))

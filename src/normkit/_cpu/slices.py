@@ -1,0 +1,65 @@
+"""Launch rules for renorm and weight norm."""
+
+import math
+from typing import Any
+
+from normkit._cpu.grid import cut
+from normkit._cpu.kernels import slices
+from normkit._cpu.program import Program
+from normkit._ops.plan import Plan, Steps
+from normkit._ops.renorm import Renorm
+from normkit._ops.weight_norm import WeightNorm
+
+# A slice made of shorter runs is summed down columns, which needs no sum across lanes.
+_SHORTEST_RUN = 128
+
+
+def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
+    _, outer, count, inner = plan.fold
+    planar = outer == 1 or inner >= _SHORTEST_RUN
+    if planar:
+        grid = cut(outer, count, inner, 1, planar)
+        grid = grid._replace(fused=grid.fused and outer == 1)
+    else:
+        grid = cut(1, count * inner, outer, inner, planar)
+    norm = {1: "one", 2: "two", math.inf: "max"}.get(op.p, "general")
+    gain = ("gain",) if isinstance(op, WeightNorm) else ()
+    common: dict[str, Any] = {
+        "planar": planar,
+        "norm": norm,
+        "needs_peak": norm in ("max", "general"),
+        "needs_sum": norm != "max",
+        "has_gain": bool(gain),
+        "p": op.p,
+        "max_norm": op.max_norm,
+        "eps": op.eps,
+        "group_size": grid.channels // count,
+        "partial_rows": grid.batch * grid.pieces,
+        **grid.settings(),
+    }
+    partials, per_slice = ("float64", grid.partials), ("float64", count)
+    table = plan.compute_dtype, grid.channel_step
+    # Renorm never reads these, but shares its kernels with weight norm.
+    unused = {} if gain else dict.fromkeys(("gain", "dgain"), ("float64", 0))
+    forward = Program(
+        slices.forward,
+        plan,
+        grid.launches(count),
+        plan.forward_arrays(*gain),
+        shared={"sums": partials, "peaks": partials, "scales": per_slice, **unused},
+        private={"scale": table},
+        **common,
+    )
+
+    def backward(input_gradient: bool) -> Program:
+        return Program(
+            slices.backward,
+            plan,
+            grid.launches(count, input_gradient),
+            plan.backward_arrays(*gain),
+            shared=dict(sums=partials, ties=partials, scales=per_slice, pulls=per_slice, **unused),
+            private=dict.fromkeys(("norms", "scale", "pull"), table),
+            **common,
+        )
+
+    return Steps(forward, backward(True), backward(False))

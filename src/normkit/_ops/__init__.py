@@ -1,0 +1,1 @@
+"""What every framework and device shares: each operator's check, plan and formula."""

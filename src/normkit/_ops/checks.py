@@ -1,0 +1,104 @@
+"""The vocabulary of argument checks. They see shapes, dtypes and attributes, never data."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class ArraySpec(NamedTuple):
+    """An array without its data. A size is -1 where a static graph does not know it yet."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+
+
+class Refusal(Exception):
+    """A bad argument. A front end words it in its own argument names and exception classes."""
+
+    def __init__(self, name: str, found: str, expected: str, wrong_type: bool = False) -> None:
+        super().__init__(name, found, expected, wrong_type)
+        self.name, self.found, self.expected, self.wrong_type = name, found, expected, wrong_type
+
+    def message(self, function: str, names: Mapping[str, str]) -> str:
+        return f"{function}: {names.get(self.name, self.name)} {self.found}, expected {self.expected}"
+
+    def as_error(self, function: str, names: Mapping[str, str]) -> Exception:
+        return (TypeError if self.wrong_type else ValueError)(self.message(function, names))
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise Refusal(name, f"is {value!r}", "an integer", wrong_type=True)
+    if minimum is not None and not minimum <= int(value) < 2**63:
+        raise Refusal(name, f"is {value}", f"a 64-bit integer of at least {minimum}")
+    return int(value)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Refusal(name, f"is {value!r}", "a number", wrong_type=True)
+    try:
+        return float(value)
+    except OverflowError:
+        raise Refusal(name, f"is {value}", "a number that fits in a float") from None
+
+
+def finite(name: str, value: Any, minimum: float = -math.inf) -> float:
+    number = real(name, value)
+    if not -math.inf < number < math.inf:
+        raise Refusal(name, f"is {value}", "a finite number")
+    if number < minimum:
+        raise Refusal(name, f"is {value}", f"a number of at least {minimum}")
+    return number
+
+
+def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
+    is_text = value is None or isinstance(value, str)
+    if not is_text or value not in options:
+        expected = "one of " + ", ".join(repr(option) for option in options)
+        raise Refusal(name, f"is {value!r}", expected, wrong_type=not is_text)
+    return value
+
+
+def axis(name: str, value: Any, rank: int, first: int = 0) -> int:
+    """An axis from `first` on, counted from the front."""
+    index = integer(name, value)
+    if not (first <= index < rank or first - rank <= index < 0):
+        expected = f"{first} to {rank - 1} or {first - rank} to -1 for an input of rank {rank}"
+        raise Refusal(name, f"is {index}", expected if rank else "no axis for an input of rank 0")
+    return index % rank
+
+
+def float_array(name: str, array: ArraySpec | None, lowest_rank: int = 0) -> ArraySpec:
+    if array is None:
+        raise Refusal(name, "is None", "an array", wrong_type=True)
+    if array.dtype not in FLOAT_DTYPES:
+        expected = "float16, bfloat16, float32 or float64"
+        raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
+    if len(array.shape) < lowest_rank:
+        raise Refusal(name, f"has shape {array.shape}", f"at least {lowest_rank} dimensions")
+    return array
+
+
+def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
+    """It has one of the shapes, and the input's device and dtype, or float32 beside 16 bits."""
+    if not any(_matches(array.shape, shape) for shape in shapes):
+        expected = " or ".join(dict.fromkeys(str(shape) for shape in shapes))
+        raise Refusal(name, f"has shape {array.shape}", f"{expected} for an input of {x.shape}")
+    dtypes = (x.dtype, "float32") if x.dtype in ("float16", "bfloat16") else (x.dtype,)
+    if array.dtype not in dtypes:
+        expected = f"{' or '.join(dtypes)} for a {x.dtype} input"
+        raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
+    if array.device != x.device:
+        raise Refusal(name, f"is on {array.device}", f"the input's device, {x.device}")
+
+
+def _matches(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    return len(shape) == len(expected) and all(
+        size == wanted or size < 0 or wanted < 0
+        for size, wanted in zip(shape, expected, strict=True)
+    )

@@ -1,0 +1,48 @@
+"""Strides, axis orders and folds. Strides count elements; an order starts at the slowest axis."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+Order = tuple[int, ...]
+
+
+class Fold(NamedTuple):
+    """A dense tensor of any rank, seen as four axes in memory order."""
+
+    batch: int
+    outer: int
+    channels: int
+    inner: int
+
+
+def fold_around(shape: Shape, order: Order, axis: int | None) -> Fold:
+    """With `axis` as the channels and a batch of one. None makes the tensor one channel."""
+    if axis is None or shape[axis] == 1:
+        return Fold(1, 1, 1, math.prod(shape))
+    sizes, place = [shape[a] for a in order], order.index(axis)
+    return Fold(1, math.prod(sizes[:place]), shape[axis], math.prod(sizes[place + 1 :]))
+
+
+def contiguous_order(shape: Shape) -> Order:
+    return tuple(range(len(shape)))
+
+
+def memory_order(shape: Shape, strides: Sequence[int]) -> Order:
+    """The axes by falling stride. One that takes no room keeps its place."""
+    moving = [a for a in range(len(shape)) if shape[a] != 1 and strides[a] != 0]
+    ranked = iter(sorted(moving, key=lambda a: -abs(strides[a])))
+    return tuple(next(ranked) if a in moving else a for a in range(len(shape)))
+
+
+def dense_strides(shape: Shape, order: Order) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * shape[axis] if shape[axis] != 0 else step
+    return tuple(strides)
+
+
+def same_layout(shape: Shape, first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))

@@ -1,0 +1,42 @@
+"""What an operator's record provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from normkit._ops.layout import Fold, Order, Shape, contiguous_order
+
+Array = Any
+"""A framework's tensor."""
+
+Namespace = Any
+"""A framework's differentiable primitives, for formulas. See `normkit/torch/_primitives.py`."""
+
+
+class Operator(ABC):
+    """Checked attributes. `check(*array_specs, *attributes)`, a classmethod, makes one."""
+
+    name: ClassVar[str]
+    family: ClassVar[str]
+    arrays: ClassVar[tuple[str, ...]]
+    """The names of the input and of its parameters."""
+    neutral: ClassVar[tuple[float, ...]] = ()
+    """The value that stands in for each parameter when it is absent."""
+
+    @abstractmethod
+    def fold(self, shape: Shape, order: Order) -> Fold | None:
+        """How kernels see a dense tensor in this order, or None if they cannot read it."""
+
+    @abstractmethod
+    def statistics_size(self, fold: Fold) -> int:
+        """How many float64 values the forward pass keeps for the backward pass."""
+
+    @abstractmethod
+    def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
+        """The operator in primitives that can be differentiated to any order."""
+
+    def readable_order(self, shape: Shape) -> Order:
+        """An order that always folds."""
+        return contiguous_order(shape)
+
+    def compute_dtype(self, dtype: str) -> str:
+        return "float64" if dtype == "float64" else "float32"

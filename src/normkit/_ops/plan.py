@@ -1,0 +1,79 @@
+"""A plan: a checked operator with concrete strides, and the interfaces around it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from normkit._ops import layout
+from normkit._ops.checks import ArraySpec
+from normkit._ops.layout import Fold, Order, Shape
+from normkit._ops.operator import Array, Operator
+
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+PLAN_CACHE_SIZE = 1024
+
+
+class Memory(Protocol):
+    """A framework's arrays on one device, as plans and kernels need them."""
+
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Array: ...
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Array: ...
+
+    def conform(self, array: Array, strides: Shape, dtype: str) -> Array:
+        """The array itself if kernels can read it as these strides and dtype, else a copy."""
+
+    def address(self, array: Array) -> int: ...
+
+    def threads(self) -> int: ...
+
+
+class Steps(NamedTuple):
+    """A device's kernels for one plan. Each takes a `Memory`, then the arrays that `Plan` names."""
+
+    forward: Callable[..., None]
+    backward: Callable[..., None]
+    backward_parameters: Callable[..., None]  # gets None for dx
+
+
+class Plan(NamedTuple):
+    op: Operator
+    shape: Shape
+    size: int
+    fold: Fold
+    dtype: str
+    compute_dtype: str  # of arithmetic, and of parameters as kernels see them
+    output_dtype: str
+    strides: Shape  # of every large array that kernels see
+    output_strides: Shape  # of the result that the caller sees
+    statistics_size: int
+
+    def forward_arrays(self, *parameters: str) -> dict[str, str]:
+        """The names and dtypes of the forward step's arrays, in order."""
+        inputs = {"x": self.dtype, "statistics": "float64"}
+        return {"y": self.output_dtype, **inputs, **dict.fromkeys(parameters, self.compute_dtype)}
+
+    def backward_arrays(self, *parameters: str) -> dict[str, str]:
+        inputs = {"dy": self.output_dtype, "x": self.dtype, "statistics": "float64"}
+        small = [*parameters, *(f"d{name}" for name in parameters)]
+        return {"dx": self.dtype, **inputs, **dict.fromkeys(small, self.compute_dtype)}
+
+
+def make_plan(
+    op: Operator, x: ArraySpec, strides: Sequence[int], output_order: Order, output_dtype: str
+) -> Plan:
+    """Read the input where it lies if kernels can. Otherwise it is copied, once."""
+    shape = x.shape
+    order = layout.memory_order(shape, strides)
+    is_dense = layout.same_layout(shape, strides, layout.dense_strides(shape, order))
+    for candidate in (order if is_dense else output_order, output_order, op.readable_order(shape)):
+        if (fold := op.fold(shape, candidate)) is not None:
+            break
+    assert fold is not None
+    kernel_strides = layout.dense_strides(shape, candidate)
+    output_strides = layout.dense_strides(shape, output_order)
+    if layout.same_layout(shape, kernel_strides, output_strides):
+        kernel_strides = output_strides
+    dtypes = x.dtype, op.compute_dtype(x.dtype), output_dtype
+    statistics = op.statistics_size(fold)
+    return Plan(op, shape, math.prod(shape), fold, *dtypes, kernel_strides, output_strides, statistics)

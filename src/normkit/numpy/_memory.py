@@ -1,0 +1,44 @@
+"""NumPy's arrays, as plans and kernels need them."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from normkit._ops import layout
+from normkit._ops.layout import Shape
+from normkit._threads import get_num_threads
+
+Array = NDArray[np.generic]
+
+DTYPES: dict[str, np.dtype[np.generic]] = {
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float32": np.dtype(np.float32),
+    "float64": np.dtype(np.float64),
+}
+
+
+class NumpyMemory:
+    threads = staticmethod(get_num_threads)
+
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Array:
+        flat = np.empty(math.prod(shape), DTYPES[dtype])
+        byte_strides = [stride * flat.itemsize for stride in strides] if flat.size else None
+        return np.ndarray(shape, flat.dtype, flat, strides=byte_strides)
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Array:
+        return np.full(shape, value, DTYPES[dtype])
+
+    def conform(self, array: Array, strides: Shape, dtype: str) -> Array:
+        byte_strides = tuple(stride * array.itemsize for stride in strides)
+        is_native = array.dtype == DTYPES[dtype] and array.flags.aligned
+        if is_native and layout.same_layout(array.shape, array.strides, byte_strides):
+            return array
+        copy = self.empty(array.shape, strides, dtype)
+        copy[...] = array
+        return copy
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
