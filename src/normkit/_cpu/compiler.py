@@ -90,6 +90,8 @@ def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
     compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     for function in module.functions:
+        # A later process loads this code without Numba's runtime, which exceptions need.
+        assert function.name != "numba_do_raise", f"{kernel.__name__} can raise an exception"
         if function.name == compiled.native_name:
             function.name = _ENTRY
     return module

@@ -36,3 +36,10 @@ def locate(
     else:
         tile = Tile(length, height, (sample * positions + start) * channels + first, channels)
     return Block(tile, sample, first, height, length, (sample * pieces + piece) * channels + first)
+
+
+@inline
+def groups_in(job: Job, block: Block) -> range:
+    """The groups that have a channel in the block."""
+    last = block.first + block.channels - 1
+    return range(block.first // job.group_size, last // job.group_size + 1)

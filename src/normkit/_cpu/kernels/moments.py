@@ -7,7 +7,7 @@ in planar memory, where a group is one run. `job.statistics` holds (mean, 1 / st
 import math
 
 from normkit._cpu.kernels.activations import ACTIVATIONS
-from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE, Block, locate
+from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE, Block, groups_in, locate
 from normkit._cpu.kernels.statistics import measure
 from normkit._cpu.simd.job import Job, inline
 from normkit._cpu.simd.operands import PerChannel
@@ -60,7 +60,7 @@ def _merge(job: Job, sample: int, group: int) -> None:
 def _fill_coefficients(job: Job, block: Block) -> None:
     """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
     size, first, end = job.group_size, block.first, block.first + block.channels
-    for group in range(first // size, (end - 1) // size + 1):
+    for group in groups_in(job, block):
         statistics = job.statistics + 2 * (block.sample * job.groups + group)
         mean, inverse_std = statistics[0], statistics[1]
         for c in range(max(group * size, first), min(group * size + size, end)):
@@ -80,8 +80,8 @@ def forward(job: Job, step: int, task: int) -> None:
     if step & APPLY:
         block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
         if step == FUSED:
-            for c in range(block.first, block.first + block.channels, job.group_size):
-                _merge(job, block.sample, c // job.group_size)
+            for group in groups_in(job, block):
+                _merge(job, block.sample, group)
         _fill_coefficients(job, block)
         coefficients = PerChannel(job.center), PerChannel(job.a), PerChannel(job.b)
         _normalize(job, block.tile, (job.y,), (job.x, *coefficients))
@@ -114,7 +114,7 @@ def _merge_gradient(job: Job, sample: int, group: int) -> None:
 @inline
 def _fill_slopes(job: Job, block: Block) -> None:
     size, first, end = job.group_size, block.first, block.first + block.channels
-    for group in range(first // size, (end - 1) // size + 1):
+    for group in groups_in(job, block):
         slopes = job.slopes + 2 * (block.sample * job.groups + group)
         p, q = slopes[0], slopes[1]
         for c in range(max(group * size, first), min(group * size + size, end)):
@@ -151,8 +151,8 @@ def backward(job: Job, step: int, task: int) -> None:
             sums = PerChannel(job.sums + block.partial), PerChannel(job.products + block.partial)
             _gradient_sums(job, block.tile, sums, inputs)
         if step & MERGE:
-            for c in range(block.first, block.first + block.channels, job.group_size):
-                _merge_gradient(job, block.sample, c // job.group_size)
+            for group in groups_in(job, block):
+                _merge_gradient(job, block.sample, group)
         if step & APPLY:
             _fill_slopes(job, block)
             slopes = PerChannel(job.p), PerChannel(job.q)

@@ -5,7 +5,7 @@ A slice is `job.group_size` adjacent channels of every sample. `job.statistics` 
 
 import math
 
-from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, locate
+from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate
 from normkit._cpu.simd.functions import power, with_sign_of
 from normkit._cpu.simd.job import Job, Pointer, inline
 from normkit._cpu.simd.operands import PerChannel
@@ -100,17 +100,9 @@ def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) ->
         for c in range(block.channels):
             per_channel[c] = per_slice[first + c]
         return
-    for index in range(first // size, (end - 1) // size + 1):
+    for index in groups_in(job, block):
         for c in range(max(index * size, first), min(index * size + size, end)):
             per_channel[c - first] = per_slice[index]
-
-
-@inline
-def _slices_to_merge(job: Job, step: int, task: int) -> tuple[int, int]:
-    if step == MERGE:
-        return task, task + 1
-    end = min((task + 1) * job.channel_step, job.channels)
-    return task * job.channel_step // job.group_size, end // job.group_size
 
 
 @inline
@@ -122,7 +114,7 @@ def forward(job: Job, step: int, task: int) -> None:
     if step & REDUCE and job.needs_sum:
         _powers(job, block.tile, (PerChannel(job.sums + block.partial),), (job.x, peaks, job.p))
     if step & MERGE:
-        for index in range(*_slices_to_merge(job, step, task)):
+        for index in range(task, task + 1) if step == MERGE else groups_in(job, block):
             _merge(job, index)
             job.scales[index] = _scale_of(job, index)
     if step & APPLY:
@@ -155,7 +147,7 @@ def backward(job: Job, step: int, task: int) -> None:
         sums = PerChannel(job.sums + block.partial), PerChannel(job.ties + block.partial)
         _gradient_sums(job, block.tile, sums, inputs)
     if step & MERGE:
-        for index in range(*_slices_to_merge(job, step, task)):
+        for index in range(task, task + 1) if step == MERGE else groups_in(job, block):
             _merge_gradient(job, index)
     if step & APPLY:
         _spread(job, block, job.scales, job.scale)

@@ -1,0 +1,3 @@
+from normkit._cli import main
+
+main()

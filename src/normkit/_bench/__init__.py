@@ -1,0 +1,1 @@
+"""`normkit bench`: workloads, contenders, timing and the report."""

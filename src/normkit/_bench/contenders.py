@@ -1,0 +1,98 @@
+"""Everything that is timed, as calls without arguments."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normkit._bench.inputs import Inputs
+from normkit._bench.workloads import Workload
+from normkit.torch import functional
+
+Calls = dict[str, Callable[[], Any]]
+"""By pass, "forward" or "forward+backward". One that a contender cannot run is left out."""
+
+FORWARD, BOTH = "forward", "forward+backward"
+
+
+def _stock_group_norm(*args: Any, activation: str | None) -> Tensor:
+    y = F.group_norm(*args)
+    return getattr(F, activation)(y) if activation else y  # type: ignore[no-any-return]
+
+
+_STOCK = SimpleNamespace(
+    group_norm=_stock_group_norm,
+    local_response_norm=F.local_response_norm,
+    renorm=torch.renorm,
+    weight_norm=torch._weight_norm,
+)
+
+
+def _function(library: Any, workload: Workload) -> Callable[..., Any]:
+    operator, get = getattr(library, workload.operator), workload.attributes.get
+    if workload.operator == "group_norm":
+        groups, activation = get("num_groups"), get("activation")
+        return lambda x, weight, bias: operator(x, groups, weight, bias, activation=activation)
+    if workload.operator == "weight_norm":
+        dim = -1 if get("axis") is None else get("axis")
+        return lambda v, g: operator(v, g, dim)
+    attributes = tuple(workload.attributes.values())
+    return lambda x: operator(x, *attributes)
+
+
+def _passes(function: Callable[..., Any], inputs: Inputs) -> Calls:
+    leaves = [tensor.detach().requires_grad_() for tensor in (inputs.x, *inputs.parameters)]
+    return {
+        FORWARD: partial(function, inputs.x, *inputs.parameters),
+        BOTH: lambda: torch.autograd.grad(function(*leaves), leaves, inputs.dy),
+    }
+
+
+def normkit(workload: Workload, inputs: Inputs) -> Calls:
+    return _passes(_function(functional, workload), inputs)
+
+
+def copy(workload: Workload, inputs: Inputs) -> Calls:
+    """The bytes that any implementation must move, into buffers that are already in use."""
+    x, dy = (tensor.as_strided([workload.size], [1]) for tensor in (inputs.x, inputs.dy))
+    y, dx = torch.zeros_like(x), torch.zeros_like(x)
+    return {FORWARD: lambda: y.copy_(x), BOTH: lambda: (y.copy_(x), torch.add(x, dy, out=dx))}
+
+
+def _eager(workload: Workload, inputs: Inputs) -> Calls:
+    function = _function(_STOCK, workload)
+    lacks_dtype = workload.operator == "local_response_norm" and inputs.x.itemsize == 2
+    if lacks_dtype and inputs.x.is_cpu:  # PyTorch has no 16-bit LRN there, so its users widen.
+        return _passes(lambda x: function(x.float()).to(x.dtype), inputs)
+    return _passes(function, inputs)
+
+
+def _compiled(workload: Workload, inputs: Inputs) -> Calls:
+    torch.compiler.reset()
+    function = _function(_STOCK, workload)
+    if workload.operator == "local_response_norm":
+        return _passes(torch.compile(lambda x: function(x.float()).to(x.dtype), dynamic=False), inputs)
+    return _passes(torch.compile(function, dynamic=False), inputs)
+
+
+def _from_module(module: str, name: str, workload: Workload, inputs: Inputs) -> Calls:
+    calls: Calls = getattr(importlib.import_module(f"normkit._bench.{module}"), name)(workload, inputs)
+    return calls
+
+
+PEERS: dict[str, Callable[[Workload, Inputs], Calls]] = {
+    "eager": _eager,
+    "compile": _compiled,
+    "paddle": partial(_from_module, "paddle_peer", "stock"),
+    "onnxruntime": partial(_from_module, "onnx_peer", "session"),
+}
+_PACKAGES = {"paddle": ["paddle"], "onnxruntime": ["onnx", "onnxruntime"]}
+
+
+def is_installed(peer: str) -> bool:
+    return all(importlib.util.find_spec(package) for package in _PACKAGES.get(peer, []))

@@ -1,0 +1,68 @@
+"""The workloads in PaddlePaddle."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+import torch
+from paddle.nn.utils.weight_norm_hook import _weight_norm
+
+from normkit._bench.contenders import BOTH, FORWARD, Calls
+from normkit._bench.inputs import Inputs
+from normkit._bench.workloads import Workload
+
+
+def _stock_group_norm(*args: Any, activation: str | None, **keywords: Any) -> Any:
+    y = F.group_norm(*args, **keywords)
+    return getattr(F, activation)(y) if activation else y
+
+
+_STOCK = SimpleNamespace(
+    group_norm=_stock_group_norm,
+    local_response_norm=F.local_response_norm,
+    renorm=paddle.renorm,
+    weight_norm=_weight_norm,
+)
+
+
+def _function(library: Any, workload: Workload, data_format: str) -> Callable[..., Any]:
+    operator, get = getattr(library, workload.operator), workload.attributes.get
+    if workload.operator == "group_norm":
+        groups, keywords = get("num_groups"), {"activation": get("activation")}
+        return lambda x, weight, bias: operator(
+            x, groups, weight=weight, bias=bias, data_format=data_format, **keywords
+        )
+    if workload.operator == "local_response_norm":
+        return lambda x: operator(x, get("size"), data_format=data_format)
+    if workload.operator == "renorm":
+        return lambda x: operator(x, float(get("p", 2)), get("axis"), get("max_norm"))
+    return lambda v, g: operator(v, g, -1 if get("axis") is None else get("axis"))
+
+
+def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
+    paddle.base.core.set_num_threads(torch.get_num_threads())
+    x, dy = inputs.x, inputs.dy
+    positions = {3: "L", 5: "DHW"}.get(x.ndim, "HW")
+    data_format = f"NC{positions}"
+    if workload.layout == "channels_last":  # Paddle states the layout in the shape.
+        x, dy, data_format = x.movedim(1, -1), dy.movedim(1, -1), f"N{positions}C"
+    parameters = [p.flatten() if p.ndim else p for p in inputs.parameters]
+    upstream, *tensors = (
+        paddle.to_tensor(tensor.float().contiguous().numpy()).astype(workload.dtype)
+        for tensor in (dy, x, *parameters)
+    )
+    leaves = [tensor.detach() for tensor in tensors]
+    for leaf in leaves:
+        leaf.stop_gradient = False
+    function = _function(library, workload, data_format)
+    return {
+        FORWARD: lambda: function(*tensors),
+        BOTH: lambda: paddle.grad(function(*leaves), leaves, upstream),
+    }
+
+
+def stock(workload: Workload, inputs: Inputs) -> Calls:
+    """Paddle's CPU norms have no 16-bit kernels."""
+    return _passes(_STOCK, workload, inputs) if workload.dtype == "float32" else {}

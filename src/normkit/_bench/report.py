@@ -1,0 +1,84 @@
+"""The benchmark's tables."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from normkit._bench.contenders import BOTH, FORWARD, PEERS
+from normkit._bench.workloads import LARGE
+
+Row = dict[str, Any]
+
+# The geometric mean to reach against PyTorch eager, forward plus backward.
+_TARGETS = {"group_norm": 4, "local_response_norm": 30, "renorm": 30, "weight_norm": 3}
+_NOISE = 1.05
+
+
+def _speedup(row: Row, peer: str, ours: str = "normkit") -> float:
+    return float(row["seconds"][peer] / row["seconds"][ours])
+
+
+def _over_floor(row: Row) -> float:
+    return float(row["seconds"]["normkit"] / row["floor"])
+
+
+def _lead(row: Row) -> float:
+    """The speed-up over the fastest peer."""
+    return min(_speedup(row, peer) for peer in PEERS if peer in row["seconds"])
+
+
+def _table(title: str, first: str, *headers: str) -> Table:
+    columns = (Column(header, justify="right") for header in headers)
+    return Table(Column(first, overflow="fold"), *columns, title=title, box=box.SIMPLE_HEAD)
+
+
+def _times(value: float) -> str:
+    return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
+
+
+def _details(rows: Sequence[Row], name: str) -> Table:
+    peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
+    title = f"{name}: normkit's time, as a multiple of the floor, and its speed-up over each peer"
+    table = _table(title, "workload", "ms", "floor", *peers)
+    for row in rows:
+        table.add_row(
+            row["workload"] + ("" if row["steady"] else " (unsteady)"),
+            f"{row['seconds']['normkit'] * 1e3:.3f}",
+            _times(_over_floor(row)),
+            *(_times(_speedup(row, peer)) if peer in row["seconds"] else "" for peer in peers),
+        )
+    return table
+
+
+def _summary(rows: Sequence[Row]) -> Table:
+    title = f"{BOTH}: geometric means of the steady rows above {LARGE:,} elements"
+    table = _table(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
+    for operator, target in _TARGETS.items():
+        own = [r for r in rows if r["operator"] == operator and "eager" in r["seconds"]]
+        if own:
+            eager = geometric_mean(_speedup(row, "eager") for row in own)
+            table.add_row(
+                operator,
+                str(len(own)),
+                _times(geometric_mean(map(_over_floor, own))),
+                _times(geometric_mean(map(_lead, own))),
+                _times(eager),
+                f"{target}× {'met' if eager >= target else 'missed'}",
+            )
+    return table
+
+
+def show(rows: Sequence[Row], console: Console) -> None:
+    for name in FORWARD, BOTH:
+        console.print(_details([row for row in rows if row["pass"] == name], name))
+    judged = [row for row in rows if row["steady"] and row["elements"] > LARGE]
+    console.print(_summary([row for row in judged if row["pass"] == BOTH]))
+    for row in judged:
+        if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
+            console.print(f"Slower than a peer ({_lead(row):.2f}×): {row['workload']}, {row['pass']}")
+    if unsteady := sum(not row["steady"] for row in rows):
+        console.print(f"No verdict on {unsteady} rows: the copy's own timing was unsteady.")

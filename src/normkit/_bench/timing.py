@@ -1,0 +1,66 @@
+"""Interleaved timing."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Clock = Callable[[Callable[[], Any], int], float]
+"""Makes a call some number of times and returns the seconds per call."""
+
+_SHORTEST_SAMPLE = 1e-3
+# A call this long does not depend on what ran before it.
+_NEEDS_NO_WARM_UP = 0.02
+_MOST_ROUNDS, _FEWEST_SAMPLES = 25, 3
+# The copy is unsteady when its quartiles are this far apart.
+_UNSTEADY_RATIO, _ATTEMPTS = 1.5, 3
+
+
+def cpu_clock(call: Callable[[], Any], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def reuse_memory() -> None:
+    """Make glibc keep freed memory, so that no contender pays for fresh pages."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
+
+
+def _samples(
+    calls: Mapping[str, Callable[[], Any]], clock: Clock, budget: float
+) -> dict[str, list[float]]:
+    """Take turns until each contender has used its budget of seconds."""
+    latest = {name: clock(call, 1) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    spent = dict.fromkeys(calls, 0.0)
+    for _ in range(_MOST_ROUNDS):
+        for name, call in calls.items():
+            # One sample is enough to place a peer that takes ten times the budget.
+            enough = 1 if name != "copy" and latest[name] > 10 * budget else _FEWEST_SAMPLES
+            if spent[name] >= budget and len(samples[name]) >= enough:
+                continue
+            start = time.perf_counter()
+            if latest[name] < _NEEDS_NO_WARM_UP:
+                latest[name] = clock(call, 1)
+            latest[name] = clock(call, int(_SHORTEST_SAMPLE / latest[name]) + 1)
+            samples[name].append(latest[name])
+            spent[name] += time.perf_counter() - start
+    return samples
+
+
+def medians(
+    calls: Mapping[str, Callable[[], Any]], clock: Clock, budget: float
+) -> tuple[dict[str, float], bool]:
+    """Each call's median seconds, and whether the machine was steady, judging by "copy"."""
+    for _ in range(_ATTEMPTS):
+        samples = _samples(calls, clock, budget)
+        low, _middle, high = statistics.quantiles(samples["copy"], method="inclusive")
+        if steady := high <= _UNSTEADY_RATIO * low:
+            break
+    return {name: statistics.median(times) for name, times in samples.items()}, steady

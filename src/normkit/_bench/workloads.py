@@ -1,0 +1,110 @@
+"""The shapes that normkit is measured on, each from a real model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+# Below this many elements a row measures the call, not the kernel.
+LARGE = 10**5
+
+
+class Workload(NamedTuple):
+    operator: str
+    shape: Shape
+    attributes: dict[str, Any]  # as `normkit.numpy` names them
+    source: str
+    dtype: str = "float32"
+    layout: str = "planar"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def name(self) -> str:
+        shown = {"num_groups": "groups", "activation": "act"}
+        attributes = (
+            f"{shown.get(key, key)}={value}"
+            for key, value in self.attributes.items()
+            if key != "max_norm"
+        )
+        shape = "x".join(map(str, self.shape))
+        return " ".join([self.operator, shape, *attributes, self.dtype, self.layout])
+
+    @property
+    def parameter_shapes(self) -> list[Shape]:
+        if self.operator == "group_norm":
+            return [(self.shape[1],)] * 2
+        if self.operator != "weight_norm":
+            return []
+        axis = self.attributes["axis"]
+        kept = tuple(size if a == axis else 1 for a, size in enumerate(self.shape))
+        return [() if axis is None else kept]
+
+    @property
+    def reduction_size(self) -> int:
+        """The elements that must be read before the first of them can be written."""
+        if self.operator == "group_norm":
+            groups = self.attributes["num_groups"] if self.layout == "planar" else 1
+            return self.size // self.shape[0] // groups
+        if self.operator == "local_response_norm":
+            return int(self.attributes["size"])
+        return self.size // self.shape[0] if self.attributes["axis"] == 0 else self.size
+
+
+def _group_norm(shape: Shape, groups: int, source: str, **extra: str) -> Workload:
+    return Workload("group_norm", shape, {"num_groups": groups, **extra}, source)
+
+
+def _renorm(shape: Shape, p: float, axis: int, source: str) -> Workload:
+    # About the norm of a slice of standard normal values, so that some slices are scaled.
+    length = math.prod(shape) / shape[axis]
+    if p == math.inf:
+        limit = 0.9 * math.sqrt(2 * math.log(length))
+    else:
+        limit = (length * 2 ** (p / 2) * math.gamma((p + 1) / 2) / math.sqrt(math.pi)) ** (1 / p)
+    return Workload("renorm", shape, {"p": p, "axis": axis, "max_norm": limit}, source)
+
+
+def _shapes() -> Iterator[Workload]:
+    for shape, source in [
+        ((2, 320, 64, 64), "Stable Diffusion U-Net"),
+        ((2, 1280, 16, 16), "Stable Diffusion U-Net"),
+        ((1, 128, 512, 512), "Stable Diffusion VAE decoder"),
+        ((1, 128, 9, 128, 128), "video VAE"),
+    ]:
+        yield _group_norm(shape, 32, source)
+        yield _group_norm(shape, 32, source, activation="silu")
+    yield _group_norm((32, 256, 14, 14), 32, "ResNet")
+    yield _group_norm((32, 2048, 7, 7), 32, "ResNet")
+    yield _group_norm((1, 512, 31999), 512, "wav2vec 2.0")
+    yield _group_norm((1, 64, 240000), 1, "audio codec")
+    yield _group_norm((4096, 256), 8, "MLP")
+    yield _group_norm((64, 512, 16), 8, "diffusion policy")
+    for shape in (16, 96, 55, 55), (16, 256, 27, 27), (1, 192, 56, 56):
+        yield Workload("local_response_norm", shape, {"size": 5}, "AlexNet, GoogLeNet")
+    for p in 2, 1, 3, math.inf:
+        for shape, axis in ((8192, 512), 0), ((8192, 512), 1), ((50000, 300), 0):
+            yield _renorm(shape, p, axis, "embeddings")
+    yield _renorm((256, 128, 3, 3), 2, 0, "filters")
+    for kept in 0, 1, None:
+        yield Workload("weight_norm", (512, 512, 11), {"axis": kept}, "HiFi-GAN")
+    yield Workload("weight_norm", (768, 48, 128), {"axis": 2}, "wav2vec 2.0")
+    tiny = 1, 32, 4, 4
+    yield _group_norm(tiny, 8, "call overhead")
+    yield Workload("local_response_norm", tiny, {"size": 5}, "call overhead")
+    yield _renorm(tiny, 2, 1, "call overhead")
+    yield Workload("weight_norm", tiny, {"axis": 0}, "call overhead")
+
+
+def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
+    """The workloads whose name holds every word."""
+    variants = [
+        workload._replace(dtype=dtype, layout=layout)
+        for workload in _shapes()
+        for layout in ("planar", "channels_last")[: 2 if len(workload.shape) > 3 else 1]
+        for dtype in dtypes
+    ]
+    return [w for w in variants if all(word in w.name for word in words)]

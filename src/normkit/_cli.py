@@ -1,0 +1,58 @@
+"""The `normkit` command."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+from normkit._ops.checks import FLOAT_DTYPES
+
+
+def _info(options: argparse.Namespace) -> None:
+    from normkit._info import describe
+
+    for name, value in describe().items():
+        print(f"{name:<14}{value}")
+
+
+def _bench(options: argparse.Namespace) -> None:
+    for package in ("torch", "matplotlib")[: 2 if options.plot else 1]:
+        if not importlib.util.find_spec(package):
+            raise SystemExit(f"normkit bench needs {package}: install the 'bench' extra")
+    from normkit._bench.run import main
+
+    main(options)
+
+
+def _output_file(text: str) -> str:
+    if not Path(text).parent.is_dir() or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return text
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("normkit", description="Fast normalization operators.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    info = commands.add_parser("info", help="show versions, vector width, threads and cache")
+    info.set_defaults(run=_info)
+
+    bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add("words", nargs="*", help="run the workloads whose name holds all of these")
+    add("--dtypes", nargs="+", choices=FLOAT_DTYPES, help="default: float32 and bfloat16")
+    add("--peers", nargs="*", choices=["eager", "compile", "paddle", "onnxruntime"])
+    add("--full", action="store_true", help="add the slow peers and take more samples")
+    add("--threads", type=_count, help="default: PyTorch's")
+    add("--reuse-memory", action="store_true", help="keep freed memory (needs glibc)")
+    add("--json", type=_output_file, metavar="FILE", help="write every measurement")
+    add("--plot", type=_output_file, metavar="FILE", help="draw distances from the floor")
+
+    options = parser.parse_args(arguments)
+    options.run(options)
