@@ -21,6 +21,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from normkit._cpu import target
+from normkit._cpu.kernels.blocks import APPLY
 from normkit._cpu.simd.job import Field, JobType
 
 _ENTRY = "normkit_entry"
@@ -82,8 +83,10 @@ def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
     def entry(position: Any, launch: Any, strides: Any, arguments: Any) -> None:
         thread, threads, step, tasks = position[0], launch[1], launch[2], launch[3]
         job = make_job(arguments, thread)
-        for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
-            kernel(job, step, task)
+        first, end = tasks * thread // threads, tasks * (thread + 1) // threads
+        for task in range(first, end):
+            # The blocks that the reduction read last are still in cache, so apply those first.
+            kernel(job, step, first + end - 1 - task if step == APPLY else task)
 
     words = types.CPointer(types.int64)
     signature = types.void(words, words, words, words)

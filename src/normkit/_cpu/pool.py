@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
@@ -18,17 +18,21 @@ _launch = struct.Struct("4q").pack
 _ZERO, _ONE = _word(0), _word(1)
 
 
-def run(entry: Callable[..., None], arguments: bytes, step: int, tasks: int, threads: int) -> None:
-    """Give each thread an equal, contiguous share of the tasks. The GIL is released meanwhile."""
-    threads = 1 if _threads.forked else min(threads, tasks)
-    launch = _launch(threads, threads, step, tasks)
-    if threads == 1:
-        entry(_ZERO, launch, _ONE, arguments)
-    elif parallel_for := _openmp():
-        # A loop over one "array" at address 0 with stride 1 hands each thread its own index.
-        parallel_for(entry, _ZERO, launch, _ONE, arguments, 3, 1, threads)
-    else:
-        list(_executor().map(lambda i: entry(_word(i), launch, _ONE, arguments), range(threads)))
+def run(
+    entry: Callable[..., None], arguments: bytes, launches: Sequence[tuple[int, int]], threads: int
+) -> None:
+    """For each (step, tasks), give each thread a contiguous share. The GIL is released."""
+    for step, tasks in launches:
+        if threads == 1 or tasks == 1 or _threads.forked:
+            entry(_ZERO, _launch(1, 1, step, tasks), _ONE, arguments)
+            continue
+        launch = _launch(threads, threads, step, tasks)
+        if parallel_for := _openmp():
+            # A loop over one "array" at address 0 with stride 1 hands each thread its index.
+            parallel_for(entry, _ZERO, launch, _ONE, arguments, 3, 1, threads)
+        else:
+            shares = [(_word(index), launch, _ONE, arguments) for index in range(threads)]
+            list(_executor().map(lambda share: entry(*share), shares))
 
 
 @functools.cache

@@ -20,6 +20,8 @@ _CACHE_LINE = 64
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
+_as_ctypes = ctypes.c_char.from_buffer
+
 Tables = Mapping[str, tuple[str, int]]
 """The dtype and length of each named table."""
 
@@ -47,6 +49,7 @@ class Program:
             max(1, plan.size // _ELEMENTS_PER_THREAD), max(tasks for _, tasks in launches)
         )
         self._output_bytes = plan.size * ITEM_BYTES[next(iter(arrays.values()))]
+        self._wants_huge_pages = self._output_bytes >= _HUGE_PAGES_FROM and sys.platform == "linux"
         self._pack_addresses = struct.Struct(f"2q{len(arrays)}Q").pack
         fields = [Field(name, "array", dtype) for name, dtype in arrays.items()]
         words = []
@@ -73,16 +76,15 @@ class Program:
         return pool.Entry(compiler.entry_address(self._kernel, self._fields))
 
     def __call__(self, memory: Memory, *arrays: Any) -> None:
-        threads = self._most_threads if self._most_threads == 1 else memory.threads()
-        threads = min(threads, self._most_threads)
-        addresses = [0 if array is None else memory.address(array) for array in arrays]
-        if self._output_bytes >= _HUGE_PAGES_FROM and addresses[0] and sys.platform == "linux":
+        threads = 1 if self._most_threads == 1 else min(memory.threads(), self._most_threads)
+        address = memory.address
+        addresses = [0 if array is None else address(array) for array in arrays]
+        if self._wants_huge_pages and addresses[0]:
             _advise_huge_pages(addresses[0], self._output_bytes)
         workspace = np.empty(self._shared_bytes + threads * self._private_bytes + _CACHE_LINE, "B")
-        start = -(-ctypes.addressof(ctypes.c_char.from_buffer(workspace)) & -_CACHE_LINE)
+        start = -(-ctypes.addressof(_as_ctypes(workspace)) & -_CACHE_LINE)
         arguments = self._pack_addresses(start, self._private_bytes, *addresses) + self._fixed_words
-        for step, tasks in self._launches:
-            pool.run(self._entry, arguments, step, tasks, threads)
+        pool.run(self._entry, arguments, self._launches, threads)
 
 
 def _advise_huge_pages(address: int, length: int) -> None:

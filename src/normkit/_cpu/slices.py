@@ -22,12 +22,12 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
         grid = grid._replace(fused=grid.fused and outer == 1)
     else:
         grid = cut(1, count * inner, outer, inner, planar)
-    norm = {1: "one", 2: "two", math.inf: "max"}.get(op.p, "general")
+    norm = {1: "1", 2: "2", 3: "3", 4: "4", math.inf: "max"}.get(op.p, "general")
     gain = ("gain",) if isinstance(op, WeightNorm) else ()
     common: dict[str, Any] = {
         "planar": planar,
         "norm": norm,
-        "needs_peak": norm in ("max", "general"),
+        "needs_peak": norm not in ("1", "2"),
         "needs_sum": norm != "max",
         "has_gain": bool(gain),
         "p": op.p,

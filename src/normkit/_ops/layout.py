@@ -46,3 +46,8 @@ def dense_strides(shape: Shape, order: Order) -> Shape:
 
 def same_layout(shape: Shape, first: Sequence[int], second: Sequence[int]) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+def require_shape(found: Sequence[int], expected: Shape) -> None:
+    if tuple(found) != tuple(expected):
+        raise RuntimeError(f"an array's shape changed from {expected} to {tuple(found)} in place")

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from normkit._ops import layout
-from normkit._ops.checks import ArraySpec
 from normkit._ops.layout import Fold, Order, Shape
 from normkit._ops.operator import Array, Operator
 
@@ -20,8 +19,11 @@ class Memory(Protocol):
 
     def full(self, shape: Shape, value: float, dtype: str) -> Array: ...
 
-    def conform(self, array: Array, strides: Shape, dtype: str) -> Array:
-        """The array itself if kernels can read it as these strides and dtype, else a copy."""
+    def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
+        """The array itself if kernels can read it as these strides and dtype, else a copy.
+
+        An array can be resized in place between two passes, so another shape is an error.
+        """
 
     def address(self, array: Array) -> int: ...
 
@@ -42,27 +44,33 @@ class Plan(NamedTuple):
     size: int
     fold: Fold
     dtype: str
-    compute_dtype: str  # of arithmetic, and of parameters as kernels see them
+    parameter_dtype: str
+    compute_dtype: str
     output_dtype: str
     strides: Shape  # of every large array that kernels see
     output_strides: Shape  # of the result that the caller sees
     statistics_size: int
+    parameter_shape: Shape
 
     def forward_arrays(self, *parameters: str) -> dict[str, str]:
         """The names and dtypes of the forward step's arrays, in order."""
         inputs = {"x": self.dtype, "statistics": "float64"}
-        return {"y": self.output_dtype, **inputs, **dict.fromkeys(parameters, self.compute_dtype)}
+        return {"y": self.output_dtype, **inputs, **dict.fromkeys(parameters, self.parameter_dtype)}
 
     def backward_arrays(self, *parameters: str) -> dict[str, str]:
         inputs = {"dy": self.output_dtype, "x": self.dtype, "statistics": "float64"}
         small = [*parameters, *(f"d{name}" for name in parameters)]
-        return {"dx": self.dtype, **inputs, **dict.fromkeys(small, self.compute_dtype)}
+        return {"dx": self.dtype, **inputs, **dict.fromkeys(small, self.parameter_dtype)}
 
 
 def make_plan(
-    op: Operator, x: ArraySpec, strides: Sequence[int], output_order: Order, output_dtype: str
+    op: Operator, arrays: Sequence[Any], strides: Sequence[int], output_order: Order, output_dtype: str
 ) -> Plan:
-    """Read the input where it lies if kernels can. Otherwise it is copied, once."""
+    """Read the input where it lies if kernels can. Otherwise it is copied, once.
+
+    `arrays` has an `ArraySpec` for the input and for each parameter that is present.
+    """
+    x, *parameters = (array for array in arrays if array is not None)
     shape = x.shape
     order = layout.memory_order(shape, strides)
     is_dense = layout.same_layout(shape, strides, layout.dense_strides(shape, order))
@@ -74,6 +82,5 @@ def make_plan(
     output_strides = layout.dense_strides(shape, output_order)
     if layout.same_layout(shape, kernel_strides, output_strides):
         kernel_strides = output_strides
-    dtypes = x.dtype, op.compute_dtype(x.dtype), output_dtype
-    statistics = op.statistics_size(fold)
-    return Plan(op, shape, math.prod(shape), fold, *dtypes, kernel_strides, output_strides, statistics)
+    is_mixed = any(parameter.dtype != x.dtype for parameter in parameters)
+    return Plan(op, shape, math.prod(shape), fold, x.dtype, "float32" if is_mixed else x.dtype, op.compute_dtype(x.dtype), output_dtype, kernel_strides, output_strides, op.statistics_size(fold), parameters[0].shape if parameters else (fold.channels,),)

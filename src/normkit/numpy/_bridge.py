@@ -51,5 +51,5 @@ def _plan_call(record: Any, layouts: tuple[Any, ...], *attributes: Any) -> Call:
         raise refusal.as_error(record.name, {}) from None
     shape, dtype, byte_strides = layouts[0]
     strides = [stride // dtype.itemsize for stride in byte_strides]
-    plan = make_plan(op, specs[0], strides, layout.memory_order(shape, strides), dtype.name)
+    plan = make_plan(op, specs, strides, layout.memory_order(shape, strides), dtype.name)
     return Call(plan, NumpyMemory(), _cpu.prepare)

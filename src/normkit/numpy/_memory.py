@@ -31,7 +31,8 @@ class NumpyMemory:
     def full(self, shape: Shape, value: float, dtype: str) -> Array:
         return np.full(shape, value, DTYPES[dtype])
 
-    def conform(self, array: Array, strides: Shape, dtype: str) -> Array:
+    def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
+        layout.require_shape(array.shape, shape)
         byte_strides = tuple(stride * array.itemsize for stride in strides)
         is_native = array.dtype == DTYPES[dtype] and array.flags.aligned
         if is_native and layout.same_layout(array.shape, array.strides, byte_strides):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from normkit._backend import BACKEND
 from normkit._ops.call import Call
 from normkit.torch import _conventions, _custom_ops, _fallback, _planning
 
@@ -23,7 +22,7 @@ def apply(record: Any, tensors: Sequence[Any], *attributes: Any) -> Tensor:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return _fallback.formula(_conventions.check(record, tensors, attributes), tensors, widen)
     is_recorded = torch.compiler.is_exporting() if compiling else _is_traced()
-    if is_recorded or not _are_plain(tensors, compiling) or not _planning.has_kernels(BACKEND, x):
+    if is_recorded or not _are_plain(tensors, compiling) or not _planning.has_kernels(x):
         return _fallback.native(_conventions.check(record, tensors, attributes), tensors, widen)
     if compiling:
         return _custom_ops.apply(_conventions.check(record, tensors, attributes), tensors, widen)
@@ -31,7 +30,7 @@ def apply(record: Any, tensors: Sequence[Any], *attributes: Any) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
-                y: Tensor = _Kernel.apply(call, *tensors)
+                y: Tensor = _record(call, *tensors)
                 return y
     y = call.forward(x, tensors[1:])[0]
     return y
@@ -73,3 +72,7 @@ class _Kernel(torch.autograd.Function):
             widen = call.plan.output_dtype != call.plan.dtype
             return None, *_fallback.gradients(call.plan.op, tensors, needed, dy, widen)
         return None, *call.backward(dy, tensors[0], ctx.statistics, tensors[1:], needed[0])
+
+
+# `Function.apply` would look for torch.func's wrappers again, at 5 µs a call.
+_record = super(torch.autograd.Function, _Kernel).apply  # type: ignore[misc]

@@ -40,7 +40,7 @@ def _register(record: Any) -> list[str]:
 
     def fake_forward(widen: bool, *args: Any) -> tuple[Tensor, Tensor]:
         x = args[0]
-        plan = _planning.plan_for(record(*args[count:]), x, widen)
+        plan = _planning.plan_for(record(*args[count:]), args[:count], widen)
         y = x.new_empty_strided(plan.shape, plan.output_strides, dtype=DTYPES[plan.output_dtype])
         return y, x.new_empty(plan.statistics_size, dtype=torch.float64)
 
@@ -51,8 +51,8 @@ def _register(record: Any) -> list[str]:
 
     def fake_backward(dy: Tensor, _: Tensor, needs_dx: bool, widen: bool, *args: Any) -> Any:
         x = args[0]
-        plan = _planning.plan_for(record(*args[count:]), x, widen)
-        dtype = DTYPES[plan.compute_dtype]
+        plan = _planning.plan_for(record(*args[count:]), args[:count], widen)
+        dtype = DTYPES[plan.parameter_dtype]
         parameters = [p.new_empty(p.shape, dtype=dtype) for p in args[1:count] if p is not None]
         return [x.new_empty_strided(plan.shape, plan.strides)] * needs_dx + parameters
 

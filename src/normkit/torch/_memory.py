@@ -1,5 +1,7 @@
 """PyTorch's tensors, as plans and kernels need them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from normkit._ops.layout import Shape
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in FLOAT_DTYPES}
 
+# Inductor's allocator skips the dispatcher, and so takes a third of the time.
+_empty_strided_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 
 class TorchMemory:
     threads = staticmethod(torch.get_num_threads)
@@ -16,23 +21,29 @@ class TorchMemory:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._is_cpu = device.type == "cpu"
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        if self._is_cpu:
+            return _empty_strided_cpu(shape, strides, DTYPES[dtype])
         return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=self._device)
 
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
         return torch.full(shape, value, dtype=DTYPES[dtype], device=self._device)
 
-    def conform(self, array: Tensor, strides: Shape, dtype: str) -> Tensor:
+    def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         found = array.stride()
-        has_data = array.data_ptr() != 0
+        has_data = array.data_ptr() != 0 or 0 in shape
         if (
             has_data
+            and array.shape == shape
             and array.dtype is DTYPES[dtype]
-            and (found == strides or layout.same_layout(array.shape, found, strides))
+            and (found == strides or layout.same_layout(shape, found, strides))
+            and array.is_cpu == self._is_cpu
             and not array.is_neg()
         ):
             return array
-        if not has_data and array.numel() and not array._is_zerotensor():
-            raise RuntimeError(f"a tensor of shape {tuple(array.shape)} has had its storage freed")
-        return self.empty(array.shape, strides, dtype).copy_(array.detach())
+        layout.require_shape(array.shape, shape)
+        if not has_data and not array._is_zerotensor():
+            raise RuntimeError(f"a tensor of shape {shape} has had its storage freed")
+        return self.empty(shape, strides, dtype).copy_(array.detach())

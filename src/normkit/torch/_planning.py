@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 
 from normkit._ops.call import Call
-from normkit._ops.checks import ArraySpec
+from normkit._backend import BACKEND
 from normkit._ops.operator import Operator
 from normkit._ops.plan import PLAN_CACHE_SIZE, Plan, Steps, make_plan
 from normkit.torch import _conventions
 from normkit.torch._memory import TorchMemory
 
 
-def plan_for(op: Operator, x: Tensor, widen: bool) -> Plan:
-    spec = ArraySpec(tuple(x.shape), _conventions.dtype_name(x.dtype), str(x.device))
-    order = _conventions.output_order(op.name, spec.shape, x.stride())
-    return make_plan(op, spec, x.stride(), order, "float32" if widen else spec.dtype)
+def plan_for(op: Operator, tensors: Sequence[Any], widen: bool) -> Plan:
+    x = tensors[0]
+    specs = [_conventions.describe(*named) for named in zip(op.arrays, tensors, strict=True)]
+    order = _conventions.output_order(op.name, x.shape, x.stride())
+    dtype = "float32" if widen else _conventions.dtype_name(x.dtype)
+    return make_plan(op, specs, x.stride(), order, dtype)
 
 
-def has_kernels(backend: str | None, x: Tensor) -> bool:
-    return backend != "framework" and x.device.type == "cpu"
+def has_kernels(x: Tensor) -> bool:
+    return x.is_cpu and BACKEND != "framework"
 
 
 def _kernels(device: torch.device) -> Callable[[Plan], Steps]:
@@ -38,7 +40,7 @@ def call_for(record: Any, tensors: Sequence[Any], attributes: Sequence[Any], wid
     except (TypeError, RuntimeError):  # Unhashable or not dense: the check will say which.
         slot = []
     if not slot:
-        plan = plan_for(_conventions.check(record, tensors, attributes), tensors[0], widen)
+        plan = plan_for(_conventions.check(record, tensors, attributes), tensors, widen)
         device = tensors[0].device
         slot.append(Call(plan, TorchMemory(device), _kernels(device)))
     return slot[0]

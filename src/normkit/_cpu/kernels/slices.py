@@ -3,7 +3,9 @@
 A slice is `job.group_size` adjacent channels of every sample. `job.statistics` holds its norm.
 """
 
+import functools
 import math
+import operator
 
 from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate
 from normkit._cpu.simd.functions import power, with_sign_of
@@ -13,6 +15,13 @@ from normkit._cpu.simd.sweeps import elementwise, largest, summed
 from normkit._cpu.simd.vector import Vector, where
 
 
+def _raised(job: Job, base: Vector, p: Vector, less: int = 0) -> Vector:
+    """base ** (p - less). A small whole p is a constant of the variant, and multiplies out."""
+    if not job.norm.isdecimal():
+        return power(base, p - less)
+    return functools.reduce(operator.mul, [base] * (int(job.norm) - less))
+
+
 @largest
 def _peaks(job: Job, x: Vector) -> Vector:
     return abs(x)
@@ -20,10 +29,10 @@ def _peaks(job: Job, x: Vector) -> Vector:
 
 @summed
 def _powers(job: Job, x: Vector, peak: Vector, p: Vector) -> Vector:
-    if job.norm == "one":
+    if job.norm == "1":
         return abs(x)
     # Relative to the peak, no power overflows.
-    return x * x if job.norm == "two" else power(abs(x) / peak, p)
+    return x * x if job.norm == "2" else _raised(job, abs(x) / peak, p)
 
 
 @elementwise
@@ -41,14 +50,14 @@ def _gradient_sums(job: Job, dy: Vector, x: Vector, norm: Vector) -> tuple[Vecto
 def _input_gradient(
     job: Job, dy: Vector, x: Vector, norm: Vector, scale: Vector, pull: Vector, p: Vector
 ) -> Vector:
-    if job.norm == "two":
+    if job.norm == "2":
         direction = x
-    elif job.norm == "one":
+    elif job.norm == "1":
         direction = with_sign_of(x, x.like(1.0))
     elif job.norm == "max":
         direction = with_sign_of(x, where(abs(x).equals(norm), x.like(1.0), 0))
     else:
-        direction = with_sign_of(x, power(abs(x) / norm, p - 1))
+        direction = with_sign_of(x, _raised(job, abs(x) / norm, p, less=1))
     # A slice that passed through ignores x, even a NaN in it.
     return scale * dy - pull * where(pull.equals(0), 0, direction)
 

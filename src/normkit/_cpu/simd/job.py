@@ -16,8 +16,9 @@ from numba.extending import (
     type_callable,
 )
 
+from normkit._cpu.simd import storage
 from normkit._cpu.simd.storage import STORED_AS
-from normkit._cpu.simd.vector import F32, F64, I64
+from normkit._cpu.simd.vector import F64, I64, Vector
 
 Job = Any
 """In a kernel, `job.name` is an array, a number or a constant that the launch code named."""
@@ -126,11 +127,12 @@ def _advance(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Val
 
 @lower_builtin(operator.getitem, PointerType, types.Integer)
 def _read(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-    return builder.fpext(builder.load(builder.gep(args[0], [args[1]])), F64)
+    value = storage.load(builder, builder.gep(args[0], [args[1]]), signature.args[0].stored, 1)
+    return builder.extract_element(value.to_float(F64).value, I64(0))
 
 
 @lower_builtin(operator.setitem, PointerType, types.Integer, types.Float)
 def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-    element = {"float32": F32, "float64": F64}[signature.args[0].stored]
-    builder.store(builder.fptrunc(args[2], element), builder.gep(args[0], [args[1]]))
+    value = Vector.broadcast(builder, args[2], 1)
+    storage.store(builder.gep(args[0], [args[1]]), signature.args[0].stored, value)
     return context.get_dummy_value()

@@ -15,7 +15,12 @@ from numba.core import cgutils
 
 from normkit._cpu.simd import storage
 from normkit._cpu.simd.job import JobType, Pointer, PointerType
-from normkit._cpu.simd.vector import F64, I64, Vector
+from normkit._cpu.simd.vector import F64, I32, I64, Vector
+from normkit._ops.plan import ITEM_BYTES
+
+_CACHE_LINE = 64
+# Bytes. The hardware prefetcher stops at each 4 KiB page, and this reaches across in time.
+_PREFETCH_DISTANCE = 2048
 
 
 class Tile(NamedTuple):
@@ -87,8 +92,15 @@ class Variable:
 
 @contextmanager
 def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
+    """A loop that LLVM leaves as it is written. Unrolling it again only costs compile time."""
     with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
         yield index
+        latch = builder.block
+    module = builder.module
+    hints = module.add_metadata(["llvm.loop.disable_nonforced"])
+    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
+    identity.operands = identity, hints
+    latch.terminator.set_metadata("llvm.loop", identity)
 
 
 class Operand:
@@ -100,6 +112,7 @@ class Operand:
         self.builder = builder
         self.compute = storage.STORED_AS[str(job.fields["compute"].detail)]
         self.kind = getattr(numba_type, "instance_class", Strided)
+        self.is_streamed = isinstance(numba_type, PointerType)
         if self.kind is PerChannel:
             self.kind = PerRow if job.fields["planar"].detail else PerColumn
         if isinstance(numba_type, types.Float):
@@ -136,6 +149,18 @@ class Operand:
             )
 
         return neighbours
+
+    def prefetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
+        """Ask for the cache lines further along a large array. A prefetch never faults."""
+        if not self.is_streamed:
+            return
+        builder = self.builder
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        first = builder.bitcast(self.address(row, column), cgutils.voidptr_t)
+        for line in range(0, lanes * ITEM_BYTES[self.dtype], _CACHE_LINE):
+            address = builder.gep(first, [I64(_PREFETCH_DISTANCE + line)])
+            builder.call(prefetch, [address, I32(0), I32(3), I32(1)])  # read, into L1, data
 
     def store(self, row: ir.Value, column: ir.Value, vector: Vector) -> None:
         storage.store(self.address(row, column), self.dtype, vector)

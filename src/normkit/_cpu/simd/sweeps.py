@@ -23,12 +23,16 @@ from normkit._cpu.simd.vector import F64, I32, I64, Vector, where
 
 Formula = Callable[..., Vector | tuple[Vector, ...]]
 Combine = Callable[[Vector, Vector], Vector]
+Widths = tuple[int, ...]
 
 # Registers that a loop works on at once. Their instructions interleave, which hides latency.
-_UNROLL = 4
+# An activation needs so many of its own that more than two would spill.
+_UNROLL, _UNROLL_WITH_ACTIVATION = 4, 2
 # A lane adds this many terms in float32 before its sum moves to float64.
 _TERMS_ALONG_ROW = 32
 _TERMS_DOWN_COLUMN = 16
+# Up to this many vectors, one accumulator is quicker than setting up and folding several.
+_TERMS_IN_BRIEF_ROW = 8
 
 
 def elementwise(formula: Formula) -> Any:
@@ -86,45 +90,70 @@ class _Sweep:
         )
         self.compute = self.inputs[0].compute
         self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
-        self.wide = self.lanes * _UNROLL
+        is_plain = getattr(self.constants, "activation", "none") == "none"
+        self.wide = self.lanes * (_UNROLL if is_plain else _UNROLL_WITH_ACTIVATION)
 
     def store(self) -> None:
         with loop(self.builder, I64(0), self.tile.rows) as row:
             evaluate = self._on_row(row)
 
             def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
+                for output in self.outputs:
+                    output.prefetch(row, column, lanes)
                 for output, vector in zip(self.outputs, evaluate(column, lanes), strict=True):
                     output.store(row, column, vector)
 
             self._cover(I64(0), self.tile.width, visit)
 
     def reduce(self, combine: Combine) -> None:
-        along_rows = self.outputs[0].kind is PerRow
-        with loop(self.builder, I64(0), self.tile.rows if along_rows else self.tile.width) as index:
-            for output in self.outputs:
-                output.store(I64(0), index, self._zeros(1))
-        (self._reduce_rows if along_rows else self._reduce_columns)(combine)
+        builder, width = self.builder, self.tile.width
+        if self.outputs[0].kind is not PerRow:
+            self._clear(width)
+            self._reduce_columns(combine)
+            return
+        is_brief = builder.icmp_signed("<=", width, I64(self.lanes * _TERMS_IN_BRIEF_ROW))
+        with builder.if_else(is_brief) as (brief, long):
+            with brief, loop(builder, I64(0), self.tile.rows) as row:
+                totals = self._reduce_run(combine, row, I64(0), width, (self.lanes, 1))
+                for output, total in zip(self.outputs, totals, strict=True):
+                    output.store(I64(0), row, total)
+            with long:
+                self._clear(self.tile.rows)
+                self._reduce_long_rows(combine)
 
-    def _reduce_rows(self, combine: Combine) -> None:
-        builder, chunk = self.builder, self.wide * _TERMS_ALONG_ROW
+    def _clear(self, count: ir.Value) -> None:
+        for output in self.outputs:
+            start = output.address(I64(0), I64(0))
+            cgutils.memset(self.builder, start, self.builder.mul(count, I64(8)), 0)
+
+    def _reduce_long_rows(self, combine: Combine) -> None:
+        chunk = self.wide * _TERMS_ALONG_ROW
         with (
-            loop(builder, I64(0), self.tile.rows) as row,
-            loop(builder, I64(0), self.tile.width, chunk) as start,
+            loop(self.builder, I64(0), self.tile.rows) as row,
+            loop(self.builder, I64(0), self.tile.width, chunk) as start,
         ):
-            evaluate = self._on_row(row)
-            totals = {
-                lanes: [Variable(self._zeros(lanes)) for _ in self.outputs]
-                for lanes in (self.wide, self.lanes, 1)
-            }
+            stop = self._end(start, chunk, self.tile.width)
+            totals = self._reduce_run(combine, row, start, stop, (self.wide, self.lanes))
+            for output, total in zip(self.outputs, totals, strict=True):
+                output.update(row, combine, total)
 
-            def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
-                for total, term in zip(totals[lanes], evaluate(column, lanes), strict=True):
-                    total.set(combine(total.get(), self._without(repeated, term)))
+    def _reduce_run(
+        self, combine: Combine, row: ir.Value, start: ir.Value, stop: ir.Value, widths: Widths
+    ) -> list[Vector]:
+        evaluate = self._on_row(row)
+        totals = {lanes: [Variable(self._zeros(lanes)) for _ in self.outputs] for lanes in widths}
 
-            self._cover(start, self._end(start, chunk, self.tile.width), visit)
-            for output, wide, plain, single in zip(self.outputs, *totals.values(), strict=True):
-                total = combine(_fold(wide.get(), self.lanes, combine), plain.get())
-                output.update(row, combine, combine(_fold(total, 1, combine), single.get()))
+        def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
+            for operand in self.inputs:
+                operand.prefetch(row, column, lanes)
+            for total, term in zip(totals[lanes], evaluate(column, lanes), strict=True):
+                total.set(combine(total.get(), self._without(repeated, term)))
+
+        self._cover(start, stop, visit, widths)
+        return [
+            _fold(combine(_fold(wider.get(), widths[1], combine), narrower.get()), 1, combine)
+            for wider, narrower in zip(*totals.values(), strict=True)
+        ]
 
     def _reduce_columns(self, combine: Combine) -> None:
         with loop(self.builder, I64(0), self.tile.rows, _TERMS_DOWN_COLUMN) as start:
@@ -140,20 +169,30 @@ class _Sweep:
 
             self._cover(I64(0), self.tile.width, visit)
 
-    def _cover(self, start: ir.Value, stop: ir.Value, visit: Callable[..., None]) -> None:
-        """Call `visit(column, lanes, repeated)`, where the first `repeated` lanes were seen."""
+    def _cover(
+        self, start: ir.Value, stop: ir.Value, visit: Callable[..., None], widths: Widths = ()
+    ) -> None:
+        """Call `visit(column, lanes, repeated)`, where the first `repeated` lanes were seen.
+
+        `widths` limits the lane counts, where the caller knows that a row is short or long.
+        """
         builder = self.builder
-        is_short = builder.icmp_signed("<", self.tile.width, I64(self.lanes))
+        widths = widths or (self.wide, self.lanes, 1)
+        is_short = builder.icmp_signed("<", self.tile.width, I64(self.lanes if 1 in widths else 0))
         with builder.if_else(is_short, likely=False) as (short, long):
-            with short, loop(builder, start, stop) as column:
-                visit(column, 1, None)
+            with short:
+                if 1 in widths:
+                    with loop(builder, start, stop) as column:
+                        visit(column, 1, None)
             with long:
-                rest = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(self.wide - 1)))
-                with loop(builder, start, rest, self.wide) as column:
-                    visit(column, self.wide, None)
-                with loop(builder, rest, stop, self.lanes) as column:
-                    overlapping = builder.sub(self._end(column, self.lanes, stop), I64(self.lanes))
-                    visit(overlapping, self.lanes, builder.sub(column, overlapping))
+                for lanes in (lanes for lanes in widths if lanes > 1):
+                    end = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(lanes - 1)))
+                    with loop(builder, start, end, lanes) as column:
+                        visit(column, lanes, None)
+                    start = end
+                with builder.if_then(builder.icmp_signed("<", start, stop)):
+                    last = builder.sub(stop, I64(self.lanes))
+                    visit(last, self.lanes, builder.sub(start, last))
 
     def _on_row(self, row: ir.Value) -> Callable[[ir.Value, int], tuple[Vector, ...]]:
         readers = [operand.reader(row) for operand in self.inputs]
