@@ -76,12 +76,16 @@ def _compiled(workload: Workload, inputs: Inputs) -> Calls:
     torch.compiler.reset()
     function = _function(_STOCK, workload)
     if workload.operator == "local_response_norm":
-        return _passes(torch.compile(lambda x: function(x.float()).to(x.dtype), dynamic=False), inputs)
+        return _passes(
+            torch.compile(lambda x: function(x.float()).to(x.dtype), dynamic=False), inputs
+        )
     return _passes(torch.compile(function, dynamic=False), inputs)
 
 
 def _from_module(module: str, name: str, workload: Workload, inputs: Inputs) -> Calls:
-    calls: Calls = getattr(importlib.import_module(f"normkit._bench.{module}"), name)(workload, inputs)
+    calls: Calls = getattr(importlib.import_module(f"normkit._bench.{module}"), name)(
+        workload, inputs
+    )
     return calls
 
 

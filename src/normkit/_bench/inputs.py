@@ -44,7 +44,9 @@ def make_inputs(workload: Workload, device: str) -> Inputs:
 def error(workload: Workload, inputs: Inputs, y: Tensor, gradients: Sequence[Tensor]) -> float:
     """The largest error of the result and the input gradient, over the largest true value."""
     attributes = dict(workload.attributes)
-    axis = {"group_norm": 1, "local_response_norm": 0}.get(workload.operator, attributes.get("axis"))
+    axis = {"group_norm": 1, "local_response_norm": 0}.get(
+        workload.operator, attributes.get("axis")
+    )
     units = 1 if axis is None else attributes.get("num_groups", workload.shape[axis])
     kept = min(max(units * _CHECKED_ELEMENTS // workload.size, 1), units)
 

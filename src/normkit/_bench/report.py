@@ -79,6 +79,8 @@ def show(rows: Sequence[Row], console: Console) -> None:
     console.print(_summary([row for row in judged if row["pass"] == BOTH]))
     for row in judged:
         if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
-            console.print(f"Slower than a peer ({_lead(row):.2f}×): {row['workload']}, {row['pass']}")
+            console.print(
+                f"Slower than a peer ({_lead(row):.2f}×): {row['workload']}, {row['pass']}"
+            )
     if unsteady := sum(not row["steady"] for row in rows):
         console.print(f"No verdict on {unsteady} rows: the copy's own timing was unsteady.")

@@ -24,7 +24,9 @@ class Refusal(Exception):
         self.name, self.found, self.expected, self.wrong_type = name, found, expected, wrong_type
 
     def message(self, function: str, names: Mapping[str, str]) -> str:
-        return f"{function}: {names.get(self.name, self.name)} {self.found}, expected {self.expected}"
+        return (
+            f"{function}: {names.get(self.name, self.name)} {self.found}, expected {self.expected}"
+        )
 
     def as_error(self, function: str, names: Mapping[str, str]) -> Exception:
         return (TypeError if self.wrong_type else ValueError)(self.message(function, names))

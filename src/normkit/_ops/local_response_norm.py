@@ -13,11 +13,11 @@ CONVENTIONS = ("torch", "onnx", "alexnet")
 
 def check_window(size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float, float, float]:
     return (
-            checks.integer("size", size, minimum=1),
-            checks.finite("alpha", alpha, minimum=0),
-            checks.finite("beta", beta),
-            checks.finite("k", k, minimum=0),
-)
+        checks.integer("size", size, minimum=1),
+        checks.finite("alpha", alpha, minimum=0),
+        checks.finite("beta", beta),
+        checks.finite("k", k, minimum=0),
+    )
 
 
 @dataclass(frozen=True)

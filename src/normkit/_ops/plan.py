@@ -64,7 +64,11 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    op: Operator, arrays: Sequence[Any], strides: Sequence[int], output_order: Order, output_dtype: str
+    op: Operator,
+    arrays: Sequence[Any],
+    strides: Sequence[int],
+    output_order: Order,
+    output_dtype: str,
 ) -> Plan:
     """Read the input where it lies if kernels can. Otherwise it is copied, once.
 
@@ -83,4 +87,17 @@ def make_plan(
     if layout.same_layout(shape, kernel_strides, output_strides):
         kernel_strides = output_strides
     is_mixed = any(parameter.dtype != x.dtype for parameter in parameters)
-    return Plan(op, shape, math.prod(shape), fold, x.dtype, "float32" if is_mixed else x.dtype, op.compute_dtype(x.dtype), output_dtype, kernel_strides, output_strides, op.statistics_size(fold), parameters[0].shape if parameters else (fold.channels,),)
+    return Plan(
+        op,
+        shape,
+        math.prod(shape),
+        fold,
+        x.dtype,
+        "float32" if is_mixed else x.dtype,
+        op.compute_dtype(x.dtype),
+        output_dtype,
+        kernel_strides,
+        output_strides,
+        op.statistics_size(fold),
+        parameters[0].shape if parameters else (fold.channels,),
+    )

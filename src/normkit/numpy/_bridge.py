@@ -30,7 +30,9 @@ def vjp(record: Any, arguments: Sequence[Any], *attributes: Any) -> tuple[Array,
         try:
             checks.float_array("dy", ArraySpec(upstream.shape, upstream.dtype.name, "cpu"))
             if upstream.shape != call.plan.shape:
-                raise Refusal("dy", f"has shape {upstream.shape}", f"the result's {call.plan.shape}")
+                raise Refusal(
+                    "dy", f"has shape {upstream.shape}", f"the result's {call.plan.shape}"
+                )
         except Refusal as refusal:
             raise refusal.as_error(record.name, {}) from None
         gradients = call.backward(upstream, x, statistics, parameters, needs_dx=True)

@@ -78,7 +78,9 @@ def _register(record: Any) -> list[str]:
         if torch.is_grad_enabled():
             found = _fallback.gradients(record(*ctx.attributes), tensors, needed, dy, ctx.widen)
         else:
-            results = iter(backward_op(dy, statistics, needed[0], ctx.widen, *tensors, *ctx.attributes))
+            results = iter(
+                backward_op(dy, statistics, needed[0], ctx.widen, *tensors, *ctx.attributes)
+            )
             present = [needed[0], *(tensor is not None for tensor in tensors[1:])]
             found = [next(results) if is_present else None for is_present in present]
         return None, *found, *[None] * len(fields)

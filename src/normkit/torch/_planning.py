@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._ops.call import Call
 from normkit._backend import BACKEND
+from normkit._ops.call import Call
 from normkit._ops.operator import Operator
 from normkit._ops.plan import PLAN_CACHE_SIZE, Plan, Steps, make_plan
 from normkit.torch import _conventions

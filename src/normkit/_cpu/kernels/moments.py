@@ -7,7 +7,16 @@ in planar memory, where a group is one run. `job.statistics` holds (mean, 1 / st
 import math
 
 from normkit._cpu.kernels.activations import ACTIVATIONS
-from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE, Block, groups_in, locate
+from normkit._cpu.kernels.blocks import (
+    APPLY,
+    FUSED,
+    MERGE,
+    PARAMETERS,
+    REDUCE,
+    Block,
+    groups_in,
+    locate,
+)
 from normkit._cpu.kernels.statistics import measure
 from normkit._cpu.simd.job import Job, inline
 from normkit._cpu.simd.operands import PerChannel

@@ -98,8 +98,8 @@ class _Sweep:
             evaluate = self._on_row(row)
 
             def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
-                for output in self.outputs:
-                    output.prefetch(row, column, lanes)
+                for operand in self.outputs + self.inputs:
+                    operand.prefetch(row, column, lanes)
                 for output, vector in zip(self.outputs, evaluate(column, lanes), strict=True):
                     output.store(row, column, vector)
 

@@ -1,0 +1,41 @@
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+from normkit._cpu import pool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The (steps, threads) of every CPU kernel call, as proof that the fast path ran."""
+    seen, run = [], pool.run
+
+    def record(entry, arguments, steps, threads):
+        seen.append((steps, threads))
+        run(entry, arguments, steps, threads)
+
+    monkeypatch.setattr(pool, "run", record)
+    return seen
+
+
+@pytest.fixture
+def python(request, monkeypatch):
+    """Run code in a new process that can import the tests' modules, and return its output."""
+
+    def run(code, **environment):
+        with monkeypatch.context() as patch:
+            patch.chdir(request.config.rootpath / "tests")
+            for name, value in environment.items():
+                patch.setenv(name, str(value))
+            command = [sys.executable, "-c", textwrap.dedent(code)]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    return run

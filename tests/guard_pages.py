@@ -1,0 +1,60 @@
+"""Runs the kernels on arrays that touch a protected page. One byte too far ends the process."""
+
+import ctypes
+import itertools
+import math
+import mmap
+
+import cases
+import numpy as np
+from test_numpy import results
+
+from normkit._cpu import target
+from normkit.numpy._memory import DTYPES, NumpyMemory
+
+mprotect = ctypes.CDLL(None).mprotect
+mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def guarded(shape, strides, dtype, at_end):
+    length = math.prod(shape) * dtype.itemsize
+    usable = (length // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)
+    for guard in 0, mmap.PAGESIZE + usable:
+        assert mprotect(memory.ctypes.data + guard, mmap.PAGESIZE, 0) == 0
+    return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (usable - length) * at_end, strides)
+
+
+def check(case, dtype, at_end):
+    def empty(_, shape, strides, name):
+        return guarded(shape, [s * DTYPES[name].itemsize for s in strides], DTYPES[name], at_end)
+
+    def place(array):
+        copy = guarded(array.shape, array.strides, array.dtype, at_end)
+        copy[...] = array
+        return copy
+
+    NumpyMemory.empty = empty
+    arrays, dy = case.arrays(dtype)
+    found = results(case, [place(array) for array in arrays], place(dy))
+    cases.assert_accurate(found[:1], case.expected(arrays, dy)[:1], dtype)
+
+
+def run_every_tail():
+    lanes = target.VECTOR_BITS // 32
+    # Every tail of a brief row, and of a row long enough for the unrolled loop.
+    lengths = [*range(1, 2 * lanes + 1), *range(8 * lanes + 1, 12 * lanes + 2)]
+    count = 0
+    for n, dtype, at_end in itertools.product(lengths, ["float32", "bfloat16"], [True, False]):
+        for case in (
+            cases.group_norm((2, 3, n), 3),
+            cases.group_norm((2, n, 5), 1, channels_last=True),
+            cases.group_norm((3, n), 1),
+            cases.lrn((2, 4, n), 3),
+            cases.lrn((2, n, 3), 4, channels_last=True),
+            cases.renorm((3, n), 2, 1),
+            cases.weight_norm((3, n), 0),
+        ):
+            check(case, dtype, at_end)
+            count += 1
+    return count

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from normkit._bench import contenders, timing
+from normkit._cli import main
+
+
+def test_info(capsys):
+    main(["info"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("numba", "bits", "threads", "kernel cache"))
+
+
+def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(contenders, "is_installed", lambda peer: peer != "paddle")
+    files = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.png")]
+    main(["bench", "1x32x4x4", "float32", "planar", *files])
+    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert len(rows) == 8
+    assert set(rows[0]["seconds"]) == {"normkit", "copy", "eager", "onnxruntime"}
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+    assert "Not installed: paddle" in capsys.readouterr().out
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(contenders.functional, "renorm", lambda x, *_: x * 1)
+    with pytest.raises(SystemExit, match="was not timed"):
+        main(["bench", "renorm", "1x32x4x4"])
+
+
+def test_bench_explains_a_filter_that_matches_nothing():
+    with pytest.raises(SystemExit, match="no workload"):
+        main(["bench", "nonesuch"])
+
+
+def test_an_unsteady_copy_gives_no_verdict():
+    times = iter([0.03, 0.3] * 100)
+    assert not timing.medians({"copy": None}, lambda call, count: next(times), 0.0)[1]
+    assert timing.medians({"copy": None}, lambda call, count: 0.03, 0.0)[1]

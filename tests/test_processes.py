@@ -1,0 +1,114 @@
+"""What only a new process can show."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import normkit
+
+COUNT_COMPILATIONS = """
+    import numpy as np, normkit.numpy as nk
+    from normkit._cpu import compiler
+    compiled, lower = [], compiler.lower
+    compiler.lower = lambda *args: compiled.append(args) or lower(*args)
+    for length in 9, 50000:
+        x = np.arange(8 * length, dtype="f").reshape(2, 4, length)
+        y, pullback = nk.group_norm_vjp(x, 2)
+        pullback(y)
+        assert abs(y.std() - 1) < 1e-3
+    print(len(compiled))
+"""
+
+
+def test_a_second_process_compiles_nothing_and_a_damaged_file_is_rebuilt(python, tmp_path):
+    assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == "2"
+    assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == "0"
+    damaged = next(tmp_path.rglob("*.o"))
+    damaged.write_bytes(damaged.read_bytes()[:500])
+    assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == "1"
+
+
+def test_works_without_a_writable_cache_or_openmp(python, tmp_path):
+    (tmp_path / "file").touch()
+    code = "\n    import sys; sys.modules['numba.np.ufunc.omppool'] = None" + COUNT_COMPILATIONS
+    code += "    from normkit._cpu import pool; assert pool._executor.cache_info().currsize"
+    assert python(code, NORMKIT_CACHE_DIR=tmp_path / "file", OMP_NUM_THREADS=2) == "2"
+
+
+def test_a_forked_child_works_after_its_parent_used_threads(python):
+    python("""
+        import os, signal, numpy as np, normkit, normkit.numpy as nk
+        from normkit._cpu import pool
+        normkit.set_num_threads(2)
+        x = np.random.default_rng(0).standard_normal((4, 8, 20000), "f")
+        y = nk.group_norm(x, 4)
+        assert pool._openmp.cache_info().currsize
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(0 if np.array_equal(nk.group_norm(x, 4), y) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_arrays_beside_a_protected_page_survive_every_tail_length(python):
+    assert int(python("import guard_pages; print(guard_pages.run_every_tail())")) > 1000
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "bits"),
+    [("x86-64", "+sse2", 128), ("haswell", "+avx2,+fma,+f16c", 256)],
+)
+def test_other_vector_widths(python, cpu, features, bits):
+    from normkit._cpu import target
+
+    if not target.TRIPLE.startswith("x86") or bits > target.VECTOR_BITS:
+        pytest.skip("this processor cannot run that code")
+    code = f"""
+        import cases, test_hard_cases, test_numpy
+        from normkit._cpu import target
+        assert target.VECTOR_BITS == {bits}
+        test_hard_cases.test_every_16_bit_value_survives_and_rounds_to_nearest_even("float16")
+        for case in cases.LARGE[2], cases.LARGE[8]:
+            arrays = case.arrays()
+            cases.assert_accurate(test_numpy.results(case, *arrays), case.expected(*arrays))
+    """
+    python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("normkit", "numba numpy torch paddle triton"),
+        ("normkit.numpy", "torch paddle triton"),
+        ("normkit.torch", "paddle triton numba"),
+    ],
+)
+def test_imports_are_light(python, module, absent):
+    assert (
+        python(f"import sys, {module}; print(set({absent.split()}) & set(sys.modules))") == "set()"
+    )
+
+
+FRAMEWORKS = {"torch", "paddle", "numba", "llvmlite", "triton"}
+FRONT_END = {"_ops", "_cpu", "_threads", "_backend"}
+MAY_IMPORT = {
+    "_ops": set(),
+    "_reference": set(),
+    "_cpu": {"_ops", "_threads", "numba", "llvmlite"},
+    "numpy": FRONT_END,
+    "torch": FRONT_END | {"torch"},
+}
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_down(layer):
+    names = set()
+    for source in (Path(normkit.__file__).parent / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names |= {tuple((prefix + alias.name).split(".")) for alias in node.names}
+    own = {name[1] for name in names if name[0] == "normkit"} - {layer}
+    assert names
+    assert own | ({name[0] for name in names} & FRAMEWORKS) <= MAY_IMPORT[layer]

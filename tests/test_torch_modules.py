@@ -1,0 +1,75 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.testing import assert_close
+
+import normkit.torch as nk
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("GroupNorm", (2, 6), {}),
+        ("GroupNorm", (2, 6), {"bias": False}),
+        ("GroupNorm", (3, 6, 0.1, False), {}),
+        ("LocalResponseNorm", (3, 0.5, 0.75, 2.0), {}),
+    ],
+)
+def test_modules_stand_in_for_pytorchs(name, args, options, launches):
+    stock, ours = (getattr(library, name)(*args, **options) for library in (nn, nk))
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(stock.state_dict())
+    stored = pickle.dumps(ours)
+    x = torch.randn(2, 6, 5)
+    assert_close(pickle.loads(stored)(x), stock(x))
+    assert isinstance(ours, type(stock)) and repr(ours) == repr(stock) and launches
+    assert b"normkit.torch._" not in stored
+
+
+def test_module_with_an_activation():
+    x = torch.randn(2, 6, 5)
+    assert_close(nk.GroupNorm(2, 6, activation="silu")(x), nn.SiLU()(nn.GroupNorm(2, 6)(x)))
+
+
+def test_modules_refuse_bad_arguments_when_built():
+    with pytest.raises(ValueError, match=r"num_groups is 4, expected .* 6 channels"):
+        nk.GroupNorm(4, 6)
+    with pytest.raises(ValueError, match="size is 0"):
+        nk.LocalResponseNorm(0)
+    layer = nn.Linear(2, 3)
+    with pytest.raises(ValueError, match="dim is 2"):
+        nk.parametrizations.weight_norm(layer, dim=2)
+    with pytest.raises(ValueError, match="name is 'kernel'"):
+        nk.parametrizations.weight_norm(layer, "kernel")
+    assert not parametrize.is_parametrized(layer)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2, -1, -2, None])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_checkpoints_interchange(dim, launches):
+    plain = nn.Conv1d(3, 4, 5)
+    ours = nk.parametrizations.weight_norm(copy.deepcopy(plain), dim=dim)
+    assert_close(ours.weight, plain.weight)
+    assert launches
+    for wrap in nn.utils.weight_norm, parametrizations.weight_norm:
+        stock = wrap(nn.Conv1d(3, 4, 5), dim=dim)
+        ours.load_state_dict(stock.state_dict())
+        assert_close(ours.weight, stock.weight)
+    stock = parametrizations.weight_norm(nn.Conv1d(3, 4, 5), dim=dim)
+    stock.load_state_dict(ours.state_dict())
+    assert_close(ours.weight, stock.weight)
+
+
+def test_weight_norm_survives_deepcopy_and_removal():
+    layer = nn.Linear(2, 2)
+    weight = layer.weight.data = torch.tensor([[0.0, 0.0], [3.0, 4.0]])
+    twin = copy.deepcopy(nk.parametrizations.weight_norm(layer))
+    twin(torch.ones(2)).sum().backward()
+    assert all(p.grad.isfinite().all() for p in twin.parameters())
+    assert all(p.grad is None for p in layer.parameters())
+    assert_close(parametrize.remove_parametrizations(twin, "weight").weight, weight)
