@@ -3,17 +3,13 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import settings
-
-from normkit._cpu import pool
-
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The (steps, threads) of every CPU kernel call, as proof that the fast path ran."""
+    from normkit._cpu import pool
+
     seen, run = [], pool.run
 
     def record(entry, arguments, steps, threads):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import normkit.numpy
 from normkit._bench import contenders, timing
 from normkit._cli import main
 
@@ -38,3 +39,12 @@ def test_an_unsteady_copy_gives_no_verdict():
     times = iter([0.03, 0.3] * 100)
     assert not timing.medians({"copy": None}, lambda call, count: next(times), 0.0)[1]
     assert timing.medians({"copy": None}, lambda call, count: 0.03, 0.0)[1]
+
+
+def test_check_passes_and_can_fail(capsys, monkeypatch):
+    main(["check"])
+    assert "PASSED" in capsys.readouterr().out
+    renorm = normkit.numpy.renorm_vjp
+    monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, *args: renorm(x * 1.001, *args))
+    with pytest.raises(SystemExit, match="FAILED"):
+        main(["check"])

@@ -2,7 +2,7 @@ import cases
 import numpy as np
 import pytest
 from cases import assert_accurate
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normkit
@@ -121,6 +121,7 @@ def as_users_hold_it(draw, array):
     return view
 
 
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
 @given(random_cases(), st.data())
 def test_any_shape_and_strides(case, data):
     arrays, dy = case.arrays("float64")

@@ -91,11 +91,12 @@ def test_imports_are_light(python, module, absent):
 
 
 FRAMEWORKS = {"torch", "paddle", "numba", "llvmlite", "triton"}
-FRONT_END = {"_ops", "_cpu", "_threads", "_backend"}
+FRONT_END = {"_ops", "_cpu", "_gpu", "_threads", "_backend"}
 MAY_IMPORT = {
     "_ops": set(),
     "_reference": set(),
     "_cpu": {"_ops", "_threads", "numba", "llvmlite"},
+    "_gpu": {"_ops", "triton"},
     "numpy": FRONT_END,
     "torch": FRONT_END | {"torch"},
 }

@@ -15,6 +15,12 @@ def _info(options: argparse.Namespace) -> None:
         print(f"{name:<14}{value}")
 
 
+def _check(options: argparse.Namespace) -> None:
+    from normkit._check import main
+
+    main()
+
+
 def _bench(options: argparse.Namespace) -> None:
     for package in ("torch", "matplotlib")[: 2 if options.plot else 1]:
         if not importlib.util.find_spec(package):
@@ -42,11 +48,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     info = commands.add_parser("info", help="show versions, vector width, threads and cache")
     info.set_defaults(run=_info)
 
+    check = commands.add_parser("check", help="compare each device's results with the reference")
+    check.set_defaults(run=_check)
+
     bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
     add("words", nargs="*", help="run the workloads whose name holds all of these")
-    add("--dtypes", nargs="+", choices=FLOAT_DTYPES, help="default: float32 and bfloat16")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add(
+        "--dtypes",
+        nargs="+",
+        choices=FLOAT_DTYPES,
+        help="default: float32, bfloat16; on a GPU float16 too",
+    )
     add("--peers", nargs="*", choices=["eager", "compile", "paddle", "onnxruntime"])
     add("--full", action="store_true", help="add the slow peers and take more samples")
     add("--threads", type=_count, help="default: PyTorch's")

@@ -4,7 +4,6 @@ import platform
 from importlib import metadata
 
 import normkit
-from normkit._cpu import compiler, target
 
 _PACKAGES = "numpy", "numba", "torch", "triton", "paddlepaddle", "onnxruntime"
 
@@ -14,13 +13,22 @@ def _version(package: str) -> str:
     return found.version if found else "not installed"
 
 
-def describe() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    own = {"normkit": normkit.__version__, "python": platform.python_version()}
+    return own | {package: _version(package) for package in _PACKAGES}
+
+
+def processor() -> dict[str, str]:
+    from normkit._cpu import target
+
     return {
-        "normkit": normkit.__version__,
-        "python": platform.python_version(),
-        **{package: _version(package) for package in _PACKAGES},
         "processor": f"{platform.machine()} {target.CPU}",
         "vector width": f"{target.VECTOR_BITS} bits ({target.INSTRUCTION_SET})",
-        "threads": str(normkit.get_num_threads()),
-        "kernel cache": str(compiler.cache_folder()),
     }
+
+
+def describe() -> dict[str, str]:
+    from normkit._cpu.compiler import cache_folder
+
+    settings = {"threads": str(normkit.get_num_threads()), "kernel cache": str(cache_folder())}
+    return versions() | processor() | settings

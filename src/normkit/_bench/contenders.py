@@ -64,22 +64,21 @@ def copy(workload: Workload, inputs: Inputs) -> Calls:
     return {FORWARD: lambda: y.copy_(x), BOTH: lambda: (y.copy_(x), torch.add(x, dy, out=dx))}
 
 
-def _eager(workload: Workload, inputs: Inputs) -> Calls:
+def _stock(workload: Workload, inputs: Inputs) -> Callable[..., Any]:
     function = _function(_STOCK, workload)
     lacks_dtype = workload.operator == "local_response_norm" and inputs.x.itemsize == 2
     if lacks_dtype and inputs.x.is_cpu:  # PyTorch has no 16-bit LRN there, so its users widen.
-        return _passes(lambda x: function(x.float()).to(x.dtype), inputs)
-    return _passes(function, inputs)
+        return lambda x: function(x.float()).to(x.dtype)
+    return function
+
+
+def _eager(workload: Workload, inputs: Inputs) -> Calls:
+    return _passes(_stock(workload, inputs), inputs)
 
 
 def _compiled(workload: Workload, inputs: Inputs) -> Calls:
     torch.compiler.reset()
-    function = _function(_STOCK, workload)
-    if workload.operator == "local_response_norm":
-        return _passes(
-            torch.compile(lambda x: function(x.float()).to(x.dtype), dynamic=False), inputs
-        )
-    return _passes(torch.compile(function, dynamic=False), inputs)
+    return _passes(torch.compile(_stock(workload, inputs), dynamic=False), inputs)
 
 
 def _from_module(module: str, name: str, workload: Workload, inputs: Inputs) -> Calls:

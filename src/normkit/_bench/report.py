@@ -15,6 +15,8 @@ Row = dict[str, Any]
 
 # The geometric mean to reach against PyTorch eager, forward plus backward.
 _TARGETS = {"group_norm": 4, "local_response_norm": 30, "renorm": 30, "weight_norm": 3}
+# On a GPU, tensors of this size should reach this share of the copy's bandwidth.
+_GPU_LARGE_BYTES, _GPU_SHARE = 32 << 20, 0.8
 _NOISE = 1.05
 
 
@@ -40,15 +42,16 @@ def _times(value: float) -> str:
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 
 
-def _details(rows: Sequence[Row], name: str) -> Table:
+def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
     peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
-    title = f"{name}: normkit's time, as a multiple of the floor, and its speed-up over each peer"
-    table = _table(title, "workload", "ms", "floor", *peers)
+    title = f"{name}: normkit beside a plain copy, and its speed-up over each peer"
+    table = _table(title, "workload", "ms", "GB/s", "of copy" if on_gpu else "floor", *peers)
     for row in rows:
         table.add_row(
             row["workload"] + ("" if row["steady"] else " (unsteady)"),
             f"{row['seconds']['normkit'] * 1e3:.3f}",
-            _times(_over_floor(row)),
+            f"{row['moved'] / row['seconds']['normkit'] / 1e9:.0f}",
+            f"{1 / _over_floor(row):.0%}" if on_gpu else _times(_over_floor(row)),
             *(_times(_speedup(row, peer)) if peer in row["seconds"] else "" for peer in peers),
         )
     return table
@@ -72,11 +75,16 @@ def _summary(rows: Sequence[Row]) -> Table:
     return table
 
 
-def show(rows: Sequence[Row], console: Console) -> None:
+def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
     for name in FORWARD, BOTH:
-        console.print(_details([row for row in rows if row["pass"] == name], name))
+        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
     judged = [row for row in rows if row["steady"] and row["elements"] > LARGE]
-    console.print(_summary([row for row in judged if row["pass"] == BOTH]))
+    if on_gpu:
+        large = [row for row in judged if row["bytes"] >= _GPU_LARGE_BYTES]
+        met = sum(1 / _over_floor(row) >= _GPU_SHARE for row in large)
+        console.print(f"{met} of {len(large)} large rows reach {_GPU_SHARE:.0%} of copy bandwidth.")
+    else:
+        console.print(_summary([row for row in judged if row["pass"] == BOTH]))
     for row in judged:
         if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
             console.print(

@@ -18,37 +18,62 @@ from normkit._bench.workloads import Workload
 FORMAT_VERSION = 1
 # Seconds per contender, workload and pass.
 _QUICK_BUDGET, _FULL_BUDGET = 0.03, 0.2
-# A reduction over more bytes than this does not stay in cache, so its inputs are read twice.
-_CACHE_BYTES, _SECOND_READ = 32 << 20, 1.5
+# A reduction over more bytes than this fits in no cache or GPU core, so is read twice.
+_CACHE_BYTES, _SECOND_READ = {"cpu": 32 << 20, "cuda": 256 << 10}, 1.5
+_ARRAYS_MOVED = {FORWARD: 2, BOTH: 5}
 
 
-def _measure(workload: Workload, peers: list[str], budget: float) -> list[dict[str, Any]]:
-    inputs = make_inputs(workload, "cpu")
+def _measure(
+    workload: Workload, peers: list[str], budget: float, device: str
+) -> list[dict[str, Any]]:
+    inputs = make_inputs(workload, device)
     ours = contenders.normkit(workload, inputs)
     found = error(workload, inputs, ours[FORWARD](), ours[BOTH]())
     if not found <= TOLERANCES[workload.dtype]:
         raise SystemExit(f"{workload.name}: normkit is off by {found:.1e}, so it was not timed")
     field = {"normkit": ours, "copy": contenders.copy(workload, inputs)}
     field |= {peer: contenders.PEERS[peer](workload, inputs) for peer in peers}
-    reads_twice = workload.reduction_size * inputs.x.itemsize > _CACHE_BYTES
+    reads_twice = workload.reduction_size * inputs.x.itemsize > _CACHE_BYTES[device]
+    passes = _SECOND_READ if reads_twice else 1
+    clock = timing.cpu_clock if device == "cpu" else timing.cuda_clock
     rows = []
     for name in FORWARD, BOTH:
         calls = {contender: calls[name] for contender, calls in field.items() if name in calls}
-        seconds, steady = timing.medians(calls, timing.cpu_clock, budget)
+        seconds, steady = timing.medians(calls, clock, budget)
         rows.append(
             {
                 "workload": workload.name,
                 "operator": workload.operator,
                 "dtype": workload.dtype,
                 "elements": workload.size,
+                "bytes": workload.size * inputs.x.itemsize,
                 "pass": name,
+                "moved": round(workload.size * inputs.x.itemsize * _ARRAYS_MOVED[name] * passes),
                 "seconds": seconds,
-                "floor": seconds["copy"] * (_SECOND_READ if reads_twice else 1),
+                "floor": seconds["copy"] * passes,
                 "steady": steady,
                 "error": found,
             }
         )
     return rows
+
+
+def _choose_peers(options: argparse.Namespace, console: Console) -> list[str]:
+    known = list(contenders.PEERS) if options.device == "cpu" else ["eager", "compile"]
+    quick = ["eager", "onnxruntime"] if options.device == "cpu" else known
+    wanted = (known if options.full else quick) if options.peers is None else options.peers
+    missing = [peer for peer in known if not contenders.is_installed(peer)]
+    if missing:
+        console.print(f"Not installed: {', '.join(missing)}.")
+    if skipped := [peer for peer in known if peer not in wanted + missing]:
+        console.print(f"Left out: {', '.join(skipped)}. --full runs every peer.")
+    return [peer for peer in known if peer in wanted and peer not in missing]
+
+
+def _machine(device: str) -> dict[str, str]:
+    if device == "cuda":
+        return {**_info.versions(), "processor": torch.cuda.get_device_name()}
+    return {**_info.versions(), **_info.processor(), "threads": str(torch.get_num_threads())}
 
 
 def main(options: argparse.Namespace) -> None:
@@ -57,32 +82,29 @@ def main(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     if options.reuse_memory:
         timing.reuse_memory()
-    selected = workloads.select(options.dtypes or ["float32", "bfloat16"], options.words)
+    on_gpu = options.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        raise SystemExit("normkit bench: --device is cuda, but PyTorch finds no GPU")
+    dtypes = options.dtypes or ["float32", "bfloat16", "float16"][: 3 if on_gpu else 2]
+    selected = workloads.select(dtypes, options.words)
     if not selected:
         raise SystemExit(f"normkit bench: no workload's name holds all of {options.words}")
-    default_peers = list(contenders.PEERS) if options.full else ["eager", "onnxruntime"]
-    wanted = default_peers if options.peers is None else options.peers
-    peers = [peer for peer in wanted if contenders.is_installed(peer)]
-    missing = [peer for peer in contenders.PEERS if not contenders.is_installed(peer)]
-    if missing:
-        console.print(f"Not installed: {', '.join(missing)}.")
-    if skipped := [peer for peer in contenders.PEERS if peer not in wanted + missing]:
-        console.print(f"Left out: {', '.join(skipped)}. --full runs every peer.")
+    peers = _choose_peers(options, console)
     budget = _FULL_BUDGET if options.full else _QUICK_BUDGET
     results = {
         "format": FORMAT_VERSION,
-        "machine": {**_info.describe(), "threads": str(torch.get_num_threads())},
+        "device": options.device,
+        "machine": _machine(options.device),
         "reuse_memory": options.reuse_memory,
         "rows": [
             row
             for workload in track(selected, "Measuring", console=console, transient=True)
-            for row in _measure(workload, peers, budget)
+            for row in _measure(workload, peers, budget, options.device)
         ],
     }
-    del results["machine"]["kernel cache"]
     if options.json:
         Path(options.json).write_text(json.dumps(results, indent=1) + "\n")
-    report.show(results["rows"], console)
+    report.show(results["rows"], console, on_gpu)
     if options.plot:
         from normkit._bench.plot import save_plot
 

@@ -6,10 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 Clock = Callable[[Callable[[], Any], int], float]
 """Makes a call some number of times and returns the seconds per call."""
 
 _SHORTEST_SAMPLE = 1e-3
+# Clearing this much empties L2, and takes long enough for the host to queue a call behind it.
+_L2_FLUSH_BYTES, _MOST_GPU_CALLS = 1 << 30, 3
 # A call this long does not depend on what ran before it.
 _NEEDS_NO_WARM_UP = 0.02
 _MOST_ROUNDS, _FEWEST_SAMPLES = 25, 3
@@ -22,6 +26,20 @@ def cpu_clock(call: Callable[[], Any], count: int) -> float:
     for _ in range(count):
         call()
     return (time.perf_counter() - start) / count
+
+
+def cuda_clock(call: Callable[[], Any], count: int) -> float:
+    """Device time between events, with a cold L2 cache."""
+    flushed = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    count = min(count, _MOST_GPU_CALLS)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in events:
+        flushed.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3
 
 
 def reuse_memory() -> None:

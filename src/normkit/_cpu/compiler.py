@@ -14,7 +14,6 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numba
-import platformdirs
 from filelock import FileLock
 from numba import types
 from numba.core import cgutils
@@ -37,7 +36,8 @@ def cache_folder() -> Path:
         digest.update(source.read_bytes())
     toolchain = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES
     digest.update(repr(toolchain).encode())
-    root = os.environ.get("NORMKIT_CACHE_DIR") or platformdirs.user_cache_dir("normkit")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("NORMKIT_CACHE_DIR") or Path(caches, "normkit")
     return Path(root) / digest.hexdigest()[:16]
 
 

@@ -16,7 +16,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _ROW_BLOCK = 16, 64, 1 << 14
 
 
 def prepare(plan: Plan, op: GroupNorm) -> Steps:
-    batch, outer, channels, inner = plan.fold
+    _, outer, channels, inner = plan.fold
     common: dict[str, Any] = {
         "activation": op.activation or "none",
         "planar": outer == 1,

@@ -1,6 +1,5 @@
 """Launch rules for renorm and weight norm."""
 
-import math
 from typing import Any
 
 from normkit._cpu.grid import cut
@@ -22,7 +21,7 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
         grid = grid._replace(fused=grid.fused and outer == 1)
     else:
         grid = cut(1, count * inner, outer, inner, planar)
-    norm = {1: "1", 2: "2", 3: "3", 4: "4", math.inf: "max"}.get(op.p, "general")
+    norm = str(int(op.p)) if op.p in (3, 4) else op.norm
     gain = ("gain",) if isinstance(op, WeightNorm) else ()
     common: dict[str, Any] = {
         "planar": planar,

@@ -30,7 +30,7 @@ def prepare(plan: Plan, op: LocalResponseNorm) -> Steps:
         tasks = divide_up(outer, step)
         tables = dict.fromkeys(("padded", "direct", "cross"), step * (channels + size))
     settings: dict[str, Any] = {
-        "power": {0.5: "half", 0.75: "three_quarters", 1: "one"}.get(op.beta, "general"),
+        "power": op.power,
         "k": op.k,
         "scale": op.scale,
         "beta": op.beta,

@@ -55,9 +55,14 @@ class LocalResponseNorm(Operator):
     def scale(self) -> float:
         return self.alpha if self.convention == "alexnet" else self.alpha / self.size
 
+    @property
+    def power(self) -> str:
+        """The class of beta, which selects a kernel."""
+        return {0.5: "half", 0.75: "three_quarters", 1: "one"}.get(self.beta, "general")
+
     def reach(self, channels: int) -> tuple[int, int]:
         """How many channels a window takes in before and after its own."""
-        farthest = max(channels - 1, 0)
+        farthest = max(channels - 1, 0) if channels >= 0 else self.size
         long, short = min(self.size // 2, farthest), min((self.size - 1) // 2, farthest)
         return (long, short) if self.convention == "torch" else (short, long)
 
@@ -69,10 +74,9 @@ class LocalResponseNorm(Operator):
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
         axis = self.channel_axis
-        channels = x.shape[axis]
-        before, after = self.reach(channels)
-        padded = xp.pad(x * x, axis, before, after)
-        total = xp.narrow(padded, axis, 0, channels)
-        for start in range(1, before + after + 1):
-            total = total + xp.narrow(padded, axis, start, channels)
+        before, after = self.reach(x.shape[axis])
+        padded, margin = xp.pad(x * x, axis, before, after), before + after
+        total = xp.trim(padded, axis, 0, margin)
+        for front in range(1, margin + 1):
+            total = total + xp.trim(padded, axis, front, margin - front)
         return x * (self.k + self.scale * total) ** -self.beta

@@ -35,6 +35,11 @@ class Renorm(Operator):
             raise Refusal("max_norm", f"is {max_norm}", "a number of at least 0")
         return cls(float(p), checks.axis("axis", axis, len(x.shape)), float(max_norm), eps)
 
+    @property
+    def norm(self) -> str:
+        """The class of p, which selects a kernel."""
+        return {1: "1", 2: "2", math.inf: "max"}.get(self.p, "general")
+
     def compute_dtype(self, dtype: str) -> str:
         is_mild = _LOWEST_FLOAT32_P <= self.p <= _HIGHEST_FLOAT32_P or self.p == math.inf
         return super().compute_dtype(dtype) if is_mild else "float64"

@@ -19,6 +19,7 @@ class WeightNorm(Operator):
     arrays = ("v", "g")
     # To the kernels this is a renorm that scales every slice to its gain.
     p = 2.0
+    norm = "2"
     max_norm = 0.0
     eps = 0.0
 

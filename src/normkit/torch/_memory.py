@@ -1,6 +1,8 @@
 """PyTorch's tensors, as plans and kernels need them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,9 @@ class TorchMemory:
         if self._is_cpu:
             return _empty_strided_cpu(shape, strides, DTYPES[dtype])
         return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=self._device)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing
 
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
         return torch.full(shape, value, dtype=DTYPES[dtype], device=self._device)

@@ -1,6 +1,7 @@
 """Finds the planned call for some tensors, checking them the first time that they are seen."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from normkit._ops.plan import PLAN_CACHE_SIZE, Plan, Steps, make_plan
 from normkit.torch import _conventions
 from normkit.torch._memory import TorchMemory
 
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
 
 def plan_for(op: Operator, tensors: Sequence[Any], widen: bool) -> Plan:
     x = tensors[0]
@@ -24,13 +27,15 @@ def plan_for(op: Operator, tensors: Sequence[Any], widen: bool) -> Plan:
 
 
 def has_kernels(x: Tensor) -> bool:
-    return x.is_cpu and BACKEND != "framework"
+    return BACKEND != "framework" and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
 
 
 def _kernels(device: torch.device) -> Callable[[Plan], Steps]:
-    from normkit import _cpu
-
-    return _cpu.prepare
+    if device.type == "cpu" and BACKEND != "triton":
+        from normkit._cpu import prepare
+    else:
+        from normkit._gpu import prepare
+    return prepare
 
 
 def call_for(record: Any, tensors: Sequence[Any], attributes: Sequence[Any], widen: bool) -> Call:

@@ -10,7 +10,6 @@ from torch import Tensor
 where = torch.where
 rsqrt = torch.rsqrt
 sign = torch.sign
-narrow = torch.narrow
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -43,6 +42,10 @@ def split_axis(x: Tensor, axis: int, parts: int) -> Tensor:
 
 def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 1 - axis) + (before, after))
+
+
+def trim(x: Tensor, axis: int, front: int, back: int) -> Tensor:
+    return x.narrow(axis, front, x.shape[axis] - front - back)
 
 
 # To PyTorch an empty list means every axis.

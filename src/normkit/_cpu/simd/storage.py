@@ -45,7 +45,7 @@ def _round_to_bfloat16(vector: Vector) -> Vector:
 
 def _widen_float16(stored: Vector) -> Vector:
     if target.CONVERTS_FLOAT16:
-        return stored.cast("bitcast", ir.HalfType()).to_float(F32)
+        return stored.cast("bitcast", ir.HalfType()).cast("fpext", F32)
     bits = stored.cast("zext", I32)
     magnitude = (bits & 0x7FFF) << 13
     finite = (magnitude.from_bits() * 2.0**112).bits()

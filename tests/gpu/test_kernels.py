@@ -1,0 +1,123 @@
+"""The table of cases through Triton: on a GPU, or on CPU tensors under the interpreter."""
+
+import math
+
+import cases
+import numpy as np
+import pytest
+import torch
+from cases import assert_accurate
+from torch_cases import differentiate, expected, function_of, leaves, results, to_array, to_tensor
+
+from normkit._gpu import tiling
+from normkit.torch import _conventions, _planning
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on masked lanes
+
+# A case for each branch of the launch rules: its forward launches, and settings that it must have.
+BRANCHES = [
+    (cases.group_norm((2, 8, 4, 4), 2), 1, {"FLAT": False, "planar": True, "skewed": False}),
+    (cases.group_norm((2, 8, 7, 7), 2, mean=1e4), 1, {"skewed": True}),
+    (cases.group_norm((2, 24, 5, 5), 2, channels_last=True), 1, {"planar": False}),
+    (cases.group_norm((70, 72), 2, "silu"), 1, {"FLAT": True}),
+    (cases.group_norm((1, 8200), 1), 3, {"planar": False}),
+    (cases.group_norm((2, 4, 6145), 2, "silu", mean=1e4), 3, {"skewed": True, "steps": 4}),
+    (cases.group_norm((1, 320, 19, 9), 2, channels_last=True), 3, {"columns": 64, "steps": 6}),
+    (cases.lrn((1, 70, 8, 8), 5), 1, {"HALO": 2, "MARGIN": 0}),
+    (cases.lrn((2, 70, 9, 9), 4), 1, {"HALO": 2, "MARGIN": 4}),
+    (cases.lrn((2, 1100, 3), 6, channels_last=True), 1, {"HALO": 4, "planar": False}),
+    (cases.lrn((1, 100, 6), 81), 1, {"HALO": 0, "ON_CHIP": True}),
+    (cases.lrn((2, 130, 3), 81), 1, {"ON_CHIP": False}),
+    (cases.lrn((1, 1030, 2), 530, channels_last=True), 1, {"ON_CHIP": False}),
+    (cases.renorm((36, 75), 2.5, 0), 1, {"skewed": True}),
+    (cases.renorm((4, 9001), 2.5, 0), 3, {"planar": True, "steps": 5}),
+    (cases.renorm((3, 4, 131), 1, 1), 3, {"planar": True, "batch": 3}),
+    (cases.renorm((200, 40), math.inf, 1), 3, {"planar": False}),
+    (cases.weight_norm((90, 12, 11), 1), 3, {"group_size": 11}),
+]
+BRANCH_CASES = [case for case, _, _ in BRANCHES]
+
+
+@pytest.fixture
+def replan(monkeypatch):
+    """Change a launch rule's constant, so that a small tensor takes a large one's path."""
+    _planning._slot.cache_clear()
+    yield lambda name, value: monkeypatch.setattr(tiling, name, value)
+    _planning._slot.cache_clear()
+
+
+def check(case, device, dtype="float32", arrays=None):
+    arrays, dy = arrays or case.arrays(dtype)
+    found = results(case, arrays, dy, device=device)
+    # The interpreter truncates to bfloat16, where a GPU rounds.
+    roundings = 2 if device == "cpu" and dtype == "bfloat16" else 1
+    assert_accurate(found, expected(case, arrays, dy), dtype, roundings)
+
+
+@pytest.mark.parametrize(("case", "dtype"), cases.TYPED, ids=str)
+def test_matches_reference(case, dtype, device, programs):
+    check(case, device, dtype)
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize(("case", "launches", "wanted"), BRANCHES, ids=map(str, BRANCH_CASES))
+@pytest.mark.parametrize("long", [False, True])
+def test_each_branch_of_the_launch_rules(case, launches, wanted, long, device, programs, replan):
+    replan("_ENOUGH_PROGRAMS", 1)
+    replan("NEEDS_64_BITS", 0 if long else 2**31)
+    check(case, device)
+    settings = programs[0][0].settings
+    found = {**settings, **settings["T"]._asdict()}
+    assert len(programs[0]) == launches and found["long"] == long
+    assert {name: found[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("case", BRANCH_CASES, ids=str)
+def test_a_nan_spreads_as_in_the_reference_and_runs_repeat(case, device):
+    arrays, dy = case.arrays()
+    arrays[0][(-1,) * dy.ndim] = arrays[0][(0,) * dy.ndim] = math.nan
+    first, second = (results(case, arrays, dy, device=device) for _ in range(2))
+    for found, again, true in zip(first[:2], second, expected(case, arrays, dy), strict=False):
+        np.testing.assert_array_equal(found, again)
+        np.testing.assert_allclose(found, true, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", [c for c in BRANCH_CASES if len(c.arrays()[0]) > 1], ids=str)
+def test_parameter_gradients_alone(case, device):
+    arrays, dy = case.arrays()
+    tensors = [to_tensor(arrays[0], device), *leaves(arrays[1:], device)]
+    found = differentiate(function_of(case), tensors, to_tensor(dy, device))
+    assert_accurate([to_array(t) for t in found[2:]], expected(case, arrays, dy)[2:])
+
+
+@pytest.mark.parametrize("case", BRANCH_CASES[:7], ids=str)
+def test_group_norm_of_a_constant_is_exactly_the_bias(case, device):
+    x, weight, bias = (to_tensor(array, device) for array in case.arrays()[0])
+    case = case._replace(attributes={**case.attributes, "activation": None})
+    assert function_of(case)(x.fill_(100.1), weight, bias).movedim(1, -1).eq(bias).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 12), (4, 9000)])
+def test_zero_and_infinite_slices(shape, device):
+    for case in cases.weight_norm(shape, 0), cases.renorm(shape, 2.5, 0):
+        arrays, dy = case.arrays()
+        arrays[0][1] = 0
+        check(case, device, arrays=(arrays, dy))
+    arrays[0][2, 3] = math.inf
+    np.testing.assert_allclose(
+        results(case, arrays, dy, device=device)[0], expected(case, arrays, dy)[0], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
+def test_autocast_writes_float32_in_the_same_pass(case, device, programs, monkeypatch):
+    if device == "cpu":  # Take CUDA's rule.
+        monkeypatch.setattr(_conventions, "autocast_widens", lambda name, x: name != "weight_norm")
+    arrays, dy = case.arrays("float16")
+    with torch.autocast(device):
+        found = differentiate(function_of(case), leaves(arrays, device), to_tensor(dy, device))
+    dtype = "float16" if case.operator == "weight_norm" else "float32"
+    true = expected(case, arrays, dy)
+    assert found[0].dtype == getattr(torch, dtype) and len(programs) == 2
+    assert_accurate([to_array(found[0])], true[:1], dtype)
+    assert_accurate([to_array(t) for t in found[1:]], true[1:], "float16")
