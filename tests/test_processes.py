@@ -81,6 +81,7 @@ def test_other_vector_widths(python, cpu, features, bits):
     [
         ("normkit", "numba numpy torch paddle triton"),
         ("normkit.numpy", "torch paddle triton"),
+        ("normkit.paddle", "torch triton"),
         ("normkit.torch", "paddle triton numba"),
     ],
 )
@@ -97,6 +98,7 @@ MAY_IMPORT = {
     "_reference": set(),
     "_cpu": {"_ops", "_threads", "numba", "llvmlite"},
     "_gpu": {"_ops", "triton"},
+    "paddle": FRONT_END | {"paddle"},
     "numpy": FRONT_END,
     "torch": FRONT_END | {"torch"},
 }

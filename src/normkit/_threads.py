@@ -2,14 +2,24 @@
 
 import numbers
 import os
+import sys
+from pathlib import Path
 
 forked = False
 """True in a forked child, where GNU OpenMP would wait forever for its parent's threads."""
 
 
+def _started_with_one_thread() -> bool:
+    """Only Linux keeps the environment that a process started with."""
+    started = Path("/proc/self/environ")
+    return started.exists() and b"OMP_NUM_THREADS=1" in started.read_bytes().split(b"\0")
+
+
 def _default_count() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if requested.isdecimal() and int(requested) > 0:
+    # Importing Paddle sets the variable to 1, and then it no longer tells what the user wants.
+    is_paddles = requested == "1" and "paddle" in sys.modules and not _started_with_one_thread()
+    if requested.isdecimal() and int(requested) > 0 and not is_paddles:
         return int(requested)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -10,7 +10,8 @@ from cases import assert_accurate
 from torch_cases import differentiate, expected, function_of, leaves, results, to_array, to_tensor
 
 from normkit._gpu import tiling
-from normkit.torch import _conventions, _planning
+from normkit._ops import call
+from normkit.torch import _conventions
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on masked lanes
 
@@ -41,9 +42,9 @@ BRANCH_CASES = [case for case, _, _ in BRANCHES]
 @pytest.fixture
 def replan(monkeypatch):
     """Change a launch rule's constant, so that a small tensor takes a large one's path."""
-    _planning._slot.cache_clear()
+    call._slot.cache_clear()
     yield lambda name, value: monkeypatch.setattr(tiling, name, value)
-    _planning._slot.cache_clear()
+    call._slot.cache_clear()
 
 
 def check(case, device, dtype="float32", arrays=None):

@@ -18,6 +18,7 @@ Calls = dict[str, Callable[[], Any]]
 """By pass, "forward" or "forward+backward". One that a contender cannot run is left out."""
 
 FORWARD, BOTH = "forward", "forward+backward"
+FROM_PADDLE = "normkit.paddle"
 
 
 def _stock_group_norm(*args: Any, activation: str | None) -> Tensor:
@@ -94,8 +95,19 @@ PEERS: dict[str, Callable[[Workload, Inputs], Calls]] = {
     "paddle": partial(_from_module, "paddle_peer", "stock"),
     "onnxruntime": partial(_from_module, "onnx_peer", "session"),
 }
+normkit_from_paddle = partial(_from_module, "paddle_peer", "normkit")
 _PACKAGES = {"paddle": ["paddle"], "onnxruntime": ["onnx", "onnxruntime"]}
 
 
 def is_installed(peer: str) -> bool:
     return all(importlib.util.find_spec(package) for package in _PACKAGES.get(peer, []))
+
+
+def as_torch(calls: Calls, workload: Workload) -> Calls:
+    """Paddle's calls, with their results as PyTorch's tensors and channels on axis 1."""
+
+    def convert(tensor: Any) -> Tensor:
+        converted = torch.from_dlpack(tensor.detach())
+        return converted.movedim(-1, 1) if workload.layout == "channels_last" else converted
+
+    return {FORWARD: lambda: convert(calls[FORWARD]()), BOTH: lambda: [convert(calls[BOTH]()[0])]}

@@ -12,6 +12,7 @@ from paddle.nn.utils.weight_norm_hook import _weight_norm
 from normkit._bench.contenders import BOTH, FORWARD, Calls
 from normkit._bench.inputs import Inputs
 from normkit._bench.workloads import Workload
+from normkit.paddle import functional
 
 
 def _stock_group_norm(*args: Any, activation: str | None, **keywords: Any) -> Any:
@@ -66,3 +67,7 @@ def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
 def stock(workload: Workload, inputs: Inputs) -> Calls:
     """Paddle's CPU norms have no 16-bit kernels."""
     return _passes(_STOCK, workload, inputs) if workload.dtype == "float32" else {}
+
+
+def normkit(workload: Workload, inputs: Inputs) -> Calls:
+    return _passes(functional, workload, inputs)

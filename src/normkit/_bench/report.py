@@ -8,13 +8,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from normkit._bench.contenders import BOTH, FORWARD, PEERS
+from normkit._bench.contenders import BOTH, FORWARD, FROM_PADDLE, PEERS
 from normkit._bench.workloads import LARGE
 
 Row = dict[str, Any]
 
 # The geometric mean to reach against PyTorch eager, forward plus backward.
 _TARGETS = {"group_norm": 4, "local_response_norm": 30, "renorm": 30, "weight_norm": 3}
+_PADDLE_TARGET = 15
 # On a GPU, tensors of this size should reach this share of the copy's bandwidth.
 _GPU_LARGE_BYTES, _GPU_SHARE = 32 << 20, 0.8
 _NOISE = 1.05
@@ -75,9 +76,30 @@ def _summary(rows: Sequence[Row]) -> Table:
     return table
 
 
+def _show_paddle(rows: Sequence[Row], console: Console) -> None:
+    table = _table("Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up")
+    both = []
+    for row in rows:
+        seconds, has_peer = row["seconds"], "paddle" in row["seconds"]
+        gain = _speedup(row, "paddle", FROM_PADDLE) if has_peer else 0
+        stock = [f"{seconds['paddle'] * 1e3:.3f}", _times(gain)] if has_peer else []
+        table.add_row(row["workload"], row["pass"], f"{seconds[FROM_PADDLE] * 1e3:.3f}", *stock)
+        if has_peer and row["pass"] == BOTH and row["steady"] and row["elements"] > LARGE:
+            both.append(gain)
+    if both:
+        mean = geometric_mean(both)
+        verdict = "met" if mean >= _PADDLE_TARGET else "missed"
+        table.caption = (
+            f"{BOTH}, geometric mean: {_times(mean)} (target {_PADDLE_TARGET}× {verdict})"
+        )
+    console.print(table)
+
+
 def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
     for name in FORWARD, BOTH:
         console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+    if from_paddle := [row for row in rows if FROM_PADDLE in row["seconds"]]:
+        _show_paddle(from_paddle, console)
     judged = [row for row in rows if row["steady"] and row["elements"] > LARGE]
     if on_gpu:
         large = [row for row in judged if row["bytes"] >= _GPU_LARGE_BYTES]

@@ -9,10 +9,11 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+import normkit
 from normkit import _info
 from normkit._bench import contenders, report, timing, workloads
-from normkit._bench.contenders import BOTH, FORWARD
-from normkit._bench.inputs import TOLERANCES, error, make_inputs
+from normkit._bench.contenders import BOTH, FORWARD, FROM_PADDLE, Calls
+from normkit._bench.inputs import TOLERANCES, Inputs, error, make_inputs
 from normkit._bench.workloads import Workload
 
 FORMAT_VERSION = 1
@@ -23,16 +24,24 @@ _CACHE_BYTES, _SECOND_READ = {"cpu": 32 << 20, "cuda": 256 << 10}, 1.5
 _ARRAYS_MOVED = {FORWARD: 2, BOTH: 5}
 
 
+def _require_accuracy(workload: Workload, inputs: Inputs, calls: Calls) -> float:
+    found = error(workload, inputs, calls[FORWARD](), calls[BOTH]())
+    if not found <= TOLERANCES[workload.dtype]:
+        raise SystemExit(f"{workload.name}: normkit is off by {found:.1e}, so it was not timed")
+    return found
+
+
 def _measure(
     workload: Workload, peers: list[str], budget: float, device: str
 ) -> list[dict[str, Any]]:
     inputs = make_inputs(workload, device)
     ours = contenders.normkit(workload, inputs)
-    found = error(workload, inputs, ours[FORWARD](), ours[BOTH]())
-    if not found <= TOLERANCES[workload.dtype]:
-        raise SystemExit(f"{workload.name}: normkit is off by {found:.1e}, so it was not timed")
+    found = _require_accuracy(workload, inputs, ours)
     field = {"normkit": ours, "copy": contenders.copy(workload, inputs)}
     field |= {peer: contenders.PEERS[peer](workload, inputs) for peer in peers}
+    if "paddle" in peers:
+        field[FROM_PADDLE] = from_paddle = contenders.normkit_from_paddle(workload, inputs)
+        _require_accuracy(workload, inputs, contenders.as_torch(from_paddle, workload))
     reads_twice = workload.reduction_size * inputs.x.itemsize > _CACHE_BYTES[device]
     passes = _SECOND_READ if reads_twice else 1
     clock = timing.cpu_clock if device == "cpu" else timing.cuda_clock
@@ -80,6 +89,7 @@ def main(options: argparse.Namespace) -> None:
     console = Console()
     if options.threads:
         torch.set_num_threads(options.threads)
+    normkit.set_num_threads(torch.get_num_threads())
     if options.reuse_memory:
         timing.reuse_memory()
     on_gpu = options.device == "cuda"

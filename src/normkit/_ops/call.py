@@ -1,10 +1,14 @@
 """Runs a plan: allocates results, brings inputs into the planned form, and calls the kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from normkit._ops import layout
 from normkit._ops.operator import Array
 from normkit._ops.plan import Memory, Plan, Steps
+
+_CACHED_CALLS = 1024
 
 
 class Call:
@@ -55,3 +59,19 @@ class Call:
             else memory.conform(parameter, shape, self._parameter_strides, dtype)
             for index, parameter in enumerate(parameters)
         ]
+
+
+def slot_for(*key: Any) -> list[Call]:
+    """A bounded cache's place for one call, empty until the arguments have been checked.
+
+    Keys compare by type as well as value, so the plan for 2 does not answer for 2.0.
+    """
+    try:
+        return _slot(*key)
+    except TypeError:  # An unhashable attribute, which the check will name.
+        return []
+
+
+@functools.lru_cache(_CACHED_CALLS, typed=True)
+def _slot(*key: Any) -> list[Call]:
+    return []

@@ -9,7 +9,6 @@ from normkit._ops.layout import Fold, Order, Shape
 from normkit._ops.operator import Array, Operator
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-PLAN_CACHE_SIZE = 1024
 
 
 class Memory(Protocol):

@@ -50,7 +50,9 @@ def _are_plain(tensors: Sequence[Any], compiling: bool) -> bool:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN or not (compiling or torch._C._has_storage(tensor)):
+        if type(tensor) not in _PLAIN or tensor.is_nested:
+            return False
+        if not (compiling or torch._C._has_storage(tensor)):
             return False
     return tensors[0] is not None
 

@@ -1,6 +1,5 @@
 """Finds the planned call for some tensors, checking them the first time that they are seen."""
 
-import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from normkit._backend import BACKEND
-from normkit._ops.call import Call
+from normkit._ops.call import Call, slot_for
 from normkit._ops.operator import Operator
-from normkit._ops.plan import PLAN_CACHE_SIZE, Plan, Steps, make_plan
+from normkit._ops.plan import Plan, Steps, make_plan
 from normkit.torch import _conventions
 from normkit.torch._memory import TorchMemory
 
@@ -39,19 +38,10 @@ def _kernels(device: torch.device) -> Callable[[Plan], Steps]:
 
 
 def call_for(record: Any, tensors: Sequence[Any], attributes: Sequence[Any], widen: bool) -> Call:
-    try:
-        layouts = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-        slot = _slot(record, widen, tensors[0].stride(), *layouts, *attributes)
-    except (TypeError, RuntimeError):  # Unhashable or not dense: the check will say which.
-        slot = []
+    layouts = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+    slot = slot_for(TorchMemory, record, widen, tensors[0].stride(), *layouts, *attributes)
     if not slot:
         plan = plan_for(_conventions.check(record, tensors, attributes), tensors, widen)
         device = tensors[0].device
         slot.append(Call(plan, TorchMemory(device), _kernels(device)))
     return slot[0]
-
-
-@functools.lru_cache(PLAN_CACHE_SIZE, typed=True)
-def _slot(*key: Any) -> list[Call]:
-    """A place for the call with this key. The cache never holds on to a tensor."""
-    return []

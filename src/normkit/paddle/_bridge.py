@@ -1,0 +1,72 @@
+"""Sends each call to a CPU kernel, or to Paddle's own operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from normkit import _cpu
+from normkit._backend import BACKEND
+from normkit._ops import layout
+from normkit._ops.call import Call, slot_for
+from normkit._ops.plan import make_plan
+from normkit.paddle import _conventions, _fallback
+from normkit.paddle._memory import PaddleMemory, Tensor, dtype_name
+
+
+def apply(record: Any, tensors: Sequence[Tensor], *attributes: Any) -> Tensor:
+    if not paddle.in_dynamic_mode() or BACKEND == "framework" or not _are_on_the_cpu(tensors):
+        return _fallback.native(_conventions.check(record, tensors, attributes), tensors)
+    call = _call_for(record, tensors, attributes)
+    if paddle.is_grad_enabled() and any(t is not None and not t.stop_gradient for t in tensors):
+        return _Kernel.apply(call, *tensors)
+    return call.forward(tensors[0], tensors[1:])[0]
+
+
+def _are_on_the_cpu(tensors: Sequence[Tensor]) -> bool:
+    return tensors[0] is not None and all(
+        t is None or (isinstance(t, paddle.Tensor) and t.is_dense() and t.place.is_cpu_place())
+        for t in tensors
+    )
+
+
+def _call_for(record: Any, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> Call:
+    x = tensors[0]
+    layouts = [t if t is None else (tuple(t.shape), t.dtype) for t in tensors]
+    slot = slot_for(PaddleMemory, record, tuple(x.strides), *layouts, *attributes)
+    if not slot:
+        op = _conventions.check(record, tensors, attributes)
+        specs = _conventions.describe_all(record, tensors)
+        plan = make_plan(
+            op, specs, x.strides, layout.contiguous_order(x.shape), dtype_name(x.dtype)
+        )
+        slot.append(Call(plan, PaddleMemory(), _cpu.prepare))
+    return slot[0]
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int | None]:
+    return [t if t is None else t.inplace_version for t in tensors]
+
+
+class _Kernel(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensor:  # type: ignore[override]
+        y, ctx.statistics = call.forward(tensors[0], tensors[1:])
+        ctx.call, ctx.versions = call, _versions(tensors)
+        ctx.needed = [t is not None and not t.stop_gradient for t in tensors]
+        ctx.save_for_backward(*tensors)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        call, tensors, needed = ctx.call, ctx.saved_tensor(), ctx.needed
+        if _versions(tensors) != ctx.versions:  # PyLayer does not notice.
+            raise RuntimeError(
+                f"{call.plan.op.name}: an input was modified in place after the call"
+            )
+        if paddle.is_grad_enabled():
+            found = _fallback.gradients(call.plan.op, tensors, needed, dy)
+        else:
+            found = call.backward(dy, tensors[0], ctx.statistics, tensors[1:], needed[0])
+        triples = zip(tensors, found, needed, strict=True)
+        return tuple(gradient if need else None for t, gradient, need in triples if t is not None)

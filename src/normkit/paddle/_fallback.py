@@ -1,0 +1,52 @@
+"""Answers without a kernel, from Paddle's own operators."""
+
+from collections.abc import Sequence
+
+import paddle
+import paddle.nn.functional as F
+
+from normkit._ops.group_norm import GroupNorm
+from normkit._ops.operator import Operator
+from normkit.paddle import _primitives
+from normkit.paddle._memory import Tensor, dtype_name
+
+
+def _widened(op: Operator, tensors: Sequence[Tensor]) -> list[Tensor]:
+    dtype = op.compute_dtype(dtype_name(tensors[0].dtype))
+    return [t if t is None or dtype_name(t.dtype) == dtype else t.astype(dtype) for t in tensors]
+
+
+def formula(op: Operator, tensors: Sequence[Tensor]) -> Tensor:
+    x, *parameters = _widened(op, tensors)
+    if 0 in x.shape:  # Nothing to compute, but every parameter gets its zero gradient.
+        y = x + sum(p.sum() * 0 for p in parameters if p is not None)
+    else:
+        y = op.formula(_primitives, x, *parameters)
+    return _primitives.cast_like(y, tensors[0])
+
+
+def native(op: Operator, tensors: Sequence[Tensor]) -> Tensor:
+    """For static graphs and GPUs. Of Paddle's fused operators, only group norm is of use.
+
+    Its renorm is wrong for p = inf, and its LRN and weight norm are formulas themselves.
+    """
+    if not isinstance(op, GroupNorm) or not 3 <= tensors[0].ndim <= 5 or 0 in tensors[0].shape:
+        return formula(op, tensors)
+    x, weight, bias = _widened(op, tensors)
+    if weight is None and bias is not None:
+        weight = paddle.ones_like(bias)
+    if bias is None and weight is not None:
+        bias = paddle.zeros_like(weight)
+    y = F.group_norm(x, op.groups, op.eps, weight, bias, "NCHW" if op.channel_axis == 1 else "NHWC")
+    return _primitives.cast_like(_primitives.activate(y, op.activation), tensors[0])
+
+
+def gradients(
+    op: Operator, tensors: Sequence[Tensor], needed: Sequence[bool], dy: Tensor
+) -> list[Tensor]:
+    """A backward pass that can itself be differentiated."""
+    # Fresh copies keep the gradients partial when one input is, or derives from, another.
+    copies = [t.clone() if need else t for t, need in zip(tensors, needed, strict=True)]
+    wanted = [t for t, need in zip(copies, needed, strict=True) if need]
+    found = iter(paddle.grad(formula(op, copies), wanted, dy, create_graph=True))
+    return [next(found) if need else None for need in needed]

@@ -1,0 +1,63 @@
+"""Paddle's CPU tensors, as plans and kernels need them."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from normkit._ops import layout
+from normkit._ops.checks import FLOAT_DTYPES
+from normkit._ops.layout import Shape
+from normkit._threads import get_num_threads
+
+Tensor = Any
+DTYPES = {name: getattr(paddle, name) for name in FLOAT_DTYPES}
+_CPU = paddle.CPUPlace()
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
+def _as_numpy(tensor: Tensor) -> Any:
+    """A view. NumPy copies any strides and 16-bit floats, which Paddle's CPU kernels do not."""
+    name = dtype_name(tensor.dtype)
+    dtype = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    interface = {
+        "data": (tensor.data_ptr(), False),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
+        "typestr": f"=u{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+class PaddleMemory:
+    threads = staticmethod(get_num_threads)
+
+    def address(self, array: Tensor) -> int:
+        return int(array.data_ptr())
+
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        dense = _C_ops.empty(shape, DTYPES[dtype], _CPU)
+        if 0 in shape or layout.same_layout(shape, dense.strides, strides):
+            return dense
+        return dense.as_strided(shape, strides)
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
+        return _C_ops.full(shape, value, DTYPES[dtype], _CPU)
+
+    def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        layout.require_shape(array.shape, shape)
+        if 0 in shape:
+            return self.empty(shape, strides, dtype)
+        if not array._is_initialized() or not array.place.is_cpu_place():
+            raise RuntimeError(f"a tensor of shape {shape} holds no data on the CPU")
+        if array.dtype == DTYPES[dtype] and layout.same_layout(shape, array.strides, strides):
+            return array
+        copy = self.empty(shape, strides, dtype)
+        _as_numpy(copy)[...] = _as_numpy(array)
+        return copy

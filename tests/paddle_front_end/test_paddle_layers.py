@@ -1,0 +1,126 @@
+import copy
+import pickle
+import runpy
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import normkit.paddle as nk
+
+
+def assert_close(found, true):
+    np.testing.assert_allclose(np.asarray(found), np.asarray(true), rtol=1e-4, atol=1e-5)
+
+
+def network(library=nk, dim=0, **options):
+    model = nn.Sequential(
+        library.utils.weight_norm(nn.Conv2D(3, 6, 3), dim=dim),
+        library.GroupNorm(2, 6, **options),
+        library.LocalResponseNorm(3, 0.5),
+    )
+    for parameter in model.parameters():
+        parameter.set_value(paddle.rand(parameter.shape) - 0.3)
+    return model
+
+
+@pytest.fixture
+def x():
+    paddle.seed(0)
+    return paddle.randn([2, 3, 6, 5])
+
+
+@pytest.mark.parametrize("dim", [0, 1, 3, -1, -2, None])
+@pytest.mark.parametrize("options", [{}, {"weight_attr": False}, {"bias_attr": False}], ids=str)
+def test_checkpoints_interchange(dim, options, x, tmp_path, launches):
+    path = str(tmp_path / "model.pdparams")
+    for libraries in (nn, nk), (nk, nn):
+        source, target = (network(library, dim, **options) for library in libraries)
+        paddle.save(source.state_dict(), path)
+        assert target.set_state_dict(paddle.load(path)) == ([], [])
+        assert_close(target(x), source(x))
+    assert len(launches) == 6
+
+
+def test_layers_refuse_bad_arguments_when_built():
+    with pytest.raises(ValueError, match=r"num_groups is 4, expected .* 6 channels"):
+        nk.GroupNorm(4, 6)
+    with pytest.raises(ValueError, match="size is 0"):
+        nk.LocalResponseNorm(0)
+    layer = nn.Linear(2, 3)
+    with pytest.raises(ValueError, match="dim is 2"):
+        nk.utils.weight_norm(layer, dim=2)
+    with pytest.raises(ValueError, match="not found"):
+        nk.utils.remove_weight_norm(layer)
+    assert list(layer.state_dict()) == ["weight", "bias"]
+
+
+def test_weight_norm_through_a_layers_life():
+    layer, weight = nn.Linear(2, 2), np.array([[0, 0], [3, 4]], "f")
+    layer.weight.set_value(weight)
+    nk.utils.weight_norm(nk.utils.weight_norm(layer), "bias", None)
+    assert_close(layer.weight, weight)
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        twin.set_state_dict({**twin.state_dict(), "weight_g": paddle.to_tensor([1.0, 10.0])})
+        assert_close(twin.weight, 2 * weight)
+    nk.utils.remove_weight_norm(nk.utils.remove_weight_norm(layer), "bias")
+    assert type(layer) is nn.Linear and set(layer.state_dict()) == {"weight", "bias"}
+    assert_close(layer.weight, weight)
+
+
+def test_patch_and_unpatch(x, launches):
+    class Custom(nn.GroupNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(network(nn), Custom(2, 6))
+    true, parameters, shown = model(x), model.parameters(), repr(model)
+    assert nk.patch(nk.patch(model)) is model
+    assert_close(model(x), true)
+    assert len(launches) == 3 and repr(model) == shown
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+    assert nk.unpatch(model)(x).equal_all(true)
+    assert len(launches) == 3 and type(model[0][1]) is nn.GroupNorm
+    fused = nk.GroupNorm(2, 6, activation="relu")
+    assert type(nk.unpatch(fused)) is nk.GroupNorm
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize("patched", [False, True])
+def test_to_static(x, full_graph, patched):
+    model = nk.patch(network(nn)) if patched else network(activation="silu")
+    outcomes = []
+    for convert in (
+        lambda m: m,
+        lambda m: paddle.jit.to_static(m, full_graph=full_graph, backend=None),
+    ):
+        model.clear_gradients()
+        y = convert(model)(x)
+        (y * y).mean().backward()
+        outcomes.append([y.numpy(), *(p.grad.numpy() for p in model.parameters())])
+    for found, true in zip(*outcomes, strict=True):
+        assert_close(found, true)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_saved_program_runs_without_normkit(x, patched, tmp_path, python):
+    model = nk.patch(network(nn)) if patched else network(activation="gelu")
+    np.savez(tmp_path / "data.npz", x=x.numpy(), y=model(x).numpy())
+    specification = paddle.static.InputSpec([None, 3, None, None])
+    paddle.jit.save(model, str(tmp_path / "model"), input_spec=[specification])
+    python(f"""
+        import sys; sys.modules["normkit"] = None
+        import numpy as np, paddle
+        data = np.load("{tmp_path}/data.npz")
+        y = paddle.jit.load("{tmp_path}/model")(paddle.to_tensor(data["x"]))
+        np.testing.assert_allclose(y.numpy(), data["y"], rtol=1e-4, atol=1e-5)
+    """)
+
+
+def test_the_digits_example_matches_the_stock_layers(launches, capsys):
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/paddle_digits.py"), run_name="__main__"
+    )
+    assert launches and "accuracy" in capsys.readouterr().out
