@@ -1,6 +1,10 @@
 """What only a new process can show."""
 
 import ast
+import shutil
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -49,6 +53,27 @@ def test_a_forked_child_works_after_its_parent_used_threads(python):
             os._exit(0 if np.array_equal(nk.group_norm(x, 4), y) else 1)
         assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_a_child_that_imports_normkit_after_the_fork_works(python):
+    python("""
+        import os, signal, torch
+        torch.set_num_threads(2)
+        x = torch.randn(4, 8, 20000).exp().numpy()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            import normkit.numpy as nk
+            os._exit(0 if abs(nk.group_norm(x, 4).std() - 1) < 1e-3 else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_threads_work_in_a_containers_first_process():
+    isolate = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("needs process namespaces")
+    code = "import os; assert os.getppid() == 0\n" + textwrap.dedent(COUNT_COMPILATIONS)
+    subprocess.run([*isolate, sys.executable, "-c", code], check=True, timeout=300)
 
 
 def test_arrays_beside_a_protected_page_survive_every_tail_length(python):

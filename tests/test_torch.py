@@ -154,6 +154,7 @@ def test_tensors_that_a_kernel_must_not_see():
     with pytest.raises(TypeError, match="expected a dense tensor"):
         F.group_norm(x.to_sparse(), 2)
     x = torch.randn(2, 4)
+    x = x[1:]
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage freed"):
         F.group_norm(x, 2)

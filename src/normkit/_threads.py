@@ -5,7 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-forked = False
+
+def _was_forked() -> bool:
+    """Linux flags a process that has forked and not run a new program since."""
+    status, fork_without_exec = Path("/proc/self/stat"), 0x40
+    fields = status.read_bytes().rpartition(b")")[2].split() if status.exists() else None
+    return bool(fields and int(fields[6]) & fork_without_exec)
+
+
+forked = _was_forked()
 """True in a forked child, where GNU OpenMP would wait forever for its parent's threads."""
 
 

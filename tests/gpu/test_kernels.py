@@ -98,6 +98,11 @@ def test_group_norm_of_a_constant_is_exactly_the_bias(case, device):
     assert function_of(case)(x.fill_(100.1), weight, bias).movedim(1, -1).eq(bias).all()
 
 
+def test_one_value_per_group_has_no_input_gradient(device):
+    case = cases.group_norm((4, 6), 6)
+    assert not results(case, *case.arrays(), device=device)[1].any()
+
+
 @pytest.mark.parametrize("shape", [(4, 12), (4, 9000)])
 def test_zero_and_infinite_slices(shape, device):
     for case in cases.weight_norm(shape, 0), cases.renorm(shape, 2.5, 0):

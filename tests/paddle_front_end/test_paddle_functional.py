@@ -134,6 +134,13 @@ def test_frozen_inputs_and_empty_inputs():
     assert y.shape == [0, 6, 2] and not paddle.grad(y, weight)[0].numpy().any()
 
 
+def test_gradients_of_parameters_of_mixed_precision():
+    (x, weight, bias), dy = cases.SMALL[0].arrays("bfloat16")
+    tensors = [to_tensor(array, trainable=True) for array in (x, weight, bias.astype("f"))]
+    found = differentiate(function_of(cases.SMALL[0]), tensors, to_tensor(dy))
+    assert [t.dtype for t in found[1:]] == [t.dtype for t in tensors]
+
+
 def test_an_in_place_change_to_a_saved_tensor_raises():
     x = to_tensor(np.ones((2, 4, 3), "f"), trainable=True) * 2
     y = F.group_norm(x, 2)

@@ -42,8 +42,7 @@ EVERY_DIM = [("linear", d) for d in (None, 0, 1, -1)] + [
 
 def build(kind, dim):
     shape, make = LAYERS[kind]
-    with paddle.utils.unique_name.guard():
-        layer = make(nk.static.WeightNormParamAttr(dim, "w"))
+    layer = make(nk.static.WeightNormParamAttr(dim, "w"))
     loss = (layer(static.data("x", [None, *shape[1:]])) - 1).square().mean()
     return layer.weight, loss, {"x": np.random.default_rng(0).standard_normal(shape, "f")}
 
@@ -51,7 +50,7 @@ def build(kind, dim):
 @pytest.mark.parametrize(("kind", "dim"), EVERY_DIM)
 def test_weight_and_gradients_match_the_reference(kind, dim):
     weight, loss, feed = build(kind, dim)
-    parameters = {p.name: p for p in static.default_main_program().all_parameters()}
+    parameters = {p.name: p for p in static.default_main_program().global_block().all_parameters()}
     gradients = static.gradients(loss, [weight, parameters["w_v"], parameters["w_g"]])
     executor = start()
     v, g = stored("w_v"), stored("w_g")
@@ -68,8 +67,9 @@ def test_weight_and_gradients_match_the_reference(kind, dim):
 @pytest.mark.parametrize(("kind", "dim"), EVERY_DIM)
 def test_train_save_load_and_go_on(kind, dim, tmp_path):
     def trainer():
-        _, loss, feed = build(kind, dim)
-        paddle.optimizer.SGD(0.05).minimize(loss)
+        with paddle.utils.unique_name.guard():
+            _, loss, feed = build(kind, dim)
+            paddle.optimizer.SGD(0.05).minimize(loss)
         executor = start()
         return lambda steps: [executor.run(feed=feed, fetch_list=[loss])[0] for _ in range(steps)]
 
@@ -96,7 +96,7 @@ def test_attributes_reach_both_parameters_of_fc():
     y = static.nn.fc(static.data("x", [None, 4]), 3, weight_attr=attr, bias_attr=False)
     (found,) = start().run(feed={"x": np.ones((1, 4), "f")}, fetch_list=[y])
     assert found.tolist() == [[8, 8, 8]] and stored("w_g").tolist() == [[4, 4, 4]]
-    parameters = static.default_main_program().all_parameters()
+    parameters = static.default_main_program().global_block().all_parameters()
     assert [(p.stop_gradient, p.optimize_attr) for p in parameters] == [
         (True, {"learning_rate": 0.5})
     ] * 2
@@ -125,7 +125,7 @@ def test_bad_input_is_refused_while_the_graph_is_built(monkeypatch):
         nk.functional.group_norm(static.data("x", [None, 6, 3, 3]), 4)
     with pytest.raises(ValueError, match="dim is 2, expected 0 to 1"):
         nn.Linear(4, 3, weight_attr=nk.static.WeightNormParamAttr(2))
-    assert not static.default_main_program().all_parameters()
+    assert not static.default_main_program().global_block().all_parameters()
     paddle.disable_static()
     with pytest.raises(RuntimeError, match="needs a static graph"):
         nn.Linear(4, 3, weight_attr=nk.static.WeightNormParamAttr(0))

@@ -51,7 +51,9 @@ def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
         x, dy, data_format = x.movedim(1, -1), dy.movedim(1, -1), f"N{positions}C"
     parameters = [p.flatten() if p.ndim else p for p in inputs.parameters]
     upstream, *tensors = (
-        paddle.to_tensor(tensor.float().contiguous().numpy()).astype(workload.dtype)
+        paddle.to_tensor(tensor.float().contiguous().numpy()).astype(
+            getattr(paddle, workload.dtype)
+        )
         for tensor in (dy, x, *parameters)
     )
     leaves = [tensor.detach() for tensor in tensors]

@@ -82,7 +82,7 @@ def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
     # The signature is that of a ufunc's inner loop, which is what Numba's thread pool calls.
     def entry(position: Any, launch: Any, strides: Any, arguments: Any) -> None:
         thread, threads, step, tasks = position[0], launch[1], launch[2], launch[3]
-        job = make_job(arguments, thread)
+        job: Any = make_job(arguments, thread)  # type: ignore[call-arg]
         first, end = tasks * thread // threads, tasks * (thread + 1) // threads
         for task in range(first, end):
             # The blocks that the reduction read last are still in cache, so apply those first.
@@ -90,7 +90,7 @@ def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
 
     words = types.CPointer(types.int64)
     signature = types.void(words, words, words, words)
-    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)  # type: ignore[call-arg]
     module = llvm.parse_assembly(compiled.inspect_llvm())
     for function in module.functions:
         # A later process loads this code without Numba's runtime, which exceptions need.

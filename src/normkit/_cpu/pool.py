@@ -46,6 +46,9 @@ def _openmp() -> Callable[..., None] | None:
         from numba.np.ufunc import omppool  # type: ignore[attr-defined]
     except ImportError:  # The system has no OpenMP runtime.
         return None
+    # With no threads this only records the process id. Without that, the loop takes a container's
+    # first process, whose parent's id is 0, for a forked child and skips the work.
+    ctypes.CFUNCTYPE(None, c_int)(omppool.launch_threads)(0)
     return _ParallelFor(omppool.parallel_for)
 
 

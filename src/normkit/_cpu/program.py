@@ -20,7 +20,7 @@ _CACHE_LINE = 64
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
-_as_ctypes = ctypes.c_char.from_buffer
+_as_ctypes: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 Tables = Mapping[str, tuple[str, int]]
 """The dtype and length of each named table."""

@@ -48,7 +48,8 @@ def _launch(plan: Plan, op: LocalResponseNorm, kernel: Any, reach: int) -> Launc
     margin = vector if span != width else 0
     if margin:  # Each row has its own skew, and the margins hold its neighbours' values.
         length = max(length, _BAND_PER_HALO * margin)
-    tile = tiling.make_tiling(plan, *((band, length) if planar else (length, band)), width, planar)
+    rows, columns = (band, length) if planar else (length, band)
+    tile = tiling.make_tiling(plan, rows, columns, width, planar)
     bands = cdiv(channels, band - 2 * halo)
     tiles = cdiv(span if planar else positions, length - 2 * margin)
     before, after = op.reach(channels)

@@ -75,18 +75,35 @@ class GroupNorm(Operator):
         return 2 * fold.batch * self.groups if fold.channels != 0 else 0
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        weight, bias = parameters
-        axis = self.channel_axis
-        grouped = xp.split_axis(x, axis, self.groups)
-        within = [a for a in range(1, x.ndim + 1) if a != axis]
+        standard = xp.reshape_like(self._standardize(xp, x)[0], x)
+        return xp.activate(self._affine(standard, *parameters), self.activation)
+
+    def gradient_formula(
+        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
+    ) -> list[Array]:
+        grouped, inverse_std = self._standardize(xp, x)
+        standard = xp.reshape_like(grouped, x)
+        if self.activation is not None:
+            dy = dy * xp.activation_slope(self._affine(standard, *parameters), self.activation)
+        g = xp.reshape_like(self._affine(dy, parameters[0], None), grouped)
+        within = self._within_group(x)
+        dx = inverse_std * (g - xp.mean(g, within) - grouped * xp.mean(g * grouped, within))
+        others = [a for a in range(x.ndim) if a != self.channel_axis]
+        return [xp.reshape_like(dx, x), xp.sum(dy * standard, others), xp.sum(dy, others)]
+
+    def _within_group(self, x: Array) -> list[int]:
+        """The axes to reduce, once the channel axis is split into groups and their channels."""
+        return [a for a in range(1, x.ndim + 1) if a != self.channel_axis]
+
+    def _standardize(self, xp: Namespace, x: Array) -> tuple[Array, Array]:
+        grouped, within = xp.split_axis(x, self.channel_axis, self.groups), self._within_group(x)
         # The second subtraction removes the rounding error of the first mean.
         centered = grouped - xp.constant(xp.mean(grouped, within))
         centered = centered - xp.mean(centered, within)
-        y = centered * xp.rsqrt(xp.mean(centered * centered, within) + self.eps)
-        y = xp.reshape_like(y, x)
-        per_channel = [x.shape[axis]] + [1] * (x.ndim - axis - 1)
-        if weight is not None:
-            y = y * weight.reshape(per_channel)
-        if bias is not None:
-            y = y + bias.reshape(per_channel)
-        return xp.activate(y, self.activation)
+        inverse_std = xp.rsqrt(xp.mean(centered * centered, within) + self.eps)
+        return centered * inverse_std, inverse_std
+
+    def _affine(self, y: Array, weight: Array, bias: Array) -> Array:
+        per_channel = [-1] + [1] * (y.ndim - self.channel_axis - 1)
+        y = y if weight is None else y * weight.reshape(per_channel)
+        return y if bias is None else y + bias.reshape(per_channel)

@@ -73,10 +73,25 @@ class LocalResponseNorm(Operator):
         return 0
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        axis = self.channel_axis
-        before, after = self.reach(x.shape[axis])
-        padded, margin = xp.pad(x * x, axis, before, after), before + after
+        return x * xp.power(self._base(xp, x), -self.beta)
+
+    def gradient_formula(
+        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
+    ) -> list[Array]:
+        base = self._base(xp, x)
+        direct = dy * xp.power(base, -self.beta)
+        before, after = self.reach(x.shape[self.channel_axis])
+        cross = self._window_sums(xp, direct * x / base, after, before)
+        return [direct - 2 * self.scale * self.beta * x * cross]
+
+    def _base(self, xp: Namespace, x: Array) -> Array:
+        reach = self.reach(x.shape[self.channel_axis])
+        return self.k + self.scale * self._window_sums(xp, x * x, *reach)
+
+    def _window_sums(self, xp: Namespace, values: Array, before: int, after: int) -> Array:
+        axis, margin = self.channel_axis, before + after
+        padded = xp.pad(values, axis, before, after)
         total = xp.trim(padded, axis, 0, margin)
         for front in range(1, margin + 1):
             total = total + xp.trim(padded, axis, front, margin - front)
-        return x * (self.k + self.scale * total) ** -self.beta
+        return total

@@ -9,7 +9,7 @@ Array = Any
 """A framework's tensor."""
 
 Namespace = Any
-"""A framework's differentiable primitives, for formulas. See `normkit/torch/_primitives.py`."""
+"""A framework's differentiable primitives, for formulas. Each front end has a `_primitives`."""
 
 
 class Operator(ABC):
@@ -33,6 +33,12 @@ class Operator(ABC):
     @abstractmethod
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
         """The operator in primitives that can be differentiated to any order."""
+
+    @abstractmethod
+    def gradient_formula(
+        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
+    ) -> list[Array]:
+        """Its gradients likewise, for a framework that cannot nest a backward pass."""
 
     def readable_order(self, shape: Shape) -> Order:
         """An order that always folds."""

@@ -10,7 +10,7 @@ from normkit._ops.layout import Fold, Order, Shape
 from normkit._ops.operator import Array, Namespace, Operator
 
 # Outside this range of p, a power or a root magnifies float32's rounding beyond the error bound.
-_LOWEST_FLOAT32_P, _HIGHEST_FLOAT32_P = 0.5, 8.0
+_LOWEST_FLOAT32_P, _HIGHEST_FLOAT32_P = 0.5, 4.0
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,47 @@ class Renorm(Operator):
         return fold.channels
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        others = [a for a in range(x.ndim) if a != self.axis]
-        clipped = self._norm(xp, xp.constant(x), others) > self.max_norm
-        # Slices that pass through get a harmless stand-in, so that no NaN enters their gradient.
-        safe = xp.where(clipped, x, 1.0)
-        scaled = safe * (self.max_norm / (self._norm(xp, safe, others) + self.eps))
-        return x if self.max_norm == math.inf else xp.where(clipped, scaled, x)
+        clipped, safe, norm = self._clip(xp, x)
+        scaled = safe * (self.max_norm / (norm + self.eps))
+        return x * 1 if self.max_norm == math.inf else xp.where(clipped, scaled, x)
 
-    def _norm(self, xp: Namespace, x: Array, axes: list[int]) -> Array:
-        magnitude = x * xp.sign(xp.constant(x))
-        peak = xp.max(xp.constant(magnitude), axes)
+    def gradient_formula(
+        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
+    ) -> list[Array]:
+        clipped, safe, norm = self._clip(xp, x)
+        others, sign = self._other_axes(x), xp.sign(xp.constant(safe))
+        if self.p == 2:
+            direction = safe / norm
+        elif self.p == math.inf:
+            ties = self._ties(xp, safe * sign)
+            direction = sign * ties / xp.sum(ties, others)
+        else:
+            direction = sign * xp.power(xp.where(safe != 0, safe * sign / norm, 1.0), self.p - 1)
+        pull = xp.sum(dy * safe, others) / (norm + self.eps)
+        dx = (dy - pull * direction) * (self.max_norm / (norm + self.eps))
+        return [dy if self.max_norm == math.inf else xp.where(clipped, dx, dy)]
+
+    def _other_axes(self, x: Array) -> list[int]:
+        return [a for a in range(x.ndim) if a != self.axis]
+
+    def _clip(self, xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+        """Which slices are scaled; x with ones in the others, to keep NaN out; and its norms."""
+        clipped = self._norm(xp, xp.constant(x)) > self.max_norm
+        safe = xp.where(clipped, x, 1.0)
+        return clipped, safe, self._norm(xp, safe)
+
+    def _ties(self, xp: Namespace, magnitude: Array) -> Array:
+        peak = xp.max(xp.constant(magnitude), self._other_axes(magnitude))
+        return xp.cast_like(magnitude == peak, magnitude)
+
+    def _norm(self, xp: Namespace, x: Array) -> Array:
+        axes, magnitude = self._other_axes(x), x * xp.sign(xp.constant(x))
         if self.p == math.inf:
-            ties = xp.cast_like(magnitude == peak, x)
+            ties = self._ties(xp, magnitude)
             return xp.sum(magnitude * ties, axes) / xp.sum(ties, axes)
+        peak = xp.max(xp.constant(magnitude), axes)
         unit = xp.where((peak > 0) & (peak < math.inf), peak, 1.0)
         if self.p == 2:
             return unit * xp.sum((x / unit) * (x / unit), axes) ** 0.5
-        powers = xp.where(x != 0, xp.where(x != 0, magnitude / unit, 1.0) ** self.p, 0.0)
-        return unit * xp.sum(powers, axes) ** (1 / self.p)
+        powers = xp.where(x != 0, xp.power(xp.where(x != 0, magnitude / unit, 1.0), self.p), 0.0)
+        return unit * xp.power(xp.sum(powers, axes), 1 / self.p)

@@ -42,13 +42,26 @@ class WeightNorm(Operator):
         return fold.channels
 
     def squared_norm(self, xp: Namespace, v: Array) -> Array:
-        return xp.sum(v * v, [a for a in range(v.ndim) if a != self.axis])
+        return self._slice_sums(xp, v * v)
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
+        return x * (parameters[0].reshape(self.gain_shape(x.shape)) * self._inverse_norm(xp, x))
+
+    def gradient_formula(
+        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
+    ) -> list[Array]:
+        inverse = self._inverse_norm(xp, x)
+        dg = self._slice_sums(xp, dy * x) * inverse
         gain = parameters[0].reshape(self.gain_shape(x.shape))
-        squares = self.squared_norm(xp, x)
-        inverse = xp.where(squares != 0, xp.rsqrt(xp.where(squares != 0, squares, 1.0)), 0.0)
-        return x * (gain * inverse)
+        return [(dy - x * (dg * inverse)) * (gain * inverse), dg]
+
+    def _slice_sums(self, xp: Namespace, values: Array) -> Array:
+        return xp.sum(values, [a for a in range(values.ndim) if a != self.axis])
+
+    def _inverse_norm(self, xp: Namespace, v: Array) -> Array:
+        """Zero for a slice of zeros."""
+        squares = self.squared_norm(xp, v)
+        return xp.where(squares != 0, xp.rsqrt(xp.where(squares != 0, squares, 1.0)), 0.0)
 
 
 def axis_for_dim(dim: Any) -> Any:

@@ -14,6 +14,7 @@ from normkit.paddle import _conventions, _fallback
 from normkit.paddle._memory import PaddleMemory, Tensor, dtype_name
 
 
+@paddle.jit.not_to_static  # It has no control flow that depends on a tensor's values.
 def apply(record: Any, tensors: Sequence[Tensor], *attributes: Any) -> Tensor:
     if not paddle.in_dynamic_mode() or BACKEND == "framework" or not _are_on_the_cpu(tensors):
         return _fallback.native(_conventions.check(record, tensors, attributes), tensors)
@@ -64,9 +65,16 @@ class _Kernel(paddle.autograd.PyLayer):
             raise RuntimeError(
                 f"{call.plan.op.name}: an input was modified in place after the call"
             )
-        if paddle.is_grad_enabled():
-            found = _fallback.gradients(call.plan.op, tensors, needed, dy)
+        if paddle.is_grad_enabled() and call.plan.size:
+            found = _fallback.gradients(call.plan.op, tensors, dy)
         else:
             found = call.backward(dy, tensors[0], ctx.statistics, tensors[1:], needed[0])
-        triples = zip(tensors, found, needed, strict=True)
-        return tuple(gradient if need else None for t, gradient, need in triples if t is not None)
+        return tuple(
+            _with_dtype(gradient, tensor.dtype) if need else None
+            for tensor, gradient, need in zip(tensors, found, needed, strict=True)
+            if tensor is not None
+        )
+
+
+def _with_dtype(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)

@@ -41,12 +41,10 @@ def native(op: Operator, tensors: Sequence[Tensor]) -> Tensor:
     return _primitives.cast_like(_primitives.activate(y, op.activation), tensors[0])
 
 
-def gradients(
-    op: Operator, tensors: Sequence[Tensor], needed: Sequence[bool], dy: Tensor
-) -> list[Tensor]:
-    """A backward pass that can itself be differentiated."""
-    # Fresh copies keep the gradients partial when one input is, or derives from, another.
-    copies = [t.clone() if need else t for t, need in zip(tensors, needed, strict=True)]
-    wanted = [t for t, need in zip(copies, needed, strict=True) if need]
-    found = iter(paddle.grad(formula(op, copies), wanted, dy, create_graph=True))
-    return [next(found) if need else None for need in needed]
+def gradients(op: Operator, tensors: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
+    """A backward pass that can itself be differentiated. A nested `paddle.grad` would crash."""
+    found = op.gradient_formula(_primitives, *_widened(op, [dy, *tensors]))
+    return [
+        t if t is None else _primitives.cast_like(gradient.reshape(t.shape), t)
+        for t, gradient in zip(tensors, found, strict=True)
+    ]

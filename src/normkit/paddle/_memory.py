@@ -42,13 +42,13 @@ class PaddleMemory:
         return int(array.data_ptr())
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Tensor:
-        dense = _C_ops.empty(shape, DTYPES[dtype], _CPU)
+        dense = _C_ops.empty(list(shape), DTYPES[dtype], _CPU)
         if 0 in shape or layout.same_layout(shape, dense.strides, strides):
             return dense
         return dense.as_strided(shape, strides)
 
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
-        return _C_ops.full(shape, value, DTYPES[dtype], _CPU)
+        return _C_ops.full(list(shape), value, DTYPES[dtype], _CPU)
 
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         layout.require_shape(array.shape, shape)

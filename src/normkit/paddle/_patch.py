@@ -1,50 +1,54 @@
-"""Converts a model in place by swapping classes, so parameters, hooks and modes stay as they are."""
+"""Converts a model in place by swapping classes, so parameters, hooks and modes survive."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paddle import nn
-from paddle.nn.utils import weight_norm_hook
+from paddle.nn.utils.weight_norm_hook import WeightNorm
 
-from normkit.paddle import functional
+from normkit._ops.weight_norm import axis_for_dim
+from normkit.paddle._computed_weights import normalized, set_normalized
 from normkit.paddle._layers import GroupNorm, LocalResponseNorm
-from normkit.paddle._memory import Tensor
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
-_ORIGINAL = "_normkit_original_class"
+_REPLACEMENTS = {nn.GroupNorm: GroupNorm, nn.LocalResponseNorm: LocalResponseNorm}
+# Where a layer keeps what `unpatch` restores.
+_CLASS, _HOOKS = "_normkit_original_class", "_normkit_original_hooks"
 
 
-class WeightNormHook(weight_norm_hook.WeightNorm):
-    def compute_weight(self, layer: nn.Layer) -> Tensor:
-        v, g = getattr(layer, f"{self.name}_v"), getattr(layer, f"{self.name}_g")
-        return functional.weight_norm(v, g, self.dim)
-
-
-_REPLACEMENTS = {kind.__base__: kind for kind in (GroupNorm, LocalResponseNorm, WeightNormHook)}
-
-
-def _parts(function: str, model: nn.Layer) -> Iterator[Any]:
+def _layers(function: str, model: nn.Layer) -> list[nn.Layer]:
     if not isinstance(model, nn.Layer):
-        raise TypeError(
-            f"{function}: model is a {type(model).__name__}, expected a paddle.nn.Layer"
-        )
-    for layer in model.sublayers(include_self=True):
-        yield layer
-        yield from layer._forward_pre_hooks.values()
+        found = type(model).__name__
+        raise TypeError(f"{function}: model is a {found}, expected a paddle.nn.Layer")
+    return model.sublayers(include_self=True)
 
 
 def patch(model: _Layer) -> _Layer:
-    """Make the model's group norms, LRNs and weight norms use normkit. Subclasses are left alone."""
-    for part in _parts("patch", model):
-        if replacement := _REPLACEMENTS.get(type(part)):
-            vars(part)[_ORIGINAL] = type(part)
-            object.__setattr__(part, "__class__", replacement)
+    """Make the model's group norms, LRNs and weight norms use normkit. Subclasses keep theirs."""
+    for layer in _layers("patch", model):
+        if replacement := _REPLACEMENTS.get(type(layer)):
+            vars(layer)[_CLASS] = type(layer)
+            object.__setattr__(layer, "__class__", replacement)
+        for key, hook in list(layer._forward_pre_hooks.items()):
+            if type(hook) is WeightNorm:
+                vars(layer).setdefault(_HOOKS, {})[key] = hook
+                del layer._forward_pre_hooks[key]
+                delattr(layer, hook.name)
+                set_normalized(layer, {**normalized(layer), hook.name: axis_for_dim(hook.dim)})
     return model
 
 
 def unpatch(model: _Layer) -> _Layer:
     """Undo `patch`."""
-    for part in _parts("unpatch", model):
-        if type(part) in _REPLACEMENTS.values() and _ORIGINAL in vars(part):
-            object.__setattr__(part, "__class__", vars(part).pop(_ORIGINAL))
+    for layer in _layers("unpatch", model):
+        for key, hook in vars(layer).pop(_HOOKS, {}).items():
+            remaining = normalized(layer)
+            if hook.name in remaining:  # Unless the weight norm has been removed since.
+                del remaining[hook.name]
+                set_normalized(layer, remaining)
+                layer._forward_pre_hooks[key] = hook
+                setattr(layer, hook.name, hook.compute_weight(layer))
+        if _CLASS in vars(layer):
+            axes = normalized(layer)
+            object.__setattr__(layer, "__class__", vars(layer).pop(_CLASS))
+            set_normalized(layer, axes)
     return model

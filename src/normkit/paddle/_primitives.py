@@ -1,5 +1,6 @@
-"""The namespace that operators' formulas are written in, from operators that Paddle can
-differentiate twice. Reductions keep their axes. A size of -1 is unknown until the graph runs.
+"""The namespace that operators' formulas are written in. Reductions keep their axes.
+
+A size of -1 is unknown until the graph runs.
 """
 
 import math
@@ -14,35 +15,39 @@ rsqrt = paddle.rsqrt
 sign = paddle.sign
 
 
-class _Erf(paddle.autograd.PyLayer):
-    """Paddle's own has no second derivative."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:  # type: ignore[override]
-        ctx.save_for_backward(x)
-        return paddle.erf(x)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:  # type: ignore[override]
-        (x,) = ctx.saved_tensor()
-        return dy * paddle.exp(-x * x) * (2 / math.sqrt(math.pi))
-
-
 def activate(x: Tensor, name: str | None) -> Tensor:
-    if name == "gelu":
-        erf = _Erf.apply if paddle.in_dynamic_mode() else paddle.erf
-        return x * (1 + erf(x * math.sqrt(0.5))) / 2
     if name == "gelu_tanh":
-        return x * (1 + paddle.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-    if name == "mish":
-        return x * paddle.tanh(F.softplus(x))
+        return F.gelu(x, approximate=True)
     return x if name is None else getattr(F, name)(x)
+
+
+def activation_slope(z: Tensor, name: str) -> Tensor:
+    if name == "relu":
+        return cast_like(z > 0, z)
+    if name == "silu":
+        gate = F.sigmoid(z)
+        gate_slope = gate * (1 - gate)
+    elif name == "gelu":
+        gate = (1 + paddle.erf(z * math.sqrt(0.5))) / 2
+        gate_slope = paddle.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+    elif name == "gelu_tanh":
+        gate = F.sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))
+        gate_slope = gate * (1 - gate) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * z * z)
+    else:
+        gate = paddle.tanh(F.softplus(z))
+        gate_slope = (1 - gate * gate) * F.sigmoid(z)
+    return gate + z * gate_slope
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
     if isinstance(otherwise, float):
         otherwise = paddle.full_like(chosen, otherwise)
     return paddle.where(condition.expand_as(chosen), chosen, otherwise)
+
+
+def power(x: Tensor, exponent: float) -> Tensor:
+    """Paddle rounds a plain number to float32, whatever the tensor's dtype."""
+    return paddle.pow(x, paddle.full([], exponent, x.dtype))
 
 
 def constant(x: Tensor) -> Tensor:

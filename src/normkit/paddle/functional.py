@@ -19,16 +19,16 @@ def group_norm(*args: _Any, **kwargs: _Any) -> _Tensor:
 
     Like Paddle's, it takes either of two orders:
 
-        group_norm(x, num_groups, epsilon=1e-5, weight=None, bias=None, data_format="NCHW", name=None)
+        group_norm(x, num_groups, epsilon=1e-5, weight=None, bias=None, data_format="NCHW", ...)
         group_norm(input, num_groups, weight=None, bias=None, eps=1e-5)
     """
-    named = {}
+    named: dict[str, _Any] = {}
     if len(args) > 2 and (args[2] is None or hasattr(args[2], "stop_gradient")):
         if len(args) > 5:
             raise TypeError(f"group_norm: got {len(args)} arguments in PyTorch's order, expected 5")
         args, named = args[:2], dict(zip(("weight", "bias", "epsilon"), args[2:], strict=False))
     aliased = {name: kwargs.pop(alias) for alias, name in _ALIASES if alias in kwargs}
-    return _group_norm(*args, **named, **aliased, **kwargs)
+    return _group_norm(*args, **named, **aliased, **kwargs)  # type: ignore[misc]
 
 
 _ALIASES = ("input", "x"), ("eps", "epsilon")

@@ -1,14 +1,13 @@
 """As `paddle.nn.utils`, with the same checkpoints."""
 
-import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 from paddle import nn
 
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
-from normkit.paddle import _conventions, _primitives, functional
+from normkit.paddle import _computed_weights, _conventions, _primitives
 from normkit.paddle._memory import Tensor, dtype_name
 
 __all__ = ["remove_weight_norm", "weight_norm"]
@@ -36,20 +35,20 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
     del layer._parameters[name]
     layer.add_parameter(f"{name}_v", weight)
     layer.add_parameter(f"{name}_g", gain)
-    _set_normalized(layer, {**_normalized(layer), name: axis})
+    _computed_weights.set_normalized(layer, {**_computed_weights.normalized(layer), name: axis})
     return layer
 
 
 def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
     """Make `layer.<name>` a plain parameter again, with its current value."""
-    remaining = _normalized(layer)
+    remaining = _computed_weights.normalized(layer)
     if name not in remaining:  # Perhaps Paddle's own.
         paddle.nn.utils.remove_weight_norm(layer, name)
         return layer
     with paddle.no_grad():
         weight = _parameter_like(layer, getattr(layer, f"{name}_v"), getattr(layer, name))
     del remaining[name], layer._parameters[f"{name}_v"], layer._parameters[f"{name}_g"]
-    _set_normalized(layer, remaining)
+    _computed_weights.set_normalized(layer, remaining)
     layer.add_parameter(name, weight)
     return layer
 
@@ -60,43 +59,3 @@ def _parameter_like(layer: nn.Layer, model: Tensor, value: Tensor) -> Tensor:
     parameter.set_value(value)
     parameter.stop_gradient = model.stop_gradient
     return parameter
-
-
-def _normalized(layer: nn.Layer) -> dict[str, int | None]:
-    return dict(getattr(type(layer), "_normkit_axes", ()))
-
-
-def _set_normalized(layer: nn.Layer, axes: dict[str, int | None]) -> None:
-    base: Any = type(layer).__base__ if "_normkit_axes" in vars(type(layer)) else type(layer)
-    object.__setattr__(
-        layer, "__class__", _with_properties(base, tuple(axes.items())) if axes else base
-    )
-
-
-@functools.cache
-def _with_properties(base: Any, axes: tuple[tuple[str, int | None], ...]) -> Any:
-    """A subclass that computes each weight when it is read.
-
-    Paddle's hook stores the weight at each call, so it is stale after a checkpoint is loaded.
-    """
-
-    def computed(name: str, axis: int | None) -> property:
-        return property(
-            lambda layer: functional.weight_norm(
-                getattr(layer, f"{name}_v"), getattr(layer, f"{name}_g"), axis
-            )
-        )
-
-    members = {
-        "__module__": base.__module__,
-        "_normkit_axes": axes,
-        "__reduce_ex__": lambda layer, _: (_restore, (base, axes), layer.__getstate__()),
-    }
-    return type(
-        base.__name__, (base,), members | {name: computed(name, axis) for name, axis in axes}
-    )
-
-
-def _restore(base: Any, axes: tuple[tuple[str, int | None], ...]) -> Any:
-    """Pickles name this function."""
-    return object.__new__(_with_properties(base, axes))

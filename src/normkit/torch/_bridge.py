@@ -1,6 +1,6 @@
 """Sends each call to a kernel, a compiled graph's custom operator, or a fallback."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,8 @@ def apply(record: Any, tensors: Sequence[Any], *attributes: Any) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
-                y: Tensor = _record(call, *tensors)
-                return y
-    y = call.forward(x, tensors[1:])[0]
+                return _record(call, *tensors)
+    y: Tensor = call.forward(x, tensors[1:])[0]
     return y
 
 
@@ -77,4 +76,4 @@ class _Kernel(torch.autograd.Function):
 
 
 # `Function.apply` would look for torch.func's wrappers again, at 5 µs a call.
-_record = super(torch.autograd.Function, _Kernel).apply  # type: ignore[misc]
+_record: Callable[..., Tensor] = super(torch.autograd.Function, _Kernel).apply  # type: ignore[misc]

@@ -15,7 +15,13 @@ from normkit._ops.weight_norm import WeightNorm
 from normkit.torch import _fallback, _planning
 from normkit.torch._memory import DTYPES
 
-_SCHEMA_TYPES = {int: "SymInt", float: "float", str: "str", int | None: "int?", str | None: "str?"}
+_SCHEMA_TYPES: dict[Any, str] = {
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    int | None: "int?",
+    str | None: "str?",
+}
 
 
 def apply(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:

@@ -39,7 +39,7 @@ def native(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:
     return _finish(op, x, y, widen)
 
 
-def _native_group_norm(op: GroupNorm, x: Tensor, weight: Any, bias: Any) -> Tensor:
+def _native_group_norm(op: GroupNorm, x: Any, weight: Any, bias: Any) -> Tensor:
     if any(p is not None and p.dtype != x.dtype for p in (weight, bias)):
         x, weight, bias = (t if t is None else t.float() for t in (x, weight, bias))
     if weight is None and bias is not None:  # PyTorch's backward fails without a weight.

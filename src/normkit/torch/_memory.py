@@ -38,7 +38,7 @@ class TorchMemory:
 
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         found = array.stride()
-        has_data = array.data_ptr() != 0 or 0 in shape
+        has_data = array.data_ptr() > array.storage_offset() * array.itemsize or 0 in shape
         if (
             has_data
             and array.shape == shape

@@ -9,6 +9,7 @@ from torch import Tensor
 
 where = torch.where
 rsqrt = torch.rsqrt
+power = torch.pow
 sign = torch.sign
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,7 +38,7 @@ def reshape_like(x: Tensor, model: Tensor) -> Tensor:
 
 
 def split_axis(x: Tensor, axis: int, parts: int) -> Tensor:
-    return x.unflatten(axis, (parts, x.shape[axis] // parts))
+    return torch.unflatten(x, axis, (parts, x.shape[axis] // parts))
 
 
 def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:

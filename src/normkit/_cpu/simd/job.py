@@ -94,7 +94,7 @@ class _JobModel(models.StructModel):
 class _JobAttributes(AttributeTemplate):
     key = JobType
 
-    def generic_resolve(self, job: JobType, name: str) -> types.Type:
+    def generic_resolve(self, job: JobType, name: str) -> types.Type:  # type: ignore[override]
         _, kind, detail = job.fields[name]
         scalars = {"int": types.int64, "float": types.float64, "constant": types.boolean}
         return scalars.get(kind) or PointerType(str(detail))

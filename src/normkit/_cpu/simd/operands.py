@@ -112,6 +112,7 @@ class Operand:
         self.builder = builder
         self.compute = storage.STORED_AS[str(job.fields["compute"].detail)]
         self.kind = getattr(numba_type, "instance_class", Strided)
+        self.window: list[ir.Value]
         self.is_streamed = isinstance(numba_type, PointerType)
         if self.kind is PerChannel:
             self.kind = PerRow if job.fields["planar"].detail else PerColumn

@@ -138,4 +138,6 @@ def backward(
         g *= scale
         count = group_size * positions
         p, q = _group_sums(g * standard, FLAT) / count, _group_sums(g, FLAT) / count
-        store(dx, tile, narrow(inverse_std, T) * (g - (p * standard + q)), T)
+        # For a single value, a fused multiply-add would leave a rounding error in place of zero.
+        centered = tl.where(count == 1, standard, g - (p * standard + q))
+        store(dx, tile, narrow(inverse_std, T) * centered, T)

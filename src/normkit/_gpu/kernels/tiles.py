@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-Size = tl.tensor
+Size: TypeAlias = tl.tensor
 """A kernel's integer argument. Its value never selects a variant, so new shapes compile nothing."""
 
 
