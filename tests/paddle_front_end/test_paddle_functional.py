@@ -141,6 +141,16 @@ def test_gradients_of_parameters_of_mixed_precision():
     assert [t.dtype for t in found[1:]] == [t.dtype for t in tensors]
 
 
+def test_paddle_grad_can_repeat_and_a_second_backward_raises():
+    x = to_tensor(cases.SMALL[0].arrays()[0][0], trainable=True)
+    loss = F.group_norm(x, 2).exp().sum()
+    first, second = (paddle.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    loss.backward(retain_graph=True)
+    assert first.equal_all(second) and first.equal_all(x.grad)
+    with pytest.raises((RuntimeError, OSError), match="Add the losses first"):
+        loss.backward()
+
+
 def test_an_in_place_change_to_a_saved_tensor_raises():
     x = to_tensor(np.ones((2, 4, 3), "f"), trainable=True) * 2
     y = F.group_norm(x, 2)

@@ -1,6 +1,9 @@
 """Sends each call to a CPU kernel, or to Paddle's own operators."""
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -20,7 +23,10 @@ def apply(record: Any, tensors: Sequence[Tensor], *attributes: Any) -> Tensor:
         return _fallback.native(_conventions.check(record, tensors, attributes), tensors)
     call = _call_for(record, tensors, attributes)
     if paddle.is_grad_enabled() and any(t is not None and not t.stop_gradient for t in tensors):
-        return _Kernel.apply(call, *tensors)
+        tape = _Tape(call)
+        y = _Kernel.apply(tape, *tensors)
+        y._register_grad_hook(functools.partial(_refuse_spent_node, weakref.ref(tape), record.name))
+        return y
     return call.forward(tensors[0], tensors[1:])[0]
 
 
@@ -49,18 +55,35 @@ def _versions(tensors: Sequence[Tensor]) -> list[int | None]:
     return [t if t is None else t.inplace_version for t in tensors]
 
 
+@dataclass
+class _Tape:
+    """Held by the autograd node alone, so it lives exactly as long as that can run."""
+
+    call: Call
+
+
+def _refuse_spent_node(tape: Callable[[], _Tape | None], name: str, dy: Tensor) -> None:
+    """`Tensor.backward` frees a PyLayer even with retain_graph, and a second run would crash."""
+    if tape() is None:
+        raise RuntimeError(
+            f"{name}: Paddle cannot run a Python layer's backward again after Tensor.backward. "
+            "Add the losses first, use paddle.grad(retain_graph=True), "
+            "or set NORMKIT_BACKEND=framework"
+        )
+
+
 class _Kernel(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensor:  # type: ignore[override]
-        y, ctx.statistics = call.forward(tensors[0], tensors[1:])
-        ctx.call, ctx.versions = call, _versions(tensors)
+    def forward(ctx: Any, tape: _Tape, *tensors: Tensor) -> Tensor:  # type: ignore[override]
+        y, ctx.statistics = tape.call.forward(tensors[0], tensors[1:])
+        ctx.tape, ctx.versions = tape, _versions(tensors)
         ctx.needed = [t is not None and not t.stop_gradient for t in tensors]
         ctx.save_for_backward(*tensors)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        call, tensors, needed = ctx.call, ctx.saved_tensor(), ctx.needed
+        call, tensors, needed = ctx.tape.call, ctx.saved_tensor(), ctx.needed
         if _versions(tensors) != ctx.versions:  # PyLayer does not notice.
             raise RuntimeError(
                 f"{call.plan.op.name}: an input was modified in place after the call"
