@@ -1,9 +1,10 @@
 import json
 
 import pytest
+from rich.console import Console
 
 import normkit.numpy
-from normkit._bench import contenders, timing
+from normkit._bench import contenders, report, timing
 from normkit._cli import main
 
 
@@ -48,3 +49,19 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, *args: renorm(x * 1.001, *args))
     with pytest.raises(SystemExit, match="FAILED"):
         main(["check"])
+
+
+def test_gpu_report_gives_bandwidth_and_a_verdict(capsys):
+    rows = [
+        {"workload": "w", "pass": name, "elements": 1 << 24, "bytes": 1 << 26, "steady": True}
+        | {"moved": 2e9, "floor": 0.9e-3, "seconds": {"normkit": seconds, "eager": 1.5e-3}}
+        for name, seconds in [("forward", 1e-3), ("forward+backward", 2e-3)]
+    ]
+    report.show(rows, Console(width=200), on_gpu=True)
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("2000", "90%", "1 of 2 large", "Slower than a peer"))
+
+
+def test_bench_with_paddle(capsys):
+    main(["bench", "1x32x4x4", "--dtypes", "float32", "--peers", "paddle"])
+    assert "Called from Paddle" in capsys.readouterr().out

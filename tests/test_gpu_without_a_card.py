@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from normkit import _gpu
 from normkit._bench import contenders, workloads
+from normkit._gpu.tiling import Tiling
 from normkit.torch import functional
 
 TARGETS = {
@@ -73,25 +74,24 @@ def test_every_kernel_compiles(target, variants):
     assert {key[0] for key in found} == defined
 
 
+def tile_elements(source):
+    constants = source.constants.values()
+    return sum(tile.rows * tile.columns for tile in constants if isinstance(tile, Tiling))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("operator", ["group_norm", "local_response", "renorm", "weight_norm"])
 def test_benchmark_shapes_are_vectorized_without_spills(operator, dtype, variants):
     selected = [w for w in workloads.select([dtype], [operator]) if w.size > workloads.LARGE]
     faults = []
-    for (name, _, constants), (workload, source, warps) in variants(selected).items():
+    for (name, *_), (workload, source, warps) in variants(selected).items():
         compiled = gpu_compiler.build(source, warps, TARGETS["sm_90"])
-        # A vector of two 16-bit values is one 32-bit word.
-        vector = (
-            r"\.(v[248]|b32)" if dtype == "bfloat16" and "vector=2" in constants else r"\.v[248]"
-        )
-        needed = ["ld"] * ("x" in source.signature) + ["st"] * bool(
-            {"y", "dx"} & {*source.signature}
-        )
-        faults += [
-            f"{workload.name}: {name} has no vector {kind}"
-            for kind in needed
-            if not re.search(rf"{kind}\.global{vector}", compiled.asm["ptx"])
-        ]
+        # Vectors must carry all of a thread's share of every large array.
+        share = tile_elements(source) * getattr(torch, dtype).itemsize // (32 * warps)
+        for kind, arrays in ("ld", {"x", "dy"}), ("st", {"y", "dx"}):
+            words = re.findall(rf"{kind}\.global\.v([248])\.b32", compiled.asm["ptx"])
+            if 4 * sum(map(int, words)) < share * len(arrays & set(source.signature)):
+                faults.append(f"{workload.name}: {name} has scalar {kind}")
         if spilled := gpu_compiler.spilled_bytes(compiled):
             faults.append(f"{workload.name}: {name} spills {spilled} bytes")
     assert not faults, "\n".join(faults)

@@ -1,6 +1,8 @@
 """What only a new process can show."""
 
 import ast
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -99,6 +101,23 @@ def test_other_vector_widths(python, cpu, features, bits):
             cases.assert_accurate(test_numpy.results(case, *arrays), case.expected(*arrays))
     """
     python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
+def test_avx_512_code_uses_full_registers(python):
+    code = """
+        import numpy as np, normkit.numpy as nk
+        from normkit._cpu import compiler
+        def show(kernel, fields):
+            module = compiler.lower(kernel, compiler.JobType(fields, "job"))
+            print(compiler._machine().emit_assembly(module))
+            raise SystemExit  # This processor may not be able to run it.
+        compiler.entry_address = show
+        nk.group_norm(np.ones((2, 4, 9), np.float16), 2, activation="silu")
+    """
+    features = "+avx512f,+avx512bw,+avx512vl,+f16c,+fma"
+    assembly = python(code, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features)
+    assert re.search(r"vfmadd\d+ps.*zmm", assembly)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ def _function(library: Any, workload: Workload, data_format: str) -> Callable[..
 
 
 def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
+    if workload.layout == "channels_last" and "axis" in workload.attributes:
+        return {}  # Paddle's renorm and weight norm have no data_format.
     paddle.base.core.set_num_threads(torch.get_num_threads())
     x, dy = inputs.x, inputs.dy
     positions = {3: "L", 5: "DHW"}.get(x.ndim, "HW")

@@ -39,8 +39,8 @@ def _measure(
     found = _require_accuracy(workload, inputs, ours)
     field = {"normkit": ours, "copy": contenders.copy(workload, inputs)}
     field |= {peer: contenders.PEERS[peer](workload, inputs) for peer in peers}
-    if "paddle" in peers:
-        field[FROM_PADDLE] = from_paddle = contenders.normkit_from_paddle(workload, inputs)
+    if "paddle" in peers and (from_paddle := contenders.normkit_from_paddle(workload, inputs)):
+        field[FROM_PADDLE] = from_paddle
         _require_accuracy(workload, inputs, contenders.as_torch(from_paddle, workload))
     reads_twice = workload.reduction_size * inputs.x.itemsize > _CACHE_BYTES[device]
     passes = _SECOND_READ if reads_twice else 1
