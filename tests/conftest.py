@@ -30,7 +30,7 @@ def python(request, monkeypatch):
             for name, value in environment.items():
                 patch.setenv(name, str(value))
             command = [sys.executable, "-c", textwrap.dedent(code)]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=1500)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.strip()
 

@@ -28,6 +28,23 @@ _STOCK = SimpleNamespace(
 )
 
 
+class _NextLayer(paddle.autograd.PyLayer):
+    """Hands the operator its upstream gradient, as the next layer of a model would.
+
+    Paddle copies a gradient that is passed to `paddle.grad`, which takes longer than a fast
+    operator. In a model only the loss's gradient is passed that way.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Any, upstream: Callable[[], Any]) -> Any:  # type: ignore[override]
+        ctx.upstream = upstream()
+        return paddle.zeros([], y.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:  # type: ignore[override]
+        return ctx.upstream
+
+
 def _function(library: Any, workload: Workload, data_format: str) -> Callable[..., Any]:
     operator, get = getattr(library, workload.operator), workload.attributes.get
     if workload.operator == "group_norm":
@@ -64,7 +81,7 @@ def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
     function = _function(library, workload, data_format)
     return {
         FORWARD: lambda: function(*tensors),
-        BOTH: lambda: paddle.grad(function(*leaves), leaves, upstream),
+        BOTH: lambda: paddle.grad(_NextLayer.apply(function(*leaves), lambda: upstream), leaves),
     }
 
 
