@@ -1,6 +1,6 @@
 """Converts a model in place by swapping classes, so parameters, hooks and modes survive."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from paddle import nn
 from paddle.nn.utils.weight_norm_hook import WeightNorm
@@ -28,7 +28,8 @@ def patch(model: _Layer) -> _Layer:
         if replacement := _REPLACEMENTS.get(type(layer)):
             vars(layer)[_CLASS] = type(layer)
             object.__setattr__(layer, "__class__", replacement)
-        for key, hook in list(layer._forward_pre_hooks.items()):
+        hooks: dict[int, Any] = dict(layer._forward_pre_hooks)
+        for key, hook in hooks.items():
             if type(hook) is WeightNorm:
                 vars(layer).setdefault(_HOOKS, {})[key] = hook
                 del layer._forward_pre_hooks[key]
