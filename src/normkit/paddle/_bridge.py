@@ -13,7 +13,7 @@ from normkit._backend import BACKEND
 from normkit._ops import layout
 from normkit._ops.call import Call, slot_for
 from normkit._ops.plan import make_plan
-from normkit.paddle import _conventions, _fallback
+from normkit.paddle import _conventions, _fallback, _primitives
 from normkit.paddle._memory import PaddleMemory, Tensor, dtype_name
 
 
@@ -93,11 +93,7 @@ class _Kernel(paddle.autograd.PyLayer):
         else:
             found = call.backward(dy, tensors[0], ctx.statistics, tensors[1:], needed[0])
         return tuple(
-            _with_dtype(gradient, tensor.dtype) if need else None
+            _primitives.cast_like(gradient, tensor) if need else None
             for tensor, gradient, need in zip(tensors, found, needed, strict=True)
             if tensor is not None
         )
-
-
-def _with_dtype(tensor: Tensor, dtype: Any) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.astype(dtype)

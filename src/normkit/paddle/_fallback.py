@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 
 from normkit._ops.group_norm import GroupNorm
 from normkit._ops.operator import Operator
+from normkit._ops.weight_norm import WeightNorm
 from normkit.paddle import _primitives
 from normkit.paddle._memory import Tensor, dtype_name
 
@@ -39,6 +40,12 @@ def native(op: Operator, tensors: Sequence[Tensor]) -> Tensor:
         bias = paddle.zeros_like(weight)
     y = F.group_norm(x, op.groups, op.eps, weight, bias, "NCHW" if op.channel_axis == 1 else "NHWC")
     return _primitives.cast_like(_primitives.activate(y, op.activation), tensors[0])
+
+
+def initial_gain(op: WeightNorm, weight: Tensor) -> Tensor:
+    """The g that leaves `weight` unchanged, shaped to broadcast against it."""
+    (widened,) = _widened(op, [weight])
+    return _primitives.cast_like(op.squared_norm(_primitives, widened).sqrt(), weight)
 
 
 def gradients(op: Operator, tensors: Sequence[Tensor], dy: Tensor) -> list[Tensor]:

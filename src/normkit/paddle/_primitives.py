@@ -55,7 +55,7 @@ def constant(x: Tensor) -> Tensor:
 
 
 def cast_like(x: Tensor, model: Tensor) -> Tensor:
-    return x.astype(model.dtype)
+    return x if x.dtype == model.dtype else x.astype(model.dtype)
 
 
 def _sizes(x: Tensor) -> list[Any]:

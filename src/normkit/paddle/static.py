@@ -7,8 +7,8 @@ from paddle.base.layer_helper_base import LayerHelperBase
 
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm
-from normkit.paddle import _conventions, _fallback, _primitives
-from normkit.paddle._memory import Tensor, dtype_name
+from normkit.paddle import _conventions, _fallback
+from normkit.paddle._memory import Tensor
 
 __all__ = ["WeightNormParamAttr"]
 
@@ -74,8 +74,7 @@ def _create_weight(helper: Any, attr: Any, shape: Any, dtype: Any) -> Tensor:
         return initial[0]
 
     def initialize_g(*_: Any) -> Tensor:
-        widened = initial[0].astype(op.compute_dtype(dtype_name(initial[0].dtype)))
-        return _primitives.cast_like(op.squared_norm(_primitives, widened).sqrt(), initial[0])
+        return _fallback.initial_gain(op, initial[0])
 
     create = paddle.pir.core.create_parameter
     v = create(dtype, shape, f"{name}_v", initializer=initialize_v, **options)

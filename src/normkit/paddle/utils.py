@@ -7,8 +7,8 @@ from paddle import nn
 
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
-from normkit.paddle import _computed_weights, _conventions, _primitives
-from normkit.paddle._memory import Tensor, dtype_name
+from normkit.paddle import _computed_weights, _conventions, _fallback
+from normkit.paddle._memory import Tensor
 
 __all__ = ["remove_weight_norm", "weight_norm"]
 
@@ -27,11 +27,9 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
             raise checks.Refusal("name", f"is {name!r}", f"a parameter of {type(layer).__name__}")
         checks.float_array(name, _conventions.describe(name, weight))
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
-    op = WeightNorm(axis)
     with paddle.no_grad():
-        widened = weight.astype(op.compute_dtype(dtype_name(weight.dtype)))
-        norm = op.squared_norm(_primitives, widened).sqrt().reshape([] if axis is None else [-1])
-    gain = _parameter_like(layer, weight, norm.astype(weight.dtype))
+        norm = _fallback.initial_gain(WeightNorm(axis), weight)
+    gain = _parameter_like(layer, weight, norm.reshape([] if axis is None else [-1]))
     del layer._parameters[name]
     layer.add_parameter(f"{name}_v", weight)
     layer.add_parameter(f"{name}_g", gain)
