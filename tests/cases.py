@@ -19,20 +19,43 @@ BOUNDS = {"float64": 1e-12, "float32": 2e-6, "bfloat16": 2e-6, "float16": 2e-6}
 ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 
+_AFFINE = "x", "weight", "bias"
+_ARRAYS = {
+    **dict.fromkeys(("group_norm", "instance_norm", "batch_norm", "layer_norm"), _AFFINE),
+    "rms_norm": ("x", "weight"),
+    "add_layer_norm": ("x", "residual", "weight", "bias"),
+    "add_rms_norm": ("x", "residual", "weight"),
+    "weight_norm": ("v", "g"),
+    "spectral_norm": ("weight",),
+}
+
+
 class Case(NamedTuple):
     operator: str
     shape: tuple
     attributes: dict
     channels_last: bool = False
-    present: tuple = (True, True)  # group norm's weight and bias
+    present: tuple = (True, True)  # the weight and the bias
     mean: float = 0.0
     dtypes: tuple = ("float32",)
+    modulated: bool = False
 
     def __str__(self):
         extras = ["last"] * self.channels_last + [f"mean{self.mean:g}"] * bool(self.mean)
         extras += [f"present{self.present}"] * (not all(self.present))
+        extras += ["modulated"] * self.modulated
         words = [self.operator, "x".join(map(str, self.shape)), *self.attributes.values(), *extras]
         return "-".join(map(str, words)).replace(" ", "")
+
+    @property
+    def names(self):
+        """The arrays that have gradients."""
+        return _ARRAYS.get(self.operator, ("x",)) + ("scale", "shift") * self.modulated
+
+    @property
+    def launches(self):
+        """CPU programs, forward and backward. A few wide rows need a pass for their parameters."""
+        return 3 if "normalized_shape" in self.attributes and self.shape[-1] > 10000 else 2
 
     def arrays(self, dtype="float32"):
         """The input and its parameters, and an upstream gradient."""
@@ -41,26 +64,60 @@ class Case(NamedTuple):
         def draw(shape, mean=0.0):
             return np.asarray(random.standard_normal(shape) + mean).astype(DTYPES[dtype])
 
-        x, dy = draw(self.shape, self.mean), draw(self.shape)
-        if self.channels_last:
-            x, dy = to_channels_last(x), to_channels_last(dy)
-        if self.operator == "group_norm":
-            return [x, *(draw(self.shape[1]) if wanted else None for wanted in self.present)], dy
-        if self.operator == "weight_norm":
-            axis = self.attributes["axis"]
-            kept = [size if a == axis else 1 for a, size in enumerate(self.shape)]
-            return [x, draw(() if axis is None else kept)], dy
-        return [x], dy
+        def parameter(name):
+            if name == "g":
+                axis = self.attributes["axis"]
+                kept = [size if a == axis else 1 for a, size in enumerate(self.shape)]
+                return draw(() if axis is None else kept)
+            if name not in _AFFINE:
+                return lay_out(draw(self.shape)) if name == "residual" else draw(self.shape[:2])
+            shape = self.attributes.get("normalized_shape") or self.shape[1]
+            return draw(shape) if self.present[name == "bias"] else None
+
+        lay_out = to_channels_last if self.channels_last else np.asarray
+        x, dy = lay_out(draw(self.shape, self.mean)), lay_out(draw(self.shape))
+        return [x, *map(parameter, self.names[1:])], dy
+
+    def constants(self):
+        """The arrays without gradients, in values that every dtype holds."""
+        found = {}
+        if self.operator == "spectral_norm":
+            rows = np.moveaxis(self.arrays()[0][0], self.attributes["axis"], 0)
+            left, _, right = np.linalg.svd(rows.reshape(len(rows), -1), full_matrices=False)
+            found = {"u": left[:, 0], "v": right[0]}
+        elif self.attributes.get("training") is False:
+            ramp = np.linspace(-1, 1, self.shape[1])
+            found = {"running_mean": ramp, "running_var": 1.5 - ramp}
+        return {
+            name: array.astype(ml_dtypes.bfloat16).astype("e").astype("d")
+            for name, array in found.items()
+        }
+
+    def keywords(self, arrays):
+        named = dict(zip(self.names, arrays, strict=True))
+        if self.modulated:
+            named["modulation"] = named.pop("scale"), named.pop("shift")
+        return named | self.attributes
 
     def call(self, function, arrays, **extra):
         """Call a function that has `normkit.numpy`'s signature."""
-        names = {"group_norm": ("x", "weight", "bias"), "weight_norm": ("v", "g")}
-        named = dict(zip(names.get(self.operator, ("x",)), arrays, strict=True))
-        return function(**named, **self.attributes, **extra)
+        dtype = np.dtype(getattr(arrays[0], "dtype", "f")).newbyteorder("=")
+        constants = {name: array.astype(dtype) for name, array in self.constants().items()}
+        return function(**self.keywords(arrays) | constants | extra)
+
+    def differentiate(self, vjp, arrays, dy, **extra):
+        """The normalized result, and a gradient or None for each of `names`."""
+        y, pullback = self.call(vjp, arrays, **extra)
+        gradients = pullback(dy)
+        gradients = [*gradients, *(gradients.modulation if self.modulated else ())]
+        return [first(y), *gradients[: len(arrays)]]
 
     def expected(self, arrays, dy, **extra):
-        y, pullback = self.call(getattr(_reference, self.operator), arrays, **extra)
-        return [y, *pullback(dy)]
+        return self.differentiate(getattr(_reference, self.operator), arrays, dy, **extra)
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
 
 
 def to_channels_last(array):
@@ -79,8 +136,31 @@ def assert_accurate(results, expected, dtype="float32", roundings=1):
         assert np.all(excess <= 0), f"result {index} is {np.max(excess):.2e} beyond the bound"
 
 
-def group_norm(shape, num_groups, activation=None, **options):
-    return Case("group_norm", shape, dict(num_groups=num_groups, activation=activation), **options)
+def _case(operator, shape, **keywords):
+    options = {name: keywords.pop(name) for name in Case._fields if name in keywords}
+    return Case(operator, shape, keywords, **options)
+
+
+def group_norm(shape, num_groups, activation=None, **keywords):
+    return _case("group_norm", shape, num_groups=num_groups, activation=activation, **keywords)
+
+
+def instance_norm(shape, training=True, **keywords):
+    return _case("instance_norm", shape, training=training, **keywords)
+
+
+def batch_norm(shape, training=True, **keywords):
+    return _case("batch_norm", shape, training=training, **keywords)
+
+
+def rows(operator, shape, axes=1, **keywords):
+    axis = keywords.get("channel_axis")
+    normalized = shape[-axes:] if axis is None else (shape[axis],)
+    return _case(operator, shape, normalized_shape=normalized, **keywords)
+
+
+def spectral_norm(shape, axis, **options):
+    return _case("spectral_norm", shape, n_power_iterations=0, axis=axis, **options)
 
 
 def lrn(shape, size, beta=0.75, **options):
@@ -141,6 +221,36 @@ SMALL = [
     weight_norm((4, 3, 9), 2),
     weight_norm((4, 3, 5), None),
     weight_norm((4, 3, 2, 2), 0, channels_last=True),
+    group_norm((4, 6, 11), 2, lengths=[11, 4, 0, 1]),
+    group_norm((3, 10, 5), 2, "silu", lengths=[2, 5, 3], channels_last=True, modulated=True),
+    group_norm((2, 6, 3, 3), 3, "silu", modulated=True, dtypes=WIDE),
+    group_norm((3, 12), 3, modulated=True, present=(False, False)),
+    instance_norm((2, 3, 4, 5)),
+    instance_norm((2, 9, 2, 3), channels_last=True, activation="silu", present=(False, False)),
+    instance_norm((3, 4, 10), lengths=[10, 3, 7]),
+    instance_norm((3, 4, 10), training=False, lengths=[10, 3, 0]),
+    batch_norm((3, 5, 3, 4), dtypes=EVERY),
+    batch_norm((2, 10, 2, 3), channels_last=True),
+    batch_norm((7, 11), present=(False, True)),
+    batch_norm((7, 4, 3), activation="silu"),
+    batch_norm((2, 5, 9), training=False, activation="relu"),
+    batch_norm((5, 3, 2), training=False),
+    batch_norm((2, 9, 2, 2), training=False, channels_last=True),
+    rows("layer_norm", (3, 4, 19), dtypes=EVERY),
+    rows("layer_norm", (3, 4, 5), axes=2),
+    rows("layer_norm", (9,), present=(False, False)),
+    rows("layer_norm", (2, 3, 11), present=(True, False)),
+    rows("layer_norm", (2, 5, 3, 4), channel_axis=1, dtypes=WIDE),
+    rows("layer_norm", (2, 5, 3, 4), channel_axis=1, channels_last=True),
+    rows("layer_norm", (2, 5, 7), channels_last=True),
+    rows("rms_norm", (3, 4, 19), dtypes=EVERY),
+    rows("rms_norm", (2, 5, 3, 4), channel_axis=1),
+    rows("rms_norm", (2, 5, 3, 4), channels_last=True),
+    rows("add_layer_norm", (3, 4, 19), dtypes=("float32", "bfloat16")),
+    rows("add_rms_norm", (2, 5, 12), channel_axis=1),
+    spectral_norm((5, 3, 4), 0, dtypes=EVERY),
+    spectral_norm((4, 9), 1),
+    spectral_norm((3, 4, 5), 1),
 ]
 
 # Large enough for threads, and for reductions that are split into blocks and merged.
@@ -162,6 +272,19 @@ LARGE = [
     renorm((3001, 9, 3), math.inf, 1),
     weight_norm((70, 130, 11), 1),
     weight_norm((70, 130, 11), None),
+    group_norm((2, 4, 70001), 2, lengths=[70001, 12345], mean=1e3, modulated=True),
+    group_norm((2, 40, 2001), 2, lengths=[130, 2001], channels_last=True),
+    instance_norm((3, 70, 23, 19), mean=1e4),
+    batch_norm((5, 70, 23, 19), mean=1e4),
+    batch_norm((3, 2, 30001), mean=1e4),
+    batch_norm((5, 70, 23, 19), channels_last=True, mean=1e4),
+    batch_norm((301, 70, 5), mean=100),
+    rows("layer_norm", (301, 333), mean=1e4),
+    rows("layer_norm", (5, 20001), mean=100),
+    rows("layer_norm", (2, 70, 23, 29), channel_axis=1, mean=1e4),
+    rows("add_rms_norm", (301, 333)),
+    spectral_norm((130, 70, 11), 0),
+    spectral_norm((701, 130), 1),
 ]
 
 TYPED = [(case, dtype) for case in SMALL + LARGE for dtype in case.dtypes]
@@ -192,6 +315,8 @@ def _ones(*shape, dtype=np.float32):
 
 _GROUP, _LRN = group_norm((2, 6, 3), 3), lrn((2, 6, 3), 3)
 _RENORM, _WEIGHT = renorm((4, 3), 2, 0), weight_norm((4, 3), 0)
+_BATCH, _INSTANCE = batch_norm((2, 6, 3)), instance_norm((2, 6, 3))
+_LAYER, _ADDED = rows("layer_norm", (2, 6, 3)), rows("add_rms_norm", (2, 6, 3))
 
 MISTAKES = [
     Mistake(_GROUP, ValueError, "num_groups is 4, expected .* 6 channels", {"num_groups": 4}),
@@ -224,4 +349,24 @@ MISTAKES = [
     Mistake(_WEIGHT, ValueError, "(axis|dim) is -3, expected", {"axis": -3}),
     Mistake(_WEIGHT, ValueError, r"g has shape \(3,\), expected \(4, 1\)", arrays={1: _ones(3)}),
     Mistake(_WEIGHT, TypeError, "g is None", arrays={1: None}),
+    Mistake(_GROUP, ValueError, "lengths is 4 for sample 1, expected 0 to 3", {"lengths": [3, 4]}),
+    Mistake(_GROUP, ValueError, "lengths is -1", {"lengths": [-1, 2]}),
+    Mistake(_GROUP, ValueError, r"lengths has shape \(3,\)", {"lengths": [1, 2, 3]}),
+    Mistake(_GROUP, TypeError, "lengths .*(float|1.5)", {"lengths": [1.5, 2.0]}),
+    Mistake(_GROUP, ValueError, "3 dimensions beside", {"lengths": [1, 1]}, {0: _ones(2, 6)}),
+    Mistake(_GROUP, TypeError, "modulation is a float, expected a pair", {"modulation": 1.0}),
+    Mistake(_GROUP._replace(modulated=True), ValueError, "scale has shape", arrays={3: _ones(6)}),
+    Mistake(_BATCH, ValueError, "momentum is nan", {"momentum": math.nan}),
+    Mistake(_BATCH, ValueError, "(eps|epsilon) is -1, expected", {"eps": -1}),
+    Mistake(_BATCH, TypeError, "training is 'yes', expected True or False", {"training": "yes"}),
+    Mistake(_INSTANCE, ValueError, r"weight has shape \(5,\)", arrays={1: _ones(5)}),
+    Mistake(_LAYER, ValueError, r"normalized_shape is \(4,\), .*last", {"normalized_shape": 4}),
+    Mistake(_LAYER, ValueError, "normalized_shape is empty", {"normalized_shape": ()}),
+    Mistake(_LAYER, TypeError, "normalized_shape is 3.0", {"normalized_shape": [3.0]}),
+    Mistake(_LAYER, ValueError, "channel_axis is 3, expected", {"channel_axis": 3}),
+    Mistake(_LAYER, ValueError, "expected the size of axis 1", {"channel_axis": 1}),
+    Mistake(_LAYER, ValueError, r"bias has shape \(6,\)", arrays={2: _ones(6)}),
+    Mistake(_ADDED, ValueError, r"residual has shape \(3,\)", arrays={1: _ones(3)}),
+    Mistake(_ADDED, TypeError, "residual has dtype float64", arrays={1: np.ones((2, 6, 3))}),
+    Mistake(_ADDED, TypeError, "residual is None", arrays={1: None}),
 ]

@@ -54,6 +54,12 @@ def run_every_tail():
             cases.lrn((2, n, 3), 4, channels_last=True),
             cases.renorm((3, n), 2, 1),
             cases.weight_norm((3, n), 0),
+            cases.group_norm((2, 2, n), 1, lengths=[n // 2, n], modulated=True),
+            cases.batch_norm((2, 3, n)),
+            cases.batch_norm((3, n), training=False),
+            cases.rows("add_layer_norm", (3, n)),
+            cases.rows("rms_norm", (2, 3, n), channel_axis=1),
+            cases.spectral_norm((3, n), 0),
         ):
             check(case, dtype, at_end)
             count += 1

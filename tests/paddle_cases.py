@@ -1,9 +1,11 @@
 """The table of cases, in Paddle's terms."""
 
+import cases
+import pytest
 import numpy as np
 import paddle
 
-from normkit.paddle import functional
+from normkit.paddle import _spectral, functional
 
 
 def to_tensor(array, trainable=False):
@@ -19,15 +21,27 @@ def to_array(tensor):
     return None if tensor is None else tensor.astype("float64").numpy()
 
 
-def function_of(case, data_format="NCHW"):
-    operator, keywords = getattr(functional, case.operator), case.attributes
-    if case.operator == "group_norm":
-        return lambda x, w, b: operator(x, weight=w, bias=b, data_format=data_format, **keywords)
-    if case.operator == "local_response_norm":
-        return lambda x: operator(x, data_format=data_format, **keywords)
-    if case.operator == "weight_norm":
-        return lambda v, g: operator(v, g, keywords["axis"])
-    return lambda x: operator(x, **keywords)
+def function_of(case):
+    renamed = {"eps": "epsilon"} if case.operator != "instance_norm" else {}
+    renamed |= {"x": "input"} if "rms" in case.operator else {}
+    renamed |= {"axis": "dim"} if case.operator in ("weight_norm", "spectral_norm") else {}
+    operator = getattr(functional, case.operator, _spectral.scale)
+    constants = case.constants()
+    if case.operator == "instance_norm" and constants:
+        pytest.skip("Paddle's instance norm has no running statistics")
+
+    def function(*tensors):
+        keywords = case.keywords(tensors)
+        keywords |= {n: to_tensor(array).astype(tensors[0].dtype) for n, array in constants.items()}
+        keywords.pop("training" if case.operator == "instance_norm" else "n_power_iterations", None)
+        if case.operator == "batch_norm":
+            keywords = {"running_mean": None, "running_var": None} | keywords
+        if "rms" in case.operator:  # as the reference has it
+            keywords["eps"] = 2.0 ** (-52 if tensors[0].dtype == paddle.float64 else -23)
+            renamed.pop("eps", None)
+        return cases.first(operator(**{renamed.get(n, n): v for n, v in keywords.items()}))
+
+    return function
 
 
 def differentiate(function, tensors, dy, **options):

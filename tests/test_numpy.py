@@ -11,8 +11,7 @@ from normkit.numpy._memory import NumpyMemory
 
 
 def results(case, arrays, dy, **extra):
-    y, pullback = case.call(getattr(nk, f"{case.operator}_vjp"), arrays, **extra)
-    return [y, *pullback(dy)]
+    return case.differentiate(getattr(nk, f"{case.operator}_vjp"), arrays, dy, **extra)
 
 
 @pytest.mark.parametrize(("case", "dtype"), cases.TYPED, ids=str)
@@ -24,9 +23,11 @@ def test_matches_reference_without_a_copy(case, dtype, launches, monkeypatch):
     assert_accurate(found, case.expected(arrays, dy), dtype)
     assert all(result is None or result.dtype == dy.dtype for result in found)
     assert found[0].strides == arrays[0].strides
-    assert len(launches) == 2
-    assert sum(array is arrays[0] for array in read) == 2
-    assert np.array_equal(case.call(getattr(nk, case.operator), arrays), found[0])
+    assert len(launches) == case.launches
+    # After a residual sum, backward reads that in place of the input.
+    reads = 1 if "residual" in case.names else case.launches
+    assert sum(array is arrays[0] for array in read) == reads
+    assert np.array_equal(cases.first(case.call(getattr(nk, case.operator), arrays)), found[0])
 
 
 @pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -100,6 +101,11 @@ def random_cases(draw):
         cases.lrn((*shape, 1), draw(st.integers(1, 9))),
         cases.renorm((*shape, 3), 2, axis),
         cases.weight_norm((*shape, 3), axis),
+        cases.batch_norm((*shape, 3), training=draw(st.booleans())),
+        cases.instance_norm((*shape, 3)),
+        cases.rows("layer_norm", shape, channel_axis=1),
+        cases.rows("add_rms_norm", (*shape, 3), axes=1 + axis),
+        cases.spectral_norm(shape, axis),
     ]
     return draw(st.sampled_from(options))
 
@@ -121,7 +127,7 @@ def as_users_hold_it(draw, array):
     return view
 
 
-@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(random_cases(), st.data())
 def test_any_shape_and_strides(case, data):
     arrays, dy = case.arrays("float64")
@@ -144,6 +150,10 @@ def test_empty_input_gives_empty_output_and_zero_parameter_gradients(shape):
         cases.lrn(shape, 3),
         cases.Case("renorm", shape, {"p": 2, "axis": 1, "max_norm": 1}),
         cases.weight_norm(shape, 1),
+        cases.batch_norm(shape),
+        cases.instance_norm(shape),
+        cases.rows("layer_norm", shape),
+        cases.rows("add_rms_norm", shape),
     ):
         arrays, dy = empty.arrays()
         for found, array in zip(results(empty, arrays, dy), [dy, *arrays], strict=True):

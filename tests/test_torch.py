@@ -16,7 +16,7 @@ from torch_cases import (
 )
 
 import normkit.torch.functional as F
-from normkit.torch import _planning
+from normkit.torch import _routes
 
 small = pytest.mark.parametrize("case", cases.SMALL, ids=str)
 one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -26,7 +26,7 @@ one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
 def test_matches_reference(case, dtype, launches):
     arrays, dy = case.arrays(dtype)
     assert_accurate(results(case, arrays, dy), expected(case, arrays, dy), dtype)
-    assert len(launches) == 2
+    assert len(launches) == case.launches
 
 
 @small
@@ -85,7 +85,7 @@ def test_without_kernels(case, launches, monkeypatch):
     arrays, dy = case.arrays()
     strides = function_of(case)(*map(to_tensor, arrays)).stride()
     launches.clear()
-    monkeypatch.setattr(_planning, "BACKEND", "framework")
+    monkeypatch.setattr(_routes, "BACKEND", "framework")
     wide, wide_dy = case.arrays("float64")
     assert_accurate(results(case, wide, wide_dy), expected(case, wide, wide_dy), "float64")
     on_meta = function_of(case)(*(to_tensor(array, "meta") for array in arrays))

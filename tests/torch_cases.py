@@ -2,28 +2,68 @@
 
 from types import SimpleNamespace
 
+import cases
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from normkit.torch import functional
+from normkit.torch import _spectral, functional
 
-_RENAMED = {"axis": "dim", "max_norm": "maxnorm"}
+_RENAMED = {"x": "input", "axis": "dim", "max_norm": "maxnorm"}
 _ACTIVATIONS = {None: lambda y: y, "gelu_tanh": lambda y: F.gelu(y, approximate="tanh")}
 
 
-def _group_norm(input, num_groups, weight, bias, activation):
-    if weight is None and bias is not None:
-        weight = torch.ones_like(bias)
-    y = F.group_norm(input, num_groups, weight, bias)
-    return (_ACTIVATIONS.get(activation) or getattr(F, activation))(y)
+def _activated(operator):
+    """PyTorch's operator with normkit's extras, each sample on its own if they have lengths."""
+
+    def function(input, weight, bias, activation=None, lengths=None, modulation=None, **keywords):
+        if weight is None and bias is not None:
+            weight = torch.ones_like(bias)
+        keywords |= {"weight": weight, "bias": bias}
+        if lengths is None:
+            y = operator(input, **keywords)
+        else:
+            clips = (input[i : i + 1, :, :length] for i, length in enumerate(lengths))
+            clips = (operator(clip.contiguous(), **keywords) if clip.numel() else clip for clip in clips)
+            y = torch.cat([F.pad(clip, (0, input.shape[2] - clip.shape[2])) for clip in clips])
+        if modulation:
+            scale, shift = (m.reshape(*m.shape, *[1] * (y.ndim - 2)) for m in modulation)
+            y = y * (1 + scale) + shift
+        y = (_ACTIVATIONS.get(activation) or getattr(F, activation))(y)
+        return y * (torch.arange(y.shape[2]) < torch.tensor(lengths)[:, None, None]) if lengths else y
+
+    return function
+
+
+def _on_any_axis(operator):
+    def function(input, residual=None, channel_axis=None, **keywords):
+        input = input if residual is None else input + residual
+        if channel_axis is None:
+            return operator(input, **keywords)
+        y = operator(input.movedim(channel_axis, -1), **keywords).movedim(-1, channel_axis)
+        return torch.empty_like(input).copy_(y)
+
+    return function
+
+
+def _spectral_norm(weight, u, v, dim):
+    return (weight / (u @ weight.movedim(dim, 0).flatten(1) @ v)).contiguous()
 
 
 STOCK = SimpleNamespace(
-    group_norm=_group_norm,
+    group_norm=_activated(F.group_norm),
+    instance_norm=_activated(F.instance_norm),
+    batch_norm=_activated(F.batch_norm),
+    **dict.fromkeys(("layer_norm", "add_layer_norm"), _on_any_axis(F.layer_norm)),
+    **dict.fromkeys(("rms_norm", "add_rms_norm"), _on_any_axis(F.rms_norm)),
     local_response_norm=F.local_response_norm,
     renorm=torch.renorm,
     weight_norm=lambda v, g, dim: torch._weight_norm(v, g, -1 if dim is None else dim),
+    spectral_norm=_spectral_norm,
+)
+OURS = SimpleNamespace(
+    **{name: getattr(functional, name) for name in functional.__all__},
+    spectral_norm=lambda weight, u, v, dim: _spectral.normalize(weight, u, v, 0, 0.0, dim),
 )
 
 
@@ -39,13 +79,19 @@ def to_array(tensor):
     return None if tensor is None else tensor.detach().cpu().double().numpy()
 
 
-def function_of(case, library=functional):
+def function_of(case, library=OURS):
     """A function of the case's tensors alone."""
-    operator = getattr(library, case.operator)
-    keywords = {_RENAMED.get(name, name): value for name, value in case.attributes.items()}
-    if case.operator == "group_norm":
-        return lambda x, weight, bias: operator(x, weight=weight, bias=bias, **keywords)
-    return lambda *tensors: operator(*tensors, **keywords)
+    operator, named = getattr(library, case.operator), case.keywords
+    renamed = _RENAMED | ({"training": "use_input_stats"} if "instance" in case.operator else {})
+    constants = {name: torch.from_numpy(array) for name, array in case.constants().items()}
+    absent = dict.fromkeys(("running_mean", "running_var") if "batch" in case.operator else ())
+
+    def function(*tensors):
+        keywords = absent | named(tensors) | {n: t.to(tensors[0]) for n, t in constants.items()}
+        keywords.pop("n_power_iterations", None)
+        return cases.first(operator(**{renamed.get(n, n): v for n, v in keywords.items()}))
+
+    return function
 
 
 def leaves(arrays, device="cpu"):

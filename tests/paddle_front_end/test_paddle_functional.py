@@ -17,7 +17,7 @@ one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
 def test_matches_reference(case, dtype, launches):
     arrays, dy = case.arrays(dtype)
     assert_accurate(results(function_of(case), arrays, dy), case.expected(arrays, dy), dtype)
-    assert len(launches) == 2
+    assert len(launches) == case.launches
 
 
 @pytest.mark.parametrize("data_format", ["NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC"])

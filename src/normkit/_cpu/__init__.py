@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from normkit._cpu import moments, slices, window
+from normkit._cpu import moments, rows, slices, spectral, window
 from normkit._ops.plan import Plan, Steps
 
-_FAMILIES: dict[str, Any] = {"moments": moments, "slices": slices, "window": window}
+_FAMILIES: dict[str, Any] = dict(
+    moments=moments, rows=rows, slices=slices, spectral=spectral, window=window
+)
 
 
 def prepare(plan: Plan) -> Steps:
     """Bind the plan's kernels. Each is compiled when it is first called."""
-    steps: Steps = _FAMILIES[plan.op.family].prepare(plan, plan.op)
+    steps: Steps = _FAMILIES[plan.family].prepare(plan, plan.op)
     return steps

@@ -57,6 +57,11 @@ class Grid(NamedTuple):
         return {name: getattr(self, name) for name in names}
 
 
+def stays_in_cache(elements: int, tasks: int) -> bool:
+    """Whether tasks that each read this much twice beat two passes over the tensor."""
+    return elements <= (_CACHED_GROUP if tasks >= _ENOUGH_TASKS else _BLOCK)
+
+
 def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool) -> Grid:
     """Blocks of whole groups where those fit in cache and fill the cores, else plain blocks."""
     groups, group_elements = channels // group_size, group_size * positions
@@ -66,7 +71,7 @@ def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool
         wanted = min(max(_BLOCK // positions, _NARROWEST), _WIDEST) // group_size
     step = even_step(groups, wanted) * group_size
     whole = Grid(batch, channels, positions, step, positions, True)
-    if step * positions <= (_CACHED_GROUP if whole.tasks >= _ENOUGH_TASKS else _BLOCK):
+    if stays_in_cache(step * positions, whole.tasks):
         return whole
     if planar:
         position_step = even_step(positions, _BLOCK, 64)

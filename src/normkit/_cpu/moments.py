@@ -1,125 +1,156 @@
-"""Launch rules for group norm."""
+"""Launch rules for group, instance and batch norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from normkit._cpu.grid import Grid, cut, divide_up, even_step
-from normkit._cpu.kernels import moments, rows
-from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE
+from normkit._cpu.grid import Grid, cut, divide_up, even_step, stays_in_cache
+from normkit._cpu.kernels import moments, parameters
+from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE, RUNNING
 from normkit._cpu.program import Program
-from normkit._ops.group_norm import GroupNorm
-from normkit._ops.plan import Plan, Steps
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.moments import Moments
+from normkit._ops.plan import Halves, Plan, Steps
 
-# Channels whose parameter gradients one task adds up.
-_PARAMETER_STEP = 256
-# Without positions, a task takes enough samples to outweigh its partial parameter gradients.
-_FEWEST_SAMPLES, _MOST_SAMPLES, _ROW_BLOCK = 16, 64, 1 << 14
+# Batch norm takes about this many adjacent elements from each sample, to keep the prefetcher fed.
+_POOLED_RUN = 2048
+# Its shorter rows are summed down the batch, as columns, if that makes fewer sums.
+_SHORTEST_ROW = 128
+_CELL_PIECE = 1 << 16
 
-
-def prepare(plan: Plan, op: GroupNorm) -> Steps:
-    _, outer, channels, inner = plan.fold
-    common: dict[str, Any] = {
-        "activation": op.activation or "none",
-        "planar": outer == 1,
-        "groups": op.groups,
-        "group_size": channels // op.groups,
-    }
-    return (_rows if outer == inner == 1 else _blocks)(plan, op, common)
+Launches = Sequence[tuple[int, int]]
 
 
-def _arrays(plan: Plan) -> tuple[dict[str, str], dict[str, str]]:
-    return plan.forward_arrays("weight", "bias"), plan.backward_arrays("weight", "bias")
+def prepare(plan: Plan, op: Moments) -> Steps:
+    rules = _Rules(plan, op)
+    if op.frozen:
+        forward = [(RUNNING, 1), (APPLY, rules.grid.tasks)]
+    else:
+        forward = rules.passes(rules.cells) + [(RUNNING, 1)] * plan.has("running_mean")
+    backward = rules.passes(rules.grid)
+    without_dx = [(step & ~APPLY, tasks) for step, tasks in backward if step != APPLY]
+    return Steps(
+        rules.forward(forward),
+        rules.backward(backward + rules.parameters),
+        rules.backward(without_dx + rules.parameters),
+    )
 
 
-def _parameter_launch(channels: int) -> tuple[int, int]:
-    return PARAMETERS, divide_up(channels, _PARAMETER_STEP)
+def halves(plan: Plan, op: Moments) -> Halves:
+    rules = _Rules(plan, op)
+    merge, apply = (MERGE, rules.pools * rules.groups), (APPLY, rules.grid.tasks)
+    return Halves(
+        rules.forward([(REDUCE, rules.cells.tasks), merge]),
+        rules.forward([apply]),
+        rules.backward([(REDUCE, rules.grid.tasks), merge, *rules.parameters], shares_slopes=True),
+        rules.backward([apply], shares_slopes=True),
+    )
 
 
-def _cells(grid: Grid, groups: int, planar: bool) -> Grid:
-    """The blocks that statistics are reduced over: in planar memory a group is one long run."""
-    if not planar:
-        return grid
+def _cut_pooled(batch: int, channels: int, positions: int) -> Grid:
+    step = even_step(channels, _POOLED_RUN // positions)
+    if stays_in_cache(batch * step * positions, divide_up(channels, step)):
+        return Grid(batch, channels, positions, step, positions, True)
+    return cut(batch, channels, positions, 1, planar=True)._replace(fused=False)
+
+
+def _runs(grid: Grid, groups: int) -> Grid:
+    """Blocks in which each group of planar memory is one long row."""
     size = grid.channels // groups
     length = size * grid.positions
     if grid.fused:
         return Grid(grid.batch, groups, length, grid.channel_step // size, length, True)
-    return Grid(grid.batch, groups, length, 1, even_step(length, 1 << 16, 64), False)
+    return Grid(grid.batch, groups, length, 1, even_step(length, _CELL_PIECE, 64), False)
 
 
-def _blocks(plan: Plan, op: GroupNorm, common: dict[str, Any]) -> Steps:
-    batch, outer, channels, inner = plan.fold
-    grid = cut(batch, channels, outer * inner, common["group_size"], common["planar"])
-    cells = _cells(grid, op.groups, common["planar"])
-    groups = batch * op.groups
-    table = plan.compute_dtype, grid.channel_step
-    forward_arrays, backward_arrays = _arrays(plan)
-    split = [(REDUCE, cells.tasks), (MERGE, groups), (APPLY, grid.tasks)]
-    forward = Program(
-        moments.forward,
-        plan,
-        grid.launches(groups) if grid.fused else split,
-        forward_arrays,
-        shared=dict.fromkeys(("means", "squares"), ("float64", cells.partials)),
-        private=dict.fromkeys(("center", "a", "b"), table),
-        eps=op.eps,
-        cells=cells.channels,
-        cell_length=cells.positions,
-        cell_step=cells.channel_step,
-        cell_position_step=cells.position_step,
-        **grid.settings(),
-        **common,
-    )
+class _Rules:
+    def __init__(self, plan: Plan, op: Moments) -> None:
+        batch, outer, channels, inner = plan.fold
+        self.plan, self.op, self.groups = plan, op, op.group_count(channels)
+        if op.pooled and inner < min(batch, _SHORTEST_ROW):
+            batch, outer, channels, inner = 1, batch, channels * inner, 1
+        planar, size, pool = outer == 1, channels // self.groups, batch if op.pooled else 1
+        if pool > 1:
+            self.grid = _cut_pooled(batch, channels, inner)
+        else:
+            self.grid = cut(batch, channels, outer * inner, size, planar)
+        has_runs = planar and size > 1 and not plan.has("lengths")
+        self.cells = _runs(self.grid, self.groups) if has_runs else self.grid
+        self.pools = batch // pool
+        is_summed = plan.trained and not op.pooled
+        self.parameters = [(PARAMETERS, divide_up(channels, parameters.BAND))] if is_summed else []
+        self._table = plan.compute_dtype, self.grid.channel_step
+        self._settings: dict[str, Any] = {
+            "activation": op.activation or "none",
+            "planar": planar,
+            "eps": op.eps,
+            "groups": self.groups,
+            "group_size": size,
+            "pool": pool,
+            # Integers, so that all three operators share one variant.
+            "per_group": int(op.pooled),
+            "frozen": int(op.frozen),
+            **self.grid.settings(),
+        }
 
-    def backward(input_gradient: bool) -> Program:
+    def passes(self, reduced: Grid) -> list[tuple[int, int]]:
+        if self.grid.fused:
+            return [(FUSED, self.grid.tasks // self._settings["pool"])]
+        return [
+            (REDUCE, reduced.tasks),
+            (MERGE, self.pools * self.groups),
+            (APPLY, self.grid.tasks),
+        ]
+
+    def forward(self, launches: Launches) -> Program:
+        op, cells, arrays = self.op, self.cells, self.plan.forward_arrays()
+        momentum, unbiased = (op.momentum, op.unbiased) if isinstance(op, InstanceNorm) else (0, 0)
+        return Program(
+            moments.forward,
+            self.plan,
+            launches,
+            arrays,
+            shared=dict.fromkeys(("means", "squares"), ("float64", cells.partials)),
+            private=dict.fromkeys(("center", "a", "b"), self._table),
+            declared=self._declare(arrays, 3, "running_mean", "running_var"),
+            centered=True,
+            momentum=float(momentum),
+            correction=int(unbiased),
+            pools=self.pools,
+            bands=divide_up(self.grid.channels, self.grid.channel_step),
+            cells=cells.channels,
+            group_cells=cells.channels // self.groups,
+            cell_length=cells.positions,
+            cell_step=cells.channel_step,
+            cell_position_step=cells.position_step,
+            cell_pieces=cells.pieces,
+            **self._settings,
+        )
+
+    def backward(self, launches: Launches, shares_slopes: bool = False) -> Program:
+        grid, arrays = self.grid, self.plan.backward_arrays()
+        declared = self._declare(arrays, 4, "dweight", "dbias", "dscale", "dshift")
+        shared = dict.fromkeys(("sums", "products"), ("float64", grid.partials))
+        if shares_slopes:
+            arrays["slopes"] = declared["slopes"] = "float64"
+        else:
+            shared["slopes"] = "float64", self.plan.statistics_size
         return Program(
             moments.backward,
-            plan,
-            [*grid.launches(groups, input_gradient), _parameter_launch(channels)],
-            backward_arrays,
-            shared={
-                **dict.fromkeys(("sums", "products"), ("float64", grid.partials)),
-                "slopes": ("float64", 2 * groups),
-            },
-            private=dict.fromkeys(("center", "a", "b", "p", "q", "rounded"), table),
-            parameter_step=_PARAMETER_STEP,
-            partial_rows=batch,
-            partial_stride=grid.pieces * channels,
-            **grid.settings(),
-            **common,
+            self.plan,
+            launches,
+            arrays,
+            shared=shared,
+            private=dict.fromkeys(("center", "a", "b", "p", "q", "rounded"), self._table),
+            declared=declared,
+            partial_rows=grid.batch,
+            partial_stride=grid.pieces * grid.channels,
+            **self._settings,
         )
 
-    return Steps(forward, backward(True), backward(False))
-
-
-def _rows(plan: Plan, op: GroupNorm, common: dict[str, Any]) -> Steps:
-    batch, _, channels, _ = plan.fold
-    step = min(max(_ROW_BLOCK // common["group_size"], _FEWEST_SAMPLES), _MOST_SAMPLES)
-    bands = divide_up(batch, step)
-    common = {**common, "batch": batch, "channels": channels, "sample_step": step}
-    coefficients = dict.fromkeys(("center", "a", "b"), (plan.compute_dtype, step))
-    forward_arrays, backward_arrays = _arrays(plan)
-    forward = Program(
-        rows.forward,
-        plan,
-        [(FUSED, bands * op.groups)],
-        forward_arrays,
-        shared={},
-        private={**coefficients, **dict.fromkeys(("means", "squares"), ("float64", step))},
-        eps=op.eps,
-        **common,
-    )
-
-    def backward(steps: int) -> Program:
-        return Program(
-            rows.backward,
-            plan,
-            [(steps, bands * op.groups), _parameter_launch(channels)],
-            backward_arrays,
-            shared=dict.fromkeys(("sums", "products"), ("float64", bands * channels)),
-            private={**coefficients, **dict.fromkeys(("p", "q"), ("float64", step))},
-            parameter_step=_PARAMETER_STEP,
-            partial_rows=bands,
-            partial_stride=channels,
-            **common,
+    def _declare(self, arrays: dict[str, str], required: int, *last: str) -> dict[str, str]:
+        """Every optional array with its dtype, so that their presence selects no variant."""
+        optional = "weight", "bias", "scale", "shift", "lengths", *last
+        declared = dict(list(arrays.items())[:required])
+        return (
+            declared | dict.fromkeys(optional, self.plan.parameter_dtype) | {"lengths": "float64"}
         )
-
-    return Steps(forward, backward(FUSED), backward(REDUCE))

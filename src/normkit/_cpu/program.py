@@ -12,11 +12,11 @@ import numpy as np
 
 from normkit._cpu import compiler, pool
 from normkit._cpu.simd.job import Field
+from normkit._cpu.target import CACHE_LINE
 from normkit._ops.plan import ITEM_BYTES, Memory, Plan
 
 # Waking a thread costs about as much as this many elements.
 _ELEMENTS_PER_THREAD = 16384
-_CACHE_LINE = 64
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
@@ -31,6 +31,7 @@ class Program:
 
     `shared` tables last for one call, and each thread has its own `private` ones. Among the
     settings, strings and booleans select the compiled variant, while numbers are arguments.
+    `declared` has all the arrays that the kernel names, in the same order, if it lacks some.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Program:
         arrays: Mapping[str, str],
         shared: Tables,
         private: Tables,
+        declared: Mapping[str, str] | None = None,
         **settings: str | float,
     ) -> None:
         self._kernel = kernel
@@ -50,8 +52,11 @@ class Program:
         )
         self._output_bytes = plan.size * ITEM_BYTES[next(iter(arrays.values()))]
         self._wants_huge_pages = self._output_bytes >= _HUGE_PAGES_FROM and sys.platform == "linux"
-        self._pack_addresses = struct.Struct(f"2q{len(arrays)}Q").pack
-        fields = [Field(name, "array", dtype) for name, dtype in arrays.items()]
+        declared = declared or arrays
+        assert [name for name in declared if name in arrays] == list(arrays)
+        addresses = "".join("Q" if name in arrays else "8x" for name in declared)  # 8x is null
+        self._pack_addresses = struct.Struct(f"2q{addresses}").pack
+        fields = [Field(name, "array", dtype) for name, dtype in declared.items()]
         words = []
         offset = 0
         ends = []
@@ -59,7 +64,7 @@ class Program:
             for name, (dtype, length) in tables.items():
                 fields.append(Field(name, kind, dtype))
                 words.append(struct.pack("q", offset))
-                offset += -(-length * ITEM_BYTES[dtype] // _CACHE_LINE) * _CACHE_LINE
+                offset += -(-length * ITEM_BYTES.get(dtype, 0) // CACHE_LINE) * CACHE_LINE
             ends.append(offset)
         self._shared_bytes, self._private_bytes = ends[0], ends[1] - ends[0]
         for name, value in {"compute": plan.compute_dtype, **settings}.items():
@@ -81,8 +86,8 @@ class Program:
         addresses = [0 if array is None else address(array) for array in arrays]
         if self._wants_huge_pages and addresses[0]:
             _advise_huge_pages(addresses[0], self._output_bytes)
-        workspace = np.empty(self._shared_bytes + threads * self._private_bytes + _CACHE_LINE, "B")
-        start = -(-ctypes.addressof(_as_ctypes(workspace)) & -_CACHE_LINE)
+        workspace = np.empty(self._shared_bytes + threads * self._private_bytes + CACHE_LINE, "B")
+        start = -(-ctypes.addressof(_as_ctypes(workspace)) & -CACHE_LINE)
         arguments = self._pack_addresses(start, self._private_bytes, *addresses) + self._fixed_words
         pool.run(self._entry, arguments, self._launches, threads)
 

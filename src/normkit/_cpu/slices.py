@@ -22,13 +22,12 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
     else:
         grid = cut(1, count * inner, outer, inner, planar)
     norm = str(int(op.p)) if op.p in (3, 4) else op.norm
-    gain = ("gain",) if isinstance(op, WeightNorm) else ()
     common: dict[str, Any] = {
         "planar": planar,
         "norm": norm,
         "needs_peak": norm not in ("1", "2"),
         "needs_sum": norm != "max",
-        "has_gain": bool(gain),
+        "has_gain": plan.has("gain"),
         "p": op.p,
         "max_norm": op.max_norm,
         "eps": op.eps,
@@ -39,12 +38,12 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
     partials, per_slice = ("float64", grid.partials), ("float64", count)
     table = plan.compute_dtype, grid.channel_step
     # Renorm never reads these, but shares its kernels with weight norm.
-    unused = {} if gain else dict.fromkeys(("gain", "dgain"), ("float64", 0))
+    unused = {} if plan.has("gain") else dict.fromkeys(("gain", "dgain"), ("float64", 0))
     forward = Program(
         slices.forward,
         plan,
         grid.launches(count),
-        plan.forward_arrays(*gain),
+        plan.forward_arrays(),
         shared={"sums": partials, "peaks": partials, "scales": per_slice, **unused},
         private={"scale": table},
         **common,
@@ -55,7 +54,7 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
             slices.backward,
             plan,
             grid.launches(count, input_gradient),
-            plan.backward_arrays(*gain),
+            plan.backward_arrays(),
             shared=dict(sums=partials, ties=partials, scales=per_slice, pulls=per_slice, **unused),
             private=dict.fromkeys(("norms", "scale", "pull"), table),
             **common,

@@ -13,6 +13,7 @@ if FEATURES is None:
 _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _is_x86 = TRIPLE.startswith("x86")
 
+CACHE_LINE = 64
 VECTOR_BITS = 512 if "avx512f" in _enabled else 256 if "avx2" in _enabled else 128
 INSTRUCTION_SET = {512: "AVX-512", 256: "AVX2", 128: "SSE2" if _is_x86 else "NEON"}[VECTOR_BITS]
 CONVERTS_FLOAT16 = "f16c" in _enabled or not _is_x86

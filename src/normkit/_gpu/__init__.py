@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from normkit._gpu import moments, slices, window
+from normkit._gpu import moments, rows, slices, spectral, window
 from normkit._ops.plan import Plan, Steps
 
-_FAMILIES: dict[str, Any] = {"moments": moments, "slices": slices, "window": window}
+_FAMILIES: dict[str, Any] = dict(
+    moments=moments, rows=rows, slices=slices, spectral=spectral, window=window
+)
 
 
 def prepare(plan: Plan) -> Steps:
-    steps: Steps = _FAMILIES[plan.op.family].prepare(plan, plan.op)
+    steps: Steps = _FAMILIES[plan.family].prepare(plan, plan.op)
     return steps

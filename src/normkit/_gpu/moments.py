@@ -1,32 +1,83 @@
-"""Launch rules for group norm."""
+"""Launch rules for group, instance and batch norm."""
 
 from typing import Any
 
 from triton import cdiv, next_power_of_2
 
-from normkit._gpu import tiling
-from normkit._gpu.kernels import moments, moments_on_chip
+from normkit._gpu import parameters, tiling
+from normkit._gpu.kernels import moments, moments_on_chip, running
 from normkit._gpu.program import Launch, Program
 from normkit._gpu.tiling import Tiling
-from normkit._ops.group_norm import GroupNorm
-from normkit._ops.plan import ITEM_BYTES, Plan, Steps
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.moments import Moments
+from normkit._ops.plan import ITEM_BYTES, Halves, Plan, Steps
 
 # Memory is read in sectors of this many bytes. A narrower channels-last group would waste some,
 # which matters only where the tensor is too large for the launches to dominate.
 _SECTOR, _LAUNCH_BOUND = 32, 1 << 18
-_PARAMETER_BAND = 16
+_RUNNING_BAND = 128
 
 
-def prepare(plan: Plan, op: GroupNorm) -> Steps:
+def prepare(plan: Plan, op: Moments) -> Steps:
+    common = _common(plan, op)
+    summing, totals = parameters.summing(plan, common["pools"], "float64")
+    arrays = plan.forward_arrays(), plan.backward_arrays()
+    tracking = _running(plan, op, common)
+    is_simple = common["pool"] == 1 and not op.frozen and not plan.has("lengths")
+    if is_simple and (tile := _whole_group(plan, common["group_size"])):
+        forward, backward = (
+            Launch(kernel, common["pools"] * common["groups"], tile.warps, {**common, "T": tile})
+            for kernel in (moments_on_chip.forward, moments_on_chip.backward)
+        )
+        both = Program([backward, *summing], arrays[1], totals)
+        return Steps(Program([forward, *tracking], arrays[0], {}), both, both)
+    forward_launches, backward_launches, partials = _split(plan, common)
+    forward_tables = {"partials": ("float64", 3 * partials)}
+    tables = {"partials": ("float64", 2 * partials), "slopes": ("float64", plan.statistics_size)}
+    return Steps(
+        Program([*tracking, forward_launches[2]], arrays[0], {})
+        if op.frozen
+        else Program([*forward_launches, *tracking], arrays[0], forward_tables),
+        Program([*backward_launches, *summing], arrays[1], tables | totals),
+        Program([*backward_launches[:2], *summing], arrays[1], tables | totals),
+    )
+
+
+def halves(plan: Plan, op: Moments) -> Halves:
+    common = _common(plan, op)
+    summing, totals = parameters.summing(plan, common["pools"], "float64")
+    forward, backward, partials = _split(plan, common)
+    arrays = plan.forward_arrays(), plan.backward_arrays() | {"slopes": "float64"}
+    tables = {"partials": ("float64", 3 * partials)}
+    return Halves(
+        Program(forward[:2], arrays[0], tables),
+        Program(forward[2:], arrays[0], {}),
+        Program([*backward[:2], *summing], arrays[1], tables | totals),
+        Program(backward[2:], arrays[1], {}),
+    )
+
+
+def _common(plan: Plan, op: Moments) -> dict[str, Any]:
     batch, outer, channels, inner = plan.fold
-    size = channels // op.groups
-    common = {"groups": op.groups, "group_size": size, "eps": op.eps, "ACTIVATION": op.activation}
-    if outer == inner == 1:
-        if tile := tiling.whole_rows(plan, batch, size, planar=False):
-            return _on_chip(plan, tile, cdiv(batch, tile.rows), {**common, "FLAT": True})
-    elif tile := _whole_group(plan, size):
-        return _on_chip(plan, tile, batch, {**common, "FLAT": False})
-    return _split(plan, op, common)
+    groups, pool = op.group_count(channels), batch if op.pooled else 1
+    return {
+        "groups": groups,
+        "group_size": channels // groups,
+        "positions": outer * inner,
+        "pool": pool,
+        "pools": batch // pool,
+        "eps": op.eps,
+        "ACTIVATION": op.activation,
+        "FROZEN": op.frozen,
+    }
+
+
+def _running(plan: Plan, op: Moments, common: dict[str, Any]) -> list[Launch]:
+    if not isinstance(op, InstanceNorm) or not plan.has("running_mean"):
+        return []
+    extra = {"momentum": op.momentum, "correction": int(op.unbiased), "BAND": _RUNNING_BAND}
+    kernel, rows = (running.adopt, common["pools"]) if op.frozen else (running.track, 1)
+    return [Launch(kernel, cdiv(rows * common["groups"], _RUNNING_BAND), 4, common | extra)]
 
 
 def _whole_group(plan: Plan, size: int) -> Tiling | None:
@@ -45,50 +96,28 @@ def _whole_group(plan: Plan, size: int) -> Tiling | None:
     return tiling.make_tiling(plan, rows, columns, width, planar)
 
 
-def _parameters(plan: Plan, rows: int) -> Launch:
-    channels = plan.fold.channels
-    settings = {"channels": channels, "partial_rows": rows, "BAND": _PARAMETER_BAND}
-    return Launch(moments.sum_parameter_gradients, cdiv(channels, _PARAMETER_BAND), 4, settings)
-
-
-def _on_chip(plan: Plan, tile: Tiling, samples: int, common: dict[str, Any]) -> Steps:
-    batch, outer, channels, inner = plan.fold
-    settings = {**common, "batch": batch, "positions": outer * inner, "T": tile}
-    forward, backward = (
-        Launch(kernel, samples * common["groups"], tile.warps, settings)
-        for kernel in (moments_on_chip.forward, moments_on_chip.backward)
-    )
-    tables = {"totals": ("float64", 2 * samples * channels)}
-    both = Program(
-        [backward, _parameters(plan, samples)], plan.backward_arrays("weight", "bias"), tables
-    )
-    return Steps(Program([forward], plan.forward_arrays("weight", "bias"), {}), both, both)
-
-
-def _split(plan: Plan, op: GroupNorm, common: dict[str, Any]) -> Steps:
+def _split(plan: Plan, common: dict[str, Any]) -> tuple[list[Launch], list[Launch], int]:
+    """Each pass's three launches, and the number of partial results."""
     batch, outer, channels, inner = plan.fold
     split = tiling.split(plan, batch, channels, outer * inner, planar=inner > 1)
-    block = tiling.merge_block(common["group_size"] * split.pieces)
-    across = min(next_power_of_2(split.pieces), block)
-    settings = {**common, **split.settings(), "BLOCK": block, "ACROSS": across}
+    pieces = common["pool"] * split.pieces
+    block = tiling.merge_block(common["group_size"] * pieces)
+    merging = {
+        "pooled_pieces": pieces,
+        "BLOCK": block,
+        "ACROSS": min(next_power_of_2(pieces), block),
+    }
+    settings = common | split.settings() | merging
 
     def steps(reduce: Any, merge: Any, apply: Any) -> list[Launch]:
         return [
             Launch(reduce, split.reducers, split.tiling.warps, settings),
-            Launch(merge, batch * op.groups, 4, settings),
+            Launch(merge, common["pools"] * common["groups"], 4, settings),
             Launch(apply, split.appliers, split.tiling.warps, settings),
         ]
 
-    forward = Program(
+    return (
         steps(moments.reduce, moments.merge, moments.apply),
-        plan.forward_arrays("weight", "bias"),
-        {"partials": ("float64", 3 * split.partials)},
+        steps(moments.reduce_gradient, moments.merge_gradient, moments.apply_gradient),
+        split.partials,
     )
-    launches = steps(moments.reduce_gradient, moments.merge_gradient, moments.apply_gradient)
-    lengths = {"partials": split.partials, "totals": batch * channels, "slopes": batch * op.groups}
-    tables = {name: ("float64", 2 * length) for name, length in lengths.items()}
-    backward, parameters_only = (
-        Program([*some, _parameters(plan, batch)], plan.backward_arrays("weight", "bias"), tables)
-        for some in (launches, launches[:2])
-    )
-    return Steps(forward, backward, parameters_only)

@@ -13,7 +13,10 @@ class DeviceMemory(Memory, Protocol):
 
 
 class Launch(NamedTuple):
-    """A kernel takes what its parameters name: the call's arrays, tables, and `settings`."""
+    """A kernel takes what its parameters name: the call's arrays, tables, and `settings`.
+
+    It gets None for any other name, such as that of an absent array.
+    """
 
     kernel: Any
     programs: int

@@ -15,8 +15,7 @@ _SHORTEST_RUN = 128
 
 def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
     _, outer, count, inner = plan.fold
-    gain = ("gain",) if isinstance(op, WeightNorm) else ()
-    arrays = plan.forward_arrays(*gain), plan.backward_arrays(*gain)
+    arrays = plan.forward_arrays(), plan.backward_arrays()
     common = {"p": op.p, "max_norm": op.max_norm, "eps": op.eps, "NORM": op.norm}
     if outer == 1 and (tile := tiling.whole_rows(plan, count, inner, planar=True)):
         settings = {**common, "channels": count, "positions": inner, "T": tile}

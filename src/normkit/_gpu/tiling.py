@@ -53,6 +53,12 @@ def make_tiling(plan: Plan, rows: int, columns: int, width: int, planar: bool) -
     return Tiling(rows, columns, planar, vector, span != width, is_double, is_long)
 
 
+def aligned_tiling(plan: Plan, channels: int, positions: int, width: int, planar: bool) -> Tiling:
+    """Without skew, so that a column is one position or channel in every row."""
+    rows, columns = (channels, positions) if planar else (positions, channels)
+    return make_tiling(plan, rows, columns, width, planar=False)._replace(planar=planar)
+
+
 def capacity(plan: Plan, elements: int) -> int:
     """A float64 takes two registers."""
     return elements // 2 if plan.compute_dtype == "float64" else elements
@@ -98,9 +104,15 @@ class Split(NamedTuple):
         return {**self._asdict(), "pieces": self.pieces, "T": self.tiling}
 
 
-def split(plan: Plan, batch: int, channels: int, positions: int, planar: bool) -> Split:
+def split(
+    plan: Plan, batch: int, channels: int, positions: int, planar: bool, skew: bool = True
+) -> Split:
     elements = capacity(plan, STREAMED)
-    if planar:
+    if planar and not skew:
+        span, length = positions, min(next_power_of_2(positions), elements)
+        band = elements // length
+        tiling = aligned_tiling(plan, band, length, positions, planar)
+    elif planar:
         span = vector_for(plan, positions, planar)[1]
         length = min(next_power_of_2(span), elements)
         band = elements // length

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy
+
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -40,6 +42,11 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return int(value)
 
 
+def size(name: str, value: Any) -> Any:
+    """A compiler's symbolic size passes as it is, since making it an int would fix its value."""
+    return value if type(value).__name__ == "SymInt" else integer(name, value, minimum=0)
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise Refusal(name, f"is {value!r}", "a number", wrong_type=True)
@@ -56,6 +63,12 @@ def finite(name: str, value: Any, minimum: float = -math.inf) -> float:
     if number < minimum:
         raise Refusal(name, f"is {value}", f"a number of at least {minimum}")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | numpy.bool_):
+        raise Refusal(name, f"is {value!r}", "True or False", wrong_type=True)
+    return bool(value)
 
 
 def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
@@ -88,18 +101,29 @@ def float_array(name: str, array: ArraySpec | None, lowest_rank: int = 0) -> Arr
 
 def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
     """It has one of the shapes, and the input's device and dtype, or float32 beside 16 bits."""
-    if not any(_matches(array.shape, shape) for shape in shapes):
-        expected = " or ".join(dict.fromkeys(str(shape) for shape in shapes))
-        raise Refusal(name, f"has shape {array.shape}", f"{expected} for an input of {x.shape}")
+    beside(name, array, x, *shapes)
     dtypes = (x.dtype, "float32") if x.dtype in ("float16", "bfloat16") else (x.dtype,)
     if array.dtype not in dtypes:
         expected = f"{' or '.join(dtypes)} for a {x.dtype} input"
         raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
+
+
+def parameters(x: ArraySpec, shape: tuple[int, ...], **arrays: ArraySpec | None) -> None:
+    for name, array in arrays.items():
+        if array is not None:
+            parameter(name, array, x, shape)
+
+
+def beside(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
+    """It has one of the shapes, and the input's device."""
+    if not any(matches(array.shape, shape) for shape in shapes):
+        expected = " or ".join(dict.fromkeys(str(shape) for shape in shapes))
+        raise Refusal(name, f"has shape {array.shape}", f"{expected} for an input of {x.shape}")
     if array.device != x.device:
         raise Refusal(name, f"is on {array.device}", f"the input's device, {x.device}")
 
 
-def _matches(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+def matches(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
     return len(shape) == len(expected) and all(
         size == wanted or size < 0 or wanted < 0
         for size, wanted in zip(shape, expected, strict=True)

@@ -1,6 +1,7 @@
 """What an operator's record provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from normkit._ops.layout import Fold, Order, Shape, contiguous_order
@@ -19,8 +20,15 @@ class Operator(ABC):
     family: ClassVar[str]
     arrays: ClassVar[tuple[str, ...]]
     """The names of the input and of its parameters."""
-    neutral: ClassVar[tuple[float, ...]] = ()
-    """The value that stands in for each parameter when it is absent."""
+    constants: ClassVar[tuple[str, ...]] = ()
+    """The arrays that get no gradient from a kernel."""
+    forward_only: ClassVar[tuple[str, ...]] = ()
+    """The last arrays, constants that the backward pass does not read, so they may change meanwhile."""
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        """The arrays that the forward pass changes in place."""
+        return ()
 
     @abstractmethod
     def fold(self, shape: Shape, order: Order) -> Fold | None:
@@ -39,6 +47,10 @@ class Operator(ABC):
         self, xp: Namespace, dy: Array, x: Array, *parameters: Array
     ) -> list[Array]:
         """Its gradients likewise, for a framework that cannot nest a backward pass."""
+
+    def restored(self, arrays: Sequence[Array], statistics: Array) -> Sequence[Array]:
+        """The arrays for a formula in the backward pass, which has no `forward_only` ones."""
+        return arrays
 
     def readable_order(self, shape: Shape) -> Order:
         """An order that always folds."""

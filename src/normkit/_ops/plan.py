@@ -24,6 +24,8 @@ class Memory(Protocol):
         An array can be resized in place between two passes, so another shape is an error.
         """
 
+    def assign(self, array: Array, values: Array) -> None: ...
+
     def address(self, array: Array) -> int: ...
 
     def threads(self) -> int: ...
@@ -35,6 +37,27 @@ class Steps(NamedTuple):
     forward: Callable[..., None]
     backward: Callable[..., None]
     backward_parameters: Callable[..., None]  # gets None for dx
+
+
+class Halves(NamedTuple):
+    """The moments family's passes, cut where other tiles' or ranks' sums can join.
+
+    The gradient's halves take one more array, `slopes`: each group's means of the weighted
+    upstream gradient and of its product with the standardized input.
+    """
+
+    measure: Callable[..., None]
+    apply: Callable[..., None]
+    measure_gradient: Callable[..., None]
+    apply_gradient: Callable[..., None]
+
+
+class Operand(NamedTuple):
+    """An array beside the input, as kernels read it."""
+
+    place: int  # among the operator's arrays
+    name: str
+    form: tuple[Shape, Shape, str]  # shape, strides and dtype
 
 
 class Plan(NamedTuple):
@@ -49,17 +72,38 @@ class Plan(NamedTuple):
     strides: Shape  # of every large array that kernels see
     output_strides: Shape  # of the result that the caller sees
     statistics_size: int
-    parameter_shape: Shape
+    operands: tuple[Operand, ...]  # those that are present
 
-    def forward_arrays(self, *parameters: str) -> dict[str, str]:
+    def has(self, name: str) -> bool:
+        return any(operand.name == name for operand in self.operands)
+
+    @property
+    def family(self) -> str:
+        """Group norm without positions is a layer norm for each group."""
+        is_plain = all(operand.name in ("weight", "bias") for operand in self.operands)
+        if self.op.name == "group_norm" and is_plain and self.fold.outer == self.fold.inner == 1:
+            return "rows"
+        return self.op.family
+
+    @property
+    def kept(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.name not in self.op.forward_only]
+
+    @property
+    def trained(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.name not in self.op.constants]
+
+    def forward_arrays(self) -> dict[str, str]:
         """The names and dtypes of the forward step's arrays, in order."""
-        inputs = {"x": self.dtype, "statistics": "float64"}
-        return {"y": self.output_dtype, **inputs, **dict.fromkeys(parameters, self.parameter_dtype)}
+        arrays = {"y": self.output_dtype, "x": self.dtype, "statistics": "float64"}
+        arrays |= {name: form[2] for _, name, form in self.operands}
+        return arrays | ({"total": self.dtype} if self.has("residual") else {})
 
-    def backward_arrays(self, *parameters: str) -> dict[str, str]:
-        inputs = {"dy": self.output_dtype, "x": self.dtype, "statistics": "float64"}
-        small = [*parameters, *(f"d{name}" for name in parameters)]
-        return {"dx": self.dtype, **inputs, **dict.fromkeys(small, self.parameter_dtype)}
+    def backward_arrays(self) -> dict[str, str]:
+        arrays = dict(dx=self.dtype, dy=self.output_dtype, x=self.dtype, statistics="float64")
+        arrays |= {name: form[2] for _, name, form in self.kept}
+        arrays |= {f"d{name}": form[2] for _, name, form in self.trained}
+        return arrays | ({"dtotal": self.dtype} if self.has("residual") else {})
 
 
 def make_plan(
@@ -71,9 +115,9 @@ def make_plan(
 ) -> Plan:
     """Read the input where it lies if kernels can. Otherwise it is copied, once.
 
-    `arrays` has an `ArraySpec` for the input and for each parameter that is present.
+    `arrays` has an `ArraySpec` for the input and each other array, or None for an absent one.
     """
-    x, *parameters = (array for array in arrays if array is not None)
+    x = arrays[0]
     shape = x.shape
     order = layout.memory_order(shape, strides)
     is_dense = layout.same_layout(shape, strides, layout.dense_strides(shape, order))
@@ -85,18 +129,30 @@ def make_plan(
     output_strides = layout.dense_strides(shape, output_order)
     if layout.same_layout(shape, kernel_strides, output_strides):
         kernel_strides = output_strides
-    is_mixed = any(parameter.dtype != x.dtype for parameter in parameters)
+    present = [(place, array) for place, array in enumerate(arrays) if place and array is not None]
+    is_mixed = any(array.dtype != x.dtype and array.dtype in ITEM_BYTES for _, array in present)
+    parameter_dtype = "float32" if is_mixed and x.dtype != "float64" else x.dtype
+
+    def operand(place: int, array: Any) -> Operand:
+        name = op.arrays[place]
+        if name == "residual":
+            return Operand(place, name, (shape, kernel_strides, x.dtype))
+        dense = layout.dense_strides(array.shape, layout.contiguous_order(array.shape))
+        # Kernels read only floats, and a float64 holds any length.
+        dtype = parameter_dtype if array.dtype in ITEM_BYTES else "float64"
+        return Operand(place, name, (array.shape, dense, dtype))
+
     return Plan(
         op,
         shape,
         math.prod(shape),
         fold,
         x.dtype,
-        "float32" if is_mixed else x.dtype,
+        parameter_dtype,
         op.compute_dtype(x.dtype),
         output_dtype,
         kernel_strides,
         output_strides,
         op.statistics_size(fold),
-        parameters[0].shape if parameters else (fold.channels,),
+        tuple(operand(*entry) for entry in present),
     )

@@ -16,7 +16,7 @@ class WeightNorm(Operator):
 
     name = "weight_norm"
     family = "slices"
-    arrays = ("v", "g")
+    arrays = ("v", "gain")
     # To the kernels this is a renorm that scales every slice to its gain.
     p = 2.0
     norm = "2"

@@ -4,8 +4,21 @@ Each function takes the arguments of its `normkit.numpy` namesake and returns th
 pullback, as the `_vjp` there does.
 """
 
-from normkit._reference.group_norm import group_norm
 from normkit._reference.local_response_norm import local_response_norm
-from normkit._reference.slices import renorm, weight_norm
+from normkit._reference.moments import batch_norm, group_norm, instance_norm
+from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from normkit._reference.slices import renorm, spectral_norm, weight_norm
 
-__all__ = ["group_norm", "local_response_norm", "renorm", "weight_norm"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "renorm",
+    "rms_norm",
+    "spectral_norm",
+    "weight_norm",
+]

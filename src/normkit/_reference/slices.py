@@ -1,4 +1,4 @@
-"""Renorm and weight norm."""
+"""Renorm, weight norm and spectral norm."""
 
 from typing import Any
 
@@ -49,3 +49,25 @@ def weight_norm(v: Any, g: Any, axis: int | None = 0) -> tuple[Any, Any]:
         return gain * inverse * (dy - dg * direction), dg.reshape(np.shape(g))
 
     return gain * direction, pullback
+
+
+def spectral_norm(
+    weight: Any, u: Any, v: Any, n_power_iterations: int = 1, eps: float = 1e-12, *, axis: int = 0
+) -> tuple[Any, Any]:
+    rows_first = np.moveaxis(np.asarray(weight, np.float64), axis, 0)
+    matrix = rows_first.reshape(len(u), len(v))
+    left, right = np.asarray(u, np.float64), np.asarray(v, np.float64)
+    for _ in range(n_power_iterations if matrix.any() else 0):
+        left = matrix @ right / np.linalg.norm(matrix @ right)
+        right = left @ matrix / np.linalg.norm(left @ matrix)
+        u[...], v[...] = left, right
+    left, right = np.asarray(u, np.float64), np.asarray(v, np.float64)
+    sigma = left @ matrix @ right
+    outer = np.moveaxis(np.outer(left, right).reshape(rows_first.shape), 0, axis) * (sigma != 0)
+    y = np.asarray(weight, np.float64) / (sigma or 1)
+
+    def pullback(dy: Any) -> tuple[Any, ...]:
+        dy = np.asarray(dy, np.float64)
+        return (dy - (dy * y).sum() * outer) / (sigma or 1), None, None
+
+    return y, pullback

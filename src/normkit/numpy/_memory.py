@@ -31,6 +31,9 @@ class NumpyMemory:
     def full(self, shape: Shape, value: float, dtype: str) -> Array:
         return np.full(shape, value, DTYPES[dtype])
 
+    def assign(self, array: Array, values: Array) -> None:
+        array[...] = values
+
     def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
         layout.require_shape(array.shape, shape)
         byte_strides = tuple(stride * array.itemsize for stride in strides)

@@ -13,21 +13,27 @@ from normkit._backend import BACKEND
 from normkit._ops import layout
 from normkit._ops.call import Call, slot_for
 from normkit._ops.plan import make_plan
-from normkit.paddle import _conventions, _fallback, _primitives
+from normkit.paddle import _conventions, _fallback
 from normkit.paddle._memory import PaddleMemory, Tensor, dtype_name
 
 
 @paddle.jit.not_to_static  # It has no control flow that depends on a tensor's values.
 def apply(record: Any, tensors: Sequence[Tensor], *attributes: Any) -> Tensor:
     if not paddle.in_dynamic_mode() or BACKEND == "framework" or not _are_on_the_cpu(tensors):
-        return _fallback.native(_conventions.check(record, tensors, attributes), tensors)
+        op = _conventions.check(record, tensors, attributes)
+        if op.family != "rows" or tensors[-1] is None:
+            return _fallback.native(op, tensors)
+        total = tensors[0] + tensors[-1]
+        return _fallback.native(op, (total, *tensors[1:-1], None)), total
     call = _call_for(record, tensors, attributes)
     if paddle.is_grad_enabled() and any(t is not None and not t.stop_gradient for t in tensors):
         tape = _Tape(call)
-        y = _Kernel.apply(tape, *tensors)
-        y._register_grad_hook(functools.partial(_refuse_spent_node, weakref.ref(tape), record.name))
-        return y
-    return call.forward(tensors[0], tensors[1:])[0]
+        result = _Kernel.apply(tape, *tensors)
+        refuse = functools.partial(_refuse_spent_node, weakref.ref(tape), record.name)
+        for y in result if call.adds else [result]:
+            y._register_grad_hook(refuse)
+        return tuple(result) if call.adds else result
+    return call.forward(tensors)[0]
 
 
 def _are_on_the_cpu(tensors: Sequence[Tensor]) -> bool:
@@ -47,7 +53,7 @@ def _call_for(record: Any, tensors: Sequence[Tensor], attributes: Sequence[Any])
         plan = make_plan(
             op, specs, x.strides, layout.contiguous_order(x.shape), dtype_name(x.dtype)
         )
-        slot.append(Call(plan, PaddleMemory(), _cpu.prepare))
+        slot.append(Call(plan, PaddleMemory(), _cpu))
     return slot[0]
 
 
@@ -75,25 +81,36 @@ def _refuse_spent_node(tape: Callable[[], _Tape | None], name: str, dy: Tensor) 
 class _Kernel(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, tape: _Tape, *tensors: Tensor) -> Tensor:  # type: ignore[override]
-        y, ctx.statistics = tape.call.forward(tensors[0], tensors[1:])
-        ctx.tape, ctx.versions = tape, _versions(tensors)
+        call = tape.call
+        result, ctx.statistics = call.forward(tensors)
+        saved = [result[1] if call.adds else tensors[0], *tensors[1 : call.saved]]
+        ctx.tape, ctx.versions = tape, _versions(saved)
+        ctx.dtypes = [t if t is None else t.dtype for t in tensors]
         ctx.needed = [t is not None and not t.stop_gradient for t in tensors]
-        ctx.save_for_backward(*tensors)
-        return y
+        ctx.save_for_backward(*saved)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor, dtotal: Tensor = None) -> tuple[Tensor, ...]:  # type: ignore[override]
         call, tensors, needed = ctx.tape.call, ctx.saved_tensor(), ctx.needed
         if _versions(tensors) != ctx.versions:  # PyLayer does not notice.
             raise RuntimeError(
                 f"{call.plan.op.name}: an input was modified in place after the call"
             )
         if paddle.is_grad_enabled() and call.plan.size:
-            found = _fallback.gradients(call.plan.op, tensors, dy)
+            found = _fallback.gradients(call.plan.op, tensors, ctx.statistics, dy)
+            found[0] = found[0] + dtotal if call.adds else found[0]
         else:
-            found = call.backward(dy, tensors[0], ctx.statistics, tensors[1:], needed[0])
+            needs_dx = needed[0] or (call.adds and needed[-1])
+            found = call.backward(dy, tensors, ctx.statistics, needs_dx, dtotal)
+        if call.adds:  # Paddle accumulates in place, so the two may not share memory.
+            found[-1] = found[0].clone() if needed[0] and needed[-1] else found[0]
         return tuple(
-            _primitives.cast_like(gradient, tensor) if need else None
-            for tensor, gradient, need in zip(tensors, found, needed, strict=True)
-            if tensor is not None
+            _as(gradient, dtype) if need else None
+            for dtype, gradient, need in zip(ctx.dtypes, found, needed, strict=True)
+            if dtype is not None
         )
+
+
+def _as(gradient: Tensor, dtype: Any) -> Tensor:
+    return gradient if gradient is None or gradient.dtype == dtype else gradient.astype(dtype)

@@ -11,7 +11,7 @@ from normkit._ops.checks import ArraySpec, Refusal
 from normkit._ops.operator import Operator
 from normkit.paddle._memory import dtype_name
 
-_DATA_FORMATS = ("NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
+_DATA_FORMATS = ("NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
 
 
 @contextmanager
@@ -20,7 +20,8 @@ def refusals(function: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        names = {"eps": "epsilon", "axis": "axis" if function == "renorm" else "dim"}
+        names = {"gain": "g", "axis": "axis" if function == "renorm" else "dim"}
+        names["eps"] = "eps" if function.endswith(("instance_norm", "rms_norm")) else "epsilon"
         raise refusal.as_error(function, names) from None
 
 

@@ -50,6 +50,9 @@ class PaddleMemory:
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
         return _C_ops.full(list(shape), value, DTYPES[dtype], _CPU)
 
+    def assign(self, array: Tensor, values: Tensor) -> None:
+        _as_numpy(array)[...] = _as_numpy(values)
+
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         layout.require_shape(array.shape, shape)
         if 0 in shape:

@@ -3,16 +3,21 @@
 from typing import Any, TypeVar
 
 from paddle import nn
+from paddle.nn.utils.spectral_norm_hook import SpectralNorm
 from paddle.nn.utils.weight_norm_hook import WeightNorm
 
 from normkit._ops.weight_norm import axis_for_dim
 from normkit.paddle._computed_weights import normalized, set_normalized
-from normkit.paddle._layers import GroupNorm, LocalResponseNorm
+from normkit.paddle._layers import REPLACEMENTS
+from normkit.paddle._spectral import SpectralHook
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
-_REPLACEMENTS = {nn.GroupNorm: GroupNorm, nn.LocalResponseNorm: LocalResponseNorm}
 # Where a layer keeps what `unpatch` restores.
 _CLASS, _HOOKS = "_normkit_original_class", "_normkit_original_hooks"
+
+
+class _PatchedSpectralHook(SpectralHook):
+    """Told apart from those of `utils.spectral_norm`, which `unpatch` leaves."""
 
 
 def _layers(function: str, model: nn.Layer) -> list[nn.Layer]:
@@ -23,14 +28,20 @@ def _layers(function: str, model: nn.Layer) -> list[nn.Layer]:
 
 
 def patch(model: _Layer) -> _Layer:
-    """Make the model's group norms, LRNs and weight norms use normkit. Subclasses keep theirs."""
+    """Make the model's norms use normkit. Subclasses keep theirs."""
     for layer in _layers("patch", model):
-        if replacement := _REPLACEMENTS.get(type(layer)):
+        # Paddle's instance norm ignores data_format, and a trained model depends on that.
+        ignores_format = "InstanceNorm" in type(layer).__name__ and "NC" not in getattr(
+            layer, "_data_format", "NC"
+        )
+        if (replacement := REPLACEMENTS.get(type(layer))) and not ignores_format:
             vars(layer)[_CLASS] = type(layer)
             object.__setattr__(layer, "__class__", replacement)
         hooks: dict[int, Any] = dict(layer._forward_pre_hooks)
         for key, hook in hooks.items():
-            if type(hook) is WeightNorm:
+            if type(hook) is SpectralNorm:
+                hook.__class__ = _PatchedSpectralHook
+            elif type(hook) is WeightNorm:
                 vars(layer).setdefault(_HOOKS, {})[key] = hook
                 del layer._forward_pre_hooks[key]
                 delattr(layer, hook.name)
@@ -41,6 +52,9 @@ def patch(model: _Layer) -> _Layer:
 def unpatch(model: _Layer) -> _Layer:
     """Undo `patch`."""
     for layer in _layers("unpatch", model):
+        for hook in layer._forward_pre_hooks.values():
+            if type(hook) is _PatchedSpectralHook:
+                hook.__class__ = SpectralNorm  # type: ignore[assignment]
         for key, hook in vars(layer).pop(_HOOKS, {}).items():
             remaining = normalized(layer)
             if hook.name in remaining:  # Unless the weight norm has been removed since.

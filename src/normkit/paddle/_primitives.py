@@ -13,6 +13,9 @@ from normkit.paddle._memory import Tensor
 
 rsqrt = paddle.rsqrt
 sign = paddle.sign
+mv = paddle.matmul
+zeros_like = paddle.zeros_like
+vector_norm = paddle.linalg.vector_norm
 
 
 def activate(x: Tensor, name: str | None) -> Tensor:
@@ -60,6 +63,14 @@ def cast_like(x: Tensor, model: Tensor) -> Tensor:
 
 def _sizes(x: Tensor) -> list[Any]:
     return [paddle.shape(x)[axis] if size < 0 else size for axis, size in enumerate(x.shape)]
+
+
+def count(x: Tensor) -> Tensor:
+    return math.prod(x.shape) if min(x.shape) >= 0 else cast_like(paddle.numel(x), x)
+
+
+def indices(x: Tensor, axis: int) -> Tensor:
+    return paddle.arange(_sizes(x)[axis])
 
 
 def reshape_like(x: Tensor, model: Tensor) -> Tensor:

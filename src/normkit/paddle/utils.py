@@ -6,11 +6,13 @@ import paddle
 from paddle import nn
 
 from normkit._ops import checks
+from normkit._ops.spectral_norm import check_iteration
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
 from normkit.paddle import _computed_weights, _conventions, _fallback
 from normkit.paddle._memory import Tensor
+from normkit.paddle._spectral import SpectralHook
 
-__all__ = ["remove_weight_norm", "weight_norm"]
+__all__ = ["remove_weight_norm", "spectral_norm", "weight_norm"]
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
 
@@ -22,10 +24,7 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
     tensor for None and -1.
     """
     with _conventions.refusals("weight_norm"):
-        weight = layer._parameters.get(name) if isinstance(name, str) else None
-        if weight is None:
-            raise checks.Refusal("name", f"is {name!r}", f"a parameter of {type(layer).__name__}")
-        checks.float_array(name, _conventions.describe(name, weight))
+        weight = _weight(layer, name)
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
     with paddle.no_grad():
         norm = _fallback.initial_gain(WeightNorm(axis), weight)
@@ -49,6 +48,35 @@ def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
     _computed_weights.set_normalized(layer, remaining)
     layer.add_parameter(name, weight)
     return layer
+
+
+def spectral_norm(
+    layer: _Layer,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    dim: int | None = None,
+) -> _Layer:
+    """Divide `layer.<name>` by its largest singular value, estimated by power iteration.
+
+    `dim` is the axis of the matrix's rows: by default 1 for `Linear` and transposed convolutions.
+    """
+    with _conventions.refusals("spectral_norm"):
+        weight = _weight(layer, name)
+        dim = dim if dim is None else checks.axis("dim", dim, weight.ndim)
+        check_iteration(n_power_iterations, eps, fewest=1)
+    paddle.nn.utils.spectral_norm(layer, name, n_power_iterations, eps, dim)
+    *_, hook = layer._forward_pre_hooks.values()
+    hook.__class__ = SpectralHook  # type: ignore[assignment]
+    return layer
+
+
+def _weight(layer: nn.Layer, name: str) -> Tensor:
+    weight = layer._parameters.get(name) if isinstance(name, str) else None
+    if weight is None:
+        raise checks.Refusal("name", f"is {name!r}", f"a parameter of {type(layer).__name__}")
+    checks.float_array(name, _conventions.describe(name, weight))
+    return weight
 
 
 def _parameter_like(layer: nn.Layer, model: Tensor, value: Tensor) -> Tensor:

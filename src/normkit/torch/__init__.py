@@ -1,6 +1,33 @@
 """Drop-in replacements for PyTorch's normalization operators."""
 
 from normkit.torch import functional, parametrizations
-from normkit.torch._modules import GroupNorm, LocalResponseNorm
+from normkit.torch._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    LocalResponseNorm,
+    RMSNorm,
+)
 
-__all__ = ["GroupNorm", "LocalResponseNorm", "functional", "parametrizations"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "LocalResponseNorm",
+    "RMSNorm",
+    "functional",
+    "parametrizations",
+]
+
+for _name in filter(lambda name: name[0].isupper(), __all__):
+    globals()[_name].__module__ = __name__  # Pickles name the public path.

@@ -1,6 +1,7 @@
 """What PyTorch's users expect of a call: its errors, and its result's strides and dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from normkit._ops.checks import ArraySpec, Refusal
 from normkit._ops.layout import Order, Shape
 from normkit._ops.operator import Operator
 
-_NAMES = {"x": "input", "axis": "dim", "max_norm": "maxnorm"}
+_NAMES = {"x": "input", "axis": "dim", "max_norm": "maxnorm", "gain": "g"}
+_16_BIT = torch.float16, torch.bfloat16
+_KEEP_CHANNELS_LAST = "group_norm", "batch_norm", "rms_norm"
+_WIDENED_BY_GPU_AUTOCAST = "group_norm", "layer_norm", "rms_norm", "renorm", "local_response_norm"
 
 
 class ArgumentValueError(ValueError, RuntimeError):
@@ -25,6 +29,14 @@ class ArgumentTypeError(TypeError, RuntimeError):
 def error(refusal: Refusal, function: str) -> Exception:
     kind = ArgumentTypeError if refusal.wrong_type else ArgumentValueError
     return kind(refusal.message(function, _NAMES))
+
+
+@contextmanager
+def refusals(function: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise error(refusal, function) from None
 
 
 def describe(name: str, tensor: Any) -> ArraySpec | None:
@@ -51,23 +63,38 @@ def check(record: Any, tensors: Sequence[Any], attributes: Sequence[Any]) -> Ope
     return op
 
 
-def output_order(name: str, shape: Shape, strides: Sequence[int]) -> Order:
+def output_order(op: Operator, shape: Shape, strides: Sequence[int]) -> Order:
     order = layout.memory_order(shape, strides)
-    if name == "local_response_norm":
+    if op.family in ("window", "rows") and getattr(op, "channel_axis", None) is not None:
         return order
     contiguous = layout.contiguous_order(shape)
-    if name == "group_norm" and len(shape) in (4, 5) and order != contiguous:
+    if op.name in _KEEP_CHANNELS_LAST and len(shape) in (4, 5) and order != contiguous:
         channels_last = (0, *contiguous[2:], 1)
         if [a for a in order if shape[a] != 1] == [a for a in channels_last if shape[a] != 1]:
             return channels_last
     return contiguous
 
 
-def autocast_widens(name: str, x: Any) -> bool:
-    """Whether autocast is on and would run PyTorch's own operator in float32."""
-    if not isinstance(x, Tensor) or x.dtype == torch.float64 or name == "weight_norm":
-        return False
-    device = x.device.type
+def under_autocast(record: Any, tensors: Sequence[Any]) -> tuple[Sequence[Any], bool]:
+    """The tensors in precisions that go together, and whether the result is float32."""
+    x = tensors[0]
+    device = x.device.type if isinstance(x, Tensor) and x.dtype != torch.float64 else "meta"
     if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return False
-    return device != "cpu" or (name == "local_response_norm" and x.ndim > 3)
+        return tensors, False
+    named = dict(zip(record.arrays, tensors, strict=True))
+    if isinstance(residual := named.get("residual"), Tensor) and residual.is_floating_point():
+        dtype = torch.promote_types(x.dtype, residual.dtype)
+        x, named["residual"] = x.to(dtype), residual.to(dtype)
+    widens = autocast_widens(record.name, x)
+    for name in record.arrays[1:] if widens or x.dtype == torch.float32 else ():
+        is_16_bit = isinstance(named[name], Tensor) and named[name].dtype in _16_BIT
+        if is_16_bit and name not in record.constants:
+            named[name] = named[name].float()
+    return [x, *list(named.values())[1:]], widens
+
+
+def autocast_widens(name: str, x: Tensor) -> bool:
+    """Whether autocast runs PyTorch's own operator in float32."""
+    if x.device.type == "cpu":
+        return name == "local_response_norm" and x.ndim > 3
+    return name in _WIDENED_BY_GPU_AUTOCAST

@@ -7,27 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit._ops.batch_norm import BatchNorm, InstanceNorm
 from normkit._ops.group_norm import GroupNorm
+from normkit._ops.layer_norm import LayerNorm, RMSNorm
 from normkit._ops.local_response_norm import LocalResponseNorm
 from normkit._ops.operator import Operator
 from normkit._ops.renorm import Renorm
+from normkit._ops.spectral_norm import SpectralNorm
 from normkit._ops.weight_norm import WeightNorm
 from normkit.torch import _fallback, _planning
 from normkit.torch._memory import DTYPES
 
 _SCHEMA_TYPES: dict[Any, str] = {
+    bool: "bool",
     int: "SymInt",
     float: "float",
     str: "str",
     int | None: "int?",
     str | None: "str?",
+    tuple[int, ...]: "SymInt[]",
 }
 
 
 def apply(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:
     attributes = [getattr(op, name) for name in _ATTRIBUTES[op.name]]
-    y: Tensor = getattr(torch.ops.normkit, op.name)(widen, *tensors, *attributes)[0]
-    return y
+    y, _, *updates = getattr(torch.ops.normkit, op.name)(widen, *tensors, *attributes)
+    for place, update in zip(_updated(op, tensors), updates, strict=True):
+        tensors[place].detach().copy_(update)
+    result: Tensor = y
+    return result
+
+
+def _updated(op: Operator, tensors: Sequence[Any]) -> list[int]:
+    """Where the running statistics are. An operator with a gradient may not change its inputs."""
+    return [i for i, name in enumerate(op.arrays) if name in op.updated and tensors[i] is not None]
 
 
 def _register(record: Any) -> list[str]:
@@ -40,31 +53,38 @@ def _register(record: Any) -> list[str]:
         + [f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in fields]
     )
 
-    def forward(widen: bool, *args: Any) -> tuple[Tensor, Tensor]:
-        call = _planning.call_for(record, args[:count], args[count:], widen)
-        return call.forward(args[0], args[1:count])
+    def split(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(args[:count]), [tuple(a) if isinstance(a, list) else a for a in args[count:]]
 
-    def fake_forward(widen: bool, *args: Any) -> tuple[Tensor, Tensor]:
-        x = args[0]
-        plan = _planning.plan_for(record(*args[count:]), args[:count], widen)
+    def forward(widen: bool, *args: Any) -> list[Tensor]:
+        tensors, attributes = split(args)
+        call = _planning.call_for(record, tensors, attributes, widen)
+        places = _updated(call.plan.op, tensors)
+        for place in places:
+            tensors[place] = tensors[place].clone()
+        return [*call.forward(tensors), *(tensors[place] for place in places)]
+
+    def fake_forward(widen: bool, *args: Any) -> list[Tensor]:
+        tensors, attributes = split(args)
+        x, plan = args[0], _planning.plan_for(record(*attributes), tensors, widen)
         y = x.new_empty_strided(plan.shape, plan.output_strides, dtype=DTYPES[plan.output_dtype])
-        return y, x.new_empty(plan.statistics_size, dtype=torch.float64)
+        updates = [tensors[place].clone() for place in _updated(plan.op, tensors)]
+        return [y, x.new_empty(plan.statistics_size, dtype=torch.float64), *updates]
 
     def backward(dy: Tensor, statistics: Tensor, needs_dx: bool, widen: bool, *args: Any) -> Any:
-        call = _planning.call_for(record, args[:count], args[count:], widen)
-        gradients = call.backward(dy, args[0], statistics, args[1:count], needs_dx)
-        return [gradient for gradient in gradients if gradient is not None]
+        tensors, attributes = split(args)
+        call = _planning.call_for(record, tensors, attributes, widen)
+        return [g for g in call.backward(dy, tensors, statistics, needs_dx) if g is not None]
 
     def fake_backward(dy: Tensor, _: Tensor, needs_dx: bool, widen: bool, *args: Any) -> Any:
-        x = args[0]
-        plan = _planning.plan_for(record(*args[count:]), args[:count], widen)
-        dtype = DTYPES[plan.parameter_dtype]
-        parameters = [p.new_empty(p.shape, dtype=dtype) for p in args[1:count] if p is not None]
+        tensors, attributes = split(args)
+        x, plan = args[0], _planning.plan_for(record(*attributes), tensors, widen)
+        parameters = [x.new_empty(form[0], dtype=DTYPES[form[2]]) for _, _, form in plan.trained]
         return [x.new_empty_strided(plan.shape, plan.strides)] * needs_dx + parameters
 
     name = f"normkit::{record.name}"
     forward_op = torch.library.custom_op(
-        name, forward, mutates_args=(), schema=f"({arguments}) -> (Tensor, Tensor)"
+        name, forward, mutates_args=(), schema=f"({arguments}) -> Tensor[]"
     )
     backward_schema = f"(Tensor dy, Tensor statistics, bool needs_dx, {arguments}) -> Tensor[]"
     backward_op = torch.library.custom_op(
@@ -74,27 +94,39 @@ def _register(record: Any) -> list[str]:
     backward_op.register_fake(fake_backward)
 
     def save(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.widen, ctx.attributes = inputs[0], inputs[1 + count :]
-        ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[1], *inputs[1 : 1 + count])
+        tensors, ctx.attributes = split(inputs[1:])
+        ctx.widen = inputs[0]
+        ctx.mark_non_differentiable(*output[1:])
+        for place, update in zip(
+            _updated(record(*ctx.attributes), tensors), output[2:], strict=True
+        ):
+            tensors[place] = update  # The caller is about to overwrite the input.
+        ctx.save_for_backward(output[1], *tensors)
 
-    def differentiate(ctx: Any, dy: Tensor, _: Tensor) -> Any:
+    def differentiate(ctx: Any, upstream: list[Tensor]) -> Any:
         statistics, *tensors = ctx.saved_tensors
-        needed = ctx.needs_input_grad[1 : 1 + count]
+        needed, dy = ctx.needs_input_grad[1 : 1 + count], upstream[0]
         if torch.is_grad_enabled():
-            found = _fallback.gradients(record(*ctx.attributes), tensors, needed, dy, ctx.widen)
+            op = record(*ctx.attributes)
+            found = _fallback.gradients(op, tensors, statistics, needed, dy, ctx.widen)
         else:
             results = iter(
                 backward_op(dy, statistics, needed[0], ctx.widen, *tensors, *ctx.attributes)
             )
-            present = [needed[0], *(tensor is not None for tensor in tensors[1:])]
-            found = [next(results) if is_present else None for is_present in present]
-        return None, *found, *[None] * len(fields)
+            found = [next(results) if needed[0] else None] + [
+                None if tensor is None or name in record.constants else next(results)
+                for name, tensor in zip(record.arrays[1:], tensors[1:], strict=True)
+            ]
+        return None, *found, *(None for _ in fields)
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return [field.name for field in fields]
 
 
 _ATTRIBUTES = {
-    record.name: _register(record) for record in (GroupNorm, LocalResponseNorm, Renorm, WeightNorm)
+    record.name: _register(record)
+    for record in (
+        *(GroupNorm, InstanceNorm, BatchNorm, LayerNorm, RMSNorm),
+        *(LocalResponseNorm, Renorm, WeightNorm, SpectralNorm),
+    )
 }

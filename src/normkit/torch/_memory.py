@@ -36,6 +36,9 @@ class TorchMemory:
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
         return torch.full(shape, value, dtype=DTYPES[dtype], device=self._device)
 
+    def assign(self, array: Tensor, values: Tensor) -> None:
+        array.detach().copy_(values)
+
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         found = array.stride()
         has_data = array.data_ptr() > array.storage_offset() * array.itemsize or 0 in shape

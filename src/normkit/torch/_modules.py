@@ -1,18 +1,23 @@
 """Subclasses of PyTorch's modules, with the same parameters and checkpoints."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules import batchnorm
 
-from normkit._ops import group_norm, local_response_norm
-from normkit._ops.checks import Refusal
-from normkit.torch import _conventions, functional
+from normkit._ops import batch_norm, group_norm, layer_norm, local_response_norm
+from normkit.torch import _conventions, _forwards
+
+
+def _extra(module: nn.Module, name: str) -> str:
+    value = getattr(module, name)
+    return "" if value is None else f", {name}={value!r}"
 
 
 class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm`, and then `activation` in the same pass."""
 
-    __module__ = "normkit.torch"  # Pickles name the public path.
     activation: str | None = None
 
     def __init__(
@@ -27,35 +32,167 @@ class GroupNorm(nn.GroupNorm):
         bias: bool = True,
         activation: str | None = None,
     ) -> None:
-        try:
+        with _conventions.refusals("GroupNorm"):
             group_norm.check_layer(num_groups, num_channels, eps, activation)
-        except Refusal as refusal:
-            raise _conventions.error(refusal, "GroupNorm") from None
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
         self.activation = activation
 
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
-        )
+    def forward(self, input: Tensor, **extras: Any) -> Tensor:
+        """`extras` are the other keywords of `functional.group_norm`."""
+        return _forwards.group_norm(self, input, self.activation, **extras)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation!r}" * bool(self.activation))
+        return super().extra_repr() + _extra(self, "activation")
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):
     """`torch.nn.LocalResponseNorm`."""
 
-    __module__ = "normkit.torch"
-
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
-        try:
+        with _conventions.refusals("LocalResponseNorm"):
             local_response_norm.check_window(size, alpha, beta, k)
-        except Refusal as refusal:
-            raise _conventions.error(refusal, "LocalResponseNorm") from None
         super().__init__(size, alpha, beta, k)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+        return _forwards.local_response_norm(self, input)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm`. With `channel_axis`, over that axis and not the last."""
+
+    channel_axis: int | None = None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        channel_axis: int | None = None,
+    ) -> None:
+        with _conventions.refusals("LayerNorm"):
+            shape = layer_norm.check_layer(normalized_shape, eps, channel_axis)
+        super().__init__(list(shape), eps, elementwise_affine, bias, device, dtype)
+        self.channel_axis = channel_axis
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _forwards.layer_norm(self, input, self.channel_axis)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _extra(self, "channel_axis")
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm`. With `channel_axis`, over that axis and not the last."""
+
+    channel_axis: int | None = None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        channel_axis: int | None = None,
+    ) -> None:
+        with _conventions.refusals("RMSNorm"):
+            shape = layer_norm.check_layer(
+                normalized_shape, 0 if eps is None else eps, channel_axis
+            )
+        super().__init__(list(shape), eps, elementwise_affine, device, dtype)
+        self.channel_axis = channel_axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _forwards.rms_norm(self, x, self.channel_axis)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _extra(self, "channel_axis")
+
+
+class _WithRunningStatistics(batchnorm._NormBase):
+    activation: str | None = None
+
+    def _build(self, arguments: tuple[Any, ...], bias: bool, activation: str | None) -> None:
+        """Check the arguments, and pass them on to PyTorch's class."""
+        with _conventions.refusals(type(self).__name__):
+            batch_norm.check_layer(*arguments[:3], activation)  # type: ignore[call-arg]
+        super().__init__(*arguments)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.activation = activation
+
+    def extra_repr(self) -> str:
+        return str(super().extra_repr()) + _extra(self, "activation")
+
+
+class _BatchNorm(_WithRunningStatistics):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+    ) -> None:
+        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        self._build(arguments, bias, activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _forwards.batch_norm(self, input, self.activation)
+
+
+class _InstanceNorm(_WithRunningStatistics):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+    ) -> None:
+        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        self._build(arguments, bias, activation)
+
+    def forward(self, input: Tensor, *, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
+        return _forwards.instance_norm(self, input, self.activation, lengths)
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, and then `activation` in the same pass."""
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, and then `activation` in the same pass."""
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, and then `activation` in the same pass."""
+
+
+class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d`, and then `activation` in the same pass. It takes `lengths`."""
+
+
+class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d`, and then `activation` in the same pass."""
+
+
+class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d`, and then `activation` in the same pass."""

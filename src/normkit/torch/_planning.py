@@ -1,40 +1,30 @@
 """Finds the planned call for some tensors, checking them the first time that they are seen."""
 
-import importlib.util
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from normkit._backend import BACKEND
 from normkit._ops.call import Call, slot_for
 from normkit._ops.operator import Operator
-from normkit._ops.plan import Plan, Steps, make_plan
+from normkit._ops.plan import Plan, make_plan
 from normkit.torch import _conventions
 from normkit.torch._memory import TorchMemory
-
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def plan_for(op: Operator, tensors: Sequence[Any], widen: bool) -> Plan:
     x = tensors[0]
     specs = [_conventions.describe(*named) for named in zip(op.arrays, tensors, strict=True)]
-    order = _conventions.output_order(op.name, x.shape, x.stride())
+    order = _conventions.output_order(op, x.shape, x.stride())
     dtype = "float32" if widen else _conventions.dtype_name(x.dtype)
     return make_plan(op, specs, x.stride(), order, dtype)
 
 
-def has_kernels(x: Tensor) -> bool:
-    return BACKEND != "framework" and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
-
-
-def _kernels(device: torch.device) -> Callable[[Plan], Steps]:
-    if device.type == "cpu" and BACKEND != "triton":
-        from normkit._cpu import prepare
-    else:
-        from normkit._gpu import prepare
-    return prepare
+def _kernels(device: torch.device) -> Any:
+    on_cpu = device.type == "cpu" and BACKEND != "triton"
+    return importlib.import_module("normkit._cpu" if on_cpu else "normkit._gpu")
 
 
 def call_for(record: Any, tensors: Sequence[Any], attributes: Sequence[Any], widen: bool) -> Call:

@@ -11,6 +11,10 @@ where = torch.where
 rsqrt = torch.rsqrt
 power = torch.pow
 sign = torch.sign
+mv = torch.mv
+zeros_like = torch.zeros_like
+vector_norm = torch.linalg.vector_norm
+count = torch.numel
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -39,6 +43,10 @@ def reshape_like(x: Tensor, model: Tensor) -> Tensor:
 
 def split_axis(x: Tensor, axis: int, parts: int) -> Tensor:
     return torch.unflatten(x, axis, (parts, x.shape[axis] // parts))
+
+
+def indices(x: Tensor, axis: int) -> Tensor:
+    return torch.arange(x.shape[axis], device=x.device)
 
 
 def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:

@@ -6,7 +6,7 @@ from normkit._cpu.simd.job import Job, inline
 from normkit._cpu.simd.operands import Tile
 
 # A launch runs one step, or FUSED: the first three back to back, on a block that stays in cache.
-REDUCE, MERGE, APPLY, PARAMETERS = 1, 2, 4, 8
+REDUCE, MERGE, APPLY, PARAMETERS, RUNNING = 1, 2, 4, 8, 16
 FUSED = REDUCE | MERGE | APPLY
 
 
@@ -15,6 +15,7 @@ class Block(NamedTuple):
     sample: int
     first: int  # channel
     channels: int
+    start: int  # position
     positions: int
     partial: int  # where its channels start in a (batch, pieces, channels) table
 
@@ -35,7 +36,8 @@ def locate(
         tile = Tile(height, length, (sample * channels + first) * positions + start, positions)
     else:
         tile = Tile(length, height, (sample * positions + start) * channels + first, channels)
-    return Block(tile, sample, first, height, length, (sample * pieces + piece) * channels + first)
+    partial = (sample * pieces + piece) * channels + first
+    return Block(tile, sample, first, height, start, length, partial)
 
 
 @inline

@@ -1,7 +1,9 @@
-"""Group norm: reduce blocks, merge them in a fixed order, then apply per-channel coefficients.
+"""Group, instance and batch norm: reduce blocks, merge them in a fixed order, apply coefficients.
 
-Statistics are reduced over cells. A cell is a channel in channels-last memory, and a whole group
-in planar memory, where a group is one run. `job.statistics` holds (mean, 1 / std) per group.
+Statistics are reduced over cells. A cell is a channel, or a whole group where that is one run.
+`job.statistics` holds (mean, var) for each group of each pool: `job.pool` samples that share them.
+A fused task takes its band of channels from every sample of a pool. With `job.per_group`, a group
+has one weight and one bias.
 """
 
 import math
@@ -13,13 +15,15 @@ from normkit._cpu.kernels.blocks import (
     MERGE,
     PARAMETERS,
     REDUCE,
+    RUNNING,
     Block,
     groups_in,
     locate,
 )
-from normkit._cpu.kernels.statistics import measure
-from normkit._cpu.simd.job import Job, inline
-from normkit._cpu.simd.operands import PerChannel
+from normkit._cpu.kernels.parameters import sum_parameter_gradients
+from normkit._cpu.kernels.statistics import measure_channels
+from normkit._cpu.simd.job import Job, inline, value_or
+from normkit._cpu.simd.operands import PerChannel, Tile
 from normkit._cpu.simd.sweeps import elementwise, summed
 from normkit._cpu.simd.vector import Vector
 
@@ -45,124 +49,205 @@ def _input_gradient(
     return a * g + (p * (x - center) + q)
 
 
+@elementwise
+def _fill(job: Job, value: Vector) -> Vector:
+    return value
+
+
 @inline
-def _merge(job: Job, sample: int, group: int) -> None:
-    cells = job.cells // job.groups
-    pieces = (job.cell_length + job.cell_position_step - 1) // job.cell_position_step
-    start = sample * pieces * job.cells + group * cells
+def _extent(job: Job, sample: int, full: int) -> int:
+    """How many of `full` positions come before the padding."""
+    return int(min(max(job.lengths[sample], 0.0), full)) if job.lengths else full
+
+
+@inline
+def _unpad(job: Job, block: Block, full: int) -> tuple[Tile, Tile, int]:
+    """The block's valid part, its padding, and its number of valid positions."""
+    valid = min(max(_extent(job, block.sample, full) - block.start, 0), block.positions)
+    rows, width, offset, stride = block.tile
+    if job.planar:
+        padding = Tile(rows, width - valid, offset + valid, stride)
+        return Tile(rows, valid, offset, stride), padding, valid
+    padding = Tile(rows - valid, width, offset + valid * stride, stride)
+    return Tile(valid, width, offset, stride), padding, valid
+
+
+@inline
+def _merge(job: Job, pool: int, group: int) -> None:
+    cells, step = job.group_cells, job.cell_position_step
+    extent = _extent(job, pool, job.cell_length)
+    start = pool * job.pool * job.cell_pieces * job.cells + group * cells
     # Sums are taken around one of the means, so that a constant group comes out exact.
     anchor = job.means[start]
     offset = squares = 0.0
-    for piece in range(pieces):
-        count = min(job.cell_position_step, job.cell_length - piece * job.cell_position_step)
-        for cell in range(start + piece * job.cells, start + piece * job.cells + cells):
-            distance = job.means[cell] - anchor
-            offset += count * distance
-            squares += job.squares[cell] + count * distance * distance
-    offset /= cells * job.cell_length
-    variance = squares / (cells * job.cell_length) - offset * offset
-    job.statistics[2 * (sample * job.groups + group)] = anchor + offset
-    job.statistics[2 * (sample * job.groups + group) + 1] = 1 / math.sqrt(variance + job.eps)
+    for _ in range(job.pool):
+        for piece in range(job.cell_pieces):
+            count = max(min(step, extent - piece * step), 0)
+            for cell in range(start, start + cells):
+                distance = job.means[cell] - anchor
+                offset += count * distance
+                squares += job.squares[cell] + count * distance * distance
+            start += job.cells
+    total = max(job.pool * cells * extent, 1)
+    offset /= total
+    variance = squares / total - offset * offset
+    job.statistics[2 * (pool * job.groups + group)] = anchor + offset
+    job.statistics[2 * (pool * job.groups + group) + 1] = 0.0 if variance < 0 else variance
+
+
+@inline
+def _use_running(job: Job) -> None:
+    """Adopt the running statistics, or move them towards the average of the input's."""
+    for group in range(job.groups):
+        mean = variance = used = 0.0
+        for pool in range(job.pools):
+            statistics = job.statistics + 2 * (pool * job.groups + group)
+            count = job.pool * job.group_size * _extent(job, pool, job.positions)
+            if job.frozen:
+                statistics[0], statistics[1] = job.running_mean[group], job.running_var[group]
+            elif count > job.correction:
+                mean += statistics[0]
+                variance += statistics[1] * count / (count - job.correction)
+                used += 1
+        if used:
+            old, new = 1 - job.momentum, job.momentum / used
+            job.running_mean[group] = old * job.running_mean[group] + new * mean
+            job.running_var[group] = old * job.running_var[group] + new * variance
 
 
 @inline
 def _fill_coefficients(job: Job, block: Block) -> None:
     """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
     size, first, end = job.group_size, block.first, block.first + block.channels
+    statistics = job.statistics + 2 * (block.sample // job.pool * job.groups)
     for group in groups_in(job, block):
-        statistics = job.statistics + 2 * (block.sample * job.groups + group)
-        mean, inverse_std = statistics[0], statistics[1]
+        mean = statistics[2 * group]
+        inverse_std = 1 / math.sqrt(statistics[2 * group + 1] + job.eps)
         for c in range(max(group * size, first), min(group * size + size, end)):
-            a = inverse_std * job.weight[c]
+            a = inverse_std * value_or(job.weight, group if job.per_group else c, 1.0)
+            b = value_or(job.bias, group if job.per_group else c, 0.0)
+            if job.scale:
+                gain = 1 + job.scale[block.sample * job.channels + c]
+                a, b = a * gain, b * gain + job.shift[block.sample * job.channels + c]
             job.center[c - first] = mean
             job.a[c - first] = a
-            job.b[c - first] = job.bias[c] - (mean - job.center[c - first]) * a
+            job.b[c - first] = b - (mean - job.center[c - first]) * a
 
 
 @inline
 def forward(job: Job, step: int, task: int) -> None:
-    if step == MERGE:
-        _merge(job, task // job.groups, task % job.groups)
-    if step & REDUCE:
-        cells = locate(job, task, job.cells, job.cell_length, job.cell_step, job.cell_position_step)
-        measure(job, cells.tile, job.means + cells.partial, job.squares + cells.partial)
-    if step & APPLY:
-        block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
-        if step == FUSED:
-            for group in groups_in(job, block):
-                _merge(job, block.sample, group)
-        _fill_coefficients(job, block)
-        coefficients = PerChannel(job.center), PerChannel(job.a), PerChannel(job.b)
-        _normalize(job, block.tile, (job.y,), (job.x, *coefficients))
+    depth = job.pool if step == FUSED else 1
+    if step == RUNNING:
+        _use_running(job)
+    for member in range(depth if step & REDUCE else 0):
+        index, length = task + member * job.bands, job.cell_length
+        cells = locate(job, index, job.cells, length, job.cell_step, job.cell_position_step)
+        tile, _, count = _unpad(job, cells, length)
+        means, squares = job.means + cells.partial, job.squares + cells.partial
+        measure_channels(job, tile, job.x, means, squares, cells.channels, count)
+    for member in range(depth if step & (MERGE | APPLY) else 0):
+        index = task + member * job.bands
+        block = locate(job, index, job.channels, job.positions, job.channel_step, job.position_step)
+        if step & MERGE and member == 0:
+            pool = task // job.groups if step == MERGE else block.sample
+            group = task % job.groups
+            for merged in range(group, group + 1) if step == MERGE else groups_in(job, block):
+                _merge(job, pool, merged)
+        if step & APPLY:
+            if member == 0:
+                _fill_coefficients(job, block)
+            tile, padding, _ = _unpad(job, block, job.positions)
+            coefficients = PerChannel(job.center), PerChannel(job.a), PerChannel(job.b)
+            _normalize(job, tile, (job.y,), (job.x, *coefficients))
+            if job.lengths:
+                _fill(job, padding, (job.y,), (0.0,))
 
 
 @inline
-def _merge_gradient(job: Job, sample: int, group: int) -> None:
-    """Leave the sample's parameter gradients in its first piece, and p and q in `job.slopes`."""
-    index = sample * job.groups + group
-    mean, inverse_std = job.statistics[2 * index], job.statistics[2 * index + 1]
+def _merge_gradient(job: Job, pool: int, group: int) -> None:
+    """Leave the pool's parameter gradients in its first piece, and its two means in `slopes`."""
+    index, rows = pool * job.groups + group, job.pool * job.pieces
+    mean = job.statistics[2 * index]
+    inverse_std = 1 / math.sqrt(job.statistics[2 * index + 1] + job.eps)
     job.rounded[0] = mean
     residue = mean - job.rounded[0]
     first, end = group * job.group_size, (group + 1) * job.group_size
-    sums = job.sums + sample * job.pieces * job.channels
-    products = job.products + sample * job.pieces * job.channels
-    for piece in range(1, job.pieces):
+    sums, products = (
+        job.sums + pool * rows * job.channels,
+        job.products + pool * rows * job.channels,
+    )
+    for row in range(1, rows):
         for c in range(first, end):
-            sums[c] += sums[piece * job.channels + c]
-            products[c] += products[piece * job.channels + c]
+            sums[c] += sums[row * job.channels + c]
+            products[c] += products[row * job.channels + c]
     total = correlation = 0.0
     for c in range(first, end):
-        products[c] = (products[c] - residue * sums[c]) * inverse_std
-        total += job.weight[c] * sums[c]
-        correlation += job.weight[c] * products[c]
-    factor = -inverse_std / (job.group_size * job.positions)
-    job.slopes[2 * index] = factor * inverse_std * correlation
-    job.slopes[2 * index + 1] = factor * total - job.slopes[2 * index] * residue
+        weight = 1.0 if job.per_group else value_or(job.weight, c, 1.0)
+        dbias, dweight = sums[c], (products[c] - residue * sums[c]) * inverse_std
+        if job.scale:
+            cell = pool * job.channels + c
+            job.dshift[cell] = dbias
+            job.dscale[cell] = weight * dweight + value_or(job.bias, c, 0.0) * dbias
+            dbias, dweight = dbias * (1 + job.scale[cell]), dweight * (1 + job.scale[cell])
+        sums[c], products[c] = dbias, dweight
+        total += weight * dbias
+        correlation += weight * dweight
+    share = 1 / max(job.pool * job.group_size * _extent(job, pool, job.positions), 1)
+    if job.per_group:
+        share *= value_or(job.weight, group, 1.0)
+        if job.dbias:
+            job.dbias[group] = total
+        if job.dweight:
+            job.dweight[group] = correlation
+    job.slopes[2 * index] = 0.0 if job.frozen else share * total
+    job.slopes[2 * index + 1] = 0.0 if job.frozen else share * correlation
 
 
 @inline
 def _fill_slopes(job: Job, block: Block) -> None:
+    """Make a * g + p * (x - center) + q the input's gradient."""
     size, first, end = job.group_size, block.first, block.first + block.channels
+    offset = 2 * (block.sample // job.pool * job.groups)
+    statistics, slopes = job.statistics + offset, job.slopes + offset
     for group in groups_in(job, block):
-        slopes = job.slopes + 2 * (block.sample * job.groups + group)
-        p, q = slopes[0], slopes[1]
-        for c in range(max(group * size, first), min(group * size + size, end)):
-            job.p[c - first] = p
-            job.q[c - first] = q
-
-
-@inline
-def sum_parameter_gradients(job: Job, task: int) -> None:
-    """Add up the rows of partial sums, for one band of channels."""
-    first = task * job.parameter_step
-    end = min(first + job.parameter_step, job.channels)
-    sums, products = job.sums, job.products
-    for row in range(1, job.partial_rows):
-        for c in range(first, end):
-            sums[c] += sums[row * job.partial_stride + c]
-            products[c] += products[row * job.partial_stride + c]
-    for c in range(first, end):
-        job.dbias[c] = sums[c]
-        job.dweight[c] = products[c]
+        low, high = max(group * size, first) - first, min(group * size + size, end) - first
+        precision = 1 / (statistics[2 * group + 1] + job.eps)
+        p = -precision * slopes[2 * group + 1]
+        q = -math.sqrt(precision) * slopes[2 * group] - p * (
+            statistics[2 * group] - job.center[low]
+        )
+        for c in range(low, high):
+            job.p[c] = p
+            job.q[c] = q
 
 
 @inline
 def backward(job: Job, step: int, task: int) -> None:
-    if step == MERGE:
-        _merge_gradient(job, task // job.groups, task % job.groups)
-    elif step == PARAMETERS:
+    if step == PARAMETERS:
         sum_parameter_gradients(job, task)
-    else:
-        block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
+        return
+    depth = job.pool if step & REDUCE and step & MERGE else 1
+    block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
+    inputs = job.dy, job.x, PerChannel(job.center), PerChannel(job.a), PerChannel(job.b)
+    tile = padding = block.tile
+    if step != MERGE:
         _fill_coefficients(job, block)
-        inputs = job.dy, job.x, PerChannel(job.center), PerChannel(job.a), PerChannel(job.b)
-        if step & REDUCE:
-            sums = PerChannel(job.sums + block.partial), PerChannel(job.products + block.partial)
-            _gradient_sums(job, block.tile, sums, inputs)
-        if step & MERGE:
-            for group in groups_in(job, block):
-                _merge_gradient(job, block.sample, group)
-        if step & APPLY:
-            _fill_slopes(job, block)
-            slopes = PerChannel(job.p), PerChannel(job.q)
-            _input_gradient(job, block.tile, (job.dx,), inputs + slopes)
+        tile, padding, _ = _unpad(job, block, job.positions)
+    rows, width, offset, stride = tile
+    sample_size = job.channels * job.positions
+    for member in range(depth if step & REDUCE else 0):
+        partial = block.partial + member * job.channels
+        sums = PerChannel(job.sums + partial), PerChannel(job.products + partial)
+        _gradient_sums(job, Tile(rows, width, offset + member * sample_size, stride), sums, inputs)
+    if step & MERGE:
+        pool, group = task // job.groups if step == MERGE else block.sample, task % job.groups
+        for merged in range(group, group + 1) if step == MERGE else groups_in(job, block):
+            _merge_gradient(job, pool, merged)
+    if step & APPLY:
+        _fill_slopes(job, block)
+        slopes = PerChannel(job.p), PerChannel(job.q)
+        for member in range(depth):
+            tile = Tile(rows, width, offset + member * sample_size, stride)
+            _input_gradient(job, tile, (job.dx,), inputs + slopes)
+        if job.lengths:
+            _fill(job, padding, (job.dx,), (0.0,))

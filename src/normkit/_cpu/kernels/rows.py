@@ -1,26 +1,36 @@
-"""Group norm without positions: each row of a tile is one sample's group.
+"""Layer and RMS norm, and group norm without positions: statistics for each position.
 
-Statistics vary down the tile and parameters across it, so no table has a value per element.
+Statistics vary along one side of a tile and parameters along the other, so no table has a value
+per element. `job.statistics` holds (mean, 1 / std) as (sample, group, position).
 """
 
 import math
 
 from normkit._cpu.kernels.activations import ACTIVATIONS
-from normkit._cpu.kernels.blocks import APPLY, PARAMETERS
-from normkit._cpu.kernels.moments import sum_parameter_gradients
-from normkit._cpu.kernels.statistics import measure
+from normkit._cpu.kernels.blocks import APPLY, PARAMETERS, REDUCE, Block, locate
+from normkit._cpu.kernels.parameters import sum_parameter_gradients
+from normkit._cpu.kernels.statistics import measure_positions
 from normkit._cpu.simd.job import Job, Pointer, inline
-from normkit._cpu.simd.operands import PerColumn, PerRow, Tile
-from normkit._cpu.simd.sweeps import elementwise, summed
+from normkit._cpu.simd.operands import PerChannel, PerPosition
+from normkit._cpu.simd.storage import rounded
+from normkit._cpu.simd.sweeps import accumulated, elementwise, summed
 from normkit._cpu.simd.vector import Vector
 
 
 def _evaluate(
     job: Job, x: Vector, center: Vector, a: Vector, b: Vector, weight: Vector, bias: Vector
-) -> tuple[Vector, Vector, Vector]:
-    """The standardized input, the output and the activation's slope."""
-    standard = (x - center) * a + b
-    return standard, *ACTIVATIONS[job.activation](standard * weight + bias)
+) -> tuple[Vector, Vector, Vector, Vector]:
+    """The standardized input, the output, and the output's slopes in the bias and in the first."""
+    standard = (x - center) * a + b if job.centered else x * a
+    z = standard if job.rounding == "none" else rounded(standard, job.rounding)
+    z = z if weight is None else z * weight
+    y, slope = ACTIVATIONS[job.activation](z if bias is None else z + bias)
+    return standard, y, slope, slope if weight is None else slope * weight
+
+
+@elementwise
+def _add(job: Job, x: Vector, residual: Vector) -> Vector:
+    return x + residual
 
 
 @elementwise
@@ -28,76 +38,84 @@ def _normalize(job: Job, *inputs: Vector) -> Vector:
     return _evaluate(job, *inputs)[1]
 
 
-@summed
+@accumulated
 def _parameter_sums(job: Job, dy: Vector, *inputs: Vector) -> tuple[Vector, Vector]:
-    standard, _, slope = _evaluate(job, *inputs)
+    standard, _, slope, _ = _evaluate(job, *inputs)
     return dy * slope, dy * slope * standard
 
 
 @summed
-def _group_sums(job: Job, weight: Vector, dy: Vector, *inputs: Vector) -> tuple[Vector, Vector]:
-    standard, _, slope = _evaluate(job, *inputs)
-    return weight * dy * slope, weight * dy * slope * standard
+def _position_sums(job: Job, dy: Vector, *inputs: Vector) -> tuple[Vector, Vector]:
+    standard, _, _, slope = _evaluate(job, *inputs)
+    return dy * slope if job.centered else dy.like(0.0), dy * slope * standard
 
 
 @elementwise
 def _input_gradient(
-    job: Job, a: Vector, p: Vector, q: Vector, weight: Vector, dy: Vector, *inputs: Vector
+    job: Job, dtotal: Vector, a: Vector, p: Vector, q: Vector, dy: Vector, *inputs: Vector
 ) -> Vector:
-    standard, _, slope = _evaluate(job, *inputs)
-    return a * (weight * dy * slope - (p * standard + q))
+    standard, _, _, slope = _evaluate(job, *inputs)
+    dx = a * (dy * slope - (p * standard + q if job.centered else p * standard))
+    return dx if dtotal is None else dx + dtotal
 
 
 @inline
-def _locate(job: Job, task: int) -> tuple[Tile, int, Pointer]:
-    """The tile, its first channel and its first row's statistics."""
-    sample, group = task // job.groups * job.sample_step, task % job.groups
-    first = group * job.group_size
-    rows = min(job.sample_step, job.batch - sample)
-    tile = Tile(rows, job.group_size, sample * job.channels + first, job.channels)
-    return tile, first, job.statistics + 2 * (sample * job.groups + group)
+def _statistics(job: Job, block: Block) -> Pointer:
+    group = block.sample * job.groups + block.first // job.group_size
+    return job.statistics + 2 * (group * job.positions + block.start)
 
 
 @inline
-def _inputs(job: Job, rows: int, first: int, statistics: Pointer) -> tuple[Pointer, ...]:
-    for row in range(rows):
-        mean, inverse_std = statistics[2 * row * job.groups], statistics[2 * row * job.groups + 1]
-        job.center[row] = mean
-        job.a[row] = inverse_std
-        job.b[row] = (job.center[row] - mean) * inverse_std
-    weight, bias = PerColumn(job.weight + first), PerColumn(job.bias + first)
-    return job.x, PerRow(job.center), PerRow(job.a), PerRow(job.b), weight, bias
+def _inputs(job: Job, block: Block, x: Pointer) -> tuple[Pointer, ...]:
+    statistics = _statistics(job, block)
+    for i in range(block.positions):
+        mean, inverse_std = statistics[2 * i], statistics[2 * i + 1]
+        job.center[i] = mean
+        job.a[i] = inverse_std
+        job.b[i] = (job.center[i] - mean) * inverse_std
+    weight, bias = PerChannel(job.weight + block.first), PerChannel(job.bias + block.first)
+    return x, PerPosition(job.center), PerPosition(job.a), PerPosition(job.b), weight, bias
 
 
 @inline
 def forward(job: Job, step: int, task: int) -> None:
-    tile, first, statistics = _locate(job, task)
-    measure(job, tile, job.means, job.squares)
-    share = 1 / tile.width
-    for row in range(tile.rows):
-        job.squares[row] = 1 / math.sqrt(job.squares[row] * share + job.eps)
-    for row in range(tile.rows):
-        statistics[2 * row * job.groups] = job.means[row]
-        statistics[2 * row * job.groups + 1] = job.squares[row]
-    _normalize(job, tile, (job.y,), _inputs(job, tile.rows, first, statistics))
+    block = locate(job, task, job.channels, job.positions, job.group_size, job.position_step)
+    x = job.x
+    if job.residual:
+        _add(job, block.tile, (job.total,), (x, job.residual))
+        x = job.total
+    measure_positions(job, block.tile, x, job.means, job.squares, block.positions, block.channels)
+    statistics, share = _statistics(job, block), 1 / block.channels
+    for i in range(block.positions):
+        statistics[2 * i] = job.means[i]
+        statistics[2 * i + 1] = 1 / math.sqrt(job.squares[i] * share + job.eps)
+    _normalize(job, block.tile, (job.y,), _inputs(job, block, x))
 
 
 @inline
 def backward(job: Job, step: int, task: int) -> None:
+    """A task takes one band of channels from `job.run` consecutive pieces, into one partial row."""
     if step == PARAMETERS:
         sum_parameter_gradients(job, task)
         return
-    tile, first, statistics = _locate(job, task)
-    inputs = (job.dy, *_inputs(job, tile.rows, first, statistics))
-    partial = task // job.groups * job.channels + first
-    sums = PerColumn(job.sums + partial), PerColumn(job.products + partial)
-    _parameter_sums(job, tile, sums, inputs)
-    if step & APPLY:
-        weighted = (PerColumn(job.weight + first), *inputs)
-        _group_sums(job, tile, (PerRow(job.q), PerRow(job.p)), weighted)
-        share = 1 / tile.width
-        for row in range(tile.rows):
-            job.p[row] *= share
-            job.q[row] *= share
-        slopes = PerRow(job.a), PerRow(job.p), PerRow(job.q)
-        _input_gradient(job, tile, (job.dx,), slopes + weighted)
+    row, band = task // job.bands, task % job.bands
+    for piece in range(row * job.run, min(row * job.run + job.run, job.all_pieces)):
+        sample, within = piece // job.pieces, piece % job.pieces
+        index = (sample * job.bands + band) * job.pieces + within
+        index = index if job.planar else piece * job.bands + band
+        block = locate(job, index, job.channels, job.positions, job.channel_step, job.position_step)
+        inputs = (job.dy, *_inputs(job, block, job.x))
+        if step & APPLY:
+            _position_sums(job, block.tile, (PerPosition(job.q), PerPosition(job.p)), inputs)
+            share = 1 / block.channels
+            for i in range(block.positions):
+                job.p[i] *= share
+                job.q[i] *= share
+            slopes = job.dtotal, PerPosition(job.a), PerPosition(job.p), PerPosition(job.q)
+            _input_gradient(job, block.tile, (job.dx,), slopes + inputs)
+        if step & REDUCE:
+            partial = row * job.channels + block.first
+            sums, products = job.sums + partial, job.products + partial
+            for c in range(block.channels if piece == row * job.run else 0):
+                sums[c] = products[c] = 0.0
+            _parameter_sums(job, block.tile, (PerChannel(sums), PerChannel(products)), inputs)

@@ -1,9 +1,11 @@
-"""The mean and variance of each channel of a tile, without cancellation."""
+"""The means and variances along one side of a tile, without cancellation."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from normkit._cpu.simd.job import Job, Pointer, inline
-from normkit._cpu.simd.operands import PerChannel, Tile
+from normkit._cpu.simd.operands import PerChannel, PerPosition, Tile
 from normkit._cpu.simd.sweeps import summed
 from normkit._cpu.simd.vector import Vector
 
@@ -15,33 +17,43 @@ _MOST_PASSES = 3
 
 @summed
 def _deviations(job: Job, x: Vector, center: Vector) -> tuple[Vector, Vector]:
+    if not job.centered:
+        return x.like(0.0), x * x
     deviation = x - center
     return deviation, deviation * deviation
 
 
-@inline
-def measure(job: Job, tile: Tile, means: Pointer, squares: Pointer) -> None:
-    """Write each channel's mean and its sum of squared deviations from that mean.
+def _measuring(per: Any) -> Callable[..., None]:
+    @inline
+    def measure(
+        job: Job, tile: Tile, x: Pointer, means: Pointer, squares: Pointer, cells: int, count: int
+    ) -> None:
+        """Write the mean and the sum of squared deviations of `cells` sets of `count` values.
 
-    One pass around zero is enough for most activations. Where it would cancel, the tile, now in
-    cache, is summed again around the mean just found.
-    """
-    channels, count = (tile.rows, tile.width) if job.planar else (tile.width, tile.rows)
-    share = 1 / count
-    center = job.center
-    for c in range(channels):
-        center[c] = 0.0
-    for attempt in range(1, _MOST_PASSES + 1):
-        sums = PerChannel(means), PerChannel(squares)
-        _deviations(job, tile, sums, (job.x, PerChannel(center)))
-        accurate = True
-        for c in range(channels):
-            cancelled = means[c] * means[c] * share
-            accurate &= (cancelled <= _MOST_CANCELLED * squares[c]) & (squares[c] < math.inf)
-        if accurate or attempt == _MOST_PASSES:
-            break
-        for c in range(channels):
-            center[c] += means[c] * share
-    for c in range(channels):
-        squares[c] -= means[c] * means[c] * share
-        means[c] = center[c] + means[c] * share
+        One pass around zero is enough for most activations. Where it would cancel, the tile, now
+        in cache, is summed again around the mean just found.
+        """
+        share = 1 / max(count, 1)
+        center = job.center
+        for c in range(cells):
+            center[c] = 0.0
+        for attempt in range(1, _MOST_PASSES + 1):
+            _deviations(job, tile, (per(means), per(squares)), (x, per(center)))
+            if not job.centered:
+                return
+            accurate = True
+            for c in range(cells):
+                cancelled = means[c] * means[c] * share
+                accurate &= (cancelled <= _MOST_CANCELLED * squares[c]) & (squares[c] < math.inf)
+            if accurate or attempt == _MOST_PASSES:
+                break
+            for c in range(cells):
+                center[c] += means[c] * share
+        for c in range(cells):
+            squares[c] -= means[c] * means[c] * share
+            means[c] = center[c] + means[c] * share
+
+    return measure
+
+
+measure_channels, measure_positions = _measuring(PerChannel), _measuring(PerPosition)

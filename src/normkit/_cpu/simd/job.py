@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
+    intrinsic,
     lower_builtin,
     lower_getattr_generic,
     models,
@@ -17,14 +19,18 @@ from numba.extending import (
 )
 
 from normkit._cpu.simd import storage
-from normkit._cpu.simd.storage import STORED_AS
+from normkit._cpu.simd.storage import ABSENT, STORED_AS
 from normkit._cpu.simd.vector import F64, I64, Vector
 
 Job = Any
 """In a kernel, `job.name` is an array, a number or a constant that the launch code named."""
 
 Pointer = Any
-"""In a kernel, `pointer + n` moves by elements. Indexing reads and writes float64 values."""
+"""In a kernel, `pointer + n` moves by elements. Indexing reads and writes float64 values.
+
+The pointer to an absent array is false. If its dtype is ABSENT, the variant knows that: a formula
+gets None for it, and stores to it vanish.
+"""
 
 inline: Callable[[Callable[..., Any]], Callable[..., Any]] = register_jitable(
     _nrt=False, error_model="numpy", forceinline=True, no_cfunc_wrapper=True
@@ -127,12 +133,41 @@ def _advance(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Val
 
 @lower_builtin(operator.getitem, PointerType, types.Integer)
 def _read(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    if signature.args[0].stored == ABSENT:
+        return F64(0)
     value = storage.load(builder, builder.gep(args[0], [args[1]]), signature.args[0].stored, 1)
     return builder.extract_element(value.to_float(F64).value, I64(0))
 
 
 @lower_builtin(operator.setitem, PointerType, types.Integer, types.Float)
 def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-    value = Vector.broadcast(builder, args[2], 1)
-    storage.store(builder.gep(args[0], [args[1]]), signature.args[0].stored, value)
+    if signature.args[0].stored != ABSENT:
+        value = Vector.broadcast(builder, args[2], 1)
+        storage.store(builder.gep(args[0], [args[1]]), signature.args[0].stored, value)
     return context.get_dummy_value()
+
+
+@type_callable(bool)
+def _type_is_present(_: Any) -> Any:
+    return lambda pointer: types.boolean if isinstance(pointer, PointerType) else None
+
+
+@lower_builtin(bool, PointerType)
+def _is_present(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    if signature.args[0].stored == ABSENT:
+        return cgutils.false_bit
+    return cgutils.is_not_null(builder, args[0])
+
+
+def _value_or(typing_context: Any, pointer: Any, index: Any, default: Any) -> Any:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        value = cgutils.alloca_once_value(builder, args[2])
+        with builder.if_then(_is_present(context, builder, signature, args), likely=True):
+            builder.store(_read(context, builder, signature, args), value)
+        return builder.load(value)
+
+    return types.float64(pointer, index, types.float64), codegen
+
+
+value_or: Callable[[Pointer, int, float], float] = intrinsic(_value_or)
+"""`pointer[index]`, or the default if the array is absent."""

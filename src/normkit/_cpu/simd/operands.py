@@ -16,9 +16,9 @@ from numba.core import cgutils
 from normkit._cpu.simd import storage
 from normkit._cpu.simd.job import JobType, Pointer, PointerType
 from normkit._cpu.simd.vector import F64, I32, I64, Vector
+from normkit._cpu.target import CACHE_LINE
 from normkit._ops.plan import ITEM_BYTES
 
-_CACHE_LINE = 64
 # Bytes. The hardware prefetcher stops at each 4 KiB page, and this reaches across in time.
 _PREFETCH_DISTANCE = 2048
 
@@ -49,6 +49,12 @@ class PerColumn(NamedTuple):
 
 class PerChannel(NamedTuple):
     """`PerRow` in a planar job, `PerColumn` in a channels-last one."""
+
+    start: Pointer
+
+
+class PerPosition(NamedTuple):
+    """The other way round."""
 
     start: Pointer
 
@@ -114,8 +120,9 @@ class Operand:
         self.kind = getattr(numba_type, "instance_class", Strided)
         self.window: list[ir.Value]
         self.is_streamed = isinstance(numba_type, PointerType)
-        if self.kind is PerChannel:
-            self.kind = PerRow if job.fields["planar"].detail else PerColumn
+        if self.kind in (PerChannel, PerPosition):
+            is_per_row = job.fields["planar"].detail == (self.kind is PerChannel)
+            self.kind = PerRow if is_per_row else PerColumn
         if isinstance(numba_type, types.Float):
             self.kind, self.dtype = PerRow, "float64"
             self.start, self.stride = cgutils.alloca_once_value(builder, value), I64(0)
@@ -126,14 +133,17 @@ class Operand:
             self.dtype = numba_type[0].stored
             self.start, *rest = cgutils.unpack_tuple(builder, value)
             self.stride, *self.window = rest or [I64(1 if self.kind is PerRow else 0)]
+        self.is_absent = self.dtype == storage.ABSENT
 
     def address(self, row: ir.Value, column: ir.Value) -> ir.Value:
         row_start = self.builder.gep(self.start, [self.builder.mul(row, self.stride)])
         return self.builder.gep(row_start, [column])
 
-    def reader(self, row: ir.Value) -> Callable[[ir.Value, int], Vector | Neighbours]:
+    def reader(self, row: ir.Value) -> Callable[[ir.Value, int], Vector | Neighbours | None]:
         """A function from a column and a lane count to the values there."""
         builder = self.builder
+        if self.is_absent:
+            return lambda column, lanes: None
         if self.kind is PerRow:
             # Read before the row's loop: LLVM cannot know that its stores leave this alone.
             single = self._load(self.address(row, I64(0)), 1)
@@ -153,13 +163,13 @@ class Operand:
 
     def prefetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
         """Ask for the cache lines further along a large array. A prefetch never faults."""
-        if not self.is_streamed:
+        if not self.is_streamed or self.is_absent:
             return
         builder = self.builder
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         first = builder.bitcast(self.address(row, column), cgutils.voidptr_t)
-        for line in range(0, lanes * ITEM_BYTES[self.dtype], _CACHE_LINE):
+        for line in range(0, lanes * ITEM_BYTES[self.dtype], CACHE_LINE):
             address = builder.gep(first, [I64(_PREFETCH_DISTANCE + line)])
             builder.call(prefetch, [address, I32(0), I32(3), I32(1)])  # read, into L1, data
 

@@ -6,7 +6,8 @@ from normkit._cpu import target
 from normkit._cpu.simd.vector import F32, F64, I32, Vector, where
 
 I16 = ir.IntType(16)
-STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16}
+ABSENT = "absent"
+STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, ABSENT: I16}
 
 _FLOAT16_REBIAS = (127 - 15) << 23
 
@@ -15,20 +16,30 @@ def load(builder: ir.IRBuilder, address: ir.Value, dtype: str, lanes: int) -> Ve
     """Read `lanes` values as float32, or as float64 if that is what they are."""
     vector_type = ir.VectorType(STORED_AS[dtype], lanes)
     stored = builder.load(builder.bitcast(address, vector_type.as_pointer()), align=1)
-    vector = Vector(builder, stored)
+    return _widen(Vector(builder, stored), dtype)
+
+
+def store(address: ir.Value, dtype: str, vector: Vector) -> None:
+    builder, value = vector.builder, _narrow(vector, dtype).value
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+def rounded(vector: Vector, dtype: str) -> Vector:
+    """What a store and a load would leave."""
+    return _widen(_narrow(vector, dtype), dtype).to_float(vector.element)
+
+
+def _widen(vector: Vector, dtype: str) -> Vector:
     if dtype == "bfloat16":
         return (vector.cast("zext", I32) << 16).from_bits()
     return _widen_float16(vector) if dtype == "float16" else vector
 
 
-def store(address: ir.Value, dtype: str, vector: Vector) -> None:
+def _narrow(vector: Vector, dtype: str) -> Vector:
     vector = vector.to_float(F64 if dtype == "float64" else F32)
     if dtype == "bfloat16":
-        vector = _round_to_bfloat16(vector)
-    elif dtype == "float16":
-        vector = _round_to_float16(vector)
-    builder = vector.builder
-    builder.store(vector.value, builder.bitcast(address, vector.value.type.as_pointer()), align=1)
+        return _round_to_bfloat16(vector)
+    return _round_to_float16(vector) if dtype == "float16" else vector
 
 
 def _round_off(bits: Vector, dropped: int) -> Vector:

@@ -9,6 +9,7 @@ by lane. So nothing outside the tile is touched, without masked loads, which are
 
 import operator
 from collections.abc import Callable
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +46,11 @@ def summed(formula: Formula) -> Any:
     return _as_intrinsic(formula, lambda sweep: sweep.reduce(operator.add))
 
 
+def accumulated(formula: Formula) -> Any:
+    """As `summed`, on top of what the tables hold."""
+    return _as_intrinsic(formula, lambda sweep: sweep.reduce(operator.add, afresh=False))
+
+
 def largest(formula: Formula) -> Any:
     """As `summed`, for the maximum of values whose sign bit is clear. NaN wins."""
     return _as_intrinsic(formula, lambda sweep: sweep.reduce(_larger))
@@ -56,7 +62,9 @@ def _larger(first: Vector, second: Vector) -> Vector:
 
 def _as_intrinsic(formula: Formula, generate: Callable[["_Sweep"], None]) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        generate(_Sweep(formula, builder, signature.args, values))
+        sweep = _Sweep(formula, builder, signature.args, values)
+        if sweep.outputs:
+            generate(sweep)
         return context.get_dummy_value()
 
     def sweep(typing_context: Any, job: Any, tile: Any, outputs: Any, inputs: Any) -> Any:
@@ -88,6 +96,8 @@ class _Sweep:
             ]
             for i in (2, 3)
         )
+        self.is_stored = [not output.is_absent for output in self.outputs]
+        self.outputs = list(compress(self.outputs, self.is_stored))
         self.compute = self.inputs[0].compute
         self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
         is_plain = getattr(self.constants, "activation", "none") == "none"
@@ -105,10 +115,11 @@ class _Sweep:
 
             self._cover(I64(0), self.tile.width, visit)
 
-    def reduce(self, combine: Combine) -> None:
+    def reduce(self, combine: Combine, afresh: bool = True) -> None:
         builder, width = self.builder, self.tile.width
         if self.outputs[0].kind is not PerRow:
-            self._clear(width)
+            if afresh:
+                self._clear(width)
             self._reduce_columns(combine)
             return
         is_brief = builder.icmp_signed("<=", width, I64(self.lanes * _TERMS_IN_BRIEF_ROW))
@@ -116,9 +127,13 @@ class _Sweep:
             with brief, loop(builder, I64(0), self.tile.rows) as row:
                 totals = self._reduce_run(combine, row, I64(0), width, (self.lanes, 1))
                 for output, total in zip(self.outputs, totals, strict=True):
-                    output.store(I64(0), row, total)
+                    if afresh:
+                        output.store(I64(0), row, total)
+                    else:
+                        output.update(row, combine, total)
             with long:
-                self._clear(self.tile.rows)
+                if afresh:
+                    self._clear(self.tile.rows)
                 self._reduce_long_rows(combine)
 
     def _clear(self, count: ir.Value) -> None:
@@ -199,7 +214,9 @@ class _Sweep:
 
         def evaluate(column: ir.Value, lanes: int) -> tuple[Vector, ...]:
             result = self.formula(self.constants, *(read(column, lanes) for read in readers))
-            return result if isinstance(result, tuple) else (result,)
+            return tuple(
+                compress(result if isinstance(result, tuple) else [result], self.is_stored)
+            )
 
         return evaluate
 

@@ -1,7 +1,4 @@
-"""Group norm for groups that fit in registers: each is read once.
-
-A tile is one group. With FLAT, for input without positions, each row is one sample's group.
-"""
+"""Group and instance norm for groups that fit in registers: a tile is one group, read once."""
 
 from __future__ import annotations
 
@@ -11,6 +8,7 @@ import triton
 import triton.language as tl
 
 from normkit._gpu.kernels.activations import activate
+from normkit._gpu.kernels.parameters import affine, store_totals
 from normkit._gpu.kernels.tiles import (
     Size,
     channel_sums,
@@ -21,54 +19,26 @@ from normkit._gpu.kernels.tiles import (
     narrow,
     place,
     program_index,
+    standardize,
     store,
 )
 
 
 @triton.jit
-def _find(
-    batch: Size,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    T: tl.constexpr,
-    FLAT: tl.constexpr,
-) -> Any:
-    """The tile, its statistics' offsets and their mask, and its channels and their mask."""
+def _find(groups: Size, group_size: Size, positions: Size, T: tl.constexpr) -> Any:
+    """The tile, its statistics' offset, and its channels, their cells and their mask."""
     index = program_index(T)
     sample, first, channels = index // groups, index % groups * group_size, groups * group_size
     zero = index * 0
-    if FLAT:
-        tile = place(first, sample * T.rows, batch, zero, group_size, channels, T)
-        samples = sample * T.rows + tl.arange(0, T.rows)[:, None]
+    if T.planar:
+        base = index * group_size * positions
+        tile = place(base, zero, group_size, zero, positions, positions, T)
     else:
-        samples = sample + tl.full((1, 1), 0, tl.int32)
-        if T.planar:
-            tile = place(
-                index * group_size * positions, zero, group_size, zero, positions, positions, T
-            )
-        else:
-            base = sample * channels * positions + first
-            tile = place(base, zero, positions, zero, group_size, channels, T)
+        base = sample * channels * positions + first
+        tile = place(base, zero, positions, zero, group_size, channels, T)
     c = channels_from(first, T)
-    slot = (samples * groups + index % groups).to(tl.int64) * 2
-    return tile, slot, samples < batch, c, c < first + group_size
-
-
-@triton.jit
-def _group_sums(values: tl.tensor, FLAT: tl.constexpr) -> Any:
-    sums = tl.sum(values, 1, keep_dims=True)
-    if not FLAT:
-        sums = tl.sum(sums, 0, keep_dims=True)
-    return sums
-
-
-@triton.jit
-def _standardize(
-    values: tl.tensor, mean: tl.tensor, inverse_std: tl.tensor, T: tl.constexpr
-) -> Any:
-    center = narrow(mean, T)
-    return (values - center - narrow(mean - center, T)) * narrow(inverse_std, T)
+    cell = (sample * channels + c).to(tl.int64)
+    return tile, index.to(tl.int64) * 2, c, cell, c < first + group_size
 
 
 @kernel
@@ -78,30 +48,26 @@ def forward(
     statistics: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    batch: Size,
+    scale: tl.tensor,
+    shift: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    FLAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    tile, slot, has_slot, c, has_c = _find(batch, groups, group_size, positions, T, FLAT)
+    tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
     values, valid, count = load(x, tile, T), tile[1], group_size * positions
-    center = _group_sums(values, FLAT) / count
+    center = _total(values) / count
     # The first mean is only as good as float32 sums of large values. This is what it missed.
-    offset = (_group_sums(tl.where(valid, values - center, 0.0), FLAT).to(tl.float64)) / count
+    offset = _total(tl.where(valid, values - center, 0.0)).to(tl.float64) / count
     deviation = tl.where(valid, values - center - narrow(offset, T), 0.0)
-    variance = _group_sums(deviation * deviation, FLAT).to(tl.float64) / count
-    mean, inverse_std = center + offset, 1 / tl.sqrt(variance + exact(eps))
-    tl.store(statistics + slot, mean, has_slot)
-    tl.store(statistics + slot + 1, inverse_std, has_slot)
-    scale, shift = (
-        narrow(tl.load(weight + c, has_c, 0.0), T),
-        narrow(tl.load(bias + c, has_c, 0.0), T),
-    )
-    z = _standardize(values, mean, inverse_std, T) * scale + shift
+    mean, variance = center + offset, _total(deviation * deviation).to(tl.float64) / count
+    tl.store(statistics + slot, mean)
+    tl.store(statistics + slot + 1, variance)
+    factor, addend = affine(weight, bias, scale, shift, c, cell, has_c, T)
+    z = standardize(values, mean, 1 / tl.sqrt(variance + exact(eps)), T) * factor + addend
     store(y, tile, activate(z, ACTIVATION)[0], T)
 
 
@@ -113,31 +79,35 @@ def backward(
     statistics: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
     totals: tl.tensor,
-    batch: Size,
+    dscale: tl.tensor,
+    dshift: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
+    eps: tl.float64,
     T: tl.constexpr,
-    FLAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    tile, slot, has_slot, c, has_c = _find(batch, groups, group_size, positions, T, FLAT)
-    mean = tl.load(statistics + slot, has_slot, 0.0)
-    inverse_std = tl.load(statistics + slot + 1, has_slot, 0.0)
-    scale, shift = (
-        narrow(tl.load(weight + c, has_c, 0.0), T),
-        narrow(tl.load(bias + c, has_c, 0.0), T),
-    )
-    standard = tl.where(tile[1], _standardize(load(x, tile, T), mean, inverse_std, T), 0.0)
-    g = load(dy, tile, T) * activate(standard * scale + shift, ACTIVATION)[1]
-    total = totals + (program_index(T) // groups * groups * group_size + c).to(tl.int64) * 2
-    tl.store(total, channel_sums(g, T), has_c)
-    tl.store(total + 1, channel_sums(g * standard, T), has_c)
+    tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
+    mean = tl.load(statistics + slot)
+    inverse_std = 1 / tl.sqrt(tl.load(statistics + slot + 1) + exact(eps))
+    factor, addend = affine(weight, bias, scale, shift, c, cell, has_c, T)
+    standard = tl.where(tile[1], standardize(load(x, tile, T), mean, inverse_std, T), 0.0)
+    g = load(dy, tile, T) * activate(standard * factor + addend, ACTIVATION)[1]
+    sums, products = channel_sums(g, T), channel_sums(g * standard, T)
+    store_totals(totals, dscale, dshift, weight, bias, scale, sums, products, c, cell, has_c, T)
     if dx is not None:
-        g *= scale
+        g *= factor
         count = group_size * positions
-        p, q = _group_sums(g * standard, FLAT) / count, _group_sums(g, FLAT) / count
+        p, q = _total(g * standard) / count, _total(g) / count
         # For a single value, a fused multiply-add would leave a rounding error in place of zero.
         centered = tl.where(count == 1, standard, g - (p * standard + q))
         store(dx, tile, narrow(inverse_std, T) * centered, T)
+
+
+@triton.jit
+def _total(values: tl.tensor) -> Any:
+    return tl.sum(tl.sum(values, 1))

@@ -129,6 +129,16 @@ def band_channels(band: tl.tensor, T: tl.constexpr) -> Any:
 
 
 @triton.jit
+def positions_from(first: tl.tensor, T: tl.constexpr) -> Any:
+    """Position numbers likewise, for a tile without skew."""
+    if T.planar:
+        numbers = first + tl.arange(0, T.columns)[None, :]
+    else:
+        numbers = first + tl.arange(0, T.rows)[:, None]
+    return numbers
+
+
+@triton.jit
 def band_tile(
     sample: tl.tensor,
     band: tl.tensor,
@@ -157,5 +167,17 @@ def channel_sums(values: tl.tensor, T: tl.constexpr) -> Any:
 
 
 @triton.jit
+def position_sums(values: tl.tensor, T: tl.constexpr) -> Any:
+    return tl.sum(values, 0 if T.planar else 1, keep_dims=True)
+
+
+@triton.jit
 def channel_peaks(values: tl.tensor, T: tl.constexpr) -> Any:
     return tl.max(values, 1 if T.planar else 0, keep_dims=True)
+
+
+@triton.jit
+def standardize(values: tl.tensor, mean: tl.tensor, inverse_std: tl.tensor, T: tl.constexpr) -> Any:
+    """The statistics are float64, and the mean's rounding error is subtracted too."""
+    center = narrow(mean, T)
+    return (values - center - narrow(mean - center, T)) * narrow(inverse_std, T)
