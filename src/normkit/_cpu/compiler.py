@@ -15,15 +15,18 @@ import llvmlite
 import llvmlite.binding as llvm
 import numba
 from filelock import FileLock
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from normkit._cpu import target
 from normkit._cpu.kernels.blocks import APPLY
+from normkit._cpu.simd.inlining import Library, translate
 from normkit._cpu.simd.job import Field, JobType
 
-_ENTRY = "normkit_entry"
+_ENTRY, _RAISES = "normkit_entry", "normkit_raises"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # An engine owns the memory of its code.
 _engines: list[llvm.ExecutionEngine] = []
@@ -42,10 +45,10 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def entry_address(kernel: Callable[..., None], fields: tuple[Field, ...]) -> int:
+def entry_address(kernel: Any, fields: tuple[Field, ...]) -> int:
     """The address of a C function that runs one thread's share of `kernel(job, step, task)`."""
     variant = hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
-    name = f"{kernel.__module__.rpartition('.')[2]}-{kernel.__name__}-{variant}"
+    name = f"{kernel.__wrapped__.__module__.rpartition('.')[2]}-{kernel.__name__}-{variant}"
     build = functools.cache(lambda: _machine().emit_object(lower(kernel, JobType(fields, name))))
     try:
         code = _cached(cache_folder() / f"{name}.o", build)
@@ -69,7 +72,8 @@ def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
         return code
 
 
-def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
+@global_compiler_lock
+def lower(kernel: Any, job_type: JobType) -> llvm.ModuleRef:
     """The kernel as optimized LLVM IR."""
 
     @intrinsic
@@ -88,16 +92,31 @@ def lower(kernel: Callable[..., None], job_type: JobType) -> llvm.ModuleRef:
             # The blocks that the reduction read last are still in cache, so apply those first.
             kernel(job, step, first + end - 1 - task if step == APPLY else task)
 
-    words = types.CPointer(types.int64)
-    signature = types.void(words, words, words, words)
-    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)  # type: ignore[call-arg]
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    for function in module.functions:
-        # A later process loads this code without Numba's runtime, which exceptions need.
-        assert function.name != "numba_do_raise", f"{kernel.__name__} can raise an exception"
-        if function.name == compiled.native_name:
-            function.name = _ENTRY
+    module = _with_c_convention(translate(entry, (types.CPointer(types.int64),) * 4))
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_interleaving = False  # The sweeps do their own.
+    passes = llvm.create_pass_builder(_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+    # A later process loads this code without Numba's runtime, which exceptions need.
+    assert all(f.name != _RAISES for f in module.functions), f"{job_type} can raise an exception"
     return module
+
+
+def _with_c_convention(translated: Any) -> llvm.ModuleRef:
+    context, signature = translated.target_context, translated.signature
+    library = Library(context.codegen(), _ENTRY)
+    module = library.create_ir_module(_ENTRY)
+    c_signature = ir.FunctionType(ir.VoidType(), map(context.get_value_type, signature.args))
+    entry = ir.Function(module, c_signature, _ENTRY)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    status, _ = context.call_internal_no_propagate(builder, translated.fndesc, signature, entry.args)
+    with builder.if_then(status.is_error):
+        builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), _RAISES), [])
+    builder.ret_void()
+    library.add_ir_module(module)
+    library.add_linking_library(translated.library)
+    library.finalize()
+    return library._final_module  # type: ignore[attr-defined, no-any-return]
 
 
 def _machine() -> llvm.TargetMachine:

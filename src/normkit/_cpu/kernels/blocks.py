@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from normkit._cpu.simd.job import Job, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job
 from normkit._cpu.simd.operands import Tile
 
 # A launch runs one step, or FUSED: the first three back to back, on a block that stays in cache.

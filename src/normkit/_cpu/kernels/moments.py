@@ -22,7 +22,8 @@ from normkit._cpu.kernels.blocks import (
 )
 from normkit._cpu.kernels.parameters import sum_parameter_gradients
 from normkit._cpu.kernels.statistics import measure_channels
-from normkit._cpu.simd.job import Job, inline, value_or
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job, value_or
 from normkit._cpu.simd.operands import PerChannel, Tile
 from normkit._cpu.simd.sweeps import elementwise, summed
 from normkit._cpu.simd.vector import Vector

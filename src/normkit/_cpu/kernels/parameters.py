@@ -1,6 +1,7 @@
 """The last step of a backward pass with a weight and a bias."""
 
-from normkit._cpu.simd.job import Job, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job
 
 BAND = 256
 """The channels that one task takes."""

@@ -10,7 +10,8 @@ from normkit._cpu.kernels.activations import ACTIVATIONS
 from normkit._cpu.kernels.blocks import APPLY, PARAMETERS, REDUCE, Block, locate
 from normkit._cpu.kernels.parameters import sum_parameter_gradients
 from normkit._cpu.kernels.statistics import measure_positions
-from normkit._cpu.simd.job import Job, Pointer, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job, Pointer
 from normkit._cpu.simd.operands import PerChannel, PerPosition
 from normkit._cpu.simd.storage import rounded
 from normkit._cpu.simd.sweeps import accumulated, elementwise, summed

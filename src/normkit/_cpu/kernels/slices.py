@@ -9,7 +9,8 @@ import operator
 
 from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate
 from normkit._cpu.simd.functions import power, with_sign_of
-from normkit._cpu.simd.job import Job, Pointer, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job, Pointer
 from normkit._cpu.simd.operands import PerChannel
 from normkit._cpu.simd.sweeps import elementwise, largest, summed
 from normkit._cpu.simd.vector import Vector, where

@@ -1,7 +1,8 @@
 """Spectral norm's scaling. Channels are the matrix's rows. `job.statistics` holds sigma."""
 
 from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, locate
-from normkit._cpu.simd.job import Job, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job
 from normkit._cpu.simd.operands import PerChannel, PerPosition
 from normkit._cpu.simd.sweeps import elementwise, summed
 from normkit._cpu.simd.vector import Vector

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from normkit._cpu.simd.job import Job, Pointer, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job, Pointer
 from normkit._cpu.simd.operands import PerChannel, PerPosition, Tile
 from normkit._cpu.simd.sweeps import summed
 from normkit._cpu.simd.vector import Vector

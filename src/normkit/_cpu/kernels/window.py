@@ -5,7 +5,8 @@ dx = dy * base^-beta - 2 * scale * beta * x * sum(dy * y / base) over the mirror
 """
 
 from normkit._cpu.simd.functions import power, sqrt
-from normkit._cpu.simd.job import Job, Pointer, inline
+from normkit._cpu.simd.inlining import inline
+from normkit._cpu.simd.job import Job, Pointer
 from normkit._cpu.simd.operands import Neighbours, Strided, Tile, Window
 from normkit._cpu.simd.sweeps import elementwise
 from normkit._cpu.simd.vector import Vector

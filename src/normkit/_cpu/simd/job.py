@@ -13,7 +13,6 @@ from numba.extending import (
     lower_builtin,
     lower_getattr_generic,
     models,
-    register_jitable,
     register_model,
     type_callable,
 )
@@ -31,10 +30,6 @@ Pointer = Any
 The pointer to an absent array is false. If its dtype is ABSENT, the variant knows that: a formula
 gets None for it, and stores to it vanish.
 """
-
-inline: Callable[[Callable[..., Any]], Callable[..., Any]] = register_jitable(
-    _nrt=False, error_model="numpy", forceinline=True, no_cfunc_wrapper=True
-)
 
 
 class Field(NamedTuple):
