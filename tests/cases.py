@@ -246,7 +246,7 @@ SMALL = [
     rows("rms_norm", (3, 4, 19), dtypes=EVERY),
     rows("rms_norm", (2, 5, 3, 4), channel_axis=1),
     rows("rms_norm", (2, 5, 3, 4), channels_last=True),
-    rows("add_layer_norm", (3, 4, 19), dtypes=("float32", "bfloat16")),
+    rows("add_layer_norm", (3, 4, 19), dtypes=("float32", "float16")),
     rows("add_rms_norm", (2, 5, 12), channel_axis=1),
     spectral_norm((5, 3, 4), 0, dtypes=EVERY),
     spectral_norm((4, 9), 1),

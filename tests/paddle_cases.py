@@ -1,9 +1,9 @@
 """The table of cases, in Paddle's terms."""
 
 import cases
-import pytest
 import numpy as np
 import paddle
+import pytest
 
 from normkit.paddle import _spectral, functional
 

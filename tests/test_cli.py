@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 from rich.console import Console
 
 import normkit.numpy
-from normkit._bench import contenders, report, timing
+from normkit._bench import architectures, contenders, models, report, sharded, timing, workloads
+from normkit._check import accuracy
 from normkit._cli import main
 
 
@@ -19,7 +21,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys, monkeypatch):
     files = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.png")]
     main(["bench", "1x32x4x4", "float32", "planar", *files])
     rows = json.loads((tmp_path / "b.json").read_text())["rows"]
-    assert len(rows) == 8
+    assert len(rows) == 16
     assert set(rows[0]["seconds"]) == {"normkit", "copy", "eager", "onnxruntime"}
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
     assert "Not installed: paddle" in capsys.readouterr().out
@@ -65,3 +67,47 @@ def test_gpu_report_gives_bandwidth_and_a_verdict(capsys):
 def test_bench_with_paddle(capsys):
     main(["bench", "1x32x4x4", "--dtypes", "float32", "--peers", "paddle"])
     assert "Called from Paddle" in capsys.readouterr().out
+
+
+def test_random_workloads_repeat_span_the_sizes_and_run(capsys):
+    drawn = workloads.draw(400, 1, ["float32", "bfloat16"])
+    assert (
+        drawn
+        == workloads.draw(400, 1, ["float32", "bfloat16"])
+        != workloads.draw(400, 2, ["float32"])
+    )
+    sizes = sorted(workload.size for workload in drawn)
+    assert 500 < sizes[0] < 2e3 and 1e5 < sizes[200] < 1e6 and 5e7 < sizes[-1] < 2e8
+    assert len({(workload.operator, workload.layout) for workload in drawn}) == 16
+    main(["bench", "--random", "2", "--seed", "4", "--dtypes", "float32"])
+    assert "speed-up over each peer" in capsys.readouterr().out
+
+
+def test_accuracy_table_holds_normkit_to_its_bound(capsys, monkeypatch):
+    main(["check", "--accuracy"])
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in ("normkit", "PyTorch", "Paddle", "ONNX Runtime"))
+    monkeypatch.setattr(accuracy, "_BOUND", 1e-9)
+    with pytest.raises(SystemExit, match="FAILED"):
+        main(["check", "--accuracy"])
+
+
+def test_bench_models(tmp_path, capsys, monkeypatch):
+    def tiny():
+        layers = torch.nn.Conv2d(3, 8, 3), torch.nn.GroupNorm(2, 8), torch.nn.SiLU()
+        return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 1, 1)), (torch.randn(2, 3, 34, 34),)
+
+    monkeypatch.setattr(models, "MODELS", [architectures.Model("tiny", False, tiny)])
+    main(["bench", "--models", "--peers", "eager", "--json", str(tmp_path / "m.json")])
+    inference, training = json.loads((tmp_path / "m.json").read_text())["models"]
+    assert inference["difference"] < 1e-5 and "random weights" in capsys.readouterr().out
+    activation_input = 2 * 8 * 32 * 32 * 4
+    assert training["kept"]["eager"] - training["kept"]["normkit"] > 0.99 * activation_input
+
+
+def test_bench_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharded, "SHAPES", [(1, 64, 8, 8), (1, 64, 33, 16)])
+    main(["bench", "--ranks", "2", "--json", str(tmp_path / "r.json")])
+    small, large = json.loads((tmp_path / "r.json").read_text())["sharded"]
+    assert 0 < small["sent"]["normkit"] == large["sent"]["normkit"] < 2000
+    assert large["sent"]["gather"] > small["sent"]["gather"]

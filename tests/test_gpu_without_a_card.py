@@ -11,6 +11,10 @@ from triton.backends.compiler import GPUTarget
 from normkit import _gpu
 from normkit._bench import contenders, workloads
 from normkit._gpu.tiling import Tiling
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.group_norm import GroupNorm
+from normkit._ops.layer_norm import TwiceRoundedRMSNorm
+from normkit._ops.spectral_norm import SpectralNorm
 from normkit.torch import functional
 
 TARGETS = {
@@ -41,7 +45,7 @@ def variants(monkeypatch):
             )
             if workload.layout == "channels_last":
                 x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-            call = contenders._function(functional, workload)(x, *parameters)
+            call = contenders._function(functional, workload, x)(x, *parameters)
             found |= {key: (workload, *rest) for key, *rest in gpu_compiler.sources(*call)}
         return found
 
@@ -60,10 +64,27 @@ def test_every_kernel_compiles(target, variants):
             workload("group_norm", (1, 4, 2**31 + 1), "bfloat16", num_groups=1, activation="relu"),
             workload("local_response_norm", (2, 70, 9), "float64", size=5, alpha=1.0, beta=0.6),
             workload("local_response_norm", (2, 2000, 3), "float16", "channels_last", size=999),
+            workload("batch_norm", (3, 8, 7), "float16"),
+            workload("layer_norm", (3, 9001), "float64"),
+            workload("rms_norm", (99, 64), "bfloat16"),
             workload("renorm", (8, 9), "float32", p=2.5, axis=0, max_norm=1.0),
             workload("renorm", (99, 9), "float64", p=2.5, axis=1, max_norm=1.0),
         ]
     )
+
+    def meta(*shapes):
+        return [shape and torch.empty(shape, device="meta") for shape in shapes]
+
+    x, c, cell, lengths = (2, 6, 9), (6,), (2, 6), torch.ones(2, dtype=torch.int64, device="meta")
+    for call in [
+        (GroupNorm, [*meta(x, None, c, cell, cell), lengths], (2, 1e-5, 1, None)),
+        (GroupNorm, meta(x, c, None, cell, cell, None), (2, 1e-5, 1, None)),
+        (InstanceNorm, [*meta(x, c, c), lengths, *meta(c, c)], (True, 0.1, 1e-5, 1, None, True)),
+        (InstanceNorm, meta(x, None, None, None, c, c), (False, 0.1, 1e-5, 1, None, True)),
+        (TwiceRoundedRMSNorm, meta(x, c, None, x), (6, None, 1)),
+        (SpectralNorm, meta(x, c, (18,)), (1,)),
+    ]:
+        found |= {key: (None, *rest) for key, *rest in gpu_compiler.sources(*call)}
     for _, source, warps in found.values():
         assert gpu_compiler.build(source, warps, TARGETS[target]).kernel
     defined = {
@@ -80,7 +101,9 @@ def tile_elements(source):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("operator", ["group_norm", "local_response", "renorm", "weight_norm"])
+@pytest.mark.parametrize(
+    "operator", sorted({w.operator for w in workloads.select(["float32"], [])})
+)
 def test_benchmark_shapes_are_vectorized_without_spills(operator, dtype, variants):
     selected = [w for w in workloads.select([dtype], [operator]) if w.size > workloads.LARGE]
     faults = []

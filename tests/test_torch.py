@@ -16,7 +16,7 @@ from torch_cases import (
 )
 
 import normkit.torch.functional as F
-from normkit.torch import _routes
+from normkit.torch import _bridge, _routes
 
 small = pytest.mark.parametrize("case", cases.SMALL, ids=str)
 one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -204,3 +204,23 @@ def test_traced_graphs_hold_pytorchs_own_operators(case):
     assert "normkit" not in exported.graph_module.code
     for graph in exported.module(), torch.jit.trace(Model(), examples):
         assert_accurate([to_array(graph(*map(to_tensor, arrays)))], expected(case, arrays, dy)[:1])
+
+
+@one_per_kernel
+def test_custom_operators_pass_opcheck(case, monkeypatch):
+    seen = []
+    monkeypatch.setattr(_routes, "choose", lambda tensors: _routes.COMPILED)
+    monkeypatch.setitem(_bridge._DETOURS, _routes.COMPILED, lambda *call: seen.append(call))
+    function_of(case)(*leaves(case.arrays()[0]))
+    ((op, tensors, widen),) = seen
+    if op.name == "batch_norm":
+        tensors = *tensors[:-2], torch.zeros(case.shape[1]), torch.ones(case.shape[1])
+    arguments = widen, *tensors, *vars(op).values()
+    forward, backward = (getattr(torch.ops.normkit, op.name + end) for end in ("", "_backward"))
+    assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}
+    with torch.no_grad():
+        y, statistics, *_ = forward(*arguments)
+    constants = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
+    assert set(torch.library.opcheck(backward, (y, statistics, True, *constants)).values()) == {
+        "SUCCESS"
+    }

@@ -73,3 +73,50 @@ def test_weight_norm_survives_deepcopy_and_removal():
     assert all(p.grad.isfinite().all() for p in twin.parameters())
     assert all(p.grad is None for p in layer.parameters())
     assert_close(parametrize.remove_parametrizations(twin, "weight").weight, weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options", "shape"),
+    [
+        ("LayerNorm", ((6, 5),), {"bias": False}, (2, 6, 5)),
+        ("RMSNorm", (5,), {}, (2, 6, 5)),
+        ("BatchNorm1d", (6,), {"momentum": None}, (4, 6)),
+        ("BatchNorm2d", (6, 1e-3, 0.4), {}, (2, 6, 3, 5)),
+        ("BatchNorm3d", (6,), {"track_running_stats": False, "affine": False}, (2, 6, 2, 3, 2)),
+        ("InstanceNorm1d", (6,), {}, (6, 5)),
+        ("InstanceNorm2d", (6,), {"affine": True, "track_running_stats": True}, (2, 6, 3, 5)),
+        ("InstanceNorm3d", (6,), {"affine": True, "bias": False}, (2, 6, 2, 3, 2)),
+        ("SyncBatchNorm", (6,), {}, (4, 6, 2)),
+    ],
+)
+def test_modules_train_and_evaluate_as_pytorchs(name, args, options, shape, launches):
+    stock, ours = (getattr(library, name)(*args, **options) for library in (nn, nk))
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(stock.state_dict())
+    ours = pickle.loads(pickle.dumps(ours))
+    for training in True, True, False:
+        x = torch.randn(shape) * 3 + 1
+        assert_close(ours.train(training)(x), stock.train(training)(x))
+    assert_close(ours.state_dict(), stock.state_dict())
+    assert repr(ours) == repr(stock) and len(launches) == 3
+    assert isinstance(ours, type(stock)) or name == "SyncBatchNorm"
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv1d(3, 4, 2), lambda: nn.ConvTranspose1d(3, 4, 2)])
+def test_spectral_norm_iterates_and_stores_as_pytorchs(make, launches):
+    ours, stock = nk.parametrizations.spectral_norm(make()), parametrizations.spectral_norm(make())
+    old = nn.utils.spectral_norm(make()).eval()
+    x = torch.randn(2, 3, 5)
+    old.train()(x)
+    ours.load_state_dict(old.state_dict())
+    assert_close(ours.eval()(x), old.eval()(x))
+    stock.load_state_dict(ours.state_dict())
+    launches.clear()
+    for layer in ours.train(), stock:
+        (layer(x) * layer(x)).sum().backward()
+    assert_close(ours.state_dict(), stock.state_dict())
+    assert_close(
+        *([p.grad for p in layer.parameters()] for layer in (ours, stock)), atol=1e-4, rtol=1e-4
+    )
+    assert len(launches) == 4

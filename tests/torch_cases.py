@@ -24,13 +24,17 @@ def _activated(operator):
             y = operator(input, **keywords)
         else:
             clips = (input[i : i + 1, :, :length] for i, length in enumerate(lengths))
-            clips = (operator(clip.contiguous(), **keywords) if clip.numel() else clip for clip in clips)
+            clips = (
+                operator(clip.contiguous(), **keywords) if clip.numel() else clip for clip in clips
+            )
             y = torch.cat([F.pad(clip, (0, input.shape[2] - clip.shape[2])) for clip in clips])
         if modulation:
             scale, shift = (m.reshape(*m.shape, *[1] * (y.ndim - 2)) for m in modulation)
             y = y * (1 + scale) + shift
         y = (_ACTIVATIONS.get(activation) or getattr(F, activation))(y)
-        return y * (torch.arange(y.shape[2]) < torch.tensor(lengths)[:, None, None]) if lengths else y
+        return (
+            y * (torch.arange(y.shape[2]) < torch.tensor(lengths)[:, None, None]) if lengths else y
+        )
 
     return function
 
@@ -62,7 +66,7 @@ STOCK = SimpleNamespace(
     spectral_norm=_spectral_norm,
 )
 OURS = SimpleNamespace(
-    **{name: getattr(functional, name) for name in functional.__all__},
+    **{name: getattr(functional, name) for name in functional.__all__ if "norm" in name},
     spectral_norm=lambda weight, u, v, dim: _spectral.normalize(weight, u, v, 0, 0.0, dim),
 )
 

@@ -16,13 +16,16 @@ def _info(options: argparse.Namespace) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from normkit._check import main
+    from normkit._check import accuracy, devices
 
-    main()
+    (accuracy if options.accuracy else devices).main()
 
 
 def _bench(options: argparse.Namespace) -> None:
-    for package in ("torch", "matplotlib")[: 2 if options.plot else 1]:
+    if options.plot and (options.models or options.ranks):
+        raise SystemExit("normkit bench: --plot draws workloads, not --models or --ranks")
+    extras = ["matplotlib"] * bool(options.plot) + ["transformers", "diffusers"] * options.models
+    for package in "torch", *extras:
         if not importlib.util.find_spec(package):
             raise SystemExit(f"normkit bench needs {package}: install the 'bench' extra")
     from normkit._bench.run import main
@@ -50,11 +53,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     check = commands.add_parser("check", help="compare each device's results with the reference")
     check.set_defaults(run=_check)
+    check.add_argument("--accuracy", action="store_true", help="show peers' errors at large means")
 
     bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
     add("words", nargs="*", help="run the workloads whose name holds all of these")
+    mode = bench.add_mutually_exclusive_group().add_argument
+    mode("--random", type=_count, metavar="N", help="draw N workloads in place of the listed ones")
+    mode("--models", action="store_true", help="time whole models, before and after patch")
+    mode("--ranks", type=_count, metavar="N", help="time group norm sharded over N processes")
+    add("--seed", type=int, default=0, help="for --random")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add(
         "--dtypes",

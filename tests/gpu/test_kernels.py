@@ -5,11 +5,13 @@ import math
 import cases
 import numpy as np
 import pytest
+import running_cases
 import torch
 from cases import assert_accurate
 from torch_cases import differentiate, expected, function_of, leaves, results, to_array, to_tensor
 
-from normkit._gpu import tiling
+import normkit.torch.functional as F
+from normkit._gpu import rows, tiling
 from normkit._ops import call
 from normkit.torch import _conventions
 
@@ -17,11 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 
 # A case for each branch of the launch rules: its forward launches, and settings that it must have.
 BRANCHES = [
-    (cases.group_norm((2, 8, 4, 4), 2), 1, {"FLAT": False, "planar": True, "skewed": False}),
+    (cases.group_norm((2, 8, 4, 4), 2), 1, {"planar": True, "skewed": False}),
     (cases.group_norm((2, 8, 7, 7), 2, mean=1e4), 1, {"skewed": True}),
     (cases.group_norm((2, 24, 5, 5), 2, channels_last=True), 1, {"planar": False}),
-    (cases.group_norm((70, 72), 2, "silu"), 1, {"FLAT": True}),
-    (cases.group_norm((1, 8200), 1), 3, {"planar": False}),
+    (cases.group_norm((70, 72), 2, "silu"), 1, {"MANY": False}),
+    (cases.group_norm((2, 8200), 1), 1, {"MANY": True}),
     (cases.group_norm((2, 4, 6145), 2, "silu", mean=1e4), 3, {"skewed": True, "steps": 4}),
     (cases.group_norm((1, 320, 19, 9), 2, channels_last=True), 3, {"columns": 64, "steps": 6}),
     (cases.lrn((1, 70, 8, 8), 5), 1, {"HALO": 2, "MARGIN": 0}),
@@ -35,6 +37,11 @@ BRANCHES = [
     (cases.renorm((3, 4, 131), 1, 1), 3, {"planar": True, "batch": 3}),
     (cases.renorm((200, 40), math.inf, 1), 3, {"planar": False}),
     (cases.weight_norm((90, 12, 11), 1), 3, {"group_size": 11}),
+    (cases.group_norm((2, 4, 2051), 2, lengths=[2049, 7]), 3, {"skewed": True, "steps": 2}),
+    (cases.batch_norm((3, 4, 49)), 3, {"pool": 3, "skewed": True}),
+    (cases.rows("add_layer_norm", (2, 300, 40), channel_axis=1), 1, {"MANY": True, "planar": True}),
+    (cases.rows("rms_norm", (70, 100)), 1, {"MANY": False, "CENTERED": False}),
+    (cases.spectral_norm((3, 4, 700), 1), 3, {"planar": True, "batch": 3}),
 ]
 BRANCH_CASES = [case for case, _, _ in BRANCHES]
 
@@ -43,6 +50,7 @@ BRANCH_CASES = [case for case, _, _ in BRANCHES]
 def replan(monkeypatch):
     """Change a launch rule's constant, so that a small tensor takes a large one's path."""
     call._slot.cache_clear()
+    monkeypatch.setattr(rows, "_PROGRAMS", 2)
     yield lambda name, value: monkeypatch.setattr(tiling, name, value)
     call._slot.cache_clear()
 
@@ -117,13 +125,46 @@ def test_zero_and_infinite_slices(shape, device):
 
 @pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
 def test_autocast_writes_float32_in_the_same_pass(case, device, programs, monkeypatch):
+    widened = "group_norm", "layer_norm", "rms_norm", "local_response_norm", "renorm"
     if device == "cpu":  # Take CUDA's rule.
-        monkeypatch.setattr(_conventions, "autocast_widens", lambda name, x: name != "weight_norm")
+        monkeypatch.setattr(_conventions, "autocast_widens", lambda name, x: name in widened)
     arrays, dy = case.arrays("float16")
     with torch.autocast(device):
         found = differentiate(function_of(case), leaves(arrays, device), to_tensor(dy, device))
-    dtype = "float16" if case.operator == "weight_norm" else "float32"
+    dtype = "float32" if case.operator in widened else "float16"
     true = expected(case, arrays, dy)
     assert found[0].dtype == getattr(torch, dtype) and len(programs) == 2
     assert_accurate([to_array(found[0])], true[:1], dtype)
     assert_accurate([to_array(t) for t in found[1:]], true[1:], "float16")
+
+
+@pytest.mark.parametrize("case", running_cases.CASES, ids=str)
+def test_running_statistics(case, device, programs):
+    running_cases.check_with_torch(case, device)
+    assert len(programs) == 1
+
+
+def test_the_sum_and_its_gradient(device, programs):
+    x, residual, dy, dtotal = torch.randn(4, 5, 70, device=device)
+    found, true = (
+        [*pair, *torch.autograd.grad(pair, (x, residual), (dy, dtotal))]
+        for pair in (
+            F.add_rms_norm(x.requires_grad_(), residual.requires_grad_(), 70),
+            (torch.rms_norm(x + residual, [70]), x + residual),
+        )
+    )
+    torch.testing.assert_close(found, true)
+    assert len(programs) == 2
+
+
+def test_two_steps(device, programs):
+    x, weight = torch.randn(2, 6, 50, device=device), torch.randn(6, device=device)
+    statistics = F.group_statistics(x[..., 20:], 2, F.group_statistics(x[..., :20], 2))
+    y = F.group_norm(x.requires_grad_(), 2, weight.requires_grad_(), statistics=statistics)
+    true = torch.group_norm(x, 2, weight)
+    torch.testing.assert_close(y, true)
+    dx, dweight = torch.autograd.grad(y, (x, weight), x)
+    torch.testing.assert_close(dweight, torch.autograd.grad(true, weight, x)[0])
+    scale = (statistics.variance.float() + 1e-5).rsqrt().repeat_interleave(3, 1) * weight
+    torch.testing.assert_close(dx, x * scale[..., None])
+    assert len(programs) == 5

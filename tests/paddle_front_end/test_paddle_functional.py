@@ -65,7 +65,7 @@ def test_group_norm_takes_pytorchs_order_and_names():
     "view",
     [
         lambda t: t[::-1],
-        lambda t: t[1:],
+        lambda t: paddle.concat([t[:1], t])[1:],
         lambda t: t.T.clone().contiguous().T,
         lambda t: t[:1].expand(t.shape),
     ],
@@ -73,8 +73,6 @@ def test_group_norm_takes_pytorchs_order_and_names():
 def test_strided_views(case, view):
     (x, *parameters), dy = case.arrays()
     held, upstream = view(to_tensor(x)).detach(), view(to_tensor(dy))
-    if case.operator == "weight_norm":
-        parameters = [parameters[0][: held.shape[0]]]
     held.stop_gradient = False
     found = differentiate(
         function_of(case), [held, *(to_tensor(p, True) for p in parameters)], upstream

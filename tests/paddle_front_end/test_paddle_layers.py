@@ -124,3 +124,65 @@ def test_the_digits_example_matches_the_stock_layers(launches, capsys):
         str(Path(__file__).parents[2] / "examples/paddle_digits.py"), run_name="__main__"
     )
     assert launches and "accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("LayerNorm", ([6, 5],), {}),
+        ("LayerNorm", (5, 1e-3), {"bias_attr": False}),
+        ("InstanceNorm2D", (3,), {}),
+        ("BatchNorm2D", (3, 0.7, 1e-3), {}),
+        ("BatchNorm2D", (5,), {"data_format": "NHWC"}),
+        ("BatchNorm2D", (3,), {"use_global_stats": True}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("way", ["layer", "patch", "framework"])
+@pytest.mark.filterwarnings("ignore")
+def test_layers_train_and_evaluate_as_paddles(
+    name, arguments, options, way, x, launches, monkeypatch
+):
+    stock = getattr(nn, name)(*arguments, **options)
+    for parameter in stock.parameters():
+        parameter.set_value(paddle.rand(parameter.shape) + 0.5)
+    ours = (
+        nk.patch(copy.deepcopy(stock))
+        if way == "patch"
+        else getattr(nk, name)(*arguments, **options)
+    )
+    assert ours.set_state_dict(stock.state_dict()) == ([], [])
+    monkeypatch.setattr(nk._bridge, "BACKEND", way)
+    for step, mode in enumerate(["train", "train", "eval"]):
+        for layer in ours, stock:
+            getattr(layer, mode)()
+        assert_close(ours(x * step + x), stock(x * step + x))
+    for key, value in stock.state_dict().items():
+        assert_close(ours.state_dict()[key], value)
+    assert len(launches) == (0 if way == "framework" else 3)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(5, 4), lambda: nn.Conv2D(3, 4, 3)])
+@pytest.mark.parametrize("patched", [False, True])
+def test_spectral_norm_iterates_and_stores_as_paddles(make, patched, x, launches):
+    stock = nn.utils.spectral_norm(make())
+    ours = nk.patch(nn.utils.spectral_norm(make())) if patched else nk.utils.spectral_norm(make())
+    assert ours.set_state_dict(stock.state_dict()) == ([], [])
+    for layer in ours, stock:
+        (layer(x) * layer(x)).sum().backward()
+    assert_close(ours.weight_orig.grad, stock.weight_orig.grad)
+    assert_close(ours.weight_u, stock.weight_u)
+    assert len(launches) == 4
+    nk.unpatch(ours)(x)
+    assert len(launches) == (4 if patched else 5)
+
+
+def test_add_norm_gives_both_results_and_their_gradients(x):
+    residual = paddle.randn(x.shape)
+    x.stop_gradient = residual.stop_gradient = False
+
+    def gradients(y, total):
+        return paddle.grad((y**3).sum() + (total**2).sum(), [x, residual])
+
+    found = gradients(*nk.functional.add_layer_norm(x, residual, 5))
+    assert_close(found, gradients(nk.functional.layer_norm(x + residual, 5), x + residual))

@@ -102,21 +102,28 @@ def test_attributes_reach_both_parameters_of_fc():
     ] * 2
 
 
+PER_SAMPLE = "scale", "shift", "residual"
+
+
 @pytest.mark.parametrize("case", [c for c in cases.SMALL if c.operator != "weight_norm"], ids=str)
 def test_functions_in_a_graph_with_an_unknown_batch(case):
     (x, *parameters), dy = case.arrays()
     feed = {
         f"a{i}": np.ascontiguousarray(a) for i, a in enumerate([x, *parameters]) if a is not None
     }
-    data = static.data("a0", [None, *x.shape[1:]])
+    has_batch = x.ndim > 1 and case.operator != "spectral_norm"
+    data = static.data("a0", [None if has_batch else len(x), *x.shape[1:]])
     data.stop_gradient = False
     others = [
-        p if p is None else static.data(f"a{i + 1}", p.shape) for i, p in enumerate(parameters)
+        p
+        if p is None
+        else static.data(f"a{i}", [None, *p.shape[1:]] if name in PER_SAMPLE else p.shape)
+        for i, (name, p) in enumerate(zip(case.names[1:], parameters, strict=True), 1)
     ]
     y = function_of(case)(data, *others)
     (dx,) = static.gradients((y * static.data("dy", data.shape)).sum(), data)
     found = start().run(feed={**feed, "dy": np.ascontiguousarray(dy)}, fetch_list=[y, dx])
-    assert y.shape == data.shape
+    assert y.shape == data.shape or "lengths" in case.attributes  # which fix the batch
     np.testing.assert_allclose(found, case.expected([x, *parameters], dy)[:2], rtol=1e-4, atol=1e-5)
 
 

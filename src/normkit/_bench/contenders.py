@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit._bench.inputs import Inputs
-from normkit._bench.workloads import Workload
+from normkit._bench.workloads import EPS, ROWS, Workload
 from normkit.torch import functional
 
 Calls = dict[str, Callable[[], Any]]
@@ -28,17 +28,29 @@ def _stock_group_norm(*args: Any, activation: str | None) -> Tensor:
 
 _STOCK = SimpleNamespace(
     group_norm=_stock_group_norm,
+    instance_norm=F.instance_norm,
+    batch_norm=F.batch_norm,
+    layer_norm=F.layer_norm,
+    rms_norm=F.rms_norm,
     local_response_norm=F.local_response_norm,
     renorm=torch.renorm,
     weight_norm=torch._weight_norm,
 )
 
 
-def _function(library: Any, workload: Workload) -> Callable[..., Any]:
+def _function(library: Any, workload: Workload, x: Tensor) -> Callable[..., Any]:
     operator, get = getattr(library, workload.operator), workload.attributes.get
     if workload.operator == "group_norm":
         groups, activation = get("num_groups"), get("activation")
         return lambda x, weight, bias: operator(x, groups, weight, bias, activation=activation)
+    if workload.operator == "instance_norm":
+        return lambda x, weight, bias: operator(x, None, None, weight, bias)
+    if workload.operator == "batch_norm":
+        mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
+        return lambda x, weight, bias: operator(x, mean, variance, weight, bias, True)
+    if workload.operator in ROWS:
+        shape = workload.shape[-1:]
+        return lambda x, *parameters: operator(x, shape, *parameters, EPS)
     if workload.operator == "weight_norm":
         dim = -1 if get("axis") is None else get("axis")
         return lambda v, g: operator(v, g, dim)
@@ -55,7 +67,7 @@ def _passes(function: Callable[..., Any], inputs: Inputs) -> Calls:
 
 
 def normkit(workload: Workload, inputs: Inputs) -> Calls:
-    return _passes(_function(functional, workload), inputs)
+    return _passes(_function(functional, workload, inputs.x), inputs)
 
 
 def copy(workload: Workload, inputs: Inputs) -> Calls:
@@ -66,7 +78,7 @@ def copy(workload: Workload, inputs: Inputs) -> Calls:
 
 
 def _stock(workload: Workload, inputs: Inputs) -> Callable[..., Any]:
-    function = _function(_STOCK, workload)
+    function = _function(_STOCK, workload, inputs.x)
     lacks_dtype = workload.operator == "local_response_norm" and inputs.x.itemsize == 2
     if lacks_dtype and inputs.x.is_cpu:  # PyTorch has no 16-bit LRN there, so its users widen.
         return lambda x: function(x.float()).to(x.dtype)

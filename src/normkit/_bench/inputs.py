@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from normkit import _reference
-from normkit._bench.workloads import Workload
+from normkit._bench.workloads import EPS, MOMENTS, ROWS, Workload
 
 # The reference is slow, so it sees the last groups, samples or slices, up to this many elements.
 _CHECKED_ELEMENTS = 1 << 19
+_KEEP_CHANNELS_LAST = "group_norm", "batch_norm", "rms_norm", "local_response_norm"
 # Of the largest value: float32's bound, plus one rounding for 16 bits.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 2e-6 + 2**-11, "bfloat16": 2e-6 + 2**-8}
 
@@ -34,7 +35,7 @@ def make_inputs(workload: Workload, device: str) -> Inputs:
     if workload.layout == "channels_last":
         layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
         x = x.contiguous(memory_format=layout)
-        if workload.operator in ("group_norm", "local_response_norm"):  # as their results are
+        if workload.operator in _KEEP_CHANNELS_LAST:  # dy is laid out as the result is
             dy = dy.contiguous(memory_format=layout)
     generator = torch.Generator().manual_seed(1)
     parameters = [torch.randn(shape, generator=generator) for shape in workload.parameter_shapes]
@@ -44,20 +45,21 @@ def make_inputs(workload: Workload, device: str) -> Inputs:
 def error(workload: Workload, inputs: Inputs, y: Tensor, gradients: Sequence[Tensor]) -> float:
     """The largest error of the result and the input gradient, over the largest true value."""
     attributes = dict(workload.attributes)
-    axis = {"group_norm": 1, "local_response_norm": 0}.get(
-        workload.operator, attributes.get("axis")
-    )
+    axis = 1 if workload.operator in MOMENTS else attributes.get("axis", 0)
     units = 1 if axis is None else attributes.get("num_groups", workload.shape[axis])
     kept = min(max(units * _CHECKED_ELEMENTS // workload.size, 1), units)
 
     def part(tensor: Tensor) -> Any:
-        if axis is not None:
+        if axis is not None and (tensor.ndim > 1 or workload.operator not in ROWS):
             along = axis if tensor.ndim > 1 else 0
             length = tensor.shape[along] // units * kept
             tensor = tensor.narrow(along, tensor.shape[along] - length, length)
         return tensor.detach().cpu().double().numpy()
 
     arguments = [part(parameter) for parameter in inputs.parameters]
+    if workload.operator in ROWS:
+        arguments.insert(0, workload.shape[-1])
+        attributes["eps"] = EPS
     if workload.operator == "group_norm":
         del attributes["num_groups"]
         arguments.insert(0, kept)

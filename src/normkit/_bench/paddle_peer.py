@@ -11,7 +11,7 @@ from paddle.nn.utils.weight_norm_hook import _weight_norm
 
 from normkit._bench.contenders import BOTH, FORWARD, Calls
 from normkit._bench.inputs import Inputs
-from normkit._bench.workloads import Workload
+from normkit._bench.workloads import EPS, ROWS, Workload
 from normkit.paddle import functional
 
 
@@ -22,6 +22,9 @@ def _stock_group_norm(*args: Any, activation: str | None, **keywords: Any) -> An
 
 _STOCK = SimpleNamespace(
     group_norm=_stock_group_norm,
+    instance_norm=F.instance_norm,
+    batch_norm=F.batch_norm,
+    layer_norm=F.layer_norm,
     local_response_norm=F.local_response_norm,
     renorm=paddle.renorm,
     weight_norm=_weight_norm,
@@ -52,6 +55,14 @@ def _function(library: Any, workload: Workload, data_format: str) -> Callable[..
         return lambda x, weight, bias: operator(
             x, groups, weight=weight, bias=bias, data_format=data_format, **keywords
         )
+    if workload.operator == "instance_norm":
+        return lambda x, weight, bias: operator(x, None, None, weight, bias)
+    if workload.operator == "batch_norm":
+        dtype = "float64" if workload.dtype == "float64" else "float32"
+        running = [paddle.ones([workload.shape[1]], dtype) for _ in range(2)]
+        return lambda x, *affine: operator(x, *running, *affine, True, data_format=data_format)
+    if workload.operator in ROWS:
+        return lambda x, *parameters: operator(x, workload.shape[-1], *parameters, EPS)
     if workload.operator == "local_response_norm":
         return lambda x: operator(x, get("size"), data_format=data_format)
     if workload.operator == "renorm":
@@ -60,8 +71,11 @@ def _function(library: Any, workload: Workload, data_format: str) -> Callable[..
 
 
 def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
-    if workload.layout == "channels_last" and "axis" in workload.attributes:
-        return {}  # Paddle's renorm and weight norm have no data_format.
+    takes_format = workload.operator in ("group_norm", "batch_norm", "local_response_norm")
+    if (workload.layout == "channels_last" and not takes_format) or not hasattr(
+        library, workload.operator
+    ):
+        return {}
     paddle.base.core.set_num_threads(torch.get_num_threads())
     x, dy = inputs.x, inputs.dy
     positions = {3: "L", 5: "DHW"}.get(x.ndim, "HW")
@@ -86,7 +100,7 @@ def _passes(library: Any, workload: Workload, inputs: Inputs) -> Calls:
 
 
 def stock(workload: Workload, inputs: Inputs) -> Calls:
-    """Paddle's CPU norms have no 16-bit kernels."""
+    """Paddle's CPU norms have no 16-bit kernels, and no RMS norm."""
     return _passes(_STOCK, workload, inputs) if workload.dtype == "float32" else {}
 
 

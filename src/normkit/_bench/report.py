@@ -14,11 +14,20 @@ from normkit._bench.workloads import LARGE
 Row = dict[str, Any]
 
 # The geometric mean to reach against PyTorch eager, forward plus backward.
-_TARGETS = {"group_norm": 4, "local_response_norm": 30, "renorm": 30, "weight_norm": 3}
+_TARGETS = {
+    "group_norm": 4,
+    "local_response_norm": 30,
+    "renorm": 30,
+    "weight_norm": 3,
+    "layer_norm": 1.2,
+    "rms_norm": 4,
+    "instance_norm": 2.5,
+    "batch_norm": 2.5,
+}
 _PADDLE_TARGET = 15
 # On a GPU, tensors of this size should reach this share of the copy's bandwidth.
 _GPU_LARGE_BYTES, _GPU_SHARE = 32 << 20, 0.8
-_NOISE = 1.05
+_NOISE, _RANDOM_MARGIN = 1.05, 1.1
 
 
 def _speedup(row: Row, peer: str, ours: str = "normkit") -> float:
@@ -34,33 +43,33 @@ def _lead(row: Row) -> float:
     return min(_speedup(row, peer) for peer in PEERS if peer in row["seconds"])
 
 
-def _table(title: str, first: str, *headers: str) -> Table:
+def table_of(title: str, first: str, *headers: str) -> Table:
     columns = (Column(header, justify="right") for header in headers)
     return Table(Column(first, overflow="fold"), *columns, title=title, box=box.SIMPLE_HEAD)
 
 
-def _times(value: float) -> str:
+def times(value: float) -> str:
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 
 
 def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
     peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
     title = f"{name}: normkit beside a plain copy, and its speed-up over each peer"
-    table = _table(title, "workload", "ms", "GB/s", "of copy" if on_gpu else "floor", *peers)
+    table = table_of(title, "workload", "ms", "GB/s", "of copy" if on_gpu else "floor", *peers)
     for row in rows:
         table.add_row(
             row["workload"] + ("" if row["steady"] else " (unsteady)"),
             f"{row['seconds']['normkit'] * 1e3:.3f}",
             f"{row['moved'] / row['seconds']['normkit'] / 1e9:.0f}",
-            f"{1 / _over_floor(row):.0%}" if on_gpu else _times(_over_floor(row)),
-            *(_times(_speedup(row, peer)) if peer in row["seconds"] else "" for peer in peers),
+            f"{1 / _over_floor(row):.0%}" if on_gpu else times(_over_floor(row)),
+            *(times(_speedup(row, peer)) if peer in row["seconds"] else "" for peer in peers),
         )
     return table
 
 
 def _summary(rows: Sequence[Row]) -> Table:
     title = f"{BOTH}: geometric means of the steady rows above {LARGE:,} elements"
-    table = _table(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
+    table = table_of(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
     for operator, target in _TARGETS.items():
         own = [r for r in rows if r["operator"] == operator and "eager" in r["seconds"]]
         if own:
@@ -68,21 +77,23 @@ def _summary(rows: Sequence[Row]) -> Table:
             table.add_row(
                 operator,
                 str(len(own)),
-                _times(geometric_mean(map(_over_floor, own))),
-                _times(geometric_mean(map(_lead, own))),
-                _times(eager),
+                times(geometric_mean(map(_over_floor, own))),
+                times(geometric_mean(map(_lead, own))),
+                times(eager),
                 f"{target}× {'met' if eager >= target else 'missed'}",
             )
     return table
 
 
 def _show_paddle(rows: Sequence[Row], console: Console) -> None:
-    table = _table("Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up")
+    table = table_of(
+        "Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up"
+    )
     both = []
     for row in rows:
         seconds, has_peer = row["seconds"], "paddle" in row["seconds"]
         gain = _speedup(row, "paddle", FROM_PADDLE) if has_peer else 0
-        stock = [f"{seconds['paddle'] * 1e3:.3f}", _times(gain)] if has_peer else []
+        stock = [f"{seconds['paddle'] * 1e3:.3f}", times(gain)] if has_peer else []
         table.add_row(row["workload"], row["pass"], f"{seconds[FROM_PADDLE] * 1e3:.3f}", *stock)
         if has_peer and row["pass"] == BOTH and row["steady"] and row["elements"] > LARGE:
             both.append(gain)
@@ -90,7 +101,7 @@ def _show_paddle(rows: Sequence[Row], console: Console) -> None:
         mean = geometric_mean(both)
         verdict = "met" if mean >= _PADDLE_TARGET else "missed"
         table.caption = (
-            f"{BOTH}, geometric mean: {_times(mean)} (target {_PADDLE_TARGET}× {verdict})"
+            f"{BOTH}, geometric mean: {times(mean)} (target {_PADDLE_TARGET}× {verdict})"
         )
     console.print(table)
 
@@ -114,3 +125,20 @@ def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
             )
     if unsteady := sum(not row["steady"] for row in rows):
         console.print(f"No verdict on {unsteady} rows: the copy's own timing was unsteady.")
+
+
+def show_random(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
+    for name in FORWARD, BOTH:
+        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+    judged = [r for r in rows if r["steady"] and r["elements"] > LARGE and "eager" in r["seconds"]]
+    losses = [row for row in judged if _speedup(row, "eager") * _RANDOM_MARGIN < 1]
+    for row in losses:
+        console.print(
+            f"Slower than eager ({_speedup(row, 'eager'):.2f}×): {row['workload']}, {row['pass']}"
+        )
+    if judged:
+        console.print(
+            f"{len(losses)} of {len(judged)} steady rows above {LARGE:,} elements are more than "
+            f"{_RANDOM_MARGIN - 1:.0%} slower than eager. The geometric mean is "
+            f"{times(geometric_mean(_speedup(row, 'eager') for row in judged))}."
+        )

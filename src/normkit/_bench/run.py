@@ -1,6 +1,7 @@
 """Runs the benchmark and collects its results in the form that `--json` writes."""
 
 import argparse
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ def _measure(
 def _choose_peers(options: argparse.Namespace, console: Console) -> list[str]:
     known = list(contenders.PEERS) if options.device == "cpu" else ["eager", "compile"]
     quick = ["eager", "onnxruntime"] if options.device == "cpu" else known
+    quick = ["eager"] if options.random else quick
     wanted = (known if options.full else quick) if options.peers is None else options.peers
     missing = [peer for peer in known if not contenders.is_installed(peer)]
     if missing:
@@ -85,7 +87,20 @@ def _machine(device: str) -> dict[str, str]:
     return {**_info.versions(), **_info.processor(), "threads": str(torch.get_num_threads())}
 
 
-def main(options: argparse.Namespace) -> None:
+def save(options: argparse.Namespace, key: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    results = {
+        "format": FORMAT_VERSION,
+        "device": options.device,
+        "machine": _machine(options.device),
+        "reuse_memory": options.reuse_memory,
+        key: rows,
+    }
+    if options.json:
+        Path(options.json).write_text(json.dumps(results, indent=1) + "\n")
+    return results
+
+
+def main(options: argparse.Namespace) -> Any:
     console = Console()
     if options.threads:
         torch.set_num_threads(options.threads)
@@ -95,26 +110,30 @@ def main(options: argparse.Namespace) -> None:
     on_gpu = options.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise SystemExit("normkit bench: --device is cuda, but PyTorch finds no GPU")
+    if options.models:
+        return importlib.import_module("normkit._bench.models").main(options, console)
+    if options.ranks:
+        return importlib.import_module("normkit._bench.sharded").main(options, console)
     dtypes = options.dtypes or ["float32", "bfloat16", "float16"][: 3 if on_gpu else 2]
-    selected = workloads.select(dtypes, options.words)
+    if options.random:
+        drawn = workloads.draw(options.random, options.seed, dtypes)
+        selected = workloads.matching(drawn, options.words)
+    else:
+        selected = workloads.select(dtypes, options.words)
     if not selected:
         raise SystemExit(f"normkit bench: no workload's name holds all of {options.words}")
     peers = _choose_peers(options, console)
     budget = _FULL_BUDGET if options.full else _QUICK_BUDGET
-    results = {
-        "format": FORMAT_VERSION,
-        "device": options.device,
-        "machine": _machine(options.device),
-        "reuse_memory": options.reuse_memory,
-        "rows": [
-            row
-            for workload in track(selected, "Measuring", console=console, transient=True)
-            for row in _measure(workload, peers, budget, options.device)
-        ],
-    }
-    if options.json:
-        Path(options.json).write_text(json.dumps(results, indent=1) + "\n")
-    report.show(results["rows"], console, on_gpu)
+    rows = [
+        row
+        for workload in track(selected, "Measuring", console=console, transient=True)
+        for row in _measure(workload, peers, budget, options.device)
+    ]
+    results = save(options, "rows", rows)
+    if options.random:
+        report.show_random(rows, console, on_gpu)
+    else:
+        report.show(rows, console, on_gpu)
     if options.plot:
         from normkit._bench.plot import save_plot
 

@@ -1,6 +1,8 @@
 """The shapes that normkit is measured on, each from a real model."""
 
+import itertools
 import math
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ Shape = tuple[int, ...]
 
 # Below this many elements a row measures the call, not the kernel.
 LARGE = 10**5
+EPS = 1e-5
+MOMENTS, ROWS = ("group_norm", "instance_norm", "batch_norm"), ("layer_norm", "rms_norm")
 
 
 class Workload(NamedTuple):
@@ -35,8 +39,10 @@ class Workload(NamedTuple):
 
     @property
     def parameter_shapes(self) -> list[Shape]:
-        if self.operator == "group_norm":
+        if self.operator in MOMENTS:
             return [(self.shape[1],)] * 2
+        if self.operator in ROWS:
+            return [self.shape[-1:]] * (2 if self.operator == "layer_norm" else 1)
         if self.operator != "weight_norm":
             return []
         axis = self.attributes["axis"]
@@ -46,9 +52,12 @@ class Workload(NamedTuple):
     @property
     def reduction_size(self) -> int:
         """The elements that must be read before the first of them can be written."""
-        if self.operator == "group_norm":
-            groups = self.attributes["num_groups"] if self.layout == "planar" else 1
-            return self.size // self.shape[0] // groups
+        if self.operator in MOMENTS:
+            groups = self.attributes.get("num_groups", self.shape[1])
+            samples = 1 if self.operator == "batch_norm" else self.shape[0]
+            return self.size // samples // int(groups if self.layout == "planar" else 1)
+        if self.operator in ROWS:
+            return self.shape[-1]
         if self.operator == "local_response_norm":
             return int(self.attributes["size"])
         return self.size // self.shape[0] if self.attributes["axis"] == 0 else self.size
@@ -92,7 +101,14 @@ def _shapes() -> Iterator[Workload]:
     for kept in 0, 1, None:
         yield Workload("weight_norm", (512, 512, 11), {"axis": kept}, "HiFi-GAN")
     yield Workload("weight_norm", (768, 48, 128), {"axis": 2}, "wav2vec 2.0")
+    for operator, shape in itertools.product(ROWS, [(4096, 768), (2048, 4096), (1, 4096)]):
+        yield Workload(operator, shape, {}, "transformers")
+    for operator in "batch_norm", "instance_norm":
+        yield Workload(operator, (32, 64, 56, 56), {}, "ResNet")
+        yield Workload(operator, (1, 32, 96, 96, 96), {}, "3-D U-Net")
     tiny = 1, 32, 4, 4
+    for operator in *ROWS, "batch_norm", "instance_norm":
+        yield Workload(operator, tiny, {}, "call overhead")
     yield _group_norm(tiny, 8, "call overhead")
     yield Workload("local_response_norm", tiny, {"size": 5}, "call overhead")
     yield _renorm(tiny, 2, 1, "call overhead")
@@ -107,4 +123,38 @@ def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
         for layout in ("planar", "channels_last")[: 2 if len(workload.shape) > 3 else 1]
         for dtype in dtypes
     ]
-    return [w for w in variants if all(word in w.name for word in words)]
+    return matching(variants, words)
+
+
+def matching(workloads: Sequence[Workload], words: Sequence[str]) -> list[Workload]:
+    return [w for w in workloads if all(word in w.name for word in words)]
+
+
+def draw(count: int, seed: int, dtypes: Sequence[str]) -> list[Workload]:
+    """Workloads that nobody tuned for, log-uniform from 1e3 to 1e8 elements."""
+    generator = random.Random(seed)
+    return [_draw(generator)._replace(dtype=generator.choice(dtypes)) for _ in range(count)]
+
+
+def _draw(generator: random.Random) -> Workload:
+    operator = generator.choice([*MOMENTS, *ROWS, "local_response_norm", "renorm", "weight_norm"])
+    rank = generator.randint(3 if operator in ("instance_norm", "local_response_norm") else 2, 5)
+    # The exponent is shared out at random. Sizes from 3 leave every norm something to reduce.
+    shares = [generator.expovariate(1) for _ in range(rank)]
+    spare = 10 ** generator.uniform(3, 8) / 3**rank
+    shape = tuple(round(3 * spare ** (share / sum(shares))) for share in shares)
+    layout = generator.choice(["planar", "channels_last"]) if rank > 3 else "planar"
+    axis = generator.randrange(rank)
+    if operator == "group_norm":
+        divisors = [d for d in range(1, min(shape[1] // 3, 64) + 1) if shape[1] % d == 0]
+        extra = generator.choice([{}, {"activation": "silu"}])
+        workload = _group_norm(shape, generator.choice(divisors), "random", **extra)
+    elif operator == "renorm":
+        workload = _renorm(shape, generator.choice([2, 1, 3, math.inf]), axis, "random")
+    else:
+        own = {
+            "local_response_norm": {"size": generator.randint(2, 7)},
+            "weight_norm": {"axis": axis},
+        }
+        workload = Workload(operator, shape, own.get(operator, {}), "random")
+    return workload._replace(layout=layout)

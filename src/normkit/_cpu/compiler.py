@@ -109,7 +109,9 @@ def _with_c_convention(translated: Any) -> llvm.ModuleRef:
     c_signature = ir.FunctionType(ir.VoidType(), map(context.get_value_type, signature.args))
     entry = ir.Function(module, c_signature, _ENTRY)
     builder = ir.IRBuilder(entry.append_basic_block())
-    status, _ = context.call_internal_no_propagate(builder, translated.fndesc, signature, entry.args)
+    status, _ = context.call_internal_no_propagate(
+        builder, translated.fndesc, signature, entry.args
+    )
     with builder.if_then(status.is_error):
         builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), _RAISES), [])
     builder.ret_void()

@@ -86,9 +86,7 @@ class _Rules:
             "groups": self.groups,
             "group_size": size,
             "pool": pool,
-            # Integers, so that all three operators share one variant.
-            "per_group": int(op.pooled),
-            "frozen": int(op.frozen),
+            "per_group": int(op.pooled),  # A bool would select a variant.
             **self.grid.settings(),
         }
 
@@ -113,6 +111,7 @@ class _Rules:
             private=dict.fromkeys(("center", "a", "b"), self._table),
             declared=self._declare(arrays, 3, "running_mean", "running_var"),
             centered=True,
+            frozen=int(op.frozen),
             momentum=float(momentum),
             correction=int(unbiased),
             pools=self.pools,
@@ -142,6 +141,7 @@ class _Rules:
             shared=shared,
             private=dict.fromkeys(("center", "a", "b", "p", "q", "rounded"), self._table),
             declared=declared,
+            frozen=self.op.frozen,
             partial_rows=grid.batch,
             partial_stride=grid.pieces * grid.channels,
             **self._settings,

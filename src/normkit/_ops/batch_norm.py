@@ -31,6 +31,8 @@ class InstanceNorm(Moments):
 
     name = "instance_norm"
     arrays = ("x", "weight", "bias", "lengths", *RUNNING)
+    constants = ("lengths", *RUNNING)
+    forward_only = RUNNING
 
     @classmethod
     def check(

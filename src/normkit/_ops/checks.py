@@ -71,6 +71,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def exclusive(**arguments: Any) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    if len(given) > 1:
+        raise Refusal(given[1], "is given", f"None beside {given[0]}")
+
+
 def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
     is_text = value is None or isinstance(value, str)
     if not is_text or value not in options:

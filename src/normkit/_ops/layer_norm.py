@@ -108,13 +108,13 @@ class LayerNorm(Operator):
         return 2 * fold.batch * fold.inner if fold.channels != 0 else 0
 
     def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        return self._affine(self._standardize(xp, x)[0], *parameters[:2])
+        return self.affine(self._standardize(xp, x)[0], *parameters[:2])
 
     def gradient_formula(
         self, xp: Namespace, dy: Array, x: Array, *parameters: Array
     ) -> list[Array]:
         standard, inverse_std = self._standardize(xp, x)
-        axes, g = self.axes(x.ndim), self._affine(dy, parameters[0], None)
+        axes, g = self.axes(x.ndim), self.affine(dy, parameters[0], None)
         dx = g - standard * xp.mean(g * standard, axes)
         dx = dx - xp.mean(g, axes) if self.centered else dx
         others = [a for a in range(x.ndim) if a not in axes]
@@ -128,7 +128,7 @@ class LayerNorm(Operator):
         inverse_std = xp.rsqrt(xp.mean(x * x, axes) + self.eps)
         return x * inverse_std, inverse_std
 
-    def _affine(self, y: Array, weight: Array, bias: Array) -> Array:
+    def affine(self, y: Array, weight: Array, bias: Array) -> Array:
         shape = [*self.normalized_shape] + [1] * (y.ndim - 1 - self.axes(y.ndim)[-1])
         y = y if weight is None else y * weight.reshape(shape)
         return y if bias is None else y + bias.reshape(shape)
@@ -138,3 +138,15 @@ class LayerNorm(Operator):
 class RMSNorm(LayerNorm):
     name = "rms_norm"
     centered = False
+
+
+@dataclass(frozen=True)
+class HandWrittenRMSNorm(RMSNorm):
+    """Stands in for separate operators, whose result keeps the input's layout under autocast too."""
+
+    name = "hand_written_rms_norm"
+
+
+@dataclass(frozen=True)
+class TwiceRoundedRMSNorm(HandWrittenRMSNorm):
+    rounds_twice = True

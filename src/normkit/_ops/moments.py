@@ -67,8 +67,7 @@ class Moments(Operator):
     activation: str | None
 
     family = "moments"
-    constants = ("lengths", *RUNNING)
-    forward_only = RUNNING
+    constants: ClassVar[tuple[str, ...]] = ("lengths",)
     pooled: ClassVar[bool] = False
     """Whether all samples share their statistics."""
 
@@ -101,9 +100,19 @@ class Moments(Operator):
         named = self._named(parameters)
         mask = self._mask(xp, x, named)
         standard = xp.reshape_like(self._standardize(xp, x, mask, named)[0], x)
-        z = self.affine(standard, named["weight"], named["bias"])
-        y = xp.activate(self.modulate(z, named.get("scale"), named.get("shift")), self.activation)
-        return _masked(xp, y, mask)
+        return _masked(xp, self._finish(xp, standard, named), mask)
+
+    def statistics_formula(self, xp: Namespace, x: Array) -> tuple[Array, Array]:
+        return self._center(xp, x, None)[1:]
+
+    def formula_given(
+        self, xp: Namespace, x: Array, mean: Array, variance: Array, *parameters: Array
+    ) -> Array:
+        """With statistics from elsewhere, each of shape (samples or 1, groups)."""
+        grouped = xp.split_axis(x, self.channel_axis, mean.shape[1])
+        mean, variance = (per_channel(m, grouped.ndim, self.channel_axis) for m in (mean, variance))
+        standard = xp.reshape_like((grouped - mean) * xp.rsqrt(variance + self.eps), x)
+        return self._finish(xp, standard, self._named(parameters))
 
     def gradient_formula(
         self, xp: Namespace, dy: Array, x: Array, *parameters: Array
@@ -133,6 +142,12 @@ class Moments(Operator):
 
     def modulate(self, y: Array, scale: Array, shift: Array) -> Array:
         return self.affine(y, None if scale is None else 1 + scale, shift)
+
+    def _finish(self, xp: Namespace, standard: Array, named: dict[str, Any]) -> Array:
+        z = self.affine(standard, named["weight"], named["bias"])
+        return xp.activate(
+            self.modulate(z, named.get("scale"), named.get("shift")), self.activation
+        )
 
     def _named(self, parameters: Sequence[Array]) -> dict[str, Any]:
         return dict(zip(self.arrays[1:], parameters, strict=True))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike as _ArrayLike
 
 from normkit._ops.batch_norm import BatchNorm as _BatchNorm
 from normkit._ops.batch_norm import InstanceNorm as _InstanceNorm
+from normkit._ops.checks import exclusive as _check_exclusive
 from normkit._ops.group_norm import GroupNorm as _GroupNorm
 from normkit._ops.layer_norm import LayerNorm as _LayerNorm
 from normkit._ops.layer_norm import RMSNorm as _RMSNorm
@@ -17,11 +18,13 @@ from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.local_response_norm import LocalResponseNorm as _LocalResponseNorm
 from normkit._ops.renorm import Renorm as _Renorm
 from normkit._ops.spectral_norm import SpectralNorm as _SpectralNorm
+from normkit._ops.tiles import GroupStatistics
 from normkit._ops.weight_norm import WeightNorm as _WeightNorm
-from normkit.numpy import _bridge, _spectral
+from normkit.numpy import _bridge, _halves, _spectral
 from normkit.numpy._memory import Array as _Array
 
 __all__ = [
+    "GroupStatistics",
     "add_layer_norm",
     "add_layer_norm_vjp",
     "add_rms_norm",
@@ -30,6 +33,7 @@ __all__ = [
     "batch_norm_vjp",
     "group_norm",
     "group_norm_vjp",
+    "group_statistics",
     "instance_norm",
     "instance_norm_vjp",
     "layer_norm",
@@ -58,6 +62,7 @@ def group_norm(
     activation: str | None = None,
     lengths: _ArrayLike | None = None,
     modulation: tuple[_ArrayLike, _ArrayLike] | None = None,
+    statistics: GroupStatistics | None = None,
 ) -> _Array:
     """Standardize each sample's groups of channels, then scale, shift, modulate and activate."""
     return group_norm_vjp(
@@ -70,6 +75,7 @@ def group_norm(
         activation=activation,
         lengths=lengths,
         modulation=modulation,
+        statistics=statistics,
     )[0]
 
 
@@ -84,10 +90,27 @@ def group_norm_vjp(
     activation: str | None = None,
     lengths: _ArrayLike | None = None,
     modulation: tuple[_ArrayLike, _ArrayLike] | None = None,
+    statistics: GroupStatistics | None = None,
 ) -> tuple[_Array, _bridge.Pullback]:
     """`group_norm`, and a pullback to `(dx, dweight, dbias)`, whose `.modulation` is a pair."""
     arrays = x, weight, bias, *_bridge.unpack(modulation), lengths
-    return _bridge.vjp(_GroupNorm, arrays, (0, 1, 2), num_groups, eps, channel_axis, activation)
+    attributes = num_groups, eps, channel_axis, activation
+    if statistics is None:
+        return _bridge.vjp(_GroupNorm, arrays, (0, 1, 2), *attributes)
+    with _bridge.refusals("group_norm"):
+        _check_exclusive(statistics=statistics, lengths=lengths)
+    return _halves.vjp(arrays, attributes, statistics)
+
+
+def group_statistics(
+    x: _ArrayLike,
+    num_groups: int,
+    previous: GroupStatistics | None = None,
+    *,
+    channel_axis: int = 1,
+) -> GroupStatistics:
+    """A tile's statistics, merged with those of the tiles before, for `group_norm(statistics=)`."""
+    return _halves.accumulate(x, num_groups, previous, channel_axis)
 
 
 def instance_norm(

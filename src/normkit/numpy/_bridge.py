@@ -66,26 +66,33 @@ def vjp(
     if adds:
         arrays[0] = y[1]
 
+    def backward(dy: Array, dtotal: Array | None) -> list[Any]:
+        return call.backward(dy, arrays, statistics, True, dtotal)
+
+    return y, pullback_of(call, arrays, positional, backward)
+
+
+def pullback_of(
+    call: Call, arrays: Sequence[Any], positional: Sequence[int], backward: Callable[..., list[Any]]
+) -> Pullback:
     def pullback(dy: Any, dtotal: Any = None) -> Gradients:
-        with refusals(record.name):
-            if dtotal is not None and not adds:
+        with refusals(call.plan.op.name):
+            if dtotal is not None and not call.adds:
                 raise Refusal("dtotal", "is given", "one gradient for one result", wrong_type=True)
             dy = _upstream("dy", dy, call)
             dtotal = dtotal if dtotal is None else _upstream("dtotal", dtotal, call)
         found = [
-            gradient if gradient is None else gradient.astype(DTYPES[array.dtype.name], copy=False)  # type: ignore[union-attr]
-            for array, gradient in zip(
-                arrays, call.backward(dy, arrays, statistics, True, dtotal), strict=True
-            )
+            gradient if gradient is None else gradient.astype(DTYPES[array.dtype.name], copy=False)
+            for array, gradient in zip(arrays, backward(dy, dtotal), strict=True)
         ]
-        if adds:
-            found[positional[1]] = found[0]
+        if call.adds:  # A copy, so that updating one in place leaves the other.
+            found[positional[1]] = found[0].copy("K")
         gradients = Gradients(found[place] for place in positional)
         if call.plan.has("scale"):
             gradients.modulation = found[3], found[4]
         return gradients
 
-    return y, pullback
+    return pullback
 
 
 def _check_constants(call: Call, named: dict[str, Any], adds: bool) -> None:

@@ -88,8 +88,11 @@ def _batch_norm(
 
 
 def _layer_norm(op: Any, x: Tensor, weight: Tensor, bias: Tensor, _: None) -> Tensor:
-    if op.channel_axis is not None:
+    if op.channel_axis is not None or x.ndim == len(op.normalized_shape):
         return None
+    if not paddle.in_dynamic_mode() or x.place.is_cpu_place():
+        # On the CPU, its input gradient is wrong unless the weight's is asked for too.
+        return op.affine(F.layer_norm(x, op.normalized_shape, epsilon=op.eps), weight, bias)
     weight, bias = (p if p is None else p.reshape([-1]) for p in _both(weight, bias))
     return F.layer_norm(x, op.normalized_shape, weight, bias, op.eps)
 

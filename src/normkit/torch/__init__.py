@@ -1,6 +1,7 @@
 """Drop-in replacements for PyTorch's normalization operators."""
 
 from normkit.torch import functional, parametrizations
+from normkit.torch._explain import explain
 from normkit.torch._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -12,7 +13,9 @@ from normkit.torch._modules import (
     LayerNorm,
     LocalResponseNorm,
     RMSNorm,
+    SyncBatchNorm,
 )
+from normkit.torch._patching import patch, unpatch
 
 __all__ = [
     "BatchNorm1d",
@@ -25,8 +28,12 @@ __all__ = [
     "LayerNorm",
     "LocalResponseNorm",
     "RMSNorm",
+    "SyncBatchNorm",
+    "explain",
     "functional",
     "parametrizations",
+    "patch",
+    "unpatch",
 ]
 
 for _name in filter(lambda name: name[0].isupper(), __all__):

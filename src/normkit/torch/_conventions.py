@@ -65,7 +65,8 @@ def check(record: Any, tensors: Sequence[Any], attributes: Sequence[Any]) -> Ope
 
 def output_order(op: Operator, shape: Shape, strides: Sequence[int]) -> Order:
     order = layout.memory_order(shape, strides)
-    if op.family in ("window", "rows") and getattr(op, "channel_axis", None) is not None:
+    has_axis = op.family in ("window", "rows") and getattr(op, "channel_axis", None) is not None
+    if has_axis or op.name == "hand_written_rms_norm":
         return order
     contiguous = layout.contiguous_order(shape)
     if op.name in _KEEP_CHANNELS_LAST and len(shape) in (4, 5) and order != contiguous:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit._ops import checks
 from normkit._ops.checks import Refusal
 from normkit._ops.group_norm import unpack_modulation
 from normkit._ops.moments import check_length_list, check_length_values
@@ -16,6 +17,11 @@ def modulation(pair: Any) -> tuple[Any, Any]:
         return unpack_modulation(pair)
     except Refusal as refusal:
         raise _conventions.error(refusal, "group_norm") from None
+
+
+def exclusive(**arguments: Any) -> None:
+    with _conventions.refusals("group_norm"):
+        checks.exclusive(**arguments)
 
 
 def residual(function: str, tensor: Any) -> Any:

@@ -16,14 +16,12 @@ def formula(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:
     """Right in every mode of differentiation, which PyTorch's fused operators are not."""
     x = tensors[0]
     if x.numel() == 0:  # Nothing to compute, but every parameter gets its zero gradient.
-        return _finish(op, x, x + sum(p.sum() * 0 for p in tensors[1:] if p is not None), widen)
-    widened = _cast(tensors, DTYPES[op.compute_dtype(_conventions.dtype_name(x.dtype))])
+        return finish(op, x, x + sum(p.sum() * 0 for p in tensors[1:] if p is not None), widen)
+    wide = widened(op, tensors)
     if isinstance(op, InstanceNorm) and op.training and tensors[-1] is not None:
-        for running, new in zip(
-            tensors[-2:], op.running_formula(_primitives, *widened), strict=True
-        ):
+        for running, new in zip(tensors[-2:], op.running_formula(_primitives, *wide), strict=True):
             running.detach().copy_(new.detach())
-    return _finish(op, x, op.formula(_primitives, *widened), widen)
+    return finish(op, x, op.formula(_primitives, *wide), widen)
 
 
 def native(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:
@@ -45,14 +43,18 @@ def native(op: Operator, tensors: Sequence[Any], widen: bool) -> Tensor:
         named["weight"] = torch.ones_like(named["bias"])  # PyTorch's backward fails without one.
     if op.name == "group_norm" and x.device.type == "cpu":
         named["x"] = named["x"].contiguous()  # Its channels-last kernel cancels, and can crash.
-    return _finish(op, x, _stock.call(op, *named.values()), widen)
+    return finish(op, x, _stock.call(op, *named.values()), widen)
+
+
+def widened(op: Operator, tensors: Sequence[Any]) -> list[Any]:
+    return _cast(tensors, DTYPES[op.compute_dtype(_conventions.dtype_name(tensors[0].dtype))])
 
 
 def _cast(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return [t.to(dtype) if t is not None and t.is_floating_point() else t for t in tensors]
 
 
-def _finish(op: Operator, x: Tensor, y: Tensor, widen: bool) -> Tensor:
+def finish(op: Operator, x: Tensor, y: Tensor, widen: bool) -> Tensor:
     dtype = torch.float32 if widen else x.dtype
     return lay_out(op, x, y if y.dtype == dtype else y.to(dtype))
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
-from normkit.torch import functional
+from normkit.torch import _distributed, functional
 
 
 def group_norm(self: Any, input: Tensor, activation: str | None = None, **extras: Any) -> Tensor:
@@ -44,6 +45,19 @@ def batch_norm(
     if batches is not None:  # Only now, so that a refused call is not counted.
         batches.add_(1)
     return y
+
+
+def sync_batch_norm(self: Any, input: Tensor, activation: str | None = None) -> Tensor:
+    if not (self.training and dist.is_available() and dist.is_initialized()):
+        return batch_norm(self, input, activation)
+    group = dist.group.WORLD if self.process_group is None else self.process_group
+
+    def across_ranks(x: Tensor, *arguments: Any, activation: str | None) -> Any:
+        mean, variance, weight, bias, _, momentum, eps = arguments
+        tensors = x, weight, bias, None, mean, variance
+        return _distributed.batch_norm(tensors, momentum, eps, activation, group)
+
+    return batch_norm(self, input, activation, across_ranks)
 
 
 def instance_norm(

@@ -196,3 +196,47 @@ class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
 
 class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d`, and then `activation` in the same pass."""
+
+
+class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
+    """`torch.nn.SyncBatchNorm`, on the CPU too, and then `activation` in the same pass.
+
+    It is no subclass of that, because DistributedDataParallel refuses those on the CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+    ) -> None:
+        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        self._build(arguments, bias, activation)
+        self.process_group = process_group
+
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _forwards.sync_batch_norm(self, input, self.activation)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Replace every batch norm in `module`, keeping its parameters and buffers."""
+        if not isinstance(module, batchnorm._BatchNorm):
+            for name, child in module.named_children():
+                module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+            return module
+        settings = module.eps, module.momentum, module.affine, module.track_running_stats
+        activation = module.activation if isinstance(module, _BatchNorm) else None
+        converted = cls(module.num_features, *settings, process_group, activation=activation)
+        for name in "weight", "bias", "running_mean", "running_var", "num_batches_tracked":
+            setattr(converted, name, getattr(module, name))
+        return converted.train(module.training)

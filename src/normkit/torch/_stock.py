@@ -45,6 +45,11 @@ def layer_norm(op: Any, x: Tensor, weight: Any, bias: Any, residual: Any) -> Any
 rms_norm = layer_norm
 
 
+def hand_written_rms_norm(op: Any, x: Tensor, weight: Tensor, *_: None) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + op.eps)).to(x.dtype)
+
+
 def local_response_norm(op: Any, x: Tensor) -> Tensor:
     if x.is_cpu and x.itemsize == 2:  # PyTorch has no 16-bit LRN there, so its users widen.
         return local_response_norm(op, x.float()).to(x.dtype)

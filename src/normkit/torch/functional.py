@@ -1,6 +1,7 @@
 """The operators as functions, with the signatures of PyTorch's own."""
 
 from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
 
 from torch import Tensor
 
@@ -12,16 +13,19 @@ from normkit._ops.layer_norm import RMSNorm as _RMSNorm
 from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.local_response_norm import LocalResponseNorm as _LocalResponseNorm
 from normkit._ops.renorm import Renorm as _Renorm
+from normkit._ops.tiles import GroupStatistics
 from normkit._ops.weight_norm import WeightNorm as _WeightNorm
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
-from normkit.torch import _extras
+from normkit.torch import _distributed, _extras, _halves
 from normkit.torch._bridge import apply as _apply
 
 __all__ = [
+    "GroupStatistics",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
     "group_norm",
+    "group_statistics",
     "instance_norm",
     "layer_norm",
     "local_response_norm",
@@ -44,16 +48,32 @@ def group_norm(
     activation: str | None = None,
     lengths: Tensor | _Sequence[int] | None = None,
     modulation: tuple[Tensor, Tensor] | None = None,
+    process_group: _Any = None,
+    statistics: GroupStatistics | None = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then `activation` in the same pass.
 
     With `lengths`, each sample of `(N, C, T)` counts only that many positions, and the rest become
     zero. `modulation=(scale, shift)`, each `(N, C)`, gives `norm * (1 + scale) + shift` first.
+    Where the input is one part of an image, the other parts are on the ranks of `process_group`,
+    or `statistics` are those of the whole, from `group_statistics`.
     """
     scale, shift = (None, None) if modulation is None else _extras.modulation(modulation)
     lengths = lengths if lengths is None else _extras.lengths("group_norm", lengths, input)
     tensors = input, weight, bias, scale, shift, lengths
-    return _apply(_GroupNorm, tensors, num_groups, eps, 1, activation)
+    if process_group is None and statistics is None:
+        return _apply(_GroupNorm, tensors, num_groups, eps, 1, activation)
+    _extras.exclusive(process_group=process_group, statistics=statistics, lengths=lengths)
+    if statistics is not None:
+        return _halves.normalize(tensors, (num_groups, eps, 1, activation), statistics)
+    return _distributed.group_norm(tensors, (num_groups, eps, 1, activation), [process_group])
+
+
+def group_statistics(
+    input: Tensor, num_groups: int, previous: GroupStatistics | None = None
+) -> GroupStatistics:
+    """A tile's statistics, merged with those of the tiles before, for `group_norm(statistics=)`."""
+    return _halves.accumulate(input, num_groups, previous)
 
 
 def instance_norm(

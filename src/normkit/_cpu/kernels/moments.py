@@ -47,7 +47,7 @@ def _input_gradient(
     job: Job, dy: Vector, x: Vector, center: Vector, a: Vector, b: Vector, p: Vector, q: Vector
 ) -> Vector:
     g = dy * ACTIVATIONS[job.activation]((x - center) * a + b)[1]
-    return a * g + (p * (x - center) + q)
+    return a * g if job.frozen else a * g + (p * (x - center) + q)
 
 
 @elementwise
@@ -200,8 +200,8 @@ def _merge_gradient(job: Job, pool: int, group: int) -> None:
             job.dbias[group] = total
         if job.dweight:
             job.dweight[group] = correlation
-    job.slopes[2 * index] = 0.0 if job.frozen else share * total
-    job.slopes[2 * index + 1] = 0.0 if job.frozen else share * correlation
+    job.slopes[2 * index] = share * total
+    job.slopes[2 * index + 1] = share * correlation
 
 
 @inline

@@ -1,4 +1,4 @@
-"""`normkit check`: every operator against the float64 reference, on each device present."""
+"""Every kernel family against the float64 reference, on each device present."""
 
 import importlib.util
 import math
@@ -25,7 +25,7 @@ class _Sample(NamedTuple):
     mean: float = 0.0
 
     def arguments(self, x: Any, *parameters: Any) -> tuple[Any, ...]:
-        if self.operator == "group_norm":
+        if self.operator in ("group_norm", "layer_norm", "rms_norm"):
             return x, *self.attributes, *parameters
         return x, *parameters, *self.attributes
 
@@ -36,6 +36,10 @@ _SAMPLES = [
     _Sample("group_norm", (1, 6, 131, 133), (2,), mean=1e4),
     _Sample("group_norm", (1, 40, 61, 63), (4,), "bfloat16", channels_last=True),
     _Sample("group_norm", (70, 48), (2,), "float16"),
+    _Sample("instance_norm", (2, 8, 7, 7), ()),
+    _Sample("batch_norm", (5, 6, 31, 33), (), mean=1e4),
+    _Sample("layer_norm", (70, 333), (333,), mean=1e4),
+    _Sample("rms_norm", (3, 9001), (9001,), "bfloat16"),
     _Sample("local_response_norm", (2, 70, 9, 9), (5, 0.5)),
     _Sample("local_response_norm", (2, 24, 9, 9), (4, 0.5), "bfloat16", channels_last=True),
     _Sample("renorm", (40, 300), (2, 0, 17.3)),
@@ -44,6 +48,11 @@ _SAMPLES = [
     _Sample("weight_norm", (16, 20, 11), (0,)),
     _Sample("weight_norm", (16, 20, 11), (1,), "float16"),
 ]
+
+_PARAMETER_AXES = {
+    **dict.fromkeys(("group_norm", "instance_norm", "batch_norm", "layer_norm"), (1, 1)),
+    "rms_norm": (1,),
+}
 
 _Runner = Callable[[_Sample, list[Any], Any], list[Any]]
 
@@ -65,7 +74,10 @@ def _with_torch(device: str, sample: _Sample, arrays: list[Any], dy: Any) -> lis
         torch.from_numpy(array.astype(np.float64)).to(device, dtype).requires_grad_()
         for array in (dy, *arrays)
     )
-    y = getattr(functional, sample.operator)(*sample.arguments(*leaves))
+    if sample.operator in ("instance_norm", "batch_norm"):
+        y = getattr(functional, sample.operator)(leaves[0], None, None, *leaves[1:], True)
+    else:
+        y = getattr(functional, sample.operator)(*sample.arguments(*leaves))
     results = y, *torch.autograd.grad(y, leaves, upstream)
     return [result.detach().cpu().double().numpy() for result in results]
 
@@ -93,7 +105,11 @@ def _error(sample: _Sample, run: _Runner) -> float:
     x, dy = ((random.standard_normal(sample.shape) + m).astype(dtype) for m in (sample.mean, 0))
     if sample.channels_last:
         x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
-    axes = {"group_norm": (1, 1), "weight_norm": sample.attributes}.get(sample.operator, ())
+    axes = (
+        sample.attributes
+        if sample.operator == "weight_norm"
+        else _PARAMETER_AXES.get(sample.operator, ())
+    )
     arrays = [x, *(random.standard_normal(sample.shape[axis]).astype(dtype) for axis in axes)]
     # PyTorch's renorm adds to the norm, and NumPy's does not.
     extra = {"eps": 1e-7} if sample.operator == "renorm" and run is not _with_numpy else {}

@@ -1,0 +1,111 @@
+"""Derives a `forward` with fused call sites from the installed source of the original.
+
+`h = self.norm(x)` followed by `h = self.act(h)` becomes `h = pair(self.norm, self.act, x)`. The
+intermediate value has no other reader, and `pair` calls both modules whenever it cannot fuse, so
+the rewrite holds whatever the two attributes turn out to be.
+"""
+
+import ast
+import copy
+import functools
+import linecache
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import nn
+
+PAIR, OWN_NORM = "_normkit_pair", "_normkit_own_norm"
+_OWN_FUNCTION = "nn.functional.group_norm"
+_OWN_ARGUMENTS = ["self.num_groups", "self.weight", "self.bias", "self.eps"]
+
+
+def fused(forward: Any, norms: Collection[str]) -> Any:
+    """None if it has no such call site, or if its source is not what is running."""
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_varnames[:1] != ("self",):
+        return None
+    if "__init_subclass__" in code.co_qualname and hasattr(forward, "__wrapped__"):
+        return fused(forward.__wrapped__, norms)  # The converted class gets that wrapper anew.
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename, forward.__globals__)))
+    except SyntaxError:
+        return None
+    rewriter = _Rewriter(norms, forward.__globals__.get("nn") is nn)
+    if _compiled(tree, code) != code:
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno:
+            node.body = rewriter.block(node.body)
+    if not rewriter.sites:
+        return None
+    rewritten: Any = _compiled(ast.fix_missing_locations(tree), code)
+    defaults, closure = forward.__defaults__, forward.__closure__
+    function = types.FunctionType(rewritten, forward.__globals__, None, defaults, closure)
+    function.__kwdefaults__ = forward.__kwdefaults__
+    return functools.wraps(forward)(function)
+
+
+def _compiled(tree: ast.Module, model: types.CodeType) -> types.CodeType | None:
+    def nested(code: types.CodeType) -> Iterator[types.CodeType]:
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                yield from (constant, *nested(constant))
+
+    place = model.co_qualname, model.co_firstlineno
+    codes = nested(compile(tree, model.co_filename, "exec", dont_inherit=True))
+    return next((code for code in codes if (code.co_qualname, code.co_firstlineno) == place), None)
+
+
+def _own(name: str) -> ast.Attribute:
+    return ast.Attribute(ast.Name("self", ast.Load()), name, ast.Load())
+
+
+def _module_call(node: ast.expr) -> tuple[str, ast.expr] | None:
+    """The name and the argument of `self.<name>(argument)`."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("self"), name), [argument], []):
+            return None if isinstance(argument, ast.Starred) else (name, argument)
+    return None
+
+
+class _Rewriter:
+    def __init__(self, norms: Collection[str], knows_nn: bool) -> None:
+        self._norms, self._knows_nn, self.sites = norms, knows_nn, 0
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for statement in statements:
+            if isinstance(statement, ast.If | ast.For):
+                statement.body = self.block(statement.body)
+                statement.orelse = self.block(statement.orelse)
+            sites = self.sites
+            match statement:
+                case ast.Assign([ast.Name(variable)], value) if call := _module_call(value):
+                    if isinstance(call[1], ast.Name) and call[1].id == variable:
+                        joined = self._joined(result, statement, variable, call[0])
+            result = joined if self.sites > sites else [*result, statement]
+        return result
+
+    def _joined(
+        self, before: list[ast.stmt], statement: ast.stmt, variable: str, following: str
+    ) -> list[ast.stmt]:
+        """`before` and then `statement`, which moves into the branches of a last `if`."""
+        match before[-1:]:
+            case [ast.If(test, body, orelse) as last]:
+                branches = (self._joined(b, statement, variable, following) for b in (body, orelse))
+                return [*before[:-1], ast.copy_location(ast.If(test, *branches), last)]
+            case [ast.Assign([ast.Name(name)] as targets, value) as last] if name == variable:
+                if call := self._fused_call(value, following):
+                    self.sites += 1
+                    return [*before[:-1], ast.copy_location(ast.Assign(targets, call), last)]
+        return [*before, copy.deepcopy(statement)]
+
+    def _fused_call(self, value: ast.expr, following: str) -> ast.Call | None:
+        if (call := _module_call(value)) and call[0] in self._norms:
+            return ast.Call(_own(PAIR), [_own(call[0]), _own(following), call[1]], [])
+        match value:
+            case ast.Call(function, [x, *rest], []) if self._knows_nn:
+                if list(map(ast.unparse, [function, *rest])) == [_OWN_FUNCTION, *_OWN_ARGUMENTS]:
+                    return ast.Call(_own(OWN_NORM), [_own(following), x], [])
+        return None

@@ -1,0 +1,198 @@
+"""What each rank checks. `test_distributed.py` starts the processes."""
+
+import contextlib
+import copy
+import math
+from unittest import mock
+
+import cases
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from cases import assert_accurate
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.testing import assert_close
+from torch_cases import differentiate, expected, function_of, to_array, to_tensor
+
+import normkit.torch as nk
+import normkit.torch.functional as F
+from normkit._cpu import pool
+from normkit.torch import _routes
+
+
+@contextlib.contextmanager
+def traffic():
+    """The elements in each collective, and the kernel calls. A dispatch mode would change routes."""
+    sizes = []
+    with (
+        torch.profiler.profile(record_shapes=True, acc_events=True) as profile,
+        mock.patch.object(pool, "run", wraps=pool.run) as kernels,
+    ):
+        yield sizes, kernels
+    events = (event for event in profile.events() if event.name.startswith("gloo:"))
+    sizes += [sum(map(math.prod, event.input_shapes)) for event in events]
+
+
+def strip(tensor, axis):
+    """Uneven, and with three ranks the middle one is empty."""
+    cuts = [2] * (dist.get_world_size() - 1)
+    return tensor.tensor_split(cuts, axis)[dist.get_rank()]
+
+
+def check_sharded_group_norm():
+    for backend, case in [
+        (None, cases.group_norm((2, 6, 7, 5), 3, mean=1e4)),
+        (None, cases.group_norm((2, 12, 3, 1), 2, "silu", channels_last=True, modulated=True)),
+        (None, cases.group_norm((1, 4, 300, 301), 2, mean=1e4)),
+        ("framework", cases.group_norm((2, 6, 7, 5), 3, "silu", mean=1e4)),
+    ]:
+        arrays, dy = case.arrays()
+        x, *parameters = map(to_tensor, arrays)
+        leaves = [tensor.requires_grad_() for tensor in (strip(x, 2), *parameters)]
+        sharded = case._replace(attributes=case.attributes | {"process_group": dist.group.WORLD})
+        with traffic() as (sizes, kernels), mock.patch.object(_routes, "BACKEND", backend):
+            found = differentiate(function_of(sharded), leaves, strip(to_tensor(dy), 2))
+        true = expected(case, arrays, dy)
+        for local, whole in zip(found[:2], true, strict=False):
+            placed = torch.from_numpy(whole).clone()
+            strip(placed, 2).copy_(local.detach())
+            assert_accurate([placed.numpy()], [whole])
+        for gradient in found[2:]:
+            dist.all_reduce(gradient)
+        assert_accurate(map(to_array, found[2:]), true[2:])
+        if not backend:
+            values = 2 * case.shape[0] * case.attributes["num_groups"]
+            assert sizes == [1 + values, values]
+            assert kernels.call_count == (4 if leaves[0].numel() else 0)
+
+
+def check_refusals_come_before_any_collective():
+    x, world = torch.ones(2, 6, 3), dist.group.WORLD
+    with traffic() as (sizes, _):
+        with pytest.raises(ValueError, match="num_groups is 4"):
+            F.group_norm(x, 4, process_group=world)
+        with pytest.raises(TypeError, match="process_group is 'world', expected"):
+            F.group_norm(x, 2, process_group="world")
+        with pytest.raises(ValueError, match="lengths is given"):
+            F.group_norm(x, 2, process_group=world, lengths=[1, 2])
+        with pytest.raises(ValueError, match="running_mean has shape"):
+            nk.SyncBatchNorm(5, affine=False)(x)
+    assert not sizes
+
+
+def check_dtensors():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    group_norm = cases.group_norm((4, 12, 5, 3), 6, "silu", modulated=True)
+    # The axis that is sharded, that of the parameters, and the elements in the largest collective.
+    for case, axis, own_axis, most in [
+        (group_norm, 0, None, 0),
+        (group_norm, 1, None, 0),
+        (cases.group_norm((4, 12, 5, 3), 6), 1, 0, 0),
+        (group_norm, 2, None, 49),
+        (cases.group_norm((2, 6, 4), 1), 1, None, 48),
+        (cases.weight_norm((7, 60), 0), 0, 0, 0),
+        (cases.weight_norm((7, 60), 0), 0, None, 0),
+        (cases.weight_norm((7, 60), 0), 1, None, 7),
+        (cases.weight_norm((7, 60), None), 0, None, 1),
+        (cases.renorm((7, 60), 2, 0), 0, None, 0),
+        (cases.renorm((7, 2), math.inf, 0), 1, None, 7),
+        (cases.renorm((7, 60), 2, 0), 1, None, 7),
+    ]:
+        arrays, dy = case.arrays()
+        x, upstream = (
+            distribute_tensor(to_tensor(a), mesh, [Shard(axis)]) for a in (arrays[0], dy)
+        )
+        placement = Replicate() if own_axis is None else Shard(own_axis)
+        leaves = x, *(distribute_tensor(to_tensor(a), mesh, [placement]) for a in arrays[1:])
+        with traffic() as (sizes, kernels):
+            found = differentiate(function_of(case), [t.requires_grad_() for t in leaves], upstream)
+        assert_accurate([to_array(t.full_tensor()) for t in found], expected(case, arrays, dy))
+        assert max(sizes, default=0) <= most, (case, axis, sizes)
+        uses_formula = most and case.operator != "group_norm"
+        assert kernels.called or uses_formula or not x.to_local().numel()
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 6, 1)),
+        *(nn.GroupNorm(2, 6), nn.SiLU(), nn.Conv1d(6, 6, 1), nn.LayerNorm(5)),
+    )
+
+
+def losses(model, x, is_parallel):
+    optimizer, found = torch.optim.SGD(model.parameters(), 0.1), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = (
+            model(x.chunk(dist.get_world_size())[dist.get_rank()] if is_parallel else x)
+            .sin()
+            .mean()
+        )
+        loss.backward()
+        optimizer.step()
+        found.append(loss.detach())
+        if is_parallel:
+            dist.all_reduce(found[-1].div_(dist.get_world_size()))
+    return found
+
+
+def check_data_parallel(folder):
+    stock = network()
+    x = torch.randn(6, 3, 5)
+    true = losses(stock, x, False)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def shard(model):
+        fully_shard(model[1], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    for name, model in [
+        ("ddp", nn.parallel.DistributedDataParallel(nk.patch(network()))),
+        ("patched, then sharded", shard(nk.patch(network()))),
+        ("sharded, then patched", nk.patch(shard(network()))),
+    ]:
+        with traffic() as (_, kernels):
+            assert_close(losses(model, x, True), true)
+        assert kernels.call_count == 18
+        checkpoint.save(get_model_state_dict(model), checkpoint_id=folder / name)
+        unpatched = network()
+        checkpoint.load(unpatched.state_dict(), checkpoint_id=folder / name)
+        assert_close(unpatched.state_dict(), stock.state_dict())
+
+
+def check_sync_batch_norm():
+    torch.manual_seed(0)
+    stock = nn.Sequential(nn.Conv1d(3, 4, 1, bias=False), nn.BatchNorm1d(4), nn.SiLU())
+    model = nk.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
+    x = torch.randn(6, 3, 5) + torch.arange(6)[:, None, None]
+    assert_close(
+        losses(nn.parallel.DistributedDataParallel(model), x, True), losses(stock, x, False)
+    )
+    assert_close(model.state_dict(), stock.state_dict())
+
+    x, dy = torch.randn(2, 3, 4)  # The last rank holds one sample.
+    for norm in nk.SyncBatchNorm(4), nk.patch(nn.SyncBatchNorm(4)):
+        stock = nn.BatchNorm1d(4)
+        true = differentiate(stock, [x.clone().requires_grad_()], dy)
+        with traffic() as (sizes, _):
+            found = differentiate(norm, [strip(x, 0).requires_grad_()], strip(dy, 0))
+        assert_close(found, [strip(tensor, 0) for tensor in true], rtol=1e-4, atol=1e-5)
+        assert_close(norm.state_dict(), stock.state_dict())
+        assert sizes == [9, 8]
+
+
+def main(rank, count, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=count)
+    check_refusals_come_before_any_collective()
+    check_sharded_group_norm()
+    check_sync_batch_norm()
+    check_dtensors()
+    check_data_parallel(folder)
+    dist.destroy_process_group()
+    (folder / f"passed{rank}").touch()
