@@ -353,7 +353,7 @@ MISTAKES = [
     Mistake(_GROUP, ValueError, "lengths is -1", {"lengths": [-1, 2]}),
     Mistake(_GROUP, ValueError, r"lengths has shape \(3,\)", {"lengths": [1, 2, 3]}),
     Mistake(_GROUP, TypeError, "lengths .*(float|1.5)", {"lengths": [1.5, 2.0]}),
-    Mistake(_GROUP, ValueError, "3 dimensions beside", {"lengths": [1, 1]}, {0: _ones(2, 6)}),
+    Mistake(_GROUP, ValueError, "an input of 3 dim", {"lengths": [1, 1]}, {0: _ones(2, 6)}),
     Mistake(_GROUP, TypeError, "modulation is a float, expected a pair", {"modulation": 1.0}),
     Mistake(_GROUP._replace(modulated=True), ValueError, "scale has shape", arrays={3: _ones(6)}),
     Mistake(_BATCH, ValueError, "momentum is nan", {"momentum": math.nan}),

@@ -160,3 +160,33 @@ def test_every_16_bit_value_survives_and_rounds_to_nearest_even(dtype):
     gains = np.concatenate([wide.ravel() * floats(1 + 2.0**-n) for n in (8, 9, 11, 12)])
     rounded = nk.weight_norm(np.ones((len(gains), 1), values.dtype), gains)
     assert_array_equal(rounded.ravel().astype("f"), gains.astype(values.dtype).astype("f"))
+
+
+OTHERS = pytest.mark.parametrize(
+    "case",
+    [
+        cases.instance_norm((2, 6, 7, 9)),
+        cases.batch_norm((2, 6, 7, 9)),
+        cases.batch_norm((70, 6, 3)),
+        cases.batch_norm((3, 6, 200, 201)),
+        cases.rows("layer_norm", (2, 66, 7, 9), channel_axis=1),
+    ],
+    ids=str,
+)
+
+
+@LAYOUTS
+@OTHERS
+def test_other_norms_of_a_constant_are_exactly_the_bias(lay_out, case):
+    (x, weight, bias), dy = case.arrays()
+    y = results(case, [lay_out(np.full_like(x, 100.1)), weight, bias], dy)[0]
+    assert (np.moveaxis(y, 1, -1) == bias).all()
+
+
+@LAYOUTS
+@OTHERS
+@pytest.mark.parametrize("gain", [0, 1e-7, 1])
+def test_other_norms_with_a_mean_far_above_the_spread_and_any_weight(lay_out, case, gain):
+    (x, weight, bias), dy = case.arrays()
+    arrays = [lay_out(100 + 0.01 * x), gain * weight, bias]
+    assert_accurate(results(case, arrays, dy), case.expected(arrays, dy))

@@ -1,7 +1,6 @@
 """What only a new process can show."""
 
 import ast
-import platform
 import re
 import shutil
 import subprocess
@@ -86,38 +85,65 @@ def test_arrays_beside_a_protected_page_survive_every_tail_length(python):
     ("cpu", "features", "bits"),
     [("x86-64", "+sse2", 128), ("haswell", "+avx2,+fma,+f16c", 256)],
 )
-def test_other_vector_widths(python, cpu, features, bits):
+@pytest.mark.parametrize(
+    "selection", ["16_bit_value or mean10000-float32", pytest.param("test", marks=pytest.mark.slow)]
+)
+def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, selection):
     from normkit._cpu import target
 
     if not target.TRIPLE.startswith("x86") or bits > target.VECTOR_BITS:
         pytest.skip("this processor cannot run that code")
     code = f"""
-        import cases, test_hard_cases, test_numpy
+        import pytest, sys
         from normkit._cpu import target
         assert target.VECTOR_BITS == {bits}
-        test_hard_cases.test_every_16_bit_value_survives_and_rounds_to_nearest_even("float16")
-        for case in cases.LARGE[2], cases.LARGE[8]:
-            arrays = case.arrays()
-            cases.assert_accurate(test_numpy.results(case, *arrays), case.expected(*arrays))
+        files = ["test_numpy.py", "test_hard_cases.py"]
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "{selection}", *files]))
     """
-    python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
-def test_avx_512_code_uses_full_registers(python):
-    code = """
-        import numpy as np, normkit.numpy as nk
-        from normkit._cpu import compiler
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "wanted"),
+    [
+        (
+            "x86_64",
+            "skylake-avx512",
+            "+avx512f,+avx512bw,+avx512vl,+f16c,+fma",
+            r"vfmadd\d+ps.*zmm",
+        ),
+        ("aarch64", "generic", "+neon", r"fcvtl2?\s+v\d+\.4s[\s\S]*fmla\s+v\d+\.4s"),
+    ],
+)
+def test_code_for_processors_that_are_not_here_uses_full_registers(
+    python, triple, cpu, features, wanted
+):
+    code = f"""
+        import llvmlite.binding as llvm, numba
+        from unittest import mock
+        host = llvm.get_process_triple
+        llvm.get_process_triple = lambda: "{triple}-unknown-linux-gnu"
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        with mock.patch.multiple(numba.core.config, CPU_NAME="{cpu}", CPU_FEATURES="{features}"):
+            from normkit._cpu import compiler
+        llvm.get_process_triple = host
+        import cases, normkit.numpy as nk
+        from normkit._cpu import pool
         def show(kernel, fields):
-            module = compiler.lower(kernel, compiler.JobType(fields, "job"))
-            print(compiler._machine().emit_assembly(module))
-            raise SystemExit  # This processor may not be able to run it.
-        compiler.entry_address = show
-        nk.group_norm(np.ones((2, 4, 9), np.float16), 2, activation="silu")
+            module = compiler.lower(kernel, compiler.JobType(fields, str(hash(fields))))
+            print(compiler._machine().emit_assembly(module), "next kernel")
+            return 0
+        compiler.entry_address, pool.run = show, lambda *_: None
+        for case, dtype in [
+            (cases.group_norm((2, 4, 9), 2, "gelu"), "float16"),
+            (cases.renorm((4, 11), 2.5, 0), "bfloat16"),
+            (cases.lrn((2, 5, 9), 3), "float64"),
+        ]:
+            case.differentiate(getattr(nk, case.operator + "_vjp"), *case.arrays(dtype))
     """
-    features = "+avx512f,+avx512bw,+avx512vl,+f16c,+fma"
-    assembly = python(code, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features)
-    assert re.search(r"vfmadd\d+ps.*zmm", assembly)
+    kernels = python(code).split("next kernel")[:-1]
+    assert len(kernels) == 6 and re.search(wanted, kernels[0])
 
 
 @pytest.mark.parametrize(

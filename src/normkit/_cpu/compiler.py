@@ -7,6 +7,7 @@ holds an object file per variant, in a folder named by everything that the code 
 import functools
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,16 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _engines: list[llvm.ExecutionEngine] = []
 
 
+# A child must not inherit a compilation halfway through, with its locks held for good.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling._at_fork_reinit,
+    )
+
+
 @functools.cache
 def cache_folder() -> Path:
     digest = hashlib.sha256()
@@ -47,6 +58,11 @@ def cache_folder() -> Path:
 @functools.cache
 def entry_address(kernel: Any, fields: tuple[Field, ...]) -> int:
     """The address of a C function that runs one thread's share of `kernel(job, step, task)`."""
+    with _compiling:
+        return _load(kernel, fields)
+
+
+def _load(kernel: Any, fields: tuple[Field, ...]) -> int:
     variant = hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
     name = f"{kernel.__wrapped__.__module__.rpartition('.')[2]}-{kernel.__name__}-{variant}"
     build = functools.cache(lambda: _machine().emit_object(lower(kernel, JobType(fields, name))))
@@ -93,6 +109,7 @@ def lower(kernel: Any, job_type: JobType) -> llvm.ModuleRef:
             kernel(job, step, first + end - 1 - task if step == APPLY else task)
 
     module = _with_c_convention(translate(entry, (types.CPointer(types.int64),) * 4))
+    module.triple, module.data_layout = target.TRIPLE, str(_machine().target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_interleaving = False  # The sweeps do their own.
     passes = llvm.create_pass_builder(_machine(), options)

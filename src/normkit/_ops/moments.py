@@ -24,7 +24,7 @@ def check_lengths(lengths: ArraySpec | None, x: ArraySpec) -> None:
     if not lengths.dtype.startswith(("int", "uint")):
         raise Refusal("lengths", f"has dtype {lengths.dtype}", "integers", wrong_type=True)
     if len(x.shape) != 3:
-        raise Refusal("x", f"has shape {x.shape}", "3 dimensions beside lengths")
+        raise Refusal("lengths", f"is given for an input of {x.shape}", "an input of 3 dimensions")
     checks.beside("lengths", lengths, x, x.shape[:1])
 
 
