@@ -7,16 +7,16 @@ import pytest
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The (steps, threads) of every CPU kernel call, as proof that the fast path ran."""
-    from normkit._cpu import pool
+    """The (program, threads) of every CPU kernel call, as proof that the fast path ran."""
+    from normkit._cpu.program import Program
 
-    seen, run = [], pool.run
+    seen, launch = [], Program.launch
 
-    def record(entry, arguments, steps, threads):
-        seen.append((steps, threads))
-        run(entry, arguments, steps, threads)
+    def record(program, threads, arguments):
+        seen.append((program, threads))
+        launch(program, threads, arguments)
 
-    monkeypatch.setattr(pool, "run", record)
+    monkeypatch.setattr(Program, "launch", record)
     return seen
 
 

@@ -20,7 +20,7 @@ from torch_cases import differentiate, expected, function_of, to_array, to_tenso
 
 import normkit.torch as nk
 import normkit.torch.functional as F
-from normkit._cpu import pool
+from normkit._cpu.program import Program
 from normkit.torch import _routes
 
 
@@ -30,7 +30,7 @@ def traffic():
     sizes = []
     with (
         torch.profiler.profile(record_shapes=True, acc_events=True) as profile,
-        mock.patch.object(pool, "run", wraps=pool.run) as kernels,
+        mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as kernels,
     ):
         yield sizes, kernels
     events = (event for event in profile.events() if event.name.startswith("gloo:"))
@@ -94,6 +94,9 @@ def check_dtensors():
         (cases.group_norm((4, 12, 5, 3), 6), 1, 0, 0),
         (group_norm, 2, None, 49),
         (cases.group_norm((2, 6, 4), 1), 1, None, 48),
+        (cases.group_norm((2, 10, 4), 5), 1, None, 0),
+        (cases.instance_norm((2, 3, 40)), 2, None, 13),
+        (cases.batch_norm((5, 3, 40)), 0, None, 7),
         (cases.weight_norm((7, 60), 0), 0, 0, 0),
         (cases.weight_norm((7, 60), 0), 0, None, 0),
         (cases.weight_norm((7, 60), 0), 1, None, 7),
@@ -112,7 +115,7 @@ def check_dtensors():
             found = differentiate(function_of(case), [t.requires_grad_() for t in leaves], upstream)
         assert_accurate([to_array(t.full_tensor()) for t in found], expected(case, arrays, dy))
         assert max(sizes, default=0) <= most, (case, axis, sizes)
-        uses_formula = most and case.operator != "group_norm"
+        uses_formula = most and "axis" in case.attributes
         assert kernels.called or uses_formula or not x.to_local().numel()
 
 

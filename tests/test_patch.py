@@ -113,7 +113,14 @@ def test_subclasses(x):
         def forward(self, x):
             return x
 
-    model = nn.Sequential(Doubled(1, 3), nn.ReLU(), Named(3, 3), Leaky())
+    class Negated(nn.GroupNorm):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    scripted = torch.jit.script(nn.Tanh())
+    model = nn.Sequential(
+        Doubled(1, 3), nn.ReLU(), Named(3, 3), Leaky(), Negated(3, 3), nn.ReLU(), scripted
+    )
     true = model(x)
     assert_close(nk.patch(model)(x), true)
     assert type(model[0]) is Doubled and calls(model, x) == ["group_norm"]
@@ -136,12 +143,15 @@ def test_what_normkit_refuses_still_goes_to_pytorch():
     assert nk.patch(nn.LayerNorm(4))(nested).is_nested
     x, norm = torch.rand(1, 3, 2), nn.LocalResponseNorm(3, alpha=-1e-3)
     assert_close(norm(x), nk.patch(norm)(x))
+    assert_close(torch.compile(nn.Sequential(norm), fullgraph=True, backend="eager")(x), norm(x))
     with pytest.raises(TypeError, match="model is a list"):
         nk.patch([norm])
 
 
 def test_copies_stay_patched_and_independent(x):
     model = nk.patch(network()).eval()
+    accelerate.hooks.add_hook_to_module(model, accelerate.hooks.ModelHook())
+    accelerate.hooks.remove_hook_from_module(model)
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert calls(twin, x) == calls(model, x)
         assert torch.equal(twin(x), model(x))
@@ -195,6 +205,7 @@ def test_exported_programs_run_without_normkit(x, tmp_path, python):
     parametrizations.weight_norm(model[0])
     sizes = {"input": {0: torch.export.Dim("batch")}}
     program = torch.export.export(nk.patch(model), (x,), dynamic_shapes=sizes)
+    assert_close(torch.export.export(model, (x,), strict=True).module()(x), model(x), **CLOSE)
     other = torch.randn(5, 3, 8, 8)
     torch.export.save(program, tmp_path / "model.pt2")
     torch.save((other, model(other)), tmp_path / "data.pt")
@@ -228,7 +239,9 @@ def test_explain_shows_each_norm_and_changes_nothing(is_patched, x, capsys):
             return x
 
     Own.__name__ = "OwnNorm"
-    model = network().append(nn.Dropout()).append(Own(6))
+    model = network().append(nn.Dropout()).append(Own(6)).insert(0, nn.LeakyReLU(inplace=True))
+    model.register_buffer("expanded", torch.arange(4).expand(2, 4))
+    given = x.clone()
     nk.patch(model if is_patched else nn.ReLU())
     state, classes = copy.deepcopy(model.state_dict()), [type(m) for m in model.modules()]
     generator = torch.get_rng_state()
@@ -238,4 +251,10 @@ def test_explain_shows_each_norm_and_changes_nothing(is_patched, x, capsys):
     assert all(text in printed for text in (*wanted, "rms_norm", "own: OwnNorm"))
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [type(m) for m in model.modules()] == classes
-    assert torch.equal(generator, torch.get_rng_state())
+    assert torch.equal(generator, torch.get_rng_state()) and torch.equal(x, given)
+
+
+def test_a_lazy_module_stays_patched(x):
+    norm = nk.patch(nn.LazyBatchNorm2d())
+    assert calls(norm, x) == calls(norm, x) == ["batch_norm"]
+    assert type(nk.unpatch(norm)) is nn.BatchNorm2d

@@ -173,3 +173,10 @@ def test_lookalikes_are_not_taken_for_rms_norms(launches):
 def test_patch_imports_no_model_library(python):
     code = "import sys, torch, normkit.torch as nk; nk.patch(torch.nn.GroupNorm(1, 1))"
     assert python(code + "; print({'transformers', 'diffusers'} & set(sys.modules))") == "set()"
+
+
+def test_a_forward_that_was_captured_while_patched_survives_unpatch():
+    model, inputs = unet()
+    true = model(*inputs)[0]
+    nk.patch(model).forward = torch.no_grad()(model.forward)
+    assert_close(nk.unpatch(model)(*inputs)[0], true)

@@ -37,18 +37,18 @@ def test_a_second_process_compiles_nothing_and_a_damaged_file_is_rebuilt(python,
 def test_works_without_a_writable_cache_or_openmp(python, tmp_path):
     (tmp_path / "file").touch()
     code = "\n    import sys; sys.modules['numba.np.ufunc.omppool'] = None" + COUNT_COMPILATIONS
-    code += "    from normkit._cpu import pool; assert pool._executor.cache_info().currsize"
+    code += "    import ctypes; from normkit._cpu import pool\n"
+    code += "    assert pool.parallel_for() == ctypes.cast(pool._on_python_threads, ctypes.c_void_p).value"
     assert python(code, NORMKIT_CACHE_DIR=tmp_path / "file", OMP_NUM_THREADS=2) == "2"
 
 
 def test_a_forked_child_works_after_its_parent_used_threads(python):
     python("""
         import os, signal, numpy as np, normkit, normkit.numpy as nk
-        from normkit._cpu import pool
         normkit.set_num_threads(2)
         x = np.random.default_rng(0).standard_normal((4, 8, 20000), "f")
         y = nk.group_norm(x, 4)
-        assert pool._openmp.cache_info().currsize
+        assert len(os.listdir("/proc/self/task")) > 1
         if not (child := os.fork()):
             signal.alarm(60)
             os._exit(0 if np.array_equal(nk.group_norm(x, 4), y) else 1)
@@ -129,12 +129,11 @@ def test_code_for_processors_that_are_not_here_uses_full_registers(
             from normkit._cpu import compiler
         llvm.get_process_triple = host
         import cases, normkit.numpy as nk
-        from normkit._cpu import pool
+        from normkit._cpu.program import Program
         def show(kernel, fields):
             module = compiler.lower(kernel, compiler.JobType(fields, str(hash(fields))))
             print(compiler._machine().emit_assembly(module), "next kernel")
-            return 0
-        compiler.entry_address, pool.run = show, lambda *_: None
+        Program.launch = lambda program, *_: show(program._kernel, program._fields)
         for case, dtype in [
             (cases.group_norm((2, 4, 9), 2, "gelu"), "float16"),
             (cases.renorm((4, 11), 2.5, 0), "bfloat16"),

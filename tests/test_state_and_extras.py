@@ -119,6 +119,8 @@ def test_power_iteration_finds_the_largest_singular_value():
     assert np.linalg.norm(np.moveaxis(y, 1, 0).reshape(6, 12), 2) == pytest.approx(1)
     with pytest.raises(ValueError, match=r"v has shape \(6,\), expected \(12,\)"):
         nk.spectral_norm(weight, ours[0], ours[0], axis=1)
+    with pytest.raises(ValueError, match="v is all zeros"):
+        nk.spectral_norm(weight, np.zeros(6), np.zeros(12), axis=1)
 
 
 def test_a_spectrally_normalized_layer_of_zeros_stays_finite_and_learns():

@@ -120,3 +120,13 @@ def test_spectral_norm_iterates_and_stores_as_pytorchs(make, launches):
         *([p.grad for p in layer.parameters()] for layer in (ours, stock)), atol=1e-4, rtol=1e-4
     )
     assert len(launches) == 4
+
+
+def test_spectral_norm_keeps_channels_last_and_survives_a_vector_that_wants_a_gradient():
+    layer = nk.parametrizations.spectral_norm(
+        nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    )
+    assert layer.weight.is_contiguous(memory_format=torch.channels_last)
+    u = layer.eval().requires_grad_(False).parametrizations.weight[0]._u.requires_grad_()
+    layer.weight.sum().backward()
+    assert u.grad is None

@@ -186,3 +186,9 @@ def test_add_norm_gives_both_results_and_their_gradients(x):
 
     found = gradients(*nk.functional.add_layer_norm(x, residual, 5))
     assert_close(found, gradients(nk.functional.layer_norm(x + residual, 5), x + residual))
+
+
+def test_a_batch_of_one_value_leaves_the_running_statistics():
+    layer = nk.BatchNorm1D(3)
+    assert_close(layer(paddle.rand([1, 3]))[0], layer.bias)
+    assert_close([layer._mean, layer._variance], [[0] * 3, [1] * 3])

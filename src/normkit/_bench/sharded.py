@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from normkit._bench.memory import allocated
 from normkit._bench.report import Row, table_of, times
 from normkit._bench.run import save
 from normkit.torch import functional
+from normkit.torch._observing import seconds_of
 
 SHAPES = [(1, 128, 128, 128), (1, 128, 256, 256), (1, 128, 512, 512)]
 _GROUPS, _ROUNDS, _TARGET = 32, 7, 3
@@ -70,10 +70,7 @@ def _measure(shape: Sequence[int], device: str) -> Row:
     for _ in range(_ROUNDS):
         for name, call in calls.items():
             dist.barrier()
-            start = time.perf_counter()
-            call()
-            getattr(torch, device).synchronize()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(seconds_of(call))
     return {
         "shape": shape,
         "ranks": dist.get_world_size(),

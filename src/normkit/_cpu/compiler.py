@@ -22,7 +22,7 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from normkit._cpu import target
+from normkit._cpu import driver, target
 from normkit._cpu.kernels.blocks import APPLY
 from normkit._cpu.simd.inlining import Library, translate
 from normkit._cpu.simd.job import Field, JobType
@@ -57,7 +57,7 @@ def cache_folder() -> Path:
 
 @functools.cache
 def entry_address(kernel: Any, fields: tuple[Field, ...]) -> int:
-    """The address of a C function that runs one thread's share of `kernel(job, step, task)`."""
+    """The address of the driver that runs `kernel(job, step, task)`."""
     with _compiling:
         return _load(kernel, fields)
 
@@ -74,7 +74,7 @@ def _load(kernel: Any, fields: tuple[Field, ...]) -> int:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return int(engine.get_function_address(_ENTRY))
+    return int(engine.get_function_address(driver.NAME))
 
 
 def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
@@ -132,6 +132,8 @@ def _with_c_convention(translated: Any) -> llvm.ModuleRef:
     with builder.if_then(status.is_error):
         builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), _RAISES), [])
     builder.ret_void()
+    entry.attributes.add("noinline")
+    driver.define(module, entry)
     library.add_ir_module(module)
     library.add_linking_library(translated.library)
     library.finalize()

@@ -1,43 +1,17 @@
-"""Runs a compiled kernel on several threads."""
+"""The loop that gives each thread its share of a launch."""
 
 import ctypes
 import functools
-import os
-import struct
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
-from normkit import _threads
-
-Entry = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_char_p, c_char_p)
-_ParallelFor = ctypes.CFUNCTYPE(None, c_void_p, *[c_char_p] * 4, c_size_t, c_size_t, c_int)
-
-_word = struct.Struct("q").pack
-_launch = struct.Struct("4q").pack
-_ZERO, _ONE = _word(0), _word(1)
-
-
-def run(
-    entry: Callable[..., None], arguments: bytes, launches: Sequence[tuple[int, int]], threads: int
-) -> None:
-    """For each (step, tasks), give each thread a contiguous share. The GIL is released."""
-    for step, tasks in launches:
-        if threads == 1 or tasks == 1 or _threads.forked:
-            entry(_ZERO, _launch(1, 1, step, tasks), _ONE, arguments)
-            continue
-        launch = _launch(threads, threads, step, tasks)
-        if parallel_for := _openmp():
-            # A loop over one "array" at address 0 with stride 1 hands each thread its index.
-            parallel_for(entry, _ZERO, launch, _ONE, arguments, 3, 1, threads)
-        else:
-            shares = [(_word(index), launch, _ONE, arguments) for index in range(threads)]
-            list(_executor().map(lambda share: entry(*share), shares))
+_Share = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)
 
 
 @functools.cache
-def _openmp() -> Callable[..., None] | None:
-    """Numba's OpenMP loop, which shares PyTorch's threads.
+def parallel_for() -> int:
+    """The address of Numba's OpenMP loop, which shares PyTorch's threads.
 
     Going through `prange` would fix Numba's threading layer and thread limit for the whole
     process, and take a second to compile.
@@ -45,13 +19,20 @@ def _openmp() -> Callable[..., None] | None:
     try:
         from numba.np.ufunc import omppool  # type: ignore[attr-defined]
     except ImportError:  # The system has no OpenMP runtime.
-        return None
+        return ctypes.cast(_on_python_threads, c_void_p).value or 0
     # With no threads this only records the process id. Without that, the loop takes a container's
     # first process, whose parent's id is 0, for a forked child and skips the work.
     ctypes.CFUNCTYPE(None, c_int)(omppool.launch_threads)(0)
-    return _ParallelFor(omppool.parallel_for)
+    return int(omppool.parallel_for)
 
 
-@functools.cache
-def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="normkit")
+@ctypes.CFUNCTYPE(None, _Share, *[c_void_p] * 4, c_size_t, c_size_t, c_int)
+def _on_python_threads(
+    entry: Any, _: int, launch: int, strides: int, arguments: int, *rest: int
+) -> None:
+    def share(thread: int) -> None:
+        entry(byref(c_int64(thread)), launch, strides, arguments)
+
+    # Leaving the block waits for every share, so none outlives the call's workspace.
+    with ThreadPoolExecutor(rest[-1], thread_name_prefix="normkit") as threads:
+        threads.map(share, range(rest[-1]))

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from normkit._cpu import compiler, pool
-from normkit._cpu.simd.job import Field
+from normkit import _threads
+from normkit._cpu import compiler, driver, pool
+from normkit._cpu.simd.job import HEADER_WORDS, Field
 from normkit._cpu.target import CACHE_LINE
 from normkit._ops.plan import ITEM_BYTES, Memory, Plan
 
@@ -20,14 +19,14 @@ _ELEMENTS_PER_THREAD = 16384
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
-_as_ctypes: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_Driver = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 
 Tables = Mapping[str, tuple[str, int]]
 """The dtype and length of each named table."""
 
 
 class Program:
-    """Call it with the arrays, in the order of `arrays`. The first is the large output.
+    """Call it with the arrays, in the order of `arrays`.
 
     `shared` tables last for one call, and each thread has its own `private` ones. Among the
     settings, strings and booleans select the compiled variant, while numbers are arguments.
@@ -46,16 +45,19 @@ class Program:
         **settings: str | float,
     ) -> None:
         self._kernel = kernel
-        self._launches = launches
         self._most_threads = min(
             max(1, plan.size // _ELEMENTS_PER_THREAD), max(tasks for _, tasks in launches)
         )
-        self._output_bytes = plan.size * ITEM_BYTES[next(iter(arrays.values()))]
-        self._wants_huge_pages = self._output_bytes >= _HUGE_PAGES_FROM and sys.platform == "linux"
+        self._huge_outputs = [
+            (index, length)
+            for index, (name, dtype) in enumerate(arrays.items())
+            if name in ("y", "dx", "total") and sys.platform == "linux"
+            if (length := plan.size * ITEM_BYTES[dtype]) >= _HUGE_PAGES_FROM
+        ]
         declared = declared or arrays
         assert [name for name in declared if name in arrays] == list(arrays)
         addresses = "".join("Q" if name in arrays else "8x" for name in declared)  # 8x is null
-        self._pack_addresses = struct.Struct(f"2q{addresses}").pack
+        self._pack = struct.Struct(f"2q{addresses}").pack
         fields = [Field(name, "array", dtype) for name, dtype in declared.items()]
         words = []
         offset = 0
@@ -66,7 +68,7 @@ class Program:
                 words.append(struct.pack("q", offset))
                 offset += -(-length * ITEM_BYTES.get(dtype, 0) // CACHE_LINE) * CACHE_LINE
             ends.append(offset)
-        self._shared_bytes, self._private_bytes = ends[0], ends[1] - ends[0]
+        self._private_bytes = ends[1] - ends[0]
         for name, value in {"compute": plan.compute_dtype, **settings}.items():
             if isinstance(value, str | bool):
                 fields.append(Field(name, "constant", value))
@@ -75,21 +77,32 @@ class Program:
                 words.append(struct.pack("q" if isinstance(value, int) else "d", value))
         self._fields = tuple(fields)
         self._fixed_words = b"".join(words)
+        argument_bytes = 8 * (HEADER_WORDS + len(declared) + len(words))
+        self._schedule = driver.schedule(argument_bytes, ends[0], pool.parallel_for(), launches)
 
     @functools.cached_property
-    def _entry(self) -> Callable[..., None]:
-        return pool.Entry(compiler.entry_address(self._kernel, self._fields))
+    def _run(self) -> Callable[[bytes, bytes], int]:
+        return _Driver(compiler.entry_address(self._kernel, self._fields))
 
     def __call__(self, memory: Memory, *arrays: Any) -> None:
-        threads = 1 if self._most_threads == 1 else min(memory.threads(), self._most_threads)
+        threads = self._most_threads
+        if threads > 1:
+            threads = 1 if _threads.forked else min(memory.threads(), threads)
         address = memory.address
         addresses = [0 if array is None else address(array) for array in arrays]
-        if self._wants_huge_pages and addresses[0]:
-            _advise_huge_pages(addresses[0], self._output_bytes)
-        workspace = np.empty(self._shared_bytes + threads * self._private_bytes + CACHE_LINE, "B")
-        start = -(-ctypes.addressof(_as_ctypes(workspace)) & -CACHE_LINE)
-        arguments = self._pack_addresses(start, self._private_bytes, *addresses) + self._fixed_words
-        pool.run(self._entry, arguments, self._launches, threads)
+        for index, length in self._huge_outputs:
+            if addresses[index]:
+                _advise_huge_pages(addresses[index], length)
+        self.launch(threads, self._pack(threads, self._private_bytes, *addresses))
+
+    def launch(self, threads: int, arguments: bytes) -> None:
+        """The GIL is released meanwhile."""
+        if not self._run(arguments + self._fixed_words, self._schedule):
+            raise OutOfMemory(f"can't allocate memory for the workspace of {threads} threads")
+
+
+class OutOfMemory(MemoryError, RuntimeError):
+    """NumPy raises the first, and PyTorch the second."""
 
 
 def _advise_huge_pages(address: int, length: int) -> None:

@@ -106,9 +106,9 @@ class InstanceNorm(Moments):
     def blend(
         self, xp: Namespace, mean: Array, variance: Array, count: Array, running: Sequence[Array]
     ) -> list[Array]:
-        """Move the running statistics towards the average of the rows that have enough values."""
-        divisor = xp.zeros_like(mean) + count - int(self.unbiased)
-        counts = divisor > 0
+        """Move the running statistics towards the average of the rows of two values or more."""
+        count = xp.zeros_like(mean) + count
+        counts, divisor = count > 1, count - int(self.unbiased)
         rows = xp.sum(xp.cast_like(counts, mean), [0])
         blended = []
         for old, new in zip(running, (mean, variance * count / divisor), strict=True):

@@ -26,6 +26,8 @@ class Call:
         self._statistics = (plan.statistics_size,), (1,), "float64"
         self._kept, self._trained = plan.kept, plan.trained
         self._updated = [i for i, o in enumerate(plan.operands) if o.name in plan.op.updated]
+        self._direct: Callable[..., None] | None = None
+        self._places = [operand.place for operand in plan.operands]
         self.adds = plan.has("residual")
         self.saved = len(plan.op.arrays) - len(plan.op.forward_only)
         """How many of the arrays `backward` needs."""
@@ -37,6 +39,9 @@ class Call:
         """
         memory = self.memory
         y, statistics = memory.empty(*self._output), memory.empty(*self._statistics)
+        if self._direct:
+            self._direct(memory, y, arrays[0], statistics, *[arrays[i] for i in self._places])
+            return y, statistics
         total = [memory.empty(*self._input)] if self.adds else []
         if self._steps:
             x, *operands = self._read(arrays, self.plan.operands)
@@ -46,6 +51,14 @@ class Call:
                     memory.assign(array, operands[index])
         y = self._lay_out(y, self.plan.output_dtype)
         return ((y, self._lay_out(total[0], self.plan.dtype)) if total else y), statistics
+
+    def trust(self, arrays: Sequence[Array]) -> None:
+        """Promise that `forward` gets only arrays laid out as these, so it need not look again."""
+        plan = self.plan
+        if self._steps and not self.adds and plan.strides == plan.output_strides:
+            forms = [(0, self._input), *((place, form) for place, _, form in plan.operands)]
+            if all(self.memory.is_readable(arrays[place], *form) for place, form in forms):
+                self._direct = self._steps.forward
 
     def backward(
         self,
@@ -58,7 +71,7 @@ class Call:
         """A gradient or None for each array. With a residual, the sum stands for the input."""
         memory = self.memory
         dx = memory.empty(*self._input) if needs_dx else None
-        if not self._steps:
+        if not self._steps or not (needs_dx or self._trained):
             return self._by_place(dx, self._zeros())
         gradients = [memory.empty(*form) for _, _, form in self._trained]
         added = [dtotal if dtotal is None else memory.conform(dtotal, *self._input)] * self.adds

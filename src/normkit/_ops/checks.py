@@ -22,7 +22,6 @@ class Refusal(Exception):
     """A bad argument. A front end words it in its own argument names and exception classes."""
 
     def __init__(self, name: str, found: str, expected: str, wrong_type: bool = False) -> None:
-        super().__init__(name, found, expected, wrong_type)
         self.name, self.found, self.expected, self.wrong_type = name, found, expected, wrong_type
 
     def message(self, function: str, names: Mapping[str, str]) -> str:

@@ -38,7 +38,7 @@ def check_length_list(lengths: Any) -> list[int]:
 def check_length_values(lengths: Iterable[int], shape: Sequence[int], channel_axis: int) -> None:
     """For lengths that can be read without waiting for a device. Kernels clamp the others."""
     limit = shape[3 - channel_axis]
-    for sample, length in enumerate(lengths):
+    for sample, length in zip(range(shape[0]), lengths, strict=False):
         if not 0 <= length <= limit:
             raise Refusal("lengths", f"is {length} for sample {sample}", f"0 to {limit}")
 

@@ -18,8 +18,10 @@ class Memory(Protocol):
 
     def full(self, shape: Shape, value: float, dtype: str) -> Array: ...
 
+    def is_readable(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> bool: ...
+
     def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
-        """The array itself if kernels can read it as these strides and dtype, else a copy.
+        """The array itself if kernels can read it in this form, else a copy.
 
         An array can be resized in place between two passes, so another shape is an error.
         """

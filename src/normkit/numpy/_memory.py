@@ -34,11 +34,14 @@ class NumpyMemory:
     def assign(self, array: Array, values: Array) -> None:
         array[...] = values
 
-    def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
-        layout.require_shape(array.shape, shape)
+    def is_readable(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> bool:
         byte_strides = tuple(stride * array.itemsize for stride in strides)
         is_native = array.dtype == DTYPES[dtype] and array.flags.aligned
-        if is_native and layout.same_layout(array.shape, array.strides, byte_strides):
+        return bool(is_native and layout.same_layout(shape, array.strides, byte_strides))
+
+    def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
+        layout.require_shape(array.shape, shape)
+        if self.is_readable(array, shape, strides, dtype):
             return array
         copy = self.empty(array.shape, strides, dtype)
         copy[...] = array

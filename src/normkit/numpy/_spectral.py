@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from normkit._ops import spectral_norm
+from normkit._ops.checks import Refusal
 from normkit.numpy import _bridge
 from normkit.numpy._memory import Array
 
@@ -20,6 +21,8 @@ def iterate(weight: Any, u: Any, v: Any, count: Any, eps: Any, axis: Any) -> tup
         spectral_norm.check_iteration(count, eps, fewest=0)
         for name, vector in [("u", u), ("v", v)] if count else []:
             _bridge.require_writable(name, vector)
+        if count and arrays[2].size and not arrays[2].any():
+            raise Refusal("v", "is all zeros", "a start for the power iteration, such as ones")
     if count:
         dtype = op.compute_dtype(arrays[0].dtype.name)
         matrix, *vectors = (array.astype(dtype, copy=False) for array in arrays)

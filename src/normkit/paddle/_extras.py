@@ -1,6 +1,7 @@
 """Turns Paddle's arguments, and normkit's own keywords, into what a record's check takes."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import paddle
@@ -55,9 +56,16 @@ def batch_mode(training: Any, use_global_stats: Any, momentum: Any) -> tuple[Any
 def shaped(normalized_shape: Any, *parameters: Tensor) -> list[Any]:
     """The normalized shape, and the parameters in it. Paddle keeps them flat."""
     shape = as_shape(normalized_shape)
-    flat = [math.prod(shape)] if isinstance(shape, tuple) and shape else None
+    flat = (
+        [math.prod(shape)]
+        if isinstance(shape, tuple | list) and all(isinstance(size, Integral) for size in shape)
+        else None
+    )
     is_flat = [isinstance(p, _TENSORS) and list(p.shape) == flat for p in parameters]
     return [
         shape,
-        *(p.reshape(shape) if f else p for p, f in zip(parameters, is_flat, strict=True)),
+        *(
+            p.reshape(list(map(int, shape))) if f else p
+            for p, f in zip(parameters, is_flat, strict=True)
+        ),
     ]

@@ -53,13 +53,16 @@ class PaddleMemory:
     def assign(self, array: Tensor, values: Tensor) -> None:
         _as_numpy(array)[...] = _as_numpy(values)
 
+    def is_readable(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> bool:
+        return array.dtype == DTYPES[dtype] and layout.same_layout(shape, array.strides, strides)
+
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         layout.require_shape(array.shape, shape)
         if 0 in shape:
             return self.empty(shape, strides, dtype)
         if not array._is_initialized() or not array.place.is_cpu_place():
             raise RuntimeError(f"a tensor of shape {shape} holds no data on the CPU")
-        if array.dtype == DTYPES[dtype] and layout.same_layout(shape, array.strides, strides):
+        if self.is_readable(array, shape, strides, dtype):
             return array
         copy = self.empty(shape, strides, dtype)
         _as_numpy(copy)[...] = _as_numpy(array)

@@ -66,10 +66,12 @@ def check(record: Any, tensors: Sequence[Any], attributes: Sequence[Any]) -> Ope
 def output_order(op: Operator, shape: Shape, strides: Sequence[int]) -> Order:
     order = layout.memory_order(shape, strides)
     has_axis = op.family in ("window", "rows") and getattr(op, "channel_axis", None) is not None
-    if has_axis or op.name == "hand_written_rms_norm":
+    if has_axis or op.name in ("hand_written_rms_norm", "spectral_norm"):
         return order
     contiguous = layout.contiguous_order(shape)
     if op.name in _KEEP_CHANNELS_LAST and len(shape) in (4, 5) and order != contiguous:
+        if op.name == "batch_norm" and 0 in strides:
+            return contiguous
         channels_last = (0, *contiguous[2:], 1)
         if [a for a in order if shape[a] != 1] == [a for a in channels_last if shape[a] != 1]:
             return channels_last

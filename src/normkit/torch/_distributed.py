@@ -28,16 +28,20 @@ def group_norm(tensors: Sequence[Any], attributes: Sequence[Any], groups: Sequen
 
 @torch.compiler.disable
 def batch_norm(
-    tensors: Sequence[Any], momentum: float, eps: float, activation: str | None, group: Any
+    tensors: Sequence[Any],
+    momentum: float,
+    eps: float,
+    activation: str | None,
+    groups: Sequence[Any],
 ) -> Tensor:
     """In training. One rank may hold a single value, so the check leaves the count alone."""
     attributes = True, momentum, eps, 1, activation
     _conventions.check(
         BatchNorm, _conventions.under_autocast(BatchNorm, tensors)[0], (*attributes, False)
     )
-    _check_groups("SyncBatchNorm", [group])
+    _check_groups("SyncBatchNorm", groups)
     part = Part(BatchNorm, (*tensors[:-2], None, None), *attributes, False)
-    y, statistics, count = _normalize(part, [group])
+    y, statistics, count = _normalize(part, groups)
     if tensors[-1] is not None:
         mean, variance = statistics.detach().unbind(-1)
         updates = BatchNorm(*attributes, True).blend(

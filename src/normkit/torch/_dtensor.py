@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from normkit._ops import layout
+from normkit._ops.batch_norm import BatchNorm, InstanceNorm
 from normkit._ops.group_norm import GroupNorm
 from normkit._ops.operator import Operator
 from normkit._ops.renorm import Renorm
@@ -19,13 +20,38 @@ def apply(op: Operator, tensors: Sequence[Any], widen: bool) -> Any:
     x = tensors[0]
     if isinstance(op, Renorm | WeightNorm):
         return _slices(op, _sharded_on(x, range(x.ndim)), tensors[1:], widen)
-    if not isinstance(op, GroupNorm):
-        return _fallback.native(op, tensors, widen)
-    # A shard may not cut a group of channels, nor an axis that has lengths.
-    bands = math.prod(x.device_mesh.size(i) for i, p in enumerate(x.placements) if p == Shard(1))
-    axes = range(x.ndim if tensors[-1] is None else 2)
-    x = _sharded_on(x, [axis for axis in axes if axis != 1 or op.groups % bands == 0])
-    return _group_norm(op, x, tensors[1:])
+    if isinstance(op, InstanceNorm) and tensors[-1] is None and not op.pooled:
+        op = GroupNorm(max(x.shape[1], 1), op.eps, 1, op.activation)
+        tensors = *tensors[:3], None, None, tensors[3]
+    if isinstance(op, GroupNorm):
+        # A shard may not cut a group of channels, nor an axis that has lengths.
+        axes = range(x.ndim if tensors[-1] is None else 2)
+        x = _sharded_on(x, [axis for axis in axes if axis != 1 or _keeps_groups(op, x)])
+        return _group_norm(op, x, tensors[1:])
+    is_whole = (all(p.is_replicate() for p in getattr(t, "placements", ())) for t in tensors[-2:])
+    if isinstance(op, BatchNorm) and all(is_whole):
+        return _batch_norm(op, _sharded_on(x, [0, *range(2, x.ndim)]), tensors[1:])
+    return _fallback.native(op, tensors, widen)
+
+
+def _keeps_groups(op: GroupNorm, x: DTensor) -> bool:
+    size, chunk = max(x.shape[1] // op.groups, 1), x.shape[1]
+    for index, placement in enumerate(x.placements):
+        if placement == Shard(1):
+            if (chunk := max(math.ceil(chunk / x.device_mesh.size(index)), 1)) % size:
+                return False
+            if x.shape[1] % chunk and x.placements.count(placement) > 1:  # uneven, and cut again
+                return False
+    return True
+
+
+def _batch_norm(op: BatchNorm, x: DTensor, parameters: Sequence[Any]) -> DTensor:
+    local = x.to_local(), *(_local(parameter, x, {}) for parameter in parameters)
+    if op.training and (groups := _process_groups(x, range(x.ndim))):
+        return _spread(
+            op, x, _distributed.batch_norm(local, op.momentum, op.eps, op.activation, groups)
+        )
+    return _spread(op, x, _bridge.apply(BatchNorm, local, *vars(op).values()))
 
 
 def _sharded_on(x: DTensor, axes: Collection[int]) -> DTensor:
@@ -50,7 +76,7 @@ def _slices(op: Renorm | WeightNorm, x: DTensor, gains: Sequence[Any], widen: bo
 def _group_norm(op: GroupNorm, x: DTensor, parameters: Sequence[Any]) -> DTensor:
     axes = {1: 0}, {1: 0}, {0: 0, 1: 1}, {0: 0, 1: 1}, {0: 0}
     local = x.to_local(), *(_local(p, x, a) for p, a in zip(parameters, axes, strict=True))
-    groups = op.groups * local[0].shape[1] // x.shape[1] if x.shape[1] else op.groups
+    groups = max(op.groups * local[0].shape[1] // max(x.shape[1], 1), 1)
     attributes = groups, op.eps, 1, op.activation
     if strips := _process_groups(x, range(2, x.ndim)):
         return _spread(op, x, _distributed.group_norm(local, attributes, strips))

@@ -1,6 +1,8 @@
 """Tells a user whether normkit is worth it for a model."""
 
-from collections.abc import Iterator
+import copy
+import statistics
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +11,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from normkit.torch import _observing, _patching, _routes
 from normkit.torch._observing import Site
+
+_ROUNDS = 5
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> None:
@@ -21,14 +26,21 @@ def explain(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> 
     """
     _patching.modules_of("explain", model)
 
-    def run() -> None:
-        model(*example_inputs, **example_keywords)
+    def fresh() -> Callable[[], Any]:
+        """A model may change its inputs, a cache of keys and values for one."""
+        inputs, keywords = copy.deepcopy(
+            tree_map_only(Tensor, Tensor.detach, (example_inputs, example_keywords))
+        )
+        return lambda: model(*inputs, **keywords)
 
-    with _left_as_found(model), torch.no_grad():
-        before = _observing.interleaved({"model": run})["model"]
+    def seconds_of_model() -> float:
+        return statistics.median([_observing.seconds_of(fresh()) for _ in range(1 + _ROUNDS)][1:])
+
+    with _left_as_found(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        before = seconds_of_model()
         _patching.patch(model)
-        sites = _observing.observe(run)
-        after = _observing.interleaved({"model": run})["model"]
+        sites = _observing.observe(fresh())
+        after = seconds_of_model()
         times = [site.seconds() for site in sites]
         skipped = sorted(
             {type(module).__name__ for module in model.modules() if _is_skipped(module)}
@@ -68,7 +80,12 @@ def explain(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> 
 @contextmanager
 def _left_as_found(model: nn.Module) -> Iterator[None]:
     """Start from an unpatched model. Restore its state, its buffers and the random generators."""
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    bindings = [
+        (module._buffers, dict(module._buffers))
+        for module in model.modules()
+        if not isinstance(module, torch.jit.ScriptModule)
+    ]
+    buffers = [(b, b.detach().clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
     patched = [module for module in model.modules() if _patching.revert(module)]
     try:
         with torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
@@ -77,13 +94,16 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
         _patching.unpatch(model)
         for module in patched:
             _patching.convert(module)
+        for current, bound in bindings:
+            current.update(bound)
         for buffer, value in buffers:
-            buffer.data.copy_(value)
+            if not buffer.is_meta and not torch.equal(buffer, value):
+                buffer.data.copy_(value)
 
 
 def _is_skipped(module: nn.Module) -> bool:
     cls = type(module)
-    is_ours = cls.forward.__module__.startswith("normkit") or _patching.classes.original(cls)
+    is_ours = cls.__module__.startswith("normkit") or _patching.classes.original(cls)
     return "Norm" in cls.__name__ and not module._modules and not is_ours
 
 

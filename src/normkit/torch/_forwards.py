@@ -55,7 +55,7 @@ def sync_batch_norm(self: Any, input: Tensor, activation: str | None = None) -> 
     def across_ranks(x: Tensor, *arguments: Any, activation: str | None) -> Any:
         mean, variance, weight, bias, _, momentum, eps = arguments
         tensors = x, weight, bias, None, mean, variance
-        return _distributed.batch_norm(tensors, momentum, eps, activation, group)
+        return _distributed.batch_norm(tensors, momentum, eps, activation, [group])
 
     return batch_norm(self, input, activation, across_ranks)
 

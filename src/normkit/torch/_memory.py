@@ -39,19 +39,21 @@ class TorchMemory:
     def assign(self, array: Tensor, values: Tensor) -> None:
         array.detach().copy_(values)
 
-    def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
-        found = array.stride()
-        has_data = array.data_ptr() > array.storage_offset() * array.itemsize or 0 in shape
-        if (
-            has_data
-            and array.shape == shape
+    def is_readable(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> bool:
+        return (
+            array.shape == shape
             and array.dtype is DTYPES[dtype]
-            and (found == strides or layout.same_layout(shape, found, strides))
+            and ((found := array.stride()) == strides or layout.same_layout(shape, found, strides))
             and array.is_cpu == self._is_cpu
+            and array.data_ptr() > array.storage_offset() * array.itemsize
             and not array.is_neg()
-        ):
+        )
+
+    def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        if self.is_readable(array, shape, strides, dtype):
             return array
         layout.require_shape(array.shape, shape)
+        has_data = array.data_ptr() > array.storage_offset() * array.itemsize or 0 in shape
         if not has_data and not array._is_zerotensor():
             raise RuntimeError(f"a tensor of shape {shape} has had its storage freed")
         return self.empty(shape, strides, dtype).copy_(array.detach())

@@ -19,6 +19,14 @@ from normkit.torch import _bridge, _conventions, _stock
 _BUDGET, _FEWEST_ROUNDS = 0.05, 3
 
 
+def seconds_of(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def interleaved(
     calls: Mapping[str, Callable[[], Any]], rounds: int = _FEWEST_ROUNDS
 ) -> dict[str, float]:
@@ -27,11 +35,7 @@ def interleaved(
     done = spent = 0.0
     while done <= rounds or spent < _BUDGET * len(calls):
         for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(seconds_of(call))
             spent += samples[name][-1] if done else 0
         done += 1
     return {name: statistics.median(times[1:]) for name, times in samples.items()}

@@ -28,10 +28,25 @@ def _kernels(device: torch.device) -> Any:
 
 
 def call_for(record: Any, tensors: Sequence[Any], attributes: Sequence[Any], widen: bool) -> Call:
-    layouts = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-    slot = slot_for(TorchMemory, record, widen, tensors[0].stride(), *layouts, *attributes)
+    # Everything that decides whether a kernel can read a tensor as it is.
+    layouts = [
+        t
+        if t is None
+        else (
+            t.shape,
+            t.stride(),
+            t.dtype,
+            t.device,
+            t.is_neg(),
+            t.data_ptr() > t.storage_offset() * t.itemsize,
+        )
+        for t in tensors
+    ]
+    slot = slot_for(TorchMemory, record, widen, tuple(layouts), *attributes)
     if not slot:
         plan = plan_for(_conventions.check(record, tensors, attributes), tensors, widen)
         device = tensors[0].device
-        slot.append(Call(plan, TorchMemory(device), _kernels(device)))
+        call = Call(plan, TorchMemory(device), _kernels(device))
+        call.trust(tensors)
+        slot.append(call)
     return slot[0]

@@ -1,5 +1,6 @@
 """Each operator as a user writes it with PyTorch alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from normkit.torch import _primitives
 
 
 def call(op: Operator, *tensors: Any) -> Any:
-    return globals()[op.name](op, *tensors)
+    return _BY_NAME[op.name](op, *tensors)
 
 
 def group_norm(
@@ -28,9 +29,6 @@ def instance_norm(op: Any, x: Tensor, weight: Any, bias: Any, _: Any, *running: 
     return _primitives.activate(y, op.activation)
 
 
-batch_norm = instance_norm
-
-
 def layer_norm(op: Any, x: Tensor, weight: Any, bias: Any, residual: Any) -> Any:
     total = x if residual is None else x + residual
     last = total if op.channel_axis is None else total.movedim(op.channel_axis, -1)
@@ -40,9 +38,6 @@ def layer_norm(op: Any, x: Tensor, weight: Any, bias: Any, residual: Any) -> Any
         y = F.rms_norm(last, op.normalized_shape, weight, op.eps)
     y = y if op.channel_axis is None else y.movedim(-1, op.channel_axis)
     return y if residual is None else (y, total)
-
-
-rms_norm = layer_norm
 
 
 def hand_written_rms_norm(op: Any, x: Tensor, weight: Tensor, *_: None) -> Tensor:
@@ -67,3 +62,17 @@ def weight_norm(op: Any, v: Tensor, g: Tensor) -> Tensor:
 def spectral_norm(op: Any, weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
     matrix = weight.movedim(op.axis, 0).reshape(len(u), len(v))
     return weight / torch.dot(u, torch.mv(matrix, v))
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "group_norm": group_norm,
+    "instance_norm": instance_norm,
+    "batch_norm": instance_norm,
+    "layer_norm": layer_norm,
+    "rms_norm": layer_norm,
+    "hand_written_rms_norm": hand_written_rms_norm,
+    "local_response_norm": local_response_norm,
+    "renorm": renorm,
+    "weight_norm": weight_norm,
+    "spectral_norm": spectral_norm,
+}

@@ -106,7 +106,7 @@ def _use_running(job: Job) -> None:
             count = job.pool * job.group_size * _extent(job, pool, job.positions)
             if job.frozen:
                 statistics[0], statistics[1] = job.running_mean[group], job.running_var[group]
-            elif count > job.correction:
+            elif count > 1:
                 mean += statistics[0]
                 variance += statistics[1] * count / (count - job.correction)
                 used += 1

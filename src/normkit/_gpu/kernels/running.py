@@ -37,14 +37,14 @@ def track(
     momentum: tl.float64,
     BAND: tl.constexpr,
 ) -> None:
-    """Move them towards the average of the pools that have enough values."""
+    """Move them towards the average of the pools that have two values or more."""
     c = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
     means = tl.full((BAND,), 0.0, tl.float64)
     variances, used = means, means
     slot = statistics + c * 2
     for index in range(pools):
         count = extent(lengths, index, positions, pools > 0) * pool
-        counts = (c < groups) & (count > correction)
+        counts = (c < groups) & (count > 1)
         means += tl.load(slot, counts, 0.0)
         variances += tl.load(slot + 1, counts, 0.0) * (count / tl.maximum(count - correction, 1.0))
         used += counts.to(tl.float64)

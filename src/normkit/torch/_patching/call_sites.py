@@ -15,7 +15,11 @@ from typing import Any
 
 from torch import nn
 
-PAIR, OWN_NORM = "_normkit_pair", "_normkit_own_norm"
+from normkit.torch._patching import fusion
+
+# The derived function gets its helpers as keyword defaults, and so works wherever it is bound.
+_PAIR, _OWN_NORM = "_normkit_pair", "_normkit_own_norm"
+_HELPERS = {_PAIR: fusion.pair, _OWN_NORM: fusion.own_group_norm}
 _OWN_FUNCTION = "nn.functional.group_norm"
 _OWN_ARGUMENTS = ["self.num_groups", "self.weight", "self.bias", "self.eps"]
 
@@ -37,12 +41,14 @@ def fused(forward: Any, norms: Collection[str]) -> Any:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno:
             node.body = rewriter.block(node.body)
+            node.args.kwonlyargs += [ast.arg(name) for name in _HELPERS]
+            node.args.kw_defaults += [None] * len(_HELPERS)
     if not rewriter.sites:
         return None
     rewritten: Any = _compiled(ast.fix_missing_locations(tree), code)
     defaults, closure = forward.__defaults__, forward.__closure__
     function = types.FunctionType(rewritten, forward.__globals__, None, defaults, closure)
-    function.__kwdefaults__ = forward.__kwdefaults__
+    function.__kwdefaults__ = (forward.__kwdefaults__ or {}) | _HELPERS
     return functools.wraps(forward)(function)
 
 
@@ -57,8 +63,12 @@ def _compiled(tree: ast.Module, model: types.CodeType) -> types.CodeType | None:
     return next((code for code in codes if (code.co_qualname, code.co_firstlineno) == place), None)
 
 
+def _name(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
 def _own(name: str) -> ast.Attribute:
-    return ast.Attribute(ast.Name("self", ast.Load()), name, ast.Load())
+    return ast.Attribute(_name("self"), name, ast.Load())
 
 
 def _module_call(node: ast.expr) -> tuple[str, ast.expr] | None:
@@ -103,9 +113,9 @@ class _Rewriter:
 
     def _fused_call(self, value: ast.expr, following: str) -> ast.Call | None:
         if (call := _module_call(value)) and call[0] in self._norms:
-            return ast.Call(_own(PAIR), [_own(call[0]), _own(following), call[1]], [])
+            return ast.Call(_name(_PAIR), [_own(call[0]), _own(following), call[1]], [])
         match value:
             case ast.Call(function, [x, *rest], []) if self._knows_nn:
                 if list(map(ast.unparse, [function, *rest])) == [_OWN_FUNCTION, *_OWN_ARGUMENTS]:
-                    return ast.Call(_own(OWN_NORM), [_own(following), x], [])
+                    return ast.Call(_name(_OWN_NORM), [_name("self"), _own(following), x], [])
         return None

@@ -4,6 +4,7 @@ import functools
 import itertools
 from typing import Any
 
+import torch
 from torch import nn
 
 from normkit.torch._patching import call_sites, fusion, hand_written, norms
@@ -36,6 +37,8 @@ def restore(base: Any, kind: Kind) -> Any:
 
 
 def _kind(module: nn.Module) -> Kind | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     if norms.replacement(type(module)):
         return "norm"
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
@@ -59,7 +62,7 @@ def _forward(base: Any, kind: Kind) -> Any:
         return call_sites.fused(base.forward, kind)
     if kind == "norm":
         return norms.replacement(base)
-    return fusion.sequential if kind == "sequential" else hand_written.wrap(base.forward)
+    return fusion.forward if kind == "sequential" else hand_written.wrap(base.forward)
 
 
 @functools.cache
@@ -71,9 +74,9 @@ def _subclass(base: Any, kind: Kind) -> Any:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__reduce_ex__": lambda module, _: (restore, (base, kind), module.__getstate__()),
-        call_sites.PAIR: staticmethod(fusion.pair),
-        call_sites.OWN_NORM: fusion.own_group_norm,
     }
+    if kind == "norm" and getattr(base, "cls_to_become", None):  # a lazy module's final class
+        members["cls_to_become"] = _subclass(base.cls_to_become, kind)
     return type(base)(base.__name__, (base,), members)
 
 

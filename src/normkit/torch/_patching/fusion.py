@@ -45,6 +45,8 @@ def _is_watched(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or type(module).__call__ is not nn.Module.__call__
+        or type(module)._call_impl is not nn.Module._call_impl
         or "forward" in module.__dict__
         or module._compiled_call_impl is not None
         or every_module._global_forward_hooks
@@ -56,9 +58,11 @@ def _is_watched(module: nn.Module) -> bool:
 
 def _fused(norm: Any, following: Any, x: Any) -> Tensor | None:
     """None where both modules must be called."""
-    forward = getattr(type(norm), "forward", None)
+    if not isinstance(norm, NORMS):
+        return None
+    method = type(norm).forward
     for converted, own, function in _FUSABLE:
-        if forward is converted or (forward is own and norm.activation is None):
+        if method is converted or (method is own and norm.activation is None):
             name = activation(following)
             if not name or _is_watched(norm) or _is_watched(following):
                 return None
@@ -75,7 +79,8 @@ def pair(norm: Any, following: Any, x: Any) -> Any:
     return following(norm(x)) if y is None else y
 
 
-def sequential(self: nn.Sequential, input: Any) -> Any:
+def forward(self: nn.Sequential, input: Any) -> Any:
+    """That of a converted `nn.Sequential`. Pickles find a bound method by this name."""
     modules, is_done = list(self), False
     for index, module in enumerate(modules):
         if is_done:

@@ -1,5 +1,6 @@
 """Replacements for the `forward` of PyTorch's own norm modules."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ REFUSALS = ArgumentValueError, ArgumentTypeError
 
 
 def _guarded(ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(theirs)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Tensor:
         try:
             return ours(self, *arguments, **keywords)
