@@ -3,7 +3,10 @@
 from typing import Any
 
 from normkit._cpu import moments, rows, slices, spectral, window
+from normkit._cpu.transpose import transposer
 from normkit._ops.plan import Plan, Steps
+
+__all__ = ["moments", "prepare", "transposer"]
 
 _FAMILIES: dict[str, Any] = dict(
     moments=moments, rows=rows, slices=slices, spectral=spectral, window=window

@@ -70,7 +70,8 @@ def _load(kernel: Any, fields: tuple[Field, ...]) -> int:
         code = _cached(cache_folder() / f"{name}.o", build)
     except OSError:  # No writable cache: a slower start, and the same results.
         code = build()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    # llvmlite's memory manager keeps code and constants together, as the small code model needs.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
@@ -143,6 +144,7 @@ def _with_c_convention(translated: Any) -> llvm.ModuleRef:
 def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # In the JIT's own code model, every constant costs a register or a 64-bit address load.
     return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
-        cpu=target.CPU, features=target.FEATURES, opt=3, jit=True
+        target.CPU, target.FEATURES, opt=3, reloc="pic", codemodel="small", jit=True
     )

@@ -67,6 +67,8 @@ def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool
     groups, group_elements = channels // group_size, group_size * positions
     if planar:
         wanted = _SMALL_BLOCK // group_elements
+    elif batch >= _ENOUGH_TASKS and channels <= 2 * _WIDEST and channels * positions <= 2 * _BLOCK:
+        wanted = groups  # A whole sample is one run of memory, and still fits in L2.
     else:
         wanted = min(max(_BLOCK // positions, _NARROWEST), _WIDEST) // group_size
     step = even_step(groups, wanted) * group_size

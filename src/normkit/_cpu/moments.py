@@ -108,7 +108,7 @@ class _Rules:
             launches,
             arrays,
             shared=dict.fromkeys(("means", "squares"), ("float64", cells.partials)),
-            private=dict.fromkeys(("center", "a", "b"), self._table),
+            private=dict.fromkeys(("center", "a", "b", "rounded"), self._table),
             declared=self._declare(arrays, 3, "running_mean", "running_var"),
             centered=True,
             frozen=int(op.frozen),

@@ -6,13 +6,13 @@ import mmap
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from normkit import _threads
 from normkit._cpu import compiler, driver, pool
 from normkit._cpu.simd.job import HEADER_WORDS, Field
 from normkit._cpu.target import CACHE_LINE
-from normkit._ops.plan import ITEM_BYTES, Memory, Plan
+from normkit._ops.plan import ITEM_BYTES, Memory
 
 # Waking a thread costs about as much as this many elements.
 _ELEMENTS_PER_THREAD = 16384
@@ -23,6 +23,16 @@ _Driver = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 
 Tables = Mapping[str, tuple[str, int]]
 """The dtype and length of each named table."""
+
+
+class Work(Protocol):
+    """What a program needs of a plan."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def compute_dtype(self) -> str: ...
 
 
 class Program:
@@ -36,7 +46,7 @@ class Program:
     def __init__(
         self,
         kernel: Callable[..., None],
-        plan: Plan,
+        plan: Work,
         launches: Sequence[tuple[int, int]],
         arrays: Mapping[str, str],
         shared: Tables,

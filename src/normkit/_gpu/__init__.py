@@ -13,3 +13,7 @@ _FAMILIES: dict[str, Any] = dict(
 def prepare(plan: Plan) -> Steps:
     steps: Steps = _FAMILIES[plan.family].prepare(plan, plan.op)
     return steps
+
+
+def transposer(*_: Any) -> None:
+    """The framework's own copy serves on a GPU."""

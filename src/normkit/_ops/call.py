@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from normkit._ops import layout
+from normkit._ops.layout import Shape
 from normkit._ops.operator import Array
 from normkit._ops.plan import Halves, Memory, Operand, Plan, Steps
 
@@ -122,21 +124,35 @@ class Call:
 
     def _read(self, arrays: Sequence[Array], operands: Sequence[Operand]) -> list[Array]:
         conform = self.memory.conform
-        read = [conform(arrays[0], *self._input)]
+        read = [self._large(arrays[0], *self._input)]
         for place, _, form in operands:
             read.append(conform(arrays[place], *form))
         return read
 
     def _read_backward(self, dy: Array, arrays: Sequence[Array], statistics: Array) -> list[Array]:
         x, *operands = self._read(arrays, self._kept)
-        conform = self.memory.conform
-        return [conform(dy, *self._output), x, conform(statistics, *self._statistics), *operands]
+        statistics = self.memory.conform(statistics, *self._statistics)
+        return [self._large(dy, *self._output), x, statistics, *operands]
 
     def _lay_out(self, result: Array, dtype: str) -> Array:
         plan = self.plan
         if plan.strides == plan.output_strides:
             return result
-        return self.memory.conform(result, plan.shape, plan.output_strides, dtype)
+        return self._large(result, plan.shape, plan.output_strides, dtype)
+
+    def _large(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
+        """As `Memory.conform`, with the device's own kernel where the copy is a transposition."""
+        memory = self.memory
+        if memory.is_readable(array, shape, strides, dtype):
+            return array
+        layout.require_shape(array.shape, shape)
+        found = memory.strides(array)
+        transpose = self._device.transposer(shape, found, strides, dtype)
+        if not transpose or not memory.is_readable(array, shape, found, dtype):
+            return memory.conform(array, shape, strides, dtype)
+        copy = memory.empty(shape, strides, dtype)
+        transpose(memory, copy, array)
+        return copy
 
     def _zeros(self) -> list[Array]:
         return [self.memory.full(shape, 0.0, dtype) for _, _, (shape, _, dtype) in self._trained]

@@ -48,6 +48,21 @@ def same_layout(shape: Shape, first: Sequence[int], second: Sequence[int]) -> bo
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
 
 
+def transposition(shape: Shape, source: Order, target: Order) -> tuple[int, int, int] | None:
+    """(batch, rows, columns) if the target order is the source's with two runs of axes swapped."""
+    old, new = ([axis for axis in order if shape[axis] != 1] for order in (source, target))
+    if old == new:
+        return None
+    first = next(i for i, axis in enumerate(old) if axis != new[i])
+    cut = old.index(new[first])
+    if new[first:] != old[cut:] + old[first:cut]:
+        return None
+    batch, rows, columns = (
+        math.prod(shape[axis] for axis in axes) for axes in (old[:first], old[first:cut], old[cut:])
+    )
+    return batch, rows, columns
+
+
 def require_shape(found: Sequence[int], expected: Shape) -> None:
     if tuple(found) != tuple(expected):
         raise RuntimeError(f"an array's shape changed from {expected} to {tuple(found)} in place")

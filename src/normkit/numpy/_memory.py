@@ -36,7 +36,7 @@ class NumpyMemory:
 
     def is_readable(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> bool:
         byte_strides = tuple(stride * array.itemsize for stride in strides)
-        is_native = array.dtype == DTYPES[dtype] and array.flags.aligned
+        is_native = array.shape == shape and array.dtype == DTYPES[dtype] and array.flags.aligned
         return bool(is_native and layout.same_layout(shape, array.strides, byte_strides))
 
     def conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
@@ -46,6 +46,9 @@ class NumpyMemory:
         copy = self.empty(array.shape, strides, dtype)
         copy[...] = array
         return copy
+
+    def strides(self, array: Array) -> Shape:
+        return tuple(stride // array.itemsize for stride in array.strides)
 
     def address(self, array: Array) -> int:
         return array.ctypes.data

@@ -38,6 +38,9 @@ def _as_numpy(tensor: Tensor) -> Any:
 class PaddleMemory:
     threads = staticmethod(get_num_threads)
 
+    def strides(self, array: Tensor) -> Shape:
+        return tuple(array.strides)
+
     def address(self, array: Tensor) -> int:
         return int(array.data_ptr())
 
@@ -54,16 +57,22 @@ class PaddleMemory:
         _as_numpy(array)[...] = _as_numpy(values)
 
     def is_readable(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> bool:
-        return array.dtype == DTYPES[dtype] and layout.same_layout(shape, array.strides, strides)
+        return bool(
+            tuple(array.shape) == shape
+            and array.dtype == DTYPES[dtype]
+            and layout.same_layout(shape, array.strides, strides)
+            and array._is_initialized()
+            and array.place.is_cpu_place()
+        )
 
     def conform(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        if self.is_readable(array, shape, strides, dtype):
+            return array
         layout.require_shape(array.shape, shape)
         if 0 in shape:
             return self.empty(shape, strides, dtype)
         if not array._is_initialized() or not array.place.is_cpu_place():
             raise RuntimeError(f"a tensor of shape {shape} holds no data on the CPU")
-        if self.is_readable(array, shape, strides, dtype):
-            return array
         copy = self.empty(shape, strides, dtype)
         _as_numpy(copy)[...] = _as_numpy(array)
         return copy

@@ -19,6 +19,7 @@ _empty_strided_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strid
 
 class TorchMemory:
     threads = staticmethod(torch.get_num_threads)
+    strides = staticmethod(Tensor.stride)
     address = staticmethod(Tensor.data_ptr)
 
     def __init__(self, device: torch.device) -> None:

@@ -46,3 +46,10 @@ def groups_in(job: Job, block: Block) -> range:
     """The groups that have a channel in the block."""
     last = block.first + block.channels - 1
     return range(block.first // job.group_size, last // job.group_size + 1)
+
+
+@inline
+def members_in(job: Job, block: Block, group: int) -> range:
+    """The group's channels in the block, counted from the block's first."""
+    start = group * job.group_size - block.first
+    return range(max(start, 0), min(start + job.group_size, block.channels))

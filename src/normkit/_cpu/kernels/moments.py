@@ -19,6 +19,7 @@ from normkit._cpu.kernels.blocks import (
     Block,
     groups_in,
     locate,
+    members_in,
 )
 from normkit._cpu.kernels.parameters import sum_parameter_gradients
 from normkit._cpu.kernels.statistics import measure_channels
@@ -119,20 +120,28 @@ def _use_running(job: Job) -> None:
 @inline
 def _fill_coefficients(job: Job, block: Block) -> None:
     """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
-    size, first, end = job.group_size, block.first, block.first + block.channels
+    first, cell = block.first, block.sample * job.channels + block.first
     statistics = job.statistics + 2 * (block.sample // job.pool * job.groups)
+    is_plain = bool(job.weight) and bool(job.bias) and not (bool(job.scale) or job.per_group)
     for group in groups_in(job, block):
-        mean = statistics[2 * group]
-        inverse_std = 1 / math.sqrt(statistics[2 * group + 1] + job.eps)
-        for c in range(max(group * size, first), min(group * size + size, end)):
-            a = inverse_std * value_or(job.weight, group if job.per_group else c, 1.0)
-            b = value_or(job.bias, group if job.per_group else c, 0.0)
+        members = members_in(job, block, group)
+        mean = job.rounded[0] = statistics[2 * group]
+        residue, inverse_std = (
+            mean - job.rounded[0],
+            1 / math.sqrt(statistics[2 * group + 1] + job.eps),
+        )
+        if is_plain:  # Without branches, the loop is vectorized.
+            for c in members:
+                a = inverse_std * job.weight[first + c]
+                job.center[c], job.a[c], job.b[c] = mean, a, job.bias[first + c] - residue * a
+            continue
+        for c in members:
+            a = inverse_std * value_or(job.weight, group if job.per_group else first + c, 1.0)
+            b = value_or(job.bias, group if job.per_group else first + c, 0.0)
             if job.scale:
-                gain = 1 + job.scale[block.sample * job.channels + c]
-                a, b = a * gain, b * gain + job.shift[block.sample * job.channels + c]
-            job.center[c - first] = mean
-            job.a[c - first] = a
-            job.b[c - first] = b - (mean - job.center[c - first]) * a
+                gain = 1 + job.scale[cell + c]
+                a, b = a * gain, b * gain + job.shift[cell + c]
+            job.center[c], job.a[c], job.b[c] = mean, a, b - residue * a
 
 
 @inline
@@ -181,18 +190,20 @@ def _merge_gradient(job: Job, pool: int, group: int) -> None:
         for c in range(first, end):
             sums[c] += sums[row * job.channels + c]
             products[c] += products[row * job.channels + c]
+    for c in range(first, end):
+        products[c] = (products[c] - residue * sums[c]) * inverse_std
+    for c in range(first, end if job.scale else first):
+        cell = pool * job.channels + c
+        job.dshift[cell] = sums[c]
+        weight, bias = value_or(job.weight, c, 1.0), value_or(job.bias, c, 0.0)
+        job.dscale[cell] = weight * products[c] + bias * sums[c]
+        sums[c] *= 1 + job.scale[cell]
+        products[c] *= 1 + job.scale[cell]
     total = correlation = 0.0
     for c in range(first, end):
         weight = 1.0 if job.per_group else value_or(job.weight, c, 1.0)
-        dbias, dweight = sums[c], (products[c] - residue * sums[c]) * inverse_std
-        if job.scale:
-            cell = pool * job.channels + c
-            job.dshift[cell] = dbias
-            job.dscale[cell] = weight * dweight + value_or(job.bias, c, 0.0) * dbias
-            dbias, dweight = dbias * (1 + job.scale[cell]), dweight * (1 + job.scale[cell])
-        sums[c], products[c] = dbias, dweight
-        total += weight * dbias
-        correlation += weight * dweight
+        total += weight * sums[c]
+        correlation += weight * products[c]
     share = 1 / max(job.pool * job.group_size * _extent(job, pool, job.positions), 1)
     if job.per_group:
         share *= value_or(job.weight, group, 1.0)
@@ -207,19 +218,15 @@ def _merge_gradient(job: Job, pool: int, group: int) -> None:
 @inline
 def _fill_slopes(job: Job, block: Block) -> None:
     """Make a * g + p * (x - center) + q the input's gradient."""
-    size, first, end = job.group_size, block.first, block.first + block.channels
     offset = 2 * (block.sample // job.pool * job.groups)
     statistics, slopes = job.statistics + offset, job.slopes + offset
     for group in groups_in(job, block):
-        low, high = max(group * size, first) - first, min(group * size + size, end) - first
+        mean = job.rounded[0] = statistics[2 * group]
         precision = 1 / (statistics[2 * group + 1] + job.eps)
         p = -precision * slopes[2 * group + 1]
-        q = -math.sqrt(precision) * slopes[2 * group] - p * (
-            statistics[2 * group] - job.center[low]
-        )
-        for c in range(low, high):
-            job.p[c] = p
-            job.q[c] = q
+        q = -math.sqrt(precision) * slopes[2 * group] - p * (mean - job.rounded[0])
+        for c in members_in(job, block, group):
+            job.p[c], job.q[c] = p, q
 
 
 @inline

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 
-from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate
+from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate, members_in
 from normkit._cpu.simd.functions import power, with_sign_of
 from normkit._cpu.simd.inlining import inline
 from normkit._cpu.simd.job import Job, Pointer
@@ -105,14 +105,13 @@ def _scale_of(job: Job, index: int) -> float:
 
 @inline
 def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) -> None:
-    size, first, end = job.group_size, block.first, block.first + block.channels
-    if size == 1:
+    if job.group_size == 1:
         for c in range(block.channels):
-            per_channel[c] = per_slice[first + c]
+            per_channel[c] = per_slice[block.first + c]
         return
     for index in groups_in(job, block):
-        for c in range(max(index * size, first), min(index * size + size, end)):
-            per_channel[c - first] = per_slice[index]
+        for c in members_in(job, block, index):
+            per_channel[c] = per_slice[index]
 
 
 @inline

@@ -10,6 +10,8 @@ from normkit._cpu.simd.vector import Vector, where
 
 # erfc is below float64's epsilon from here on.
 _ERFC_LIMIT = 6.0
+# The minimax fit to 2**x on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
+_EXP2_FLOAT32 = 1.0, 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
 
 
 def sqrt(x: Vector) -> Vector:
@@ -49,7 +51,8 @@ def exp2(x: Vector) -> Vector:
     # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
     rounder = 1.5 * 2.0**mantissa + bias
     rounded = x + rounder
-    series = [math.log(2) ** n / math.factorial(n) for n in range(14 if x.is_double else 7)]
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(14)]
+    series = taylor if x.is_double else _EXP2_FLOAT32
     return _polynomial(x - (rounded - rounder), series) * (rounded.bits() << mantissa).from_bits()
 
 

@@ -21,6 +21,7 @@ from normkit._ops.plan import ITEM_BYTES
 
 # Bytes. The hardware prefetcher stops at each 4 KiB page, and this reaches across in time.
 _PREFETCH_DISTANCE = 2048
+_PREFETCH_ROWS = 4
 
 
 class Tile(NamedTuple):
@@ -119,7 +120,6 @@ class Operand:
         self.compute = storage.STORED_AS[str(job.fields["compute"].detail)]
         self.kind = getattr(numba_type, "instance_class", Strided)
         self.window: list[ir.Value]
-        self.is_streamed = isinstance(numba_type, PointerType)
         if self.kind in (PerChannel, PerPosition):
             is_per_row = job.fields["planar"].detail == (self.kind is PerChannel)
             self.kind = PerRow if is_per_row else PerColumn
@@ -134,6 +134,14 @@ class Operand:
             self.start, *rest = cgutils.unpack_tuple(builder, value)
             self.stride, *self.window = rest or [I64(1 if self.kind is PerRow else 0)]
         self.is_absent = self.dtype == storage.ABSENT
+        self.is_streamed = isinstance(numba_type, PointerType) and not self.is_absent
+        if self.is_streamed:
+            # Beside a short row lies another task's memory, so look some rows down instead.
+            along = I64(_PREFETCH_DISTANCE // ITEM_BYTES[self.dtype])
+            is_short = builder.icmp_signed("<", tile.width, builder.mul(along, I64(4)))
+            has_gaps = builder.icmp_signed("<", tile.width, tile.stride)
+            down = builder.mul(tile.stride, I64(_PREFETCH_ROWS))
+            self._ahead = builder.select(builder.and_(is_short, has_gaps), down, along)
 
     def address(self, row: ir.Value, column: ir.Value) -> ir.Value:
         row_start = self.builder.gep(self.start, [self.builder.mul(row, self.stride)])
@@ -162,15 +170,20 @@ class Operand:
         return neighbours
 
     def prefetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
-        """Ask for the cache lines further along a large array. A prefetch never faults."""
-        if not self.is_streamed or self.is_absent:
+        """Ask for the cache lines of a large array that the sweep will reach soon."""
+        if self.is_streamed:
+            self.fetch(row, self.builder.add(column, self._ahead), lanes)
+
+    def fetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
+        """Ask for the cache lines at this place, which may lie anywhere: a prefetch never faults."""
+        if not self.is_streamed:
             return
         builder = self.builder
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         first = builder.bitcast(self.address(row, column), cgutils.voidptr_t)
         for line in range(0, lanes * ITEM_BYTES[self.dtype], CACHE_LINE):
-            address = builder.gep(first, [I64(_PREFETCH_DISTANCE + line)])
+            address = builder.gep(first, [I64(line)])
             builder.call(prefetch, [address, I32(0), I32(3), I32(1)])  # read, into L1, data
 
     def store(self, row: ir.Value, column: ir.Value, vector: Vector) -> None:

@@ -14,6 +14,8 @@ _FLOAT16_REBIAS = (127 - 15) << 23
 
 def load(builder: ir.IRBuilder, address: ir.Value, dtype: str, lanes: int) -> Vector:
     """Read `lanes` values as float32, or as float64 if that is what they are."""
+    if lanes == 1:  # LLVM would not vectorize a loop over vectors of one.
+        return _widen(Vector.broadcast(builder, builder.load(address, align=1), 1), dtype)
     vector_type = ir.VectorType(STORED_AS[dtype], lanes)
     stored = builder.load(builder.bitcast(address, vector_type.as_pointer()), align=1)
     return _widen(Vector(builder, stored), dtype)
@@ -21,6 +23,8 @@ def load(builder: ir.IRBuilder, address: ir.Value, dtype: str, lanes: int) -> Ve
 
 def store(address: ir.Value, dtype: str, vector: Vector) -> None:
     builder, value = vector.builder, _narrow(vector, dtype).value
+    if vector.lanes == 1:
+        value = builder.extract_element(value, I32(0))
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 

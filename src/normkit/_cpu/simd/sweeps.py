@@ -27,8 +27,7 @@ Combine = Callable[[Vector, Vector], Vector]
 Widths = tuple[int, ...]
 
 # Registers that a loop works on at once. Their instructions interleave, which hides latency.
-# An activation needs so many of its own that more than two would spill.
-_UNROLL, _UNROLL_WITH_ACTIVATION = 4, 2
+_UNROLL = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
 _TERMS_ALONG_ROW = 32
 _TERMS_DOWN_COLUMN = 16
@@ -100,8 +99,7 @@ class _Sweep:
         self.outputs = list(compress(self.outputs, self.is_stored))
         self.compute = self.inputs[0].compute
         self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
-        is_plain = getattr(self.constants, "activation", "none") == "none"
-        self.wide = self.lanes * (_UNROLL if is_plain else _UNROLL_WITH_ACTIVATION)
+        self.wide = self.lanes * _UNROLL
 
     def store(self) -> None:
         with loop(self.builder, I64(0), self.tile.rows) as row:
@@ -177,12 +175,25 @@ class _Sweep:
             def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
                 totals = [Variable(self._zeros(lanes)) for _ in self.outputs]
                 with loop(self.builder, start, stop) as row:
+                    self._prefetch_next_band(start, stop, row, column, lanes)
                     for total, term in zip(totals, self._on_row(row)(column, lanes), strict=True):
                         total.set(combine(total.get(), term))
                 for output, total in zip(self.outputs, totals, strict=True):
                     output.update(column, combine, self._without(repeated, total.get()))
 
             self._cover(I64(0), self.tile.width, visit)
+
+    def _prefetch_next_band(
+        self, start: ir.Value, stop: ir.Value, row: ir.Value, column: ir.Value, lanes: int
+    ) -> None:
+        """The hardware cannot follow a walk down columns. Dense rows are fetched in their order."""
+        builder, height = self.builder, I64(_TERMS_DOWN_COLUMN)
+        is_dense = builder.icmp_signed("==", self.tile.width, self.tile.stride)
+        within = builder.mul(builder.sub(row, start), I64(lanes))
+        ahead = builder.add(builder.mul(column, builder.sub(stop, start)), within)
+        row = builder.select(is_dense, stop, builder.add(row, height))
+        for operand in self.inputs:
+            operand.fetch(row, builder.select(is_dense, ahead, column), lanes)
 
     def _cover(
         self, start: ir.Value, stop: ir.Value, visit: Callable[..., None], widths: Widths = ()
