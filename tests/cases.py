@@ -285,6 +285,9 @@ LARGE = [
     rows("add_rms_norm", (301, 333)),
     spectral_norm((130, 70, 11), 0),
     spectral_norm((701, 130), 1),
+    instance_norm((3, 37, 23, 19), channels_last=True, dtypes=("float32", "bfloat16")),
+    instance_norm((3, 5, 61, 59), channels_last=True),
+    batch_norm((5, 9001)),
 ]
 
 TYPED = [(case, dtype) for case in SMALL + LARGE for dtype in case.dtypes]

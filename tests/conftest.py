@@ -7,13 +7,15 @@ import pytest
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The (program, threads) of every CPU kernel call, as proof that the fast path ran."""
+    """The (program, threads) of each call to a norm's CPU kernel, as proof that the fast path ran."""
+    from normkit._cpu.kernels import transpose
     from normkit._cpu.program import Program
 
     seen, launch = [], Program.launch
 
     def record(program, threads, arguments):
-        seen.append((program, threads))
+        if program._kernel is not transpose.copy:
+            seen.append((program, threads))
         launch(program, threads, arguments)
 
     monkeypatch.setattr(Program, "launch", record)

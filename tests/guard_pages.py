@@ -9,7 +9,7 @@ import cases
 import numpy as np
 from test_numpy import results
 
-from normkit._cpu import target
+from normkit._cpu import target, transposer
 from normkit.numpy._memory import DTYPES, NumpyMemory
 
 mprotect = ctypes.CDLL(None).mprotect
@@ -63,4 +63,8 @@ def run_every_tail():
         ):
             check(case, dtype, at_end)
             count += 1
+        source = guarded((n, 2**15 // n + 1), None, DTYPES[dtype], at_end).T
+        copy, memory = guarded(source.shape, None, DTYPES[dtype], at_end), NumpyMemory()
+        if n > 1:
+            transposer(copy.shape, memory.strides(source), (n, 1), dtype)(memory, copy, source)
     return count

@@ -16,6 +16,8 @@ from torch_cases import differentiate, expected, function_of, leaves, to_array, 
 
 import normkit.numpy as nk
 from normkit import _reference
+from normkit._cpu import transposer
+from normkit.numpy._memory import NumpyMemory
 
 ONE_PER_OPERATOR = list({case.operator: case for case in reversed(cases.SMALL)}.values())
 every_operator = pytest.mark.parametrize("case", ONE_PER_OPERATOR, ids=str)
@@ -175,3 +177,21 @@ def test_past_two_to_the_31_elements(operator, attributes):
         np.testing.assert_allclose(
             pullback(y)[0][-PERIOD:], true, rtol=2**-10, atol=2e-6 * abs(true).max()
         )
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+@pytest.mark.parametrize("sides", [(3, 8, 1400), (2, 131, 137), (1, 5, 7001), (1, 1031, 263)])
+def test_the_transposing_copy_moves_every_bit(dtype, sides):
+    itemsize = np.dtype(cases.DTYPES[dtype]).itemsize
+    bits = np.frombuffer(
+        np.random.default_rng(0).bytes(math.prod(sides) * itemsize), f"u{itemsize}"
+    )
+    for source in (
+        bits.reshape(sides).swapaxes(1, 2),
+        bits.reshape(np.take(sides, [0, 2, 1])).swapaxes(1, 2),
+    ):
+        copy, memory = np.zeros(source.shape, bits.dtype), NumpyMemory()
+        transposer(source.shape, memory.strides(source), memory.strides(copy), dtype)(
+            memory, copy, source
+        )
+        assert np.array_equal(copy, source)

@@ -6,7 +6,7 @@ from typing import Any
 from normkit._cpu.grid import Grid, cut, divide_up, even_step, stays_in_cache
 from normkit._cpu.kernels import moments, parameters
 from normkit._cpu.kernels.blocks import APPLY, FUSED, MERGE, PARAMETERS, REDUCE, RUNNING
-from normkit._cpu.program import Program
+from normkit._cpu.program import Known, Program, known_if_one
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.moments import Moments
 from normkit._ops.plan import Halves, Plan, Steps
@@ -22,10 +22,11 @@ Launches = Sequence[tuple[int, int]]
 
 def prepare(plan: Plan, op: Moments) -> Steps:
     rules = _Rules(plan, op)
+    running = RUNNING, divide_up(rules.groups, moments.RUNNING_BAND)
     if op.frozen:
-        forward = [(RUNNING, 1), (APPLY, rules.grid.tasks)]
+        forward = [running, (APPLY, rules.grid.tasks)]
     else:
-        forward = rules.passes(rules.cells) + [(RUNNING, 1)] * plan.has("running_mean")
+        forward = rules.passes(rules.cells) + [running] * plan.has("running_mean")
     backward = rules.passes(rules.grid)
     without_dx = [(step & ~APPLY, tasks) for step, tasks in backward if step != APPLY]
     return Steps(
@@ -84,7 +85,7 @@ class _Rules:
             "planar": planar,
             "eps": op.eps,
             "groups": self.groups,
-            "group_size": size,
+            "group_size": known_if_one(size),
             "pool": pool,
             "per_group": int(op.pooled),  # A bool would select a variant.
             **self.grid.settings(),
@@ -117,7 +118,9 @@ class _Rules:
             pools=self.pools,
             bands=divide_up(self.grid.channels, self.grid.channel_step),
             cells=cells.channels,
-            group_cells=cells.channels // self.groups,
+            group_cells=Known(1)
+            if self.grid.channels == self.groups
+            else cells.channels // self.groups,
             cell_length=cells.positions,
             cell_step=cells.channel_step,
             cell_position_step=cells.position_step,

@@ -25,6 +25,14 @@ Tables = Mapping[str, tuple[str, int]]
 """The dtype and length of each named table."""
 
 
+class Known(int):
+    """An integer setting that selects a variant, so that loops over it fold away."""
+
+
+def known_if_one(count: int) -> int:
+    return Known(1) if count == 1 else count
+
+
 class Work(Protocol):
     """What a program needs of a plan."""
 
@@ -39,7 +47,7 @@ class Program:
     """Call it with the arrays, in the order of `arrays`.
 
     `shared` tables last for one call, and each thread has its own `private` ones. Among the
-    settings, strings and booleans select the compiled variant, while numbers are arguments.
+    settings, strings, booleans and `Known`s select the variant, and numbers are arguments.
     `declared` has all the arrays that the kernel names, in the same order, if it lacks some.
     """
 
@@ -80,8 +88,10 @@ class Program:
             ends.append(offset)
         self._private_bytes = ends[1] - ends[0]
         for name, value in {"compute": plan.compute_dtype, **settings}.items():
-            if isinstance(value, str | bool):
-                fields.append(Field(name, "constant", value))
+            if isinstance(value, str | bool | Known):
+                fields.append(
+                    Field(name, "constant", int(value) if isinstance(value, Known) else value)
+                )
             else:
                 fields.append(Field(name, type(value).__name__))
                 words.append(struct.pack("q" if isinstance(value, int) else "d", value))

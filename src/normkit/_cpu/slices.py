@@ -4,7 +4,7 @@ from typing import Any
 
 from normkit._cpu.grid import cut
 from normkit._cpu.kernels import slices
-from normkit._cpu.program import Program
+from normkit._cpu.program import Program, known_if_one
 from normkit._ops.plan import Plan, Steps
 from normkit._ops.renorm import Renorm
 from normkit._ops.weight_norm import WeightNorm
@@ -31,7 +31,7 @@ def prepare(plan: Plan, op: Renorm | WeightNorm) -> Steps:
         "p": op.p,
         "max_norm": op.max_norm,
         "eps": op.eps,
-        "group_size": grid.channels // count,
+        "group_size": known_if_one(grid.channels // count),
         "partial_rows": grid.batch * grid.pieces,
         **grid.settings(),
     }

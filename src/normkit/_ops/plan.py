@@ -9,6 +9,7 @@ from normkit._ops.layout import Fold, Order, Shape
 from normkit._ops.operator import Array, Operator
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_SHORTEST_RUN = 8
 
 
 class Memory(Protocol):
@@ -125,7 +126,10 @@ def make_plan(
     shape = x.shape
     order = layout.memory_order(shape, strides)
     is_dense = layout.same_layout(shape, strides, layout.dense_strides(shape, order))
-    for candidate in (order if is_dense else output_order, output_order, op.readable_order(shape)):
+    # If a copy is due anyway, kernels should get the side of it whose runs are not tiny.
+    run = next((shape[axis] for axis in reversed(order) if shape[axis] != 1), 1)
+    stays = is_dense and run >= _SHORTEST_RUN
+    for candidate in (order if stays else output_order, output_order, op.readable_order(shape)):
         if (fold := op.fold(shape, candidate)) is not None:
             break
     assert fold is not None

@@ -52,4 +52,6 @@ def groups_in(job: Job, block: Block) -> range:
 def members_in(job: Job, block: Block, group: int) -> range:
     """The group's channels in the block, counted from the block's first."""
     start = group * job.group_size - block.first
+    if job.group_size == 1:
+        return range(start, start + 1)
     return range(max(start, 0), min(start + job.group_size, block.channels))

@@ -29,6 +29,9 @@ from normkit._cpu.simd.operands import PerChannel, Tile
 from normkit._cpu.simd.sweeps import elementwise, summed
 from normkit._cpu.simd.vector import Vector
 
+RUNNING_BAND = 1024
+"""The channels whose running statistics one task takes."""
+
 
 @elementwise
 def _normalize(job: Job, x: Vector, center: Vector, a: Vector, b: Vector) -> Vector:
@@ -90,17 +93,17 @@ def _merge(job: Job, pool: int, group: int) -> None:
                 offset += count * distance
                 squares += job.squares[cell] + count * distance * distance
             start += job.cells
-    total = max(job.pool * cells * extent, 1)
-    offset /= total
-    variance = squares / total - offset * offset
+    share = 1 / max(job.pool * cells * extent, 1)
+    offset *= share
+    variance = squares * share - offset * offset
     job.statistics[2 * (pool * job.groups + group)] = anchor + offset
     job.statistics[2 * (pool * job.groups + group) + 1] = 0.0 if variance < 0 else variance
 
 
 @inline
-def _use_running(job: Job) -> None:
+def _use_running(job: Job, task: int) -> None:
     """Adopt the running statistics, or move them towards the average of the input's."""
-    for group in range(job.groups):
+    for group in range(task * RUNNING_BAND, min((task + 1) * RUNNING_BAND, job.groups)):
         mean = variance = used = 0.0
         for pool in range(job.pools):
             statistics = job.statistics + 2 * (pool * job.groups + group)
@@ -122,7 +125,8 @@ def _fill_coefficients(job: Job, block: Block) -> None:
     """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
     first, cell = block.first, block.sample * job.channels + block.first
     statistics = job.statistics + 2 * (block.sample // job.pool * job.groups)
-    is_plain = bool(job.weight) and bool(job.bias) and not (bool(job.scale) or job.per_group)
+    is_spread = job.per_group and job.group_size > 1
+    is_plain = bool(job.weight) and bool(job.bias) and not (bool(job.scale) or is_spread)
     for group in groups_in(job, block):
         members = members_in(job, block, group)
         mean = job.rounded[0] = statistics[2 * group]
@@ -148,7 +152,7 @@ def _fill_coefficients(job: Job, block: Block) -> None:
 def forward(job: Job, step: int, task: int) -> None:
     depth = job.pool if step == FUSED else 1
     if step == RUNNING:
-        _use_running(job)
+        _use_running(job, task)
     for member in range(depth if step & REDUCE else 0):
         index, length = task + member * job.bands, job.cell_length
         cells = locate(job, index, job.cells, length, job.cell_step, job.cell_position_step)

@@ -37,7 +37,7 @@ class Field(NamedTuple):
 
     name: str
     kind: str  # "array", "shared", "private", "int", "float" or "constant"
-    detail: str | bool | None = None  # a pointer's dtype or a constant's value
+    detail: str | int | None = None  # a pointer's dtype or a constant's value
 
 
 # The words before the fields' own.
@@ -67,7 +67,7 @@ class JobType(types.Type):
 
         _, kind, detail = self.fields[name]
         if kind == "constant":
-            return ir.IntType(1)(detail)
+            return ir.IntType(1 if isinstance(detail, bool) else 64)(detail)
         value = word(self.words[name])
         if kind in ("int", "float"):
             return builder.bitcast(value, I64 if kind == "int" else F64)
@@ -97,7 +97,8 @@ class _JobAttributes(AttributeTemplate):
 
     def generic_resolve(self, job: JobType, name: str) -> types.Type:  # type: ignore[override]
         _, kind, detail = job.fields[name]
-        scalars = {"int": types.int64, "float": types.float64, "constant": types.boolean}
+        constant = types.boolean if isinstance(detail, bool) else types.int64
+        scalars = {"int": types.int64, "float": types.float64, "constant": constant}
         return scalars.get(kind) or PointerType(str(detail))
 
 

@@ -3,10 +3,11 @@
 A kernel calls the result as `name(job, tile, outputs, inputs)`, with tuples of operands. The
 formula gets the job's constants and one vector per input, and returns one vector per output.
 
-A row ends with a vector that overlaps the one before, and a row shorter than a vector goes lane
+A row ends with a vector that overlaps the one before, and only a row of under four goes lane
 by lane. So nothing outside the tile is touched, without masked loads, which are slow for 16 bits.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from itertools import compress
@@ -28,6 +29,8 @@ Widths = tuple[int, ...]
 
 # Registers that a loop works on at once. Their instructions interleave, which hides latency.
 _UNROLL = 4
+# The lanes of a row that cannot fill a register.
+_NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
 _TERMS_ALONG_ROW = 32
 _TERMS_DOWN_COLUMN = 16
@@ -154,7 +157,8 @@ class _Sweep:
         self, combine: Combine, row: ir.Value, start: ir.Value, stop: ir.Value, widths: Widths
     ) -> list[Vector]:
         evaluate = self._on_row(row)
-        totals = {lanes: [Variable(self._zeros(lanes)) for _ in self.outputs] for lanes in widths}
+        kinds = sorted({*widths, *[min(_NARROW, self.lanes)] * (1 in widths)}, reverse=True)
+        totals = {lanes: [Variable(self._zeros(lanes)) for _ in self.outputs] for lanes in kinds}
 
         def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
             for operand in self.inputs:
@@ -162,10 +166,13 @@ class _Sweep:
             for total, term in zip(totals[lanes], evaluate(column, lanes), strict=True):
                 total.set(combine(total.get(), self._without(repeated, term)))
 
+        def join(wider: Vector, narrower: Vector) -> Vector:
+            return combine(_fold(wider, narrower.lanes, combine), narrower)
+
         self._cover(start, stop, visit, widths)
         return [
-            _fold(combine(_fold(wider.get(), widths[1], combine), narrower.get()), 1, combine)
-            for wider, narrower in zip(*totals.values(), strict=True)
+            _fold(functools.reduce(join, (total.get() for total in by_width)), 1, combine)
+            for by_width in zip(*totals.values(), strict=True)
         ]
 
     def _reduce_columns(self, combine: Combine) -> None:
@@ -208,8 +215,7 @@ class _Sweep:
         with builder.if_else(is_short, likely=False) as (short, long):
             with short:
                 if 1 in widths:
-                    with loop(builder, start, stop) as column:
-                        visit(column, 1, None)
+                    self._cover_short(stop, visit)
             with long:
                 for lanes in (lanes for lanes in widths if lanes > 1):
                     end = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(lanes - 1)))
@@ -219,6 +225,19 @@ class _Sweep:
                 with builder.if_then(builder.icmp_signed("<", start, stop)):
                     last = builder.sub(stop, I64(self.lanes))
                     visit(last, self.lanes, builder.sub(start, last))
+
+    def _cover_short(self, width: ir.Value, visit: Callable[..., None]) -> None:
+        """A whole row that is shorter than a register."""
+        builder = self.builder
+        is_tiny = builder.icmp_signed("<", width, I64(_NARROW))
+        with builder.if_else(is_tiny) as (tiny, narrow):
+            with tiny, loop(builder, I64(0), width) as column:
+                visit(column, 1, None)
+            with narrow:
+                if self.lanes > _NARROW:
+                    with loop(builder, I64(0), width, _NARROW) as start:
+                        column = builder.sub(self._end(start, _NARROW, width), I64(_NARROW))
+                        visit(column, _NARROW, builder.sub(start, column))
 
     def _on_row(self, row: ir.Value) -> Callable[[ir.Value, int], tuple[Vector, ...]]:
         readers = [operand.reader(row) for operand in self.inputs]
