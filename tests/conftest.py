@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The (program, threads) of each call to a norm's CPU kernel, as proof that the fast path ran."""
+    """The (program, threads) of each norm's CPU kernel call, as proof that the fast path ran."""
     from normkit._cpu.kernels import transpose
     from normkit._cpu.program import Program
 

@@ -26,7 +26,7 @@ from normkit.torch import _routes
 
 @contextlib.contextmanager
 def traffic():
-    """The elements in each collective, and the kernel calls. A dispatch mode would change routes."""
+    """The elements in each collective, and the kernel calls. A dispatch mode would reroute."""
     sizes = []
     with (
         torch.profiler.profile(record_shapes=True, acc_events=True) as profile,

@@ -85,7 +85,8 @@ def test_a_fork_while_another_thread_compiles(python, tmp_path):
         time.sleep(0.1)
         if not (child := os.fork()):
             signal.alarm(120)
-            os._exit(0 if abs(nk.rms_norm(x, 9).max() - 3) + abs(nk.renorm(x, 2, 0, 1).max() - 1) < 1e-3 else 1)
+            peaks = nk.rms_norm(x, 9).max(), nk.renorm(x, 2, 0, 1).max()
+            os._exit(0 if np.allclose(peaks, [3, 1]) else 1)
         assert os.waitpid(child, 0)[1] == 0
     """
     python(code, NORMKIT_CACHE_DIR=tmp_path)

@@ -38,7 +38,8 @@ def test_works_without_a_writable_cache_or_openmp(python, tmp_path):
     (tmp_path / "file").touch()
     code = "\n    import sys; sys.modules['numba.np.ufunc.omppool'] = None" + COUNT_COMPILATIONS
     code += "    import ctypes; from normkit._cpu import pool\n"
-    code += "    assert pool.parallel_for() == ctypes.cast(pool._on_python_threads, ctypes.c_void_p).value"
+    code += "    fallback = ctypes.cast(pool._on_python_threads, ctypes.c_void_p).value\n"
+    code += "    assert pool.parallel_for() == fallback"
     assert python(code, NORMKIT_CACHE_DIR=tmp_path / "file", OMP_NUM_THREADS=2) == "2"
 
 

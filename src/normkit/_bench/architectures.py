@@ -54,7 +54,7 @@ def _hifi_gan() -> Built:
 
 
 def _bit() -> Built:
-    config = transformers.BitConfig(num_labels=1000)
+    config = transformers.BitConfig()
     return transformers.BitForImageClassification(config), (torch.randn(4, 3, 224, 224),)
 
 

@@ -23,7 +23,7 @@ FROM_PADDLE = "normkit.paddle"
 
 def _stock_group_norm(*args: Any, activation: str | None) -> Tensor:
     y = F.group_norm(*args)
-    return getattr(F, activation)(y) if activation else y  # type: ignore[no-any-return]
+    return getattr(F, activation)(y) if activation else y
 
 
 _STOCK = SimpleNamespace(

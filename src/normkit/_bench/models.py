@@ -109,7 +109,7 @@ def main(options: argparse.Namespace, console: Console) -> None:
     chosen = [model for model in MODELS if all(word in model.name for word in options.words)]
     if not chosen:
         raise SystemExit(f"normkit bench: no model's name holds all of {options.words}")
-    rows = []
+    rows: list[Row] = []
     for model in chosen:
         console.print(f"Measuring {model.name}")
         rows += _measure(model, options)

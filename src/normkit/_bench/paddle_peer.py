@@ -58,7 +58,7 @@ def _function(library: Any, workload: Workload, data_format: str) -> Callable[..
     if workload.operator == "instance_norm":
         return lambda x, weight, bias: operator(x, None, None, weight, bias)
     if workload.operator == "batch_norm":
-        dtype = "float64" if workload.dtype == "float64" else "float32"
+        dtype: Any = "float64" if workload.dtype == "float64" else "float32"
         running = [paddle.ones([workload.shape[1]], dtype) for _ in range(2)]
         return lambda x, *affine: operator(x, *running, *affine, True, data_format=data_format)
     if workload.operator in ROWS:

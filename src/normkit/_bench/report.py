@@ -1,5 +1,6 @@
 """The benchmark's tables."""
 
+import re
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
@@ -24,7 +25,10 @@ _TARGETS = {
     "instance_norm": 2.5,
     "batch_norm": 2.5,
 }
-_PADDLE_TARGET = 15
+_PADDLE_TARGET, _LEAD_TARGET = 15, 2.5
+_HEAVY = re.compile("act=|local_response|p=3")
+_FLOOR_TARGETS = ("plain", 1.5, 3), ("with an activation or a power", 2.5, 5)
+_16_BIT_TARGETS, _CACHED_BYTES = (("out of cache", 1), ("in cache", 1.2)), 16 << 20
 # On a GPU, tensors of this size should reach this share of the copy's bandwidth.
 _GPU_LARGE_BYTES, _GPU_SHARE = 32 << 20, 0.8
 _NOISE, _RANDOM_MARGIN = 1.05, 1.1
@@ -85,6 +89,41 @@ def _summary(rows: Sequence[Row]) -> Table:
     return table
 
 
+def _verdicts(rows: Sequence[Row]) -> Table:
+    """The targets that span operators."""
+    table = table_of(
+        f"Steady rows above {LARGE:,} elements, both passes", "measure", "found", "target"
+    )
+
+    def add(
+        measure: str, summarize: Any, values: list[float], target: float, at_most: bool = True
+    ) -> None:
+        if values:
+            found = summarize(values)
+            is_met = found <= target if at_most else found >= target
+            table.add_row(measure, times(found), f"{target}× {'met' if is_met else 'missed'}")
+
+    leads = [_lead(row) for row in rows if any(peer in row["seconds"] for peer in PEERS)]
+    add("over the fastest peer, geometric mean", geometric_mean, leads, _LEAD_TARGET, at_most=False)
+    wide = {(row["workload"], row["pass"]): row for row in rows if row["dtype"] == "float32"}
+    for is_heavy, (kind, mean, worst) in enumerate(_FLOOR_TARGETS):
+        floors = [
+            _over_floor(r) for r in wide.values() if bool(_HEAVY.search(r["workload"])) == is_heavy
+        ]
+        add(f"float32 over the floor, {kind}, geometric mean", geometric_mean, floors, mean)
+        add(f"float32 over the floor, {kind}, worst", max, floors, worst)
+    for is_cached, (kind, target) in enumerate(_16_BIT_TARGETS):
+        ratios = [
+            row["seconds"]["normkit"] / twin["seconds"]["normkit"]
+            for row in rows
+            if "16" in row["dtype"]
+            and (twin := wide.get((row["workload"].replace(row["dtype"], "float32"), row["pass"])))
+            and (twin["bytes"] < _CACHED_BYTES) == is_cached
+        ]
+        add(f"16-bit time over float32's, {kind}, worst", max, ratios, target)
+    return table
+
+
 def _show_paddle(rows: Sequence[Row], console: Console) -> None:
     table = table_of(
         "Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up"
@@ -117,7 +156,7 @@ def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
         met = sum(1 / _over_floor(row) >= _GPU_SHARE for row in large)
         console.print(f"{met} of {len(large)} large rows reach {_GPU_SHARE:.0%} of copy bandwidth.")
     else:
-        console.print(_summary([row for row in judged if row["pass"] == BOTH]))
+        console.print(_summary([row for row in judged if row["pass"] == BOTH]), _verdicts(judged))
     for row in judged:
         if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
             console.print(

@@ -34,12 +34,12 @@ _engines: list[llvm.ExecutionEngine] = []
 
 
 # A child must not inherit a compilation halfway through, with its locks held for good.
-_compiling = threading.RLock()
+_compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_compiling.acquire,
         after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,
+        after_in_child=_compiling.release,
     )
 
 
@@ -138,7 +138,7 @@ def _with_c_convention(translated: Any) -> llvm.ModuleRef:
     library.add_ir_module(module)
     library.add_linking_library(translated.library)
     library.finalize()
-    return library._final_module  # type: ignore[attr-defined, no-any-return]
+    return library._final_module  # type: ignore[attr-defined]
 
 
 def _machine() -> llvm.TargetMachine:

@@ -63,6 +63,7 @@ class Program:
         **settings: str | float,
     ) -> None:
         self._kernel = kernel
+        self._run: Callable[[bytes, bytes], int] = self._compile_and_run
         self._most_threads = min(
             max(1, plan.size // _ELEMENTS_PER_THREAD), max(tasks for _, tasks in launches)
         )
@@ -100,9 +101,10 @@ class Program:
         argument_bytes = 8 * (HEADER_WORDS + len(declared) + len(words))
         self._schedule = driver.schedule(argument_bytes, ends[0], pool.parallel_for(), launches)
 
-    @functools.cached_property
-    def _run(self) -> Callable[[bytes, bytes], int]:
-        return _Driver(compiler.entry_address(self._kernel, self._fields))
+    def _compile_and_run(self, arguments: bytes, schedule: bytes) -> int:
+        # Not a cached_property, whose lock a forked child could inherit held.
+        self._run = _Driver(compiler.entry_address(self._kernel, self._fields))
+        return self._run(arguments, schedule)
 
     def __call__(self, memory: Memory, *arrays: Any) -> None:
         threads = self._most_threads

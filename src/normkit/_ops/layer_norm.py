@@ -142,7 +142,7 @@ class RMSNorm(LayerNorm):
 
 @dataclass(frozen=True)
 class HandWrittenRMSNorm(RMSNorm):
-    """Stands in for separate operators, whose result keeps the input's layout under autocast too."""
+    """Stands in for separate operators: it keeps the input's layout, and autocast leaves it."""
 
     name = "hand_written_rms_norm"
 

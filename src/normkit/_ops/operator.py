@@ -23,7 +23,7 @@ class Operator(ABC):
     constants: ClassVar[tuple[str, ...]] = ()
     """The arrays that get no gradient from a kernel."""
     forward_only: ClassVar[tuple[str, ...]] = ()
-    """The last arrays, constants that the backward pass does not read, so they may change meanwhile."""
+    """The last arrays: constants that backward does not read, so they may change meanwhile."""
 
     @property
     def updated(self) -> tuple[str, ...]:

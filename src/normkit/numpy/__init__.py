@@ -288,7 +288,7 @@ def add_layer_norm_vjp(
     *,
     channel_axis: int | None = None,
 ) -> tuple[tuple[_Array, _Array], _bridge.Pullback]:
-    """`add_layer_norm`, and a pullback to `(dx, dresidual, dweight, dbias)` of `(dy, dtotal=None)`."""
+    """`add_layer_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight, dbias)`."""
     attributes = _as_shape(normalized_shape), eps, channel_axis
     return _bridge.vjp(_LayerNorm, (x, weight, bias, residual), (0, 3, 1, 2), *attributes)
 
@@ -317,7 +317,7 @@ def add_rms_norm_vjp(
     *,
     channel_axis: int | None = None,
 ) -> tuple[tuple[_Array, _Array], _bridge.Pullback]:
-    """`add_rms_norm`, and a pullback to `(dx, dresidual, dweight)` of `(dy, dtotal=None)`."""
+    """`add_rms_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight)`."""
     attributes = _as_shape(normalized_shape), eps, channel_axis
     return _bridge.vjp(_RMSNorm, (x, weight, None, residual), (0, 3, 1), *attributes)
 

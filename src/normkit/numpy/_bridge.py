@@ -81,7 +81,7 @@ def pullback_of(
                 raise Refusal("dtotal", "is given", "one gradient for one result", wrong_type=True)
             dy = _upstream("dy", dy, call)
             dtotal = dtotal if dtotal is None else _upstream("dtotal", dtotal, call)
-        found = [
+        found: list[Any] = [
             gradient if gradient is None else gradient.astype(DTYPES[array.dtype.name], copy=False)
             for array, gradient in zip(arrays, backward(dy, dtotal), strict=True)
         ]

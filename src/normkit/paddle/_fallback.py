@@ -62,12 +62,16 @@ def _both(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return weight, paddle.zeros_like(weight) if bias is None and weight is not None else bias
 
 
+def _data_format(op: Any) -> Any:
+    return "NCHW" if op.channel_axis == 1 else "NHWC"
+
+
 def _group_norm(op: Any, x: Tensor, weight: Tensor, bias: Tensor, *extras: Tensor) -> Tensor:
     scale, shift, lengths = extras
     if not 3 <= x.ndim <= 5 or lengths is not None:
         return None
-    data_format = "NCHW" if op.channel_axis == 1 else "NHWC"
-    y = F.group_norm(x, op.groups, op.eps, *_both(weight, bias), data_format)
+    weight, bias = _both(weight, bias)
+    y = F.group_norm(x, op.groups, op.eps, weight, bias, _data_format(op))
     return op.modulate(y, scale, shift)
 
 
@@ -82,8 +86,7 @@ def _batch_norm(
 ) -> Tensor:
     if x.ndim > 5 or running[0] is None:
         return None
-    data_format = "NCHW" if op.channel_axis == 1 else "NHWC"
-    settings = op.training, 1 - op.momentum, op.eps, data_format
+    settings = op.training, 1 - op.momentum, op.eps, _data_format(op)
     return F.batch_norm(x, running[0], running[1], *_both(weight, bias), *settings)
 
 

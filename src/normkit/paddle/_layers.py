@@ -105,7 +105,7 @@ class _PerChannel(nn.Layer):
         name = type(self).__name__
         with _conventions.refusals(name):
             checks.integer("num_features", num_features, minimum=0)
-            super().__init__(num_features, *arguments, **keywords)
+            super().__init__(num_features, *arguments, **keywords)  # type: ignore[arg-type]
             batch_norm.check_layer(num_features, self._epsilon, self._momentum, activation)
         _conventions.channel_axis(name, self._data_format)
         self._activation = activation

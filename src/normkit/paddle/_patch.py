@@ -52,8 +52,9 @@ def patch(model: _Layer) -> _Layer:
 def unpatch(model: _Layer) -> _Layer:
     """Undo `patch`."""
     for layer in _layers("unpatch", model):
+        hook: Any
         for hook in layer._forward_pre_hooks.values():
-            if type(hook) is _PatchedSpectralHook:
+            if type(hook) is _PatchedSpectralHook:  # type: ignore[comparison-overlap]
                 hook.__class__ = SpectralNorm  # type: ignore[assignment]
         for key, hook in vars(layer).pop(_HOOKS, {}).items():
             remaining = normalized(layer)

@@ -22,7 +22,7 @@ def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool], dtotal: Tensor | No
     call, tensors = ctx.call, ctx.saved_tensors
     is_plain = _routes.are_plain((dy, dtotal, *tensors))
     if is_plain and not torch.is_grad_enabled() and not _routes.is_traced():
-        return call.backward(dy, tensors, ctx.statistics, needed[0], dtotal)  # type: ignore[no-any-return]
+        return call.backward(dy, tensors, ctx.statistics, needed[0], dtotal)
     plan = call.plan
     padded = [*tensors, *(None for _ in plan.op.forward_only)]
     widen = plan.output_dtype != plan.dtype

@@ -103,4 +103,4 @@ def _calling_module() -> nn.Module | None:
     frame: Any = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
         frame = frame.f_back
-    return frame and frame.f_locals["self"]  # type: ignore[no-any-return]
+    return frame and frame.f_locals["self"]

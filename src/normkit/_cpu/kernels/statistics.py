@@ -1,7 +1,6 @@
 """The means and variances along one side of a tile, without cancellation."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from normkit._cpu.simd.inlining import inline
@@ -24,7 +23,7 @@ def _deviations(job: Job, x: Vector, center: Vector) -> tuple[Vector, Vector]:
     return deviation, deviation * deviation
 
 
-def _measuring(per: Any) -> Callable[..., None]:
+def _measuring(per: Any) -> Any:
     @inline
     def measure(
         job: Job, tile: Tile, x: Pointer, means: Pointer, squares: Pointer, cells: int, count: int

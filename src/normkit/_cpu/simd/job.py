@@ -1,7 +1,6 @@
 """Numba types for what a kernel receives: a job, and the pointers in it."""
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -165,5 +164,5 @@ def _value_or(typing_context: Any, pointer: Any, index: Any, default: Any) -> An
     return types.float64(pointer, index, types.float64), codegen
 
 
-value_or: Callable[[Pointer, int, float], float] = intrinsic(_value_or)
+value_or: Any = intrinsic(_value_or)
 """`pointer[index]`, or the default if the array is absent."""

@@ -175,7 +175,7 @@ class Operand:
             self.fetch(row, self.builder.add(column, self._ahead), lanes)
 
     def fetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
-        """Ask for the cache lines at this place, which may lie anywhere: a prefetch never faults."""
+        """Ask for the cache lines here, which may be anywhere: a prefetch never faults."""
         if not self.is_streamed:
             return
         builder = self.builder

@@ -32,7 +32,7 @@ class SpectralHook(_SpectralHook):
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
         weight, u, v = (getattr(module, f"{self.name}_{suffix}") for suffix in ("orig", "u", "v"))
         if weight.is_complex():
-            return super().compute_weight(module, do_power_iteration)  # type: ignore[no-any-return]
+            return super().compute_weight(module, do_power_iteration)
         count = self.n_power_iterations if do_power_iteration else 0
         return _spectral.normalize(weight, u, v, count, self.eps, self.dim, v_first=True)
 

@@ -67,7 +67,7 @@ def _fused(norm: Any, following: Any, x: Any) -> Tensor | None:
             if not name or _is_watched(norm) or _is_watched(following):
                 return None
             try:
-                return function(norm, x, name) if isinstance(x, torch.Tensor) else None  # type: ignore[operator, no-any-return]
+                return function(norm, x, name) if isinstance(x, torch.Tensor) else None  # type: ignore[operator]
             except REFUSALS:
                 return None
     return None
