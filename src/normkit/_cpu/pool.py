@@ -1,5 +1,6 @@
 """The loop that gives each thread its share of a launch."""
 
+import contextlib
 import ctypes
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -30,9 +31,14 @@ def parallel_for() -> int:
 def _on_python_threads(
     entry: Any, _: int, launch: int, strides: int, arguments: int, *rest: int
 ) -> None:
-    def share(thread: int) -> None:
-        entry(byref(c_int64(thread)), launch, strides, arguments)
+    shares = iter(range(rest[-1]))
 
-    # Leaving the block waits for every share, so none outlives the call's workspace.
-    with ThreadPoolExecutor(rest[-1], thread_name_prefix="normkit") as threads:
-        threads.map(share, range(rest[-1]))
+    def work() -> None:
+        for thread in shares:
+            entry(byref(c_int64(thread)), launch, strides, arguments)
+
+    # No exception can pass through C, so if threads cannot start, this one does their shares.
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(rest[-1]) as threads:
+        for _ in range(rest[-1]):
+            threads.submit(work)
+    work()
