@@ -94,7 +94,7 @@ def check_dtensors():
         (cases.group_norm((4, 12, 5, 3), 6), 1, 0, 0),
         (group_norm, 2, None, 49),
         (cases.group_norm((2, 6, 4), 1), 1, None, 48),
-        (cases.group_norm((2, 10, 4), 5), 1, None, 0),
+        (cases.group_norm((2, 5, 9), 5), 1, None, 0),
         (cases.instance_norm((2, 3, 40)), 2, None, 13),
         (cases.batch_norm((5, 3, 40)), 0, None, 7),
         (cases.weight_norm((7, 60), 0), 0, 0, 0),

@@ -128,7 +128,7 @@ def make_plan(
     is_dense = layout.same_layout(shape, strides, layout.dense_strides(shape, order))
     # If a copy is due anyway, kernels should get the side of it whose runs are not tiny.
     run = next((shape[axis] for axis in reversed(order) if shape[axis] != 1), 1)
-    stays = is_dense and run >= _SHORTEST_RUN
+    stays = is_dense and (order == output_order or run >= _SHORTEST_RUN)
     for candidate in (order if stays else output_order, output_order, op.readable_order(shape)):
         if (fold := op.fold(shape, candidate)) is not None:
             break

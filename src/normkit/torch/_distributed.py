@@ -19,14 +19,14 @@ from normkit.torch import _conventions, _fallback, _primitives
 from normkit.torch._halves import Part
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def group_norm(tensors: Sequence[Any], attributes: Sequence[Any], groups: Sequence[Any]) -> Tensor:
     part = Part(GroupNorm, tensors, *attributes)
     _check_groups("group_norm", groups)
     return _normalize(part, groups)[0]
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def batch_norm(
     tensors: Sequence[Any],
     momentum: float,
