@@ -1,5 +1,6 @@
 """Tensors as they come, arguments that make no sense, and sizes at the limits."""
 
+import gc
 import math
 import tracemalloc
 
@@ -158,7 +159,8 @@ PERIOD = 7  # of the huge input along its first axis, so that a wrapped offset r
     ],
 )
 def test_past_two_to_the_31_elements(operator, attributes):
-    """Needs 13 GiB. The input repeats one block, so the reference of the block predicts the end."""
+    """Needs 16 GiB. The input repeats one block, so the reference of the block predicts the end."""
+    gc.collect()  # Compiling leaves cycles that hold the last test's arrays.
     block = np.random.default_rng(0).standard_normal((PERIOD, 8, 4099)).astype(np.float16)
     repeats = 2**31 // block.size + 2
     x, small, large = np.tile(block, (repeats, 1, 1)), [], []

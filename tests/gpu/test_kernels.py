@@ -63,7 +63,12 @@ def check(case, device, dtype="float32", arrays=None):
     assert_accurate(found, expected(case, arrays, dy), dtype, roundings)
 
 
-@pytest.mark.parametrize(("case", "dtype"), cases.TYPED, ids=str)
+# The interpreter takes minutes over the large cases, whose paths the branches above take too.
+LARGE = [] if torch.cuda.is_available() else [pytest.mark.slow]
+TYPED = [pytest.param(*pair, marks=LARGE if pair[0] in cases.LARGE else []) for pair in cases.TYPED]
+
+
+@pytest.mark.parametrize(("case", "dtype"), TYPED, ids=str)
 def test_matches_reference(case, dtype, device, programs):
     check(case, device, dtype)
     assert len(programs) == 2

@@ -43,7 +43,9 @@ def track(
     variances, used = means, means
     slot = statistics + c * 2
     for index in range(pools):
-        count = extent(lengths, index, positions, pools > 0) * pool
+        count = (
+            tl.full((BAND,), 1.0, tl.float64) * extent(lengths, index, positions, pools > 0) * pool
+        )
         counts = (c < groups) & (count > 1)
         means += tl.load(slot, counts, 0.0)
         variances += tl.load(slot + 1, counts, 0.0) * (count / tl.maximum(count - correction, 1.0))
