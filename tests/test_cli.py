@@ -8,6 +8,8 @@ import normkit.numpy
 from normkit._bench import architectures, contenders, models, report, sharded, timing, workloads
 from normkit._check import accuracy
 from normkit._cli import main
+from normkit.torch import patch
+from normkit.torch._observing import observe
 
 
 def test_info(capsys):
@@ -103,6 +105,15 @@ def test_bench_models(tmp_path, capsys, monkeypatch):
     assert inference["difference"] < 1e-5 and "random weights" in capsys.readouterr().out
     activation_input = 2 * 8 * 32 * 32 * 4
     assert training["kept"]["eager"] - training["kept"]["normkit"] > 0.99 * activation_input
+
+
+@pytest.mark.parametrize(
+    "model", [m for m in architectures.MODELS if not m.is_pretrained], ids=lambda m: m.name
+)
+def test_each_model_with_random_weights_builds_and_has_norms(model):
+    with torch.device("meta"):
+        network, inputs = model.build()
+    assert observe(lambda: patch(network)(*inputs))
 
 
 def test_bench_ranks(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What a call allocates, from PyTorch's own records."""
 
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import profiler
 
 def allocated(call: Callable[[], Any], device: str) -> tuple[int, int]:
     """The bytes of tensors that are alive when it returns, and the most at any time before."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs every start and stop.
     activities = [profiler.ProfilerActivity.CPU]
     with profiler.profile(activities=activities, profile_memory=True, acc_events=True) as record:
         result = call()

@@ -113,5 +113,5 @@ def main(options: argparse.Namespace, console: Console) -> None:
     for model in chosen:
         console.print(f"Measuring {model.name}")
         rows += _measure(model, options)
-    save(options, "models", rows)
+        save(options, "models", rows)  # So that a long run that is cut short leaves its rows.
     _show(rows, console)
