@@ -1,0 +1,94 @@
+"""Writes one release's stored files: `python make.py FOLDER`, with that release installed.
+
+Each file holds an object, an input and the result that the release gave. Never rewrite a folder.
+"""
+
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+
+
+def torch_files(folder):
+    import torch
+    from diffusers.models.resnet import ResnetBlock2D
+    from torch import nn
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    import normkit.torch as nk
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3)
+    patched = nn.Sequential(
+        *(nn.utils.weight_norm(nn.Conv2d(4, 4, 1)), nn.GroupNorm(2, 4), nn.SiLU()),
+        *(nn.utils.spectral_norm(nn.Conv2d(4, 4, 1)), nn.BatchNorm2d(4), nn.ReLU()),
+        *(nn.InstanceNorm2d(4), nn.LocalResponseNorm(3), nn.LayerNorm(3), nn.RMSNorm(3)),
+        *(LlamaRMSNorm(3), GemmaRMSNorm(3)),
+    )
+    nk.patch(patched)
+    patched.forward = types.MethodType(type(patched).forward, patched)  # as accelerate leaves it
+    own = nn.Sequential(
+        *(nk.GroupNorm(2, 4, activation="mish"), nk.BatchNorm2d(4, activation="gelu")),
+        *(nk.InstanceNorm2d(4, affine=True), nk.SyncBatchNorm(4), nk.LocalResponseNorm(2)),
+        *(nk.LayerNorm(4, channel_axis=1), nk.RMSNorm(3)),
+    )
+    block = nk.patch(ResnetBlock2D(in_channels=4, temb_channels=None, groups=2))
+    weights = nn.Sequential(
+        nk.parametrizations.weight_norm(nn.Conv2d(4, 4, 1)),
+        nk.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)),
+    )
+    models = {"patched": (patched, (x,)), "own": (own, (x,)), "block": (block, (x, None))}
+    with torch.no_grad():
+        for name, (model, inputs) in (models | {"weights": (weights, (x,))}).items():
+            for parameter in model.parameters():
+                parameter.add_(torch.randn_like(parameter) / 4)
+            model(*inputs)
+            y = model.eval()(*inputs)
+            stored = model.state_dict() if name == "weights" else model
+            torch.save((stored, inputs, y), folder / f"torch_{name}.pt")
+        statistics = nk.functional.group_statistics(x, 2)
+        torch.save((statistics, x, torch.group_norm(x, 2)), folder / "torch_statistics.pt")
+
+
+def numpy_files(folder):
+    import normkit.numpy as nk
+
+    x = np.random.default_rng(0).standard_normal((2, 4, 5))
+    stored = nk.group_statistics(x, 2), x, nk.group_norm(x, 2)
+    (folder / "numpy_statistics.pickle").write_bytes(pickle.dumps(stored))
+
+
+def paddle_files(folder):
+    import paddle
+    from paddle import nn
+
+    import normkit.paddle as nk
+
+    paddle.seed(0)
+    patched = nn.Sequential(
+        *(nn.utils.weight_norm(nn.Conv2D(4, 4, 1)), nn.GroupNorm(2, 4), nn.BatchNorm2D(4)),
+        *(nn.utils.spectral_norm(nn.Conv2D(4, 4, 1)), nn.InstanceNorm2D(4), nn.LayerNorm(3)),
+    )
+    model = nn.Sequential(
+        nk.patch(patched),
+        nk.utils.weight_norm(nn.Conv2D(4, 4, 1)),
+        nk.utils.spectral_norm(nn.Conv2D(4, 4, 1)),
+        *(nk.GroupNorm(2, 4, activation="silu"), nk.LocalResponseNorm(3)),
+    )
+    x = paddle.randn([2, 4, 3, 3])
+    with paddle.no_grad():
+        model(x)
+        model.eval()
+        y = model(x)
+    (folder / "paddle_model.pickle").write_bytes(pickle.dumps((model, x.numpy(), y.numpy())))
+    paddle.save(model.state_dict(), str(folder / "paddle_model.pdparams"))
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1])
+    target.mkdir()
+    for write in numpy_files, torch_files, paddle_files:
+        write(target)
