@@ -21,7 +21,9 @@ ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 _AFFINE = "x", "weight", "bias"
 _ARRAYS = {
-    **dict.fromkeys(("group_norm", "instance_norm", "batch_norm", "layer_norm"), _AFFINE),
+    **dict.fromkeys(
+        ("group_norm", "instance_norm", "batch_norm", "layer_norm", "normalize"), _AFFINE
+    ),
     "rms_norm": ("x", "weight"),
     "add_layer_norm": ("x", "residual", "weight", "bias"),
     "add_rms_norm": ("x", "residual", "weight"),
@@ -38,19 +40,24 @@ class Case(NamedTuple):
     present: tuple = (True, True)  # the weight and the bias
     mean: float = 0.0
     dtypes: tuple = ("float32",)
-    modulated: bool = False
+    modulated: bool | str = False  # "elements" or "tokens" for shapes other than (N, C)
+    extras: tuple = ()  # the chain's other arrays
 
     def __str__(self):
         extras = ["last"] * self.channels_last + [f"mean{self.mean:g}"] * bool(self.mean)
         extras += [f"present{self.present}"] * (not all(self.present))
-        extras += ["modulated"] * self.modulated
+        extras += [f"modulated{self.modulated}"] * bool(self.modulated) + list(self.extras)
         words = [self.operator, "x".join(map(str, self.shape)), *self.attributes.values(), *extras]
         return "-".join(map(str, words)).replace(" ", "")
 
     @property
     def names(self):
         """The arrays that have gradients."""
-        return _ARRAYS.get(self.operator, ("x",)) + ("scale", "shift") * self.modulated
+        return (
+            _ARRAYS.get(self.operator, ("x",))
+            + ("scale", "shift") * bool(self.modulated)
+            + self.extras
+        )
 
     @property
     def launches(self):
@@ -69,9 +76,16 @@ class Case(NamedTuple):
                 axis = self.attributes["axis"]
                 kept = [size if a == axis else 1 for a, size in enumerate(self.shape)]
                 return draw(() if axis is None else kept)
+            if name in ("residual", "shortcut", "gate") or (
+                name in ("scale", "shift") and self.modulated == "elements"
+            ):
+                return lay_out(draw(self.shape))
+            shape = self.attributes.get("normalized_shape") or [
+                self.shape[self.attributes.get("axis", 1)]
+            ]
             if name not in _AFFINE:
-                return lay_out(draw(self.shape)) if name == "residual" else draw(self.shape[:2])
-            shape = self.attributes.get("normalized_shape") or self.shape[1]
+                middle = [1] * (len(self.shape) - 2) * (self.modulated == "tokens")
+                return draw((self.shape[0], *middle, *shape))
             return draw(shape) if self.present[name == "bias"] else None
 
         lay_out = to_channels_last if self.channels_last else np.asarray
@@ -109,8 +123,12 @@ class Case(NamedTuple):
         """The normalized result, and a gradient or None for each of `names`."""
         y, pullback = self.call(vjp, arrays, **extra)
         gradients = pullback(dy)
-        gradients = [*gradients, *(gradients.modulation if self.modulated else ())]
-        return [first(y), *gradients[: len(arrays)]]
+        named = dict(zip(_ARRAYS.get(self.operator, ("x",)), gradients, strict=False))
+        keywords = self.extras + ("weight", "bias") * (self.operator == "normalize")
+        named |= {name: getattr(gradients, name) for name in keywords}
+        if self.modulated:
+            named["scale"], named["shift"] = gradients.modulation
+        return [first(y), *(named[name] for name in self.names)]
 
     def expected(self, arrays, dy, **extra):
         return self.differentiate(getattr(_reference, self.operator), arrays, dy, **extra)
@@ -157,6 +175,10 @@ def rows(operator, shape, axes=1, **keywords):
     axis = keywords.get("channel_axis")
     normalized = shape[-axes:] if axis is None else (shape[axis],)
     return _case(operator, shape, normalized_shape=normalized, **keywords)
+
+
+def normalize(shape, p, axis, activation=None, **keywords):
+    return _case("normalize", shape, p=p, axis=axis, activation=activation, **keywords)
 
 
 def spectral_norm(shape, axis, **options):
@@ -251,6 +273,21 @@ SMALL = [
     spectral_norm((5, 3, 4), 0, dtypes=EVERY),
     spectral_norm((4, 9), 1),
     spectral_norm((3, 4, 5), 1),
+    normalize((2, 5, 3, 4), 2, 1, "silu", dtypes=EVERY),
+    normalize((3, 4, 19), 2, -1, present=(False, False)),
+    normalize((2, 5, 3, 4), 2, 1, channels_last=True, present=(True, False)),
+    batch_norm(
+        (3, 5, 3, 4), activation="relu", extras=("shortcut",), dtypes=("float32", "bfloat16")
+    ),
+    batch_norm((3, 5, 3, 4), training=False, extras=("shortcut",), channels_last=True),
+    group_norm((2, 6, 3, 5), 3, "silu", extras=("offset", "shortcut"), modulated=True),
+    instance_norm((3, 4, 10), lengths=[10, 3, 7], extras=("shortcut",), modulated=True),
+    rows("layer_norm", (3, 4, 19), modulated="tokens", activation="gelu"),
+    rows("add_rms_norm", (3, 4, 19), modulated="elements"),
+    rows("rms_norm", (3, 4, 19), extras=("gate",), dtypes=("float32", "bfloat16")),
+    rows(
+        "rms_norm", (2, 5, 3, 4), channel_axis=1, extras=("gate",), gate_first=True, modulated=True
+    ),
 ]
 
 # Large enough for threads, and for reductions that are split into blocks and merged.
@@ -289,6 +326,11 @@ LARGE = [
     instance_norm((3, 5, 61, 59), channels_last=True),
     batch_norm((5, 9001)),
     group_norm((71, 70, 7), 2, "silu", dtypes=("float32", "bfloat16")),
+    group_norm((2, 70, 41, 53), 7, "silu", channels_last=True, mean=1e4, extras=("offset",)),
+    group_norm((1, 4, 70001), 2, "silu", mean=1e4, extras=("offset", "shortcut")),
+    batch_norm((5, 70, 23, 19), activation="silu", extras=("shortcut",)),
+    rows("layer_norm", (3, 301, 133), modulated=True, extras=("gate",)),
+    normalize((2, 70, 23, 29), 2, 1, "silu"),
 ]
 
 TYPED = [(case, dtype) for case in SMALL + LARGE for dtype in case.dtypes]

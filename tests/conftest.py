@@ -14,7 +14,7 @@ def launches(monkeypatch):
     seen, launch = [], Program.launch
 
     def record(program, threads, arguments):
-        if program._kernel is not transpose.copy:
+        if program.run.kernel is not transpose.KERNEL:
             seen.append((program, threads))
         launch(program, threads, arguments)
 
@@ -37,3 +37,13 @@ def python(request, monkeypatch):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    """Of this process alone."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

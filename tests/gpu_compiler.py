@@ -8,35 +8,62 @@ import triton
 from triton.compiler import ASTSource
 
 from normkit import _gpu
-from normkit.torch import _conventions, _planning
+from normkit._core.problem import Join, Stage
+from normkit._core.slots import present
+from normkit.torch._kernels import planning
+from normkit.torch._operators import arguments
 
+_ALIGNED = [["tt.divisibility", 16]]
 _TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "float64": "*fp64"}
 
 
-def sources(record, tensors, attributes):
-    """For each launch: a key that tells variants apart, the source and the number of warps."""
-    plan = _planning.plan_for(_conventions.check(record, tensors, attributes), tensors, False)
-    for program in _gpu.prepare(plan)[:2]:
-        pointers = {**program.arrays, **{name: t[0] for name, t in program.tables.items()}}
-        for kernel, _, warps, settings in program.launches:
-            signature, constants, aligned = {}, {}, {}
-            for index, parameter in enumerate(kernel.params):
-                name, value = parameter.name, settings.get(parameter.name)
-                if name in pointers and name not in settings:
-                    signature[name] = _TYPES[pointers[name]]
-                    aligned[(index,)] = [["tt.divisibility", 16]]
-                elif parameter.is_constexpr or value is None:
+class Pointer(str):
+    """The type of an array."""
+
+
+def sources(record, arrays, attributes, *_, in_halves=False):
+    """For each launch: a key that tells variants apart, the source and the launch."""
+    arrays = present(arrays)
+    op = arguments.check(record, arrays, attributes)
+    problem = planning.problem_for(op, arrays, arrays["x"].dtype, None)
+    halves = Stage.MEASURE, Stage.APPLY, Stage.MEASURE_GRADIENT, Stage.APPLY_GRADIENT
+    stages = halves if in_halves else (Stage.FORWARD, Stage.BACKWARD)
+    schedules = [_gpu.schedule(problem, stage) for stage in stages]
+    if in_halves:
+        running = dict.fromkeys(("running_mean", "running_var"), problem.inputs["weight"])
+        schedules.append(_gpu.joining(Join(2, 3, 0.1, running)))
+    for schedule in schedules:
+        dtypes = {name: array.dtype for name, array in schedule.arrays.items()}
+        dtypes |= {name: dtype for name, (dtype, _) in schedule.tables.items()}
+        pointers = {name: Pointer(_TYPES[dtype]) for name, dtype in dtypes.items()}
+        for launch in schedule.launches:
+            kernel, signature, constants, aligned = launch.kernel, {}, {}, {}
+            for index, (parameter, value) in enumerate(
+                zip(kernel.params, launch.arguments(pointers), strict=True)
+            ):
+                name = parameter.name
+                if parameter.is_constexpr or value is None:
                     signature[name], constants[name] = "constexpr", value
+                elif isinstance(value, Pointer):
+                    signature[name], aligned[(index,)] = str(value), _ALIGNED
+                elif isinstance(value, tuple):
+                    signature[name] = tuple(map(str, value))
+                    aligned |= {(index, each): _ALIGNED for each in range(len(value))}
                 else:
                     signature[name] = parameter.annotation_type or (
                         "i32" if value < 2**31 else "i64"
                     )
             key = f"{kernel.fn.__module__}.{kernel.fn.__name__}", str(signature), str(constants)
-            yield key, ASTSource(kernel, signature, constants, aligned), warps
+            yield key, ASTSource(kernel, signature, constants, aligned), launch
 
 
-def build(source, warps, target):
-    return triton.compile(source, target=target, options={"num_warps": warps})
+def build(source, launch, target):
+    """With the options that a launcher would take."""
+    *earlier, last = launch.options(target.backend)
+    for options in earlier:
+        if not spilled_bytes(compiled := triton.compile(source, target=target, options=options)):
+            return compiled
+    return triton.compile(source, target=target, options=last)
 
 
 def spilled_bytes(compiled):

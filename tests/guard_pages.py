@@ -9,8 +9,13 @@ import cases
 import numpy as np
 from test_numpy import results
 
-from normkit._cpu import target, transposer
-from normkit._ops import call
+import normkit
+from normkit import _cpu, _ops
+from normkit._core import cache
+from normkit._core.call import Call
+from normkit._core.slots import ArraySpec
+from normkit._cpu import bind, layout, program, target, transposition
+from normkit._ops.lowering import lower
 from normkit.numpy._memory import DTYPES, NumpyMemory
 
 mprotect = ctypes.CDLL(None).mprotect
@@ -26,6 +31,32 @@ def guarded(shape, strides, dtype, at_end):
     return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (usable - length) * at_end, strides)
 
 
+_BASE = np.zeros(1 << 12, np.uint8)  # Every workspace starts here, and holds only the arguments.
+_MALLOC = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda size: _BASE.ctypes.data)
+_FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda address: None)
+
+
+def guard_workspace(at_end, alive):
+    """Give each table of a one-thread run memory of its own, between protected pages."""
+
+    def lay_out_tables(run):
+        variant = layout.variant_of(run)
+        words = variant.fields()[0]["statistics"].word + len(variant.array_order)
+        start = -(-(_BASE.ctypes.data + 8 * words) // target.CACHE_LINE) * target.CACHE_LINE
+        tables = [
+            guarded((size,), None, np.dtype("u1"), at_end)
+            for size in program.table_bytes(run).values()
+        ]
+        alive.extend(tables)
+        return [word for table in tables for word in (table.ctypes.data - start, 0)], 0, 0
+
+    normkit.set_num_threads(1)
+    program.lay_out_tables = lay_out_tables
+    program.allocation_functions = lambda: [
+        ctypes.cast(f, ctypes.c_void_p).value for f in (_MALLOC, _FREE)
+    ]
+
+
 def check(case, dtype, at_end):
     def allocator(_, shape, strides, name):
         byte_strides = [stride * DTYPES[name].itemsize for stride in strides]
@@ -37,10 +68,29 @@ def check(case, dtype, at_end):
         return copy
 
     NumpyMemory.allocator = allocator
-    call._slot.cache_clear()  # A planned call keeps its allocators.
+    cache.clear()  # A planned call keeps its allocators.
+    guard_workspace(at_end, alive := [])
     arrays, dy = case.arrays(dtype)
     found = results(case, [place(array) for array in arrays], place(dy))
     cases.assert_accurate(found[:1], case.expected(arrays, dy)[:1], dtype)
+    assert alive
+
+
+def check_turning(shape, at_end):
+    """A channels-last input with a planar result, which NumPy's front end never asks for."""
+    case, memory = cases.instance_norm(shape, channels_last=True), NumpyMemory()
+    check(case, "float32", at_end)
+    guard_workspace(at_end, alive := [])
+    (x, *_), dy = case.arrays()
+    specs = {"x": ArraySpec(shape, "float32", "cpu")}
+    op = _ops.InstanceNorm.check(specs, True, 0.1, 1e-5, 1, None, False)
+    problem = lower(op, specs, memory.strides(x), (0, 1, 2), "float32")
+    call, planar = Call(problem, memory, _cpu, {"x": x}), guarded(shape, None, dy.dtype, at_end)
+    planar[...] = dy
+    named = call.forward({"x": x})
+    found = named["y"], call.backward(named | {"dy": planar}, True)["x"]
+    cases.assert_accurate(found, case.expected([x, None, None], dy)[:2])
+    assert alive and named["y"].flags.c_contiguous
 
 
 def run_every_tail():
@@ -63,11 +113,20 @@ def run_every_tail():
             cases.rows("add_layer_norm", (3, n)),
             cases.rows("rms_norm", (2, 3, n), channel_axis=1),
             cases.spectral_norm((3, n), 0),
+            cases.group_norm((2, 4, n), 2, "silu", extras=("offset", "shortcut")),
+            cases.batch_norm((3, n), activation="relu", extras=("shortcut",)),
+            cases.rows("rms_norm", (2, 3, n), gate_first=True, extras=("gate",), modulated=True),
+            cases.normalize((2, 3, n), 2, 1, "silu"),
         ):
             check(case, dtype, at_end)
             count += 1
         source = guarded((n, 2**15 // n + 1), None, DTYPES[dtype], at_end).T
         copy, memory = guarded(source.shape, None, DTYPES[dtype], at_end), NumpyMemory()
         if n > 1:
-            transposer(copy.shape, memory.strides(source), (n, 1), dtype)(memory, copy, source)
+            schedule = transposition(copy.shape, memory.strides(source), (n, 1), dtype)
+            bind(schedule, memory)({"y": copy, "x": source})
+    for case, at_end in itertools.product(cases.LARGE, [True, False]):  # blocks, merges and totals
+        check(case, "float32", at_end)
+    for shape, at_end in itertools.product([(3, 1027, 43), (2, 45, 1545)], [True, False]):
+        check_turning(shape, at_end)
     return count

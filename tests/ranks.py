@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import weakref
 from unittest import mock
 
 import cases
@@ -21,7 +22,7 @@ from torch_cases import differentiate, expected, function_of, to_array, to_tenso
 import normkit.torch as nk
 import normkit.torch.functional as F
 from normkit._cpu.program import Program
-from normkit.torch import _routes
+from normkit.torch._kernels import routes
 
 
 @contextlib.contextmanager
@@ -48,13 +49,14 @@ def check_sharded_group_norm():
         (None, cases.group_norm((2, 6, 7, 5), 3, mean=1e4)),
         (None, cases.group_norm((2, 12, 3, 1), 2, "silu", channels_last=True, modulated=True)),
         (None, cases.group_norm((1, 4, 300, 301), 2, mean=1e4)),
+        (None, cases.group_norm((2, 6, 7, 5), 3, "relu", extras=("offset",))),
         ("framework", cases.group_norm((2, 6, 7, 5), 3, "silu", mean=1e4)),
     ]:
         arrays, dy = case.arrays()
         x, *parameters = map(to_tensor, arrays)
         leaves = [tensor.requires_grad_() for tensor in (strip(x, 2), *parameters)]
         sharded = case._replace(attributes=case.attributes | {"process_group": dist.group.WORLD})
-        with traffic() as (sizes, kernels), mock.patch.object(_routes, "BACKEND", backend):
+        with traffic() as (sizes, kernels), mock.patch.object(routes, "BACKEND", backend):
             found = differentiate(function_of(sharded), leaves, strip(to_tensor(dy), 2))
         true = expected(case, arrays, dy)
         for local, whole in zip(found[:2], true, strict=False):
@@ -67,7 +69,22 @@ def check_sharded_group_norm():
         if not backend:
             values = 2 * case.shape[0] * case.attributes["num_groups"]
             assert sizes == [1 + values, values]
-            assert kernels.call_count == (4 if leaves[0].numel() else 0)
+            assert kernels.call_count == (5 if leaves[0].numel() else 1)
+
+
+def check_inputs_are_freed_by_the_backward_pass():
+    hidden = torch.randn(2, 4, 3, requires_grad=True) * 2
+    y, watcher = F.group_norm(hidden, 2, process_group=dist.group.WORLD), weakref.ref(hidden)
+    del hidden
+    y.sum().backward()
+    assert watcher() is None
+
+
+def check_ranks_may_differ_in_their_route_without_gradients():
+    x = torch.randn(2, 4, 7, generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(routes, "BACKEND", "framework" if dist.get_rank() else None):
+        found = F.group_norm(strip(x, 2), 2, process_group=dist.group.WORLD)
+    assert_close(found, strip(torch.group_norm(x, 2), 2))
 
 
 def check_refusals_come_before_any_collective():
@@ -93,6 +110,7 @@ def check_dtensors():
         (group_norm, 1, None, 0),
         (cases.group_norm((4, 12, 5, 3), 6), 1, 0, 0),
         (group_norm, 2, None, 49),
+        (cases.group_norm((4, 12, 5, 3), 6, "relu", extras=("offset", "shortcut")), 2, None, 720),
         (cases.group_norm((2, 6, 4), 1), 1, None, 48),
         (cases.group_norm((2, 5, 9), 5), 1, None, 0),
         (cases.instance_norm((2, 3, 40)), 2, None, 13),
@@ -187,6 +205,10 @@ def check_sync_batch_norm():
         assert_close(found, [strip(tensor, 0) for tensor in true], rtol=1e-4, atol=1e-5)
         assert_close(norm.state_dict(), stock.state_dict())
         assert sizes == [9, 8]
+        with torch.profiler.profile(acc_events=True) as profile:
+            differentiate(norm, [strip(x, 0).requires_grad_()], strip(dy, 0))
+        arithmetic = {"aten::mul", "aten::add", "aten::sum", "aten::where", "aten::sub"}
+        assert not arithmetic & {event.name for event in profile.events()}
 
 
 def main(rank, count, folder):
@@ -194,6 +216,8 @@ def main(rank, count, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=count)
     check_refusals_come_before_any_collective()
     check_sharded_group_norm()
+    check_inputs_are_freed_by_the_backward_pass()
+    check_ranks_may_differ_in_their_route_without_gradients()
     check_sync_batch_norm()
     check_dtensors()
     check_data_parallel(folder)

@@ -17,7 +17,7 @@ from torch_cases import differentiate, expected, function_of, leaves, to_array, 
 
 import normkit.numpy as nk
 from normkit import _reference
-from normkit._cpu import transposer
+from normkit._cpu import bind, transposition
 from normkit.numpy._memory import NumpyMemory
 
 ONE_PER_OPERATOR = list({case.operator: case for case in reversed(cases.SMALL)}.values())
@@ -94,8 +94,8 @@ def test_absurd_arguments_get_an_answer_or_a_refusal_at_once(case):
     arrays, dy = case.arrays("float64")
     for name in [*case.attributes, *NUMBERS.get(case.operator, ())]:
         for value in ABSURD:
-            if name == "n_power_iterations" and value in ABSURD[:2]:
-                continue  # It would do as it is told.
+            if (case.operator, name, value) == ("normalize", "axis", None):
+                continue  # It means every axis.
             odd = case._replace(attributes=case.attributes | {name: value})
             constants = case.constants()
 
@@ -195,7 +195,6 @@ def test_the_transposing_copy_moves_every_bit(dtype, sides):
         bits.reshape(np.take(sides, [0, 2, 1])).swapaxes(1, 2),
     ):
         copy, memory = np.zeros(source.shape, bits.dtype), NumpyMemory()
-        transposer(source.shape, memory.strides(source), memory.strides(copy), dtype)(
-            memory, copy, source
-        )
+        schedule = transposition(source.shape, memory.strides(source), memory.strides(copy), dtype)
+        bind(schedule, memory)({"y": copy, "x": source})
         assert np.array_equal(copy, source)

@@ -10,7 +10,7 @@ from normkit._bench import architectures, contenders, models, report, sharded, t
 from normkit._check import accuracy
 from normkit._cli import main
 from normkit.torch import patch
-from normkit.torch._observing import observe
+from normkit.torch._tools.observing import observe
 
 
 def test_info(capsys):
@@ -52,7 +52,7 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     main(["check"])
     assert "PASSED" in capsys.readouterr().out
     renorm = normkit.numpy.renorm_vjp
-    monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, *args: renorm(x * 1.001, *args))
+    monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, **rest: renorm(x * 1.001, **rest))
     with pytest.raises(SystemExit, match="FAILED"):
         main(["check"])
 
@@ -63,7 +63,7 @@ def test_gpu_report_gives_bandwidth_and_a_verdict(capsys):
         | {"moved": 2e9, "floor": 0.9e-3, "seconds": {"normkit": seconds, "eager": 1.5e-3}}
         for name, seconds in [("forward", 1e-3), ("forward+backward", 2e-3)]
     ]
-    report.show(rows, Console(width=200), on_gpu=True)
+    report.show(rows, Console(width=200), on_gpu=True, judges=True)
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("2000", "90%", "1 of 2 large", "Slower than a peer"))
 
@@ -102,7 +102,7 @@ def test_bench_models(tmp_path, capsys, monkeypatch):
         return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 1, 1)), (torch.randn(2, 3, 34, 34),)
 
     monkeypatch.setattr(models, "MODELS", [architectures.Model("tiny", False, tiny)])
-    main(["bench", "--models", "--peers", "eager", "--json", str(tmp_path / "m.json")])
+    main(["bench", "--models", "tiny", "--peers", "eager", "--json", str(tmp_path / "m.json")])
     inference, training = json.loads((tmp_path / "m.json").read_text())["models"]
     assert inference["difference"] < 1e-5 and "random weights" in capsys.readouterr().out
     activation_input = 2 * 8 * 32 * 32 * 4
@@ -112,10 +112,11 @@ def test_bench_models(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     "model", [m for m in architectures.MODELS if not m.is_pretrained], ids=lambda m: m.name
 )
-def test_each_model_with_random_weights_builds_and_has_norms(model):
+def test_each_model_with_random_weights_builds_and_has_norms(model, caplog):
     with torch.device("meta"):
         network, inputs = model.build()
-    assert observe(lambda: patch(network)(*inputs))
+    # Some have only norms that `patch` leaves to the back end.
+    assert observe(lambda: patch(network)(*inputs)) or re.search("left [1-9]", caplog.text)
 
 
 def test_bench_ranks(tmp_path, monkeypatch):
@@ -142,5 +143,23 @@ def test_bench_scaling_compares_pairs(capsys, monkeypatch):
     monkeypatch.setattr(workloads, "tenfold", lambda dtypes: pair)
     seconds = iter([1, 1, 11, 13])
     monkeypatch.setattr(timing, "medians", lambda *_: ({"normkit": next(seconds), "copy": 1}, True))
-    main(["bench", "--scaling"])
+    main(["bench", "--scaling", "--targets"])
     assert re.search(r"11.0× .* met.*13.0× .* missed", capsys.readouterr().out, re.DOTALL)
+
+
+def test_bench_quick_is_one_screen_without_targets(capsys, monkeypatch):
+    listed = workloads.one_each("float32")
+    assert len({workload.operator for workload in listed}) == 9
+    monkeypatch.setattr(workloads, "one_each", lambda dtype: listed[:2])
+    main(["bench", "--quick"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("PyTorch", "a copy", listed[0].operator))
+    assert "target" not in printed and len(printed.splitlines()) + len(listed) - 2 <= 24
+
+
+def test_bench_models_in_paddle(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(models, "PADDLE_MODELS", ("shufflenet_v2_x0_25",))
+    main(["bench", "--models", "paddle", "inference", "--json", str(tmp_path / "m.json")])
+    (row,) = json.loads((tmp_path / "m.json").read_text())["models"]
+    assert set(row["seconds"]) == {"eager", "normkit"} and row["difference"] < 1e-4
+    assert "patch" in capsys.readouterr().out

@@ -11,7 +11,7 @@ from pathlib import Path
 import cases
 import pytest
 import torch
-from test_processes import COUNT_COMPILATIONS
+from test_processes import COUNT_COMPILATIONS, UNITS
 from torch_cases import function_of, results, to_tensor
 
 import normkit
@@ -39,7 +39,8 @@ def test_eight_threads_from_the_first_call_on(python, tmp_path):
         torch.testing.assert_close(found, [torch.rms_norm(x, [20000])] * 8)
     """
     python(code, NORMKIT_CACHE_DIR=tmp_path)
-    assert len(list(tmp_path.rglob("*.o"))) == 1
+    labels = [path.name.rpartition("-")[0] for path in tmp_path.rglob("*.o")]
+    assert "rows.forward" in labels and len(labels) == len(set(labels))
 
 
 def test_eight_threads_and_changing_thread_counts_give_the_same_bits(launches):
@@ -78,8 +79,8 @@ def test_a_fork_while_another_thread_compiles(python, tmp_path):
     code = """
         import os, signal, threading, time, numpy as np, normkit.numpy as nk
         from normkit._cpu import compiler
-        x, started, lower = np.eye(9, dtype="f"), threading.Event(), compiler.lower
-        compiler.lower = lambda *args: started.set() or lower(*args)
+        x, started, optimized = np.eye(9, dtype="f"), threading.Event(), compiler.optimized
+        compiler.optimized = lambda unit: started.set() or optimized(unit)
         threading.Thread(target=nk.rms_norm, args=(x, 9)).start()
         started.wait()
         time.sleep(0.1)
@@ -101,7 +102,7 @@ def count_compilations(**environment):
 def test_eight_processes_fill_an_empty_cache_once(tmp_path):
     count = functools.partial(count_compilations, NORMKIT_CACHE_DIR=tmp_path)
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        assert sum(threads.map(lambda _: count(), range(8))) == 2
+        assert sum(threads.map(lambda _: count(), range(8))) == UNITS
 
 
 def test_an_install_is_never_written_to_and_an_upgrade_runs_no_stale_kernel(python, tmp_path):
@@ -117,7 +118,7 @@ def test_an_install_is_never_written_to_and_an_upgrade_runs_no_stale_kernel(pyth
     for path in files:
         path.chmod(0o755)
     helper = install / "_cpu/kernels/slices.py"
-    helper.write_text(helper.read_text().replace("return x * scale", "return x * scale * 2"))
+    helper.write_text(helper.read_text().replace("at.x * at.scale", "at.x * at.scale * 2"))
     assert python(code, **places) == "2.0"
 
 
@@ -142,7 +143,7 @@ def test_ever_changing_shapes_leave_memory_flat_and_compile_nothing(count, pytho
         def state():
             gc.collect()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            return compiler.entry_address.cache_info().misses, sys.getallocatedblocks(), peak
+            return len(compiler._engines), sys.getallocatedblocks(), peak
         for i in range(3000):
             call(i)
         before = state()

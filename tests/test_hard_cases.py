@@ -12,7 +12,12 @@ from onnx.reference import ReferenceEvaluator
 from test_numpy import results
 
 import normkit.numpy as nk
-from normkit import _reference
+from normkit import _cpu, _ops, _reference
+from normkit._core import layout
+from normkit._core.problem import Stage
+from normkit._core.slots import ArraySpec
+from normkit._cpu import program
+from normkit._ops.lowering import lower
 
 LAYOUTS = pytest.mark.parametrize("lay_out", [np.ascontiguousarray, to_channels_last])
 
@@ -190,3 +195,38 @@ def test_other_norms_with_a_mean_far_above_the_spread_and_any_weight(lay_out, ca
     (x, weight, bias), dy = case.arrays()
     arrays = [lay_out(100 + 0.01 * x), gain * weight, bias]
     assert_accurate(results(case, arrays, dy), case.expected(arrays, dy))
+
+
+@pytest.mark.parametrize("mean", [-0.3, 0, 0.2, 1, 10])
+@pytest.mark.parametrize("operator", ["instance_norm", "layer_norm"])
+def test_data_of_one_sign_is_as_accurate_as_any(operator, mean):
+    x = np.random.default_rng(0).random((64, 8, 1024), "f") + np.float32(mean)
+    shape = [1024] * (operator == "layer_norm")
+    found, true = (getattr(nk, operator)(a, *shape) for a in (x, x.astype("d")))
+    assert (abs(found - true).max(-1) / abs(true).max(-1)).max() < 3e-7
+
+
+def test_the_gradient_of_mish_far_to_the_left_is_zero():
+    x, bias = np.zeros((1, 1, 4), "f"), np.array([-3e38], "f")
+    y, pullback = nk.group_norm_vjp(x, 1, bias=bias, activation="mish")
+    assert not y.any() and pullback(x + 1)[2] == 0
+
+
+def test_a_masked_array_is_refused_and_a_wider_weight_is_not():
+    x = np.random.default_rng(0).random((2, 4, 9), "f")
+    with pytest.raises(TypeError, match="x is a masked array"):
+        nk.group_norm(np.ma.masked_less(x, 0.5), 2)
+    y, pullback = nk.group_norm_vjp(x, 2, np.full(4, 2.0))
+    np.testing.assert_array_equal(y, nk.group_norm(x, 2, np.full(4, 2, "f")))
+    assert pullback(y)[1].dtype == np.float64
+
+
+@pytest.mark.parametrize("shape", [(2, 12_800_000), (2, 6_400_000, 2), (1, 6_400_000, 4)], ids=str)
+@pytest.mark.parametrize("stage", [Stage.FORWARD, Stage.BACKWARD])
+def test_millions_of_channels_need_little_workspace(shape, stage):
+    specs = {"x": ArraySpec(shape, "float32", "cpu")}
+    specs |= dict.fromkeys(("weight", "bias"), ArraySpec(shape[1:2], "float32", "cpu"))
+    op, order = _ops.BatchNorm.check(specs, True, 0.1, 1e-5, 1, None, True), (*range(len(shape)),)
+    problem = lower(op, specs, layout.dense_strides(shape, order), order, "float32")
+    (run,) = _cpu.schedule(problem, stage)
+    assert sum(program.table_bytes(run).values()) < problem.size

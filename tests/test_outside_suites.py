@@ -40,7 +40,7 @@ def run(function, sample, dtype):
 
 
 def test_every_operator_with_an_op_info_is_found():
-    assert len(OP_INFOS) == 7
+    assert len(OP_INFOS) == 8
 
 
 @pytest.mark.parametrize("name", OP_INFOS)
@@ -49,8 +49,6 @@ def test_op_info_samples(name, dtype_name, launches):
     info, dtype = OP_INFOS[name], getattr(torch, dtype_name)
     samples = list(info.reference_inputs("cpu", dtype, requires_grad=True))  # includes the samples
     for sample in samples:
-        if name == "batch_norm" and sample.input.shape == (0,):  # normkit wants a channel axis.
-            continue
         found, true = run(getattr(F, name), sample, dtype), run(info.op, sample, torch.float64)
         if sample.input.numel() == 0:  # PyTorch leaves some of these gradients unwritten.
             assert [t.shape for t in found] == [t.shape for t in true] and not found[1].any()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
-from normkit.torch._observing import observe
+from normkit.torch._tools.observing import observe
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -123,7 +123,7 @@ def test_subclasses(x):
     )
     true = model(x)
     assert_close(nk.patch(model)(x), true)
-    assert type(model[0]) is Doubled and calls(model, x) == ["group_norm"]
+    assert type(model[0]) is Doubled and calls(model, x) == ["group_norm"] * 2
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -132,9 +132,9 @@ def test_parametrized_norms(patch_first, x):
     parametrize.register_parametrization(norm, "weight", nn.Tanh())
     twin = copy.deepcopy(norm)
     assert calls(nk.patch(norm), x) == ["group_norm"] and calls(nk.unpatch(norm), x) == []
-    assert type(parametrize.remove_parametrizations(norm, "weight")) is nn.GroupNorm
     assert bool(calls(twin, x)) == patch_first
     assert_close(twin(x), norm(x))
+    assert type(parametrize.remove_parametrizations(norm, "weight")) is nn.GroupNorm
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -158,13 +158,15 @@ def test_copies_stay_patched_and_independent(x):
         assert type(nk.unpatch(twin)[1]) is nn.GroupNorm and calls(model, x)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile(dynamic, x, launches):
+@pytest.mark.parametrize(
+    ("backend", "dynamic"), [("inductor", False), ("normkit", False), ("normkit", True)]
+)
+def test_torch_compile(backend, dynamic, x, launches):
+    """Another compiler gets PyTorch's own operators, just as without `patch`."""
     torch.compiler.reset()
     stock, model = network(), nk.patch(network())
     for each in stock, model:
         parametrizations.weight_norm(each[0])
-    backend = "aot_eager" if dynamic else "inductor"
     compiled = torch.compile(nk.patch(model), fullgraph=True, dynamic=dynamic, backend=backend)
     assert_close(step(compiled, x), step(stock, x), rtol=1e-3, atol=1e-3)
     if dynamic:
@@ -172,7 +174,7 @@ def test_torch_compile(dynamic, x, launches):
             other = torch.randn(5, 3, 11, 11)
             assert_close(compiled(other), stock(other), **CLOSE)
     assert_close(model.state_dict(), stock.state_dict(), **CLOSE)
-    assert len(launches) == 7 * (3 if dynamic else 2)
+    assert len(launches) == (backend == "normkit") * 7 * (3 if dynamic else 2)
 
 
 def test_autocast_checkpointing_inference_mode_and_meta(x, launches):
@@ -229,28 +231,32 @@ def test_fx_and_tracing_work_and_scripting_needs_unpatch(x):
         traced = torch.jit.trace(model, x)
     torch.jit.save(traced, io.BytesIO())
     assert_close(traced(x), model(x), **CLOSE)
+    with pytest.raises(RuntimeError, match=r"call normkit\.torch\.unpatch"):
+        torch.jit.script(model)
     assert_close(torch.jit.script(nk.unpatch(model))(x), traced(x), **CLOSE)
 
 
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_explain_shows_each_norm_and_changes_nothing(is_patched, x, capsys):
-    class Own(nn.LayerNorm):
+    class OwnNorm(nn.Module):
         def forward(self, x):
-            return x
+            return x / (x.var(-1, keepdim=True) + 1).sqrt()
 
-    Own.__name__ = "OwnNorm"
-    model = network().append(nn.Dropout()).append(Own(6)).insert(0, nn.LeakyReLU(inplace=True))
+    model = network().append(nn.Dropout()).append(OwnNorm()).insert(0, nn.LeakyReLU(inplace=True))
     model.register_buffer("expanded", torch.arange(4).expand(2, 4))
     given = x.clone()
     nk.patch(model if is_patched else nn.ReLU())
     state, classes = copy.deepcopy(model.state_dict()), [type(m) for m in model.modules()]
     generator = torch.get_rng_state()
-    nk.explain(model, x)
-    printed = capsys.readouterr().out
+    printed = nk.explain(model, x)
+    assert capsys.readouterr().out == printed + "\n"
     wanted = "group_norm + silu", "2x8x6x6 float32", "contiguous", "CPU kernel", "whole model"
-    assert all(text in printed for text in (*wanted, "rms_norm", "own: OwnNorm"))
+    assert "patch leaves 1 × OwnNorm" in printed and "back end leaves 1 × sqrt" in printed
+    assert all(text in printed for text in (*wanted, "rms_norm", "with recompute()"))
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [type(m) for m in model.modules()] == classes
+    assert all(p.grad is None for p in model.parameters())
+    assert ("forward" in vars(model[2])) == is_patched
     assert torch.equal(generator, torch.get_rng_state()) and torch.equal(x, given)
 
 

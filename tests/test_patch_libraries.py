@@ -13,8 +13,8 @@ from test_patch import calls
 from torch.testing import assert_close
 
 import normkit.torch as nk
-from normkit.torch._observing import observe
 from normkit.torch._patching import call_sites
+from normkit.torch._tools.observing import observe
 
 
 def unet(**options):
@@ -127,13 +127,13 @@ def test_a_hook_on_a_shared_activation_sees_every_call():
 
 def test_source_that_changed_since_the_import_is_left_alone(monkeypatch):
     forward = diffusers.models.resnet.ResnetBlock2D.forward
-    assert call_sites.fused(forward, ["norm1"])
+    assert call_sites.fused(forward, ["norm1"], diffusers.models.resnet.ResnetBlock2D)
     lines = linecache.getlines(forward.__code__.co_filename)
     edited = [
         line.replace("self.conv1(hidden_states)", "self.conv1(input_tensor)") for line in lines
     ]
     monkeypatch.setattr(linecache, "getlines", lambda *_: edited)
-    assert call_sites.fused(forward, ["norm1"]) is None
+    assert call_sites.fused(forward, ["norm1"], diffusers.models.resnet.ResnetBlock2D) is None
 
 
 def hand_written(model, name):

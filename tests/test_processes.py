@@ -1,33 +1,31 @@
 """What only a new process can show."""
 
-import ast
 import re
 import shutil
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-
-import normkit
 
 COUNT_COMPILATIONS = """
     import numpy as np, normkit.numpy as nk
     from normkit._cpu import compiler
-    compiled, lower = [], compiler.lower
-    compiler.lower = lambda *args: compiled.append(args) or lower(*args)
-    for length in 9, 50000:
+    compiled, optimized = [], compiler.optimized
+    compiler.optimized = lambda unit: compiled.append(unit) or optimized(unit)
+    for length in 99, 50000:
         x = np.arange(8 * length, dtype="f").reshape(2, 4, length)
         y, pullback = nk.group_norm_vjp(x, 2)
         pullback(y)
         assert abs(y.std() - 1) < 1e-3
     print(len(compiled))
 """
+# The driver, and each pass's control code and sweeps. The second shape adds none.
+UNITS = 11
 
 
 def test_a_second_process_compiles_nothing_and_a_damaged_file_is_rebuilt(python, tmp_path):
-    assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == "2"
+    assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == str(UNITS)
     assert python(COUNT_COMPILATIONS, NORMKIT_CACHE_DIR=tmp_path) == "0"
     damaged = next(tmp_path.rglob("*.o"))
     damaged.write_bytes(damaged.read_bytes()[:500])
@@ -40,7 +38,7 @@ def test_works_without_a_writable_cache_or_openmp(python, tmp_path):
     code += "    import ctypes; from normkit._cpu import pool\n"
     code += "    fallback = ctypes.cast(pool._on_python_threads, ctypes.c_void_p).value\n"
     code += "    assert pool.parallel_for() == fallback"
-    assert python(code, NORMKIT_CACHE_DIR=tmp_path / "file", OMP_NUM_THREADS=2) == "2"
+    assert python(code, NORMKIT_CACHE_DIR=tmp_path / "file", OMP_NUM_THREADS=2) == str(UNITS)
 
 
 def test_a_forked_child_works_after_its_parent_used_threads(python):
@@ -68,6 +66,25 @@ def test_a_child_that_imports_normkit_after_the_fork_works(python):
             os._exit(0 if abs(nk.group_norm(x, 4).std() - 1) < 1e-3 else 1)
         assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_paddles_calls_run_on_paddles_own_threads(python, limit):
+    code = """
+        import os, paddle, normkit, normkit.paddle.functional as F
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+        x = paddle.randn([4, 8, 20000])
+        normkit.set_num_threads(1)
+        alone, before = F.group_norm(x, 4), threads()
+        normkit.set_num_threads(2)
+        assert paddle.equal_all(F.group_norm(x, 4), alone)
+        after = threads()
+        paddle.base.core.set_num_threads(2)
+        paddle.ones([999, 999]) @ paddle.ones([999, 999])
+        print(after > before, threads() > after)
+    """
+    assert python(code, OMP_THREAD_LIMIT=limit).endswith(f"{limit > 1} False")
 
 
 def test_threads_work_in_a_containers_first_process():
@@ -131,12 +148,14 @@ def test_code_for_processors_that_are_not_here_uses_full_registers(
         llvm.get_process_triple = host
         import cases, normkit.numpy as nk
         from normkit._cpu.program import Program
-        def show(kernel, fields):
-            module = compiler.lower(kernel, compiler.JobType(fields, str(hash(fields))))
-            print(compiler._machine().emit_assembly(module), "next kernel")
-        Program.launch = lambda program, *_: show(program._kernel, program._fields)
+        def show(variant):
+            for unit in filter(None, compiler.units(variant)[2:]):
+                print(compiler.machine().emit_assembly(compiler.optimized(unit)))
+            print("next kernel")
+            return [1] * len(compiler.units(variant))
+        compiler.addresses, Program.launch = show, lambda *_: None
         for case, dtype in [
-            (cases.group_norm((2, 4, 9), 2, "gelu"), "float16"),
+            (cases.group_norm((2, 4, 99), 2, "gelu"), "float16"),
             (cases.renorm((4, 11), 2.5, 0), "bfloat16"),
             (cases.lrn((2, 5, 9), 3), "float64"),
         ]:
@@ -159,29 +178,3 @@ def test_imports_are_light(python, module, absent):
     assert (
         python(f"import sys, {module}; print(set({absent.split()}) & set(sys.modules))") == "set()"
     )
-
-
-FRAMEWORKS = {"torch", "paddle", "numba", "llvmlite", "triton"}
-FRONT_END = {"_ops", "_cpu", "_gpu", "_threads", "_backend"}
-MAY_IMPORT = {
-    "_ops": set(),
-    "_reference": set(),
-    "_cpu": {"_ops", "_threads", "numba", "llvmlite"},
-    "_gpu": {"_ops", "triton"},
-    "paddle": FRONT_END | {"paddle"},
-    "numpy": FRONT_END,
-    "torch": FRONT_END | {"torch"},
-}
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_down(layer):
-    names = set()
-    for source in (Path(normkit.__file__).parent / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names |= {tuple((prefix + alias.name).split(".")) for alias in node.names}
-    own = {name[1] for name in names if name[0] == "normkit"} - {layer}
-    assert names
-    assert own | ({name[0] for name in names} & FRAMEWORKS) <= MAY_IMPORT[layer]

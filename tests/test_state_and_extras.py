@@ -16,7 +16,7 @@ import normkit.numpy as nk
 import normkit.torch
 import normkit.torch.functional as F
 from normkit import _reference
-from normkit.torch import _routes
+from normkit.torch._kernels import routes
 
 tracking = pytest.mark.parametrize("case", running_cases.CASES, ids=str)
 
@@ -31,7 +31,7 @@ def test_running_statistics_in_numpy(case):
 @tracking
 @pytest.mark.parametrize("way", ["kernel", "compiled", "framework"])
 def test_running_statistics_in_pytorch(case, way, launches, monkeypatch):
-    monkeypatch.setattr(_routes, "BACKEND", way)
+    monkeypatch.setattr(routes, "BACKEND", way)
     torch.compiler.reset()
     compile = torch.compile(fullgraph=True, backend="aot_eager", disable=way != "compiled")
     running_cases.check_with_torch(case, wrap=compile)
@@ -140,14 +140,14 @@ def test_tiles_of_a_memory_map_need_a_tiles_memory(tmp_path, channel_axis):
     image[...] = np.random.default_rng(0).normal(1e4, 1, shape) + np.arange(400)[:, None] / 100
     true = _reference.group_norm(image, 2, activation="silu", channel_axis=channel_axis)[0]
     tiles = [image[:, :, start : start + 23] for start in (*range(0, 400, 23), 400)]
-    nk.group_norm(tiles[0], 2, activation="silu", channel_axis=channel_axis)  # compiles
-    nk.group_norm(tiles[0], 2, channel_axis=channel_axis)
+    options = {"activation": "silu", "channel_axis": channel_axis}
+    first = nk.group_statistics(tiles[0], 2, channel_axis=channel_axis)  # These two compile.
+    nk.group_norm(tiles[0], 2, statistics=first, **options)
     tracemalloc.start()
     statistics = None
     for tile in tiles:
         statistics = nk.group_statistics(tile, 2, statistics, channel_axis=channel_axis)
     for tile in tiles:
-        options = {"activation": "silu", "channel_axis": channel_axis}
         tile[...] = nk.group_norm(tile, 2, statistics=statistics, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -157,7 +157,7 @@ def test_tiles_of_a_memory_map_need_a_tiles_memory(tmp_path, channel_axis):
 
 @pytest.mark.parametrize("backend", [None, "framework"])
 def test_tiles_in_pytorch_have_no_seams(backend, launches, monkeypatch):
-    monkeypatch.setattr(_routes, "BACKEND", backend)
+    monkeypatch.setattr(routes, "BACKEND", backend)
     x, norm = torch.randn(2, 6, 9, 5) + torch.arange(5), normkit.torch.GroupNorm(3, 6)
     statistics = None
     for tile in x.split(2, 3):

@@ -19,7 +19,8 @@ from torch_cases import (
 )
 
 import normkit.torch.functional as F
-from normkit.torch import _bridge, _routes
+from normkit.torch import _dispatch
+from normkit.torch._kernels import custom_ops, routes
 
 small = pytest.mark.parametrize("case", cases.SMALL, ids=str)
 one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -88,7 +89,7 @@ def test_without_kernels(case, launches, monkeypatch):
     arrays, dy = case.arrays()
     strides = function_of(case)(*map(to_tensor, arrays)).stride()
     launches.clear()
-    monkeypatch.setattr(_routes, "BACKEND", "framework")
+    monkeypatch.setattr(routes, "BACKEND", "framework")
     wide, wide_dy = case.arrays("float64")
     assert_accurate(results(case, wide, wide_dy), expected(case, wide, wide_dy), "float64")
     on_meta = function_of(case)(*(to_tensor(array, "meta") for array in arrays))
@@ -212,22 +213,24 @@ def test_traced_graphs_hold_pytorchs_own_operators(case):
 @one_per_kernel
 def test_custom_operators_pass_opcheck(case, monkeypatch):
     seen = []
-    monkeypatch.setattr(_routes, "guards_suffice", lambda x: False)
-    monkeypatch.setattr(_routes, "choose", lambda tensors: _routes.COMPILED)
-    monkeypatch.setitem(_bridge._DETOURS, _routes.COMPILED, lambda *call: seen.append(call))
+    monkeypatch.setattr(_dispatch, "_guards_suffice", lambda *_: False)
+    monkeypatch.setattr(routes, "choose", lambda *_: routes.COMPILED)
+    monkeypatch.setattr(_dispatch, "detour", lambda *call: seen.append(call))
     function_of(case)(*leaves(case.arrays()[0]))
-    ((op, tensors, widen),) = seen
+    ((_, op, arrays, dtype, _, order),) = seen
     if op.name == "batch_norm":
-        tensors = *tensors[:-2], torch.zeros(case.shape[1]), torch.ones(case.shape[1])
-    arguments = widen, *tensors, *vars(op).values()
+        arrays |= {
+            "running_mean": torch.zeros(case.shape[1]),
+            "running_var": torch.ones(case.shape[1]),
+        }
+    arguments = custom_ops.arguments_of(op, arrays, dtype, order)
     forward, backward = (getattr(torch.ops.normkit, op.name + end) for end in ("", "_backward"))
     assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}
     with torch.no_grad():
         y, statistics, *_ = forward(*arguments)
     constants = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-    assert set(torch.library.opcheck(backward, (y, statistics, True, *constants)).values()) == {
-        "SUCCESS"
-    }
+    early = y, None, None, statistics, True, arrays["x"].stride()
+    assert set(torch.library.opcheck(backward, (*early, *constants)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 3, 2), (2, 4, 3, 1), (1, 4, 1, 3), (1, 4, 2, 1, 3)])

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -9,12 +10,16 @@ from torch.testing import assert_close
 
 import normkit.torch as nk
 
+NEEDS_BIAS_OPTION = pytest.mark.skipif(
+    "bias" not in inspect.signature(nn.GroupNorm).parameters, reason="this PyTorch has none"
+)
+
 
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [
         ("GroupNorm", (2, 6), {}),
-        ("GroupNorm", (2, 6), {"bias": False}),
+        pytest.param("GroupNorm", (2, 6), {"bias": False}, marks=NEEDS_BIAS_OPTION),
         ("GroupNorm", (3, 6, 0.1, False), {}),
         ("LocalResponseNorm", (3, 0.5, 0.75, 2.0), {}),
     ],
@@ -85,7 +90,13 @@ def test_weight_norm_survives_deepcopy_and_removal():
         ("BatchNorm3d", (6,), {"track_running_stats": False, "affine": False}, (2, 6, 2, 3, 2)),
         ("InstanceNorm1d", (6,), {}, (6, 5)),
         ("InstanceNorm2d", (6,), {"affine": True, "track_running_stats": True}, (2, 6, 3, 5)),
-        ("InstanceNorm3d", (6,), {"affine": True, "bias": False}, (2, 6, 2, 3, 2)),
+        pytest.param(
+            "InstanceNorm3d",
+            (6,),
+            {"affine": True, "bias": False},
+            (2, 6, 2, 3, 2),
+            marks=NEEDS_BIAS_OPTION,
+        ),
         ("SyncBatchNorm", (6,), {}, (4, 6, 2)),
     ],
 )

@@ -12,8 +12,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch_cases import differentiate, function_of, leaves, to_tensor
 
 import normkit.torch.functional as F
-from normkit._ops.call import Call
-from normkit.torch import _routes
+from normkit._core.call import Call
+from normkit.torch._kernels import routes
 
 
 def ours(x, weight=None, bias=None):
@@ -50,13 +50,13 @@ def test_a_second_call_takes_the_shortcut_to_the_same_bits(case, launches, monke
     dy = torch.empty_like(function(*tensors)).copy_(to_tensor(dy))
     first = differentiate(function, tensors, dy)
     launches.clear()
-    monkeypatch.setattr(_routes, "choose", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(routes, "choose", mock.Mock(side_effect=AssertionError))
     assert_close(differentiate(function, tensors, dy), first, rtol=0, atol=0)
     assert len(launches) == case.launches
 
 
 def test_a_second_backward_pass_looks_at_no_tensor_from_python(seen, monkeypatch):
-    monkeypatch.setattr(Call, "_read_backward", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(Call, "_read_for", mock.Mock(side_effect=AssertionError))
     dy = torch.randn(2, 4, 4)
     assert_close(*(torch.autograd.grad(f(*seen), seen[1], dy) for f in (ours, stock)))
 

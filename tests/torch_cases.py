@@ -7,16 +7,35 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from normkit.torch import _spectral, functional
+from normkit.torch import functional
+from normkit.torch._layers import spectral as _spectral
 
 _RENAMED = {"x": "input", "axis": "dim", "max_norm": "maxnorm"}
-_ACTIVATIONS = {None: lambda y: y, "gelu_tanh": lambda y: F.gelu(y, approximate="tanh")}
+
+
+def activate(y, activation):
+    if activation == "gelu_tanh":
+        return F.gelu(y, approximate="tanh")
+    name, *slope = activation if isinstance(activation, tuple) else [activation]
+    return y if name is None else getattr(F, name)(y, *slope)
 
 
 def _activated(operator):
     """PyTorch's operator with normkit's extras, each sample on its own if they have lengths."""
 
-    def function(input, weight, bias, activation=None, lengths=None, modulation=None, **keywords):
+    def function(
+        input,
+        weight,
+        bias,
+        activation=None,
+        lengths=None,
+        modulation=None,
+        offset=None,
+        shortcut=None,
+        **keywords,
+    ):
+        if offset is not None:
+            input = input + offset.reshape(*offset.shape, *[1] * (input.ndim - 2))
         if weight is None and bias is not None:
             weight = torch.ones_like(bias)
         keywords |= {"weight": weight, "bias": bias}
@@ -31,7 +50,7 @@ def _activated(operator):
         if modulation:
             scale, shift = (m.reshape(*m.shape, *[1] * (y.ndim - 2)) for m in modulation)
             y = y * (1 + scale) + shift
-        y = (_ACTIVATIONS.get(activation) or getattr(F, activation))(y)
+        y = activate(y if shortcut is None else y + shortcut, activation)
         return (
             y * (torch.arange(y.shape[2]) < torch.tensor(lengths)[:, None, None]) if lengths else y
         )
@@ -40,14 +59,37 @@ def _activated(operator):
 
 
 def _on_any_axis(operator):
-    def function(input, residual=None, channel_axis=None, **keywords):
-        input = input if residual is None else input + residual
-        if channel_axis is None:
-            return operator(input, **keywords)
-        y = operator(input.movedim(channel_axis, -1), **keywords).movedim(-1, channel_axis)
-        return torch.empty_like(input).copy_(y)
+    def function(
+        input,
+        residual=None,
+        channel_axis=None,
+        activation=None,
+        modulation=None,
+        gate=None,
+        gate_first=False,
+        **keywords,
+    ):
+        h = input if residual is None else input + residual
+        h, axis = (
+            h * F.silu(gate) if gate_first else h,
+            -1 if channel_axis is None else channel_axis,
+        )
+        y = operator(h if channel_axis is None else h.movedim(axis, -1), **keywords)
+        y = y if channel_axis is None else torch.empty_like(input).copy_(y.movedim(-1, axis))
+        if modulation:
+            sizes = [size if a in (0, axis % y.ndim) else 1 for a, size in enumerate(y.shape)]
+            scale, shift = (m if m.ndim == y.ndim else m.reshape(sizes) for m in modulation)
+            y = y * (1 + scale) + shift
+        y = activate(y, activation)
+        return y if gate is None or gate_first else y * F.silu(gate)
 
     return function
+
+
+def _normalize(input, p, dim, weight, bias, activation):
+    y, sizes = F.normalize(input, p, dim), [-1] + [1] * (input.ndim - 1 - dim % input.ndim)
+    y = y if weight is None else y * weight.reshape(sizes)
+    return activate(y if bias is None else y + bias.reshape(sizes), activation)
 
 
 def _spectral_norm(weight, u, v, dim):
@@ -61,6 +103,7 @@ STOCK = SimpleNamespace(
     **dict.fromkeys(("layer_norm", "add_layer_norm"), _on_any_axis(F.layer_norm)),
     **dict.fromkeys(("rms_norm", "add_rms_norm"), _on_any_axis(F.rms_norm)),
     local_response_norm=F.local_response_norm,
+    normalize=_normalize,
     renorm=torch.renorm,
     weight_norm=lambda v, g, dim: torch._weight_norm(v, g, -1 if dim is None else dim),
     spectral_norm=_spectral_norm,

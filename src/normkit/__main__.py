@@ -1,3 +1,4 @@
 from normkit._cli import main
 
-main()
+if __name__ == "__main__":  # `warm` starts processes that import this again.
+    main()

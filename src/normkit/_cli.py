@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from normkit._ops.checks import FLOAT_DTYPES
+from normkit._core.slots import FLOAT_DTYPES
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -19,6 +19,12 @@ def _check(options: argparse.Namespace) -> None:
     from normkit._check import accuracy, devices
 
     (accuracy if options.accuracy else devices).main()
+
+
+def _warm(options: argparse.Namespace) -> None:
+    from normkit._warm import main
+
+    main(options.words, options.dtypes)
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -58,13 +64,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     check.set_defaults(run=_check)
     check.add_argument("--accuracy", action="store_true", help="show peers' errors at large means")
 
+    warm = commands.add_parser("warm", help="compile CPU kernels ahead of time")
+    warm.set_defaults(run=_warm)
+    warm.add_argument("words", nargs="*", help="only the operators whose name holds one of these")
+    warm.add_argument(
+        "--dtypes",
+        nargs="+",
+        choices=FLOAT_DTYPES,
+        default=["float32", "bfloat16"],
+        help="default: float32, bfloat16",
+    )
+
     bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
     add("words", nargs="*", help="run the workloads whose name holds all of these")
     mode = bench.add_mutually_exclusive_group().add_argument
+    mode("--quick", action="store_true", help="each operator once, on one screen, in a minute")
     mode("--random", type=_count, metavar="N", help="draw N workloads in place of the listed ones")
-    mode("--models", action="store_true", help="time whole models, before and after patch")
+    mode("--models", action="store_true", help="time whole models, with patch and the back end")
     mode("--ranks", type=_count, metavar="N", help="time group norm sharded over N processes")
     mode("--scaling", action="store_true", help="time each operator at two sizes, tenfold apart")
     mode("--first-call", action="store_true", help="time compiling, and loading from the cache")
@@ -78,6 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     add("--peers", nargs="*", choices=["eager", "compile", "paddle", "onnxruntime"])
     add("--full", action="store_true", help="add the slow peers and take more samples")
+    add("--targets", action="store_true", help="add verdicts on the project's own targets")
     add("--threads", type=_count, help="default: PyTorch's")
     add("--reuse-memory", action="store_true", help="keep freed memory (needs glibc)")
     add("--json", type=_output_file, metavar="FILE", help="write every measurement")

@@ -1,7 +1,9 @@
 """What `normkit info` prints."""
 
 import platform
-from importlib import metadata
+import shlex
+from importlib import metadata, util
+from pathlib import Path
 
 import normkit
 
@@ -27,8 +29,32 @@ def processor() -> dict[str, str]:
     }
 
 
-def describe() -> dict[str, str]:
-    from normkit._cpu.compiler import cache_folder
+def _size(*folders: Path) -> str:
+    size = sum(path.stat().st_size for folder in folders for path in folder.glob("*.o"))
+    return f"{size / 2**20:.1f} MiB"
 
-    settings = {"threads": str(normkit.get_num_threads()), "kernel cache": str(cache_folder())}
-    return versions() | processor() | settings
+
+def _gpus() -> dict[str, str]:
+    if not util.find_spec("torch"):
+        return {}
+    import torch
+
+    from normkit.torch._kernels import routes
+
+    def state(index: int) -> str:
+        obstacle = routes.obstacle_on_gpu(index)
+        path = f"PyTorch's operators: {obstacle}" if obstacle else "normkit's kernels"
+        return f"{torch.cuda.get_device_name(index)}, with {path}"
+
+    return {f"GPU {index}": state(index) for index in range(torch.cuda.device_count())}
+
+
+def describe() -> dict[str, str]:
+    from normkit._cpu import cache
+
+    settings = {"threads": str(normkit.get_num_threads())}
+    settings["kernel cache"] = f"{cache.folder()} ({_size(cache.folder())})"
+    if others := cache.other_folders():
+        settings["other caches"] = f"{_size(*others)}, of other versions or processors"
+        settings["to clear them"] = shlex.join(["rm", "-r", *map(str, sorted(others))])
+    return versions() | processor() | _gpus() | settings

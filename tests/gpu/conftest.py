@@ -21,7 +21,7 @@ def programs(monkeypatch):
     seen, run = [], Program.__call__
 
     def record(program, *args):
-        seen.append(program.launches)
+        seen.append(program.schedule.launches)
         run(program, *args)
 
     monkeypatch.setattr(Program, "__call__", record)

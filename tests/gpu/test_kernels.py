@@ -3,29 +3,36 @@
 import math
 
 import cases
+import chains
 import numpy as np
 import pytest
 import running_cases
 import torch
 from cases import assert_accurate
+from hypothesis import given
+from hypothesis import strategies as st
 from torch_cases import differentiate, expected, function_of, leaves, results, to_array, to_tensor
 
+import normkit.torch
 import normkit.torch.functional as F
-from normkit._gpu import rows, tiling
-from normkit._ops import call
-from normkit.torch import _conventions
+from normkit import _ops
+from normkit._core import cache
+from normkit._gpu.schedules import moments, rows, tiling
+from normkit.torch import _private
+from normkit.torch._sharding.parts import Part
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on masked lanes
 
 # A case for each branch of the launch rules: its forward launches, and settings that it must have.
 BRANCHES = [
-    (cases.group_norm((2, 8, 4, 4), 2), 1, {"planar": True, "skewed": False}),
+    (cases.group_norm((2, 8, 4, 4), 2), 1, {"planar": True, "vector": 4}),
+    (cases.group_norm((1, 3, 5, 5), 1), 1, {"planar": True, "skewed": False}),
     (cases.group_norm((2, 8, 7, 7), 2, mean=1e4), 1, {"skewed": True}),
     (cases.group_norm((2, 24, 5, 5), 2, channels_last=True), 1, {"planar": False}),
     (cases.group_norm((70, 72), 2, "silu"), 1, {"MANY": False}),
     (cases.group_norm((2, 8200), 1), 1, {"MANY": True}),
-    (cases.group_norm((2, 4, 6145), 2, "silu", mean=1e4), 3, {"skewed": True, "steps": 4}),
-    (cases.group_norm((1, 320, 19, 9), 2, channels_last=True), 3, {"columns": 64, "steps": 6}),
+    (cases.group_norm((2, 4, 6145), 2, "silu", mean=1e4), 2, {"skewed": True, "steps": 16}),
+    (cases.group_norm((1, 320, 19, 9), 2, channels_last=True), 2, {"columns": 32, "steps": 3}),
     (cases.lrn((1, 70, 8, 8), 5), 1, {"HALO": 2, "MARGIN": 0}),
     (cases.lrn((2, 70, 9, 9), 4), 1, {"HALO": 2, "MARGIN": 4}),
     (cases.lrn((2, 1100, 3), 6, channels_last=True), 1, {"HALO": 4, "planar": False}),
@@ -33,12 +40,12 @@ BRANCHES = [
     (cases.lrn((2, 130, 3), 81), 1, {"ON_CHIP": False}),
     (cases.lrn((1, 1030, 2), 530, channels_last=True), 1, {"ON_CHIP": False}),
     (cases.renorm((36, 75), 2.5, 0), 1, {"skewed": True}),
-    (cases.renorm((4, 9001), 2.5, 0), 3, {"planar": True, "steps": 5}),
+    (cases.renorm((4, 9001), 2.5, 0), 3, {"planar": True, "steps": 16}),
     (cases.renorm((3, 4, 131), 1, 1), 3, {"planar": True, "batch": 3}),
     (cases.renorm((200, 40), math.inf, 1), 3, {"planar": False}),
     (cases.weight_norm((90, 12, 11), 1), 3, {"group_size": 11}),
-    (cases.group_norm((2, 4, 2051), 2, lengths=[2049, 7]), 3, {"skewed": True, "steps": 2}),
-    (cases.batch_norm((3, 4, 49)), 3, {"pool": 3, "skewed": True}),
+    (cases.group_norm((2, 4, 2051), 2, lengths=[2049, 7]), 2, {"skewed": True, "steps": 9}),
+    (cases.batch_norm((3, 4, 49)), 2, {"pool": 3, "skewed": True}),
     (cases.rows("add_layer_norm", (2, 300, 40), channel_axis=1), 1, {"MANY": True, "planar": True}),
     (cases.rows("rms_norm", (70, 100)), 1, {"MANY": False, "CENTERED": False}),
     (cases.spectral_norm((3, 4, 700), 1), 3, {"planar": True, "batch": 3}),
@@ -49,10 +56,11 @@ BRANCH_CASES = [case for case, _, _ in BRANCHES]
 @pytest.fixture
 def replan(monkeypatch):
     """Change a launch rule's constant, so that a small tensor takes a large one's path."""
-    call._slot.cache_clear()
+    cache.clear()
     monkeypatch.setattr(rows, "_PROGRAMS", 2)
+    monkeypatch.setattr(moments, "_MOST_TICKETS", 3)
     yield lambda name, value: monkeypatch.setattr(tiling, name, value)
-    call._slot.cache_clear()
+    cache.clear()
 
 
 def check(case, device, dtype="float32", arrays=None):
@@ -78,6 +86,7 @@ def test_matches_reference(case, dtype, device, programs):
 @pytest.mark.parametrize("long", [False, True])
 def test_each_branch_of_the_launch_rules(case, launches, wanted, long, device, programs, replan):
     replan("_ENOUGH_PROGRAMS", 1)
+    replan("_WAVES", 2)
     replan("NEEDS_64_BITS", 0 if long else 2**31)
     check(case, device)
     settings = programs[0][0].settings
@@ -131,8 +140,10 @@ def test_zero_and_infinite_slices(shape, device):
 @pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
 def test_autocast_writes_float32_in_the_same_pass(case, device, programs, monkeypatch):
     widened = "group_norm", "layer_norm", "rms_norm", "local_response_norm", "renorm"
+    widened += "weight_norm", "normalize"  # In float16, weight norm is not fused.
     if device == "cpu":  # Take CUDA's rule.
-        monkeypatch.setattr(_conventions, "autocast_widens", lambda name, x: name in widened)
+        rule = _private.autocast_widens
+        monkeypatch.setattr(_private, "autocast_widens", lambda names, _: rule(names, "cuda"))
     arrays, dy = case.arrays("float16")
     with torch.autocast(device):
         found = differentiate(function_of(case), leaves(arrays, device), to_tensor(dy, device))
@@ -173,3 +184,43 @@ def test_two_steps(device, programs):
     scale = (statistics.variance.float() + 1e-5).rsqrt().repeat_interleave(3, 1) * weight
     torch.testing.assert_close(dx, x * scale[..., None])
     assert len(programs) == 5
+
+
+@chains.drawn(40)
+@given(chains.cases_of_chains(), st.sampled_from(["float32", "float64", "float16"]))
+def test_drawn_chains(device, programs, case, dtype):
+    arrays, dy = case.arrays(dtype)
+    programs.clear()
+    chains.assert_accurate(
+        case, results(case, arrays, dy, device=device), expected(case, arrays, dy), dtype
+    )
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize("case", BRANCH_CASES[:7] + BRANCH_CASES[-3:-1], ids=str)
+def test_in_place_and_rebuilt_results_have_the_same_bits(case, device, programs):
+    tensors = leaves(case.arrays()[0], device)
+    with normkit.torch.recompute():
+        y = function_of(case)(*tensors)
+        kept = y.sin().grad_fn
+    assert torch.equal(kept._saved_self, y) and len(programs) == 2
+    if "add" not in case.operator:
+        with torch.no_grad():
+            function_of(case._replace(attributes=case.attributes | {"inplace": True}))(*tensors)
+        assert_accurate([to_array(tensors[0])], [to_array(y)])
+
+
+def test_ranks_are_joined_by_one_kernel(device, programs):
+    x = torch.randn(7, 130, 5, device=device) + 3
+    running = {name: torch.ones(130, device=device) for name in ("running_mean", "running_var")}
+    attributes, parts = (True, 0.25, 1e-5, 1, None, False), []
+    for strip in x[:0], x[:2], x[2:]:
+        part = Part(_ops.BatchNorm, {"x": strip, **running}, attributes)
+        parts += [part.measure().flatten(), x.new_full([1], part.count, dtype=torch.float64)]
+    programs.clear()
+    whole = part.call.join(torch.cat(parts), 3, running)
+    variance, mean = torch.var_mean(x, (0, 2), correction=0)
+    found = whole[:-1:2].float(), whole[1::2].float(), *running.values()
+    true = mean, variance, 0.75 + mean / 4, 0.75 + x.var((0, 2)) / 4
+    torch.testing.assert_close(found, true)
+    assert whole[-1] == 35 and [len(launches) for launches in programs] == [1]

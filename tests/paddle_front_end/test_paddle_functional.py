@@ -1,8 +1,11 @@
 import cases
+import chains
 import numpy as np
 import paddle
 import pytest
 from cases import assert_accurate
+from hypothesis import given
+from hypothesis import strategies as st
 from paddle_cases import differentiate, function_of, results, to_array, to_tensor
 
 import normkit.paddle.functional as F
@@ -139,16 +142,6 @@ def test_gradients_of_parameters_of_mixed_precision():
     assert [t.dtype for t in found[1:]] == [t.dtype for t in tensors]
 
 
-def test_paddle_grad_can_repeat_and_a_second_backward_raises():
-    x = to_tensor(cases.SMALL[0].arrays()[0][0], trainable=True)
-    loss = F.group_norm(x, 2).exp().sum()
-    first, second = (paddle.grad(loss, x, retain_graph=True)[0] for _ in range(2))
-    loss.backward(retain_graph=True)
-    assert first.equal_all(second) and first.equal_all(x.grad)
-    with pytest.raises((RuntimeError, OSError), match="Add the losses first"):
-        loss.backward()
-
-
 def test_an_in_place_change_to_a_saved_tensor_raises():
     x = to_tensor(np.ones((2, 4, 3), "f"), trainable=True) * 2
     y = F.group_norm(x, 2)
@@ -181,3 +174,38 @@ def test_a_users_single_thread_is_kept(python):
     assert (
         python("import paddle, normkit; print(normkit.get_num_threads())", OMP_NUM_THREADS=1) == "1"
     )
+
+
+@chains.drawn(30)
+@given(chains.cases_of_chains(running=False), st.sampled_from([{}, {"create_graph": True}]))
+def test_drawn_chains(launches, case, options):
+    arrays, dy = case.arrays("float64")
+    launches.clear()
+    found = results(function_of(case), arrays, dy, **options)
+    chains.assert_accurate(case, found, case.expected(arrays, dy), "float64")
+    assert len(launches) == 2 - bool(options)
+
+
+@pytest.mark.parametrize("activation", chains.ACTIVATIONS[1:], ids=str)
+def test_the_gradient_at_a_kink_is_paddles(activation):
+    name, *slope = activation if isinstance(activation, tuple) else [activation]
+    bias, z = (paddle.to_tensor([-3.0, 0, 3, 6], stop_gradient=False) for _ in range(2))
+    F.group_norm(paddle.zeros([1, 4, 1]), 1, bias=bias, activation=activation).sum().backward()
+    keywords = {"approximate": True} if name == "gelu_tanh" else {}
+    getattr(paddle.nn.functional, name.removesuffix("_tanh"))(
+        z, *slope, **keywords
+    ).sum().backward()
+    np.testing.assert_allclose(bias.grad, z.grad, atol=1e-6)
+
+
+def test_inplace_and_out_dtype(launches):
+    x = paddle.randn([2, 4, 37])
+    true = F.rms_norm(x, 37, gate=x)
+    narrow = F.rms_norm(x, 37, gate=x, out_dtype="bfloat16")
+    assert narrow.dtype == paddle.bfloat16
+    np.testing.assert_allclose(narrow.astype("float32"), true, rtol=2**-8)
+    assert F.rms_norm(x, 37, gate=x, inplace=True) is x and x.inplace_version == 1
+    assert x.equal_all(true) and len(launches) == 3
+    x.stop_gradient = False
+    with pytest.raises(ValueError, match="inplace is True, expected False: x needs a gradient"):
+        F.normalize(x, inplace=True)

@@ -117,7 +117,9 @@ def test_functions_in_a_graph_with_an_unknown_batch(case):
     others = [
         p
         if p is None
-        else static.data(f"a{i}", [None, *p.shape[1:]] if name in PER_SAMPLE else p.shape)
+        else static.data(
+            f"a{i}", [None, *p.shape[1:]] if name in (*PER_SAMPLE, *case.extras) else p.shape
+        )
         for i, (name, p) in enumerate(zip(case.names[1:], parameters, strict=True), 1)
     ]
     y = function_of(case)(data, *others)
@@ -139,3 +141,40 @@ def test_bad_input_is_refused_while_the_graph_is_built(monkeypatch):
     monkeypatch.setattr(nk.static, "_stock_hook", None)
     with pytest.raises(RuntimeError, match="does not have"):
         nk.static.WeightNormParamAttr()
+
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_wrapping_a_layer_in_a_graph(dim):
+    layer = nk.utils.weight_norm(nn.Linear(4, 3), dim=dim)
+    loss = layer(static.data("x", [None, 4])).square().mean()
+    weight, feed = layer.weight, {"x": np.ones((2, 4), "f")}
+    paddle.optimizer.SGD(0.05).minimize(loss)
+    executor = start()
+    v, g = stored(layer.weight_v.name), stored(layer.weight_g.name)
+    first, initial = executor.run(feed=feed, fetch_list=[loss, weight])
+    assert_accurate([initial], [v])
+    assert executor.run(feed=feed, fetch_list=[loss])[0] < first
+    assert not np.array_equal(stored(layer.weight_g.name), g)
+
+
+RANK_9 = (2, 4, 1, 2, 1, 2, 1, 2, 4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.group_norm(RANK_9, 2),
+        cases.instance_norm(RANK_9),
+        cases.batch_norm(RANK_9),
+        cases.rows("layer_norm", RANK_9),
+        cases.lrn(RANK_9, 3),
+        cases.renorm(RANK_9, 2, 1),
+    ],
+    ids=str,
+)
+def test_the_highest_rank(case):
+    arrays, dy = case.arrays()
+    feed = {f"a{i}": np.ascontiguousarray(a) for i, a in enumerate(arrays)}
+    y = function_of(case)(*(static.data(name, a.shape) for name, a in feed.items()))
+    (found,) = start().run(feed=feed, fetch_list=[y])
+    np.testing.assert_allclose(found, case.expected(arrays, dy)[0], rtol=1e-4, atol=1e-5)

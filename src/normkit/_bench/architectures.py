@@ -1,11 +1,13 @@
 """The models of `normkit bench --models`, each with an input."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffusers
 import torch
 import transformers
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ class Model(NamedTuple):
     is_pretrained: bool  # or else its weights are seeded and random
     build: Callable[[], Built]
     modes: tuple[str, ...] = ("inference", "training")
+    block: str | None = None  # the class that activation checkpointing wraps
 
 
 def _wav2vec2() -> Built:
@@ -72,12 +75,74 @@ def _alexnet() -> Built:
     return model, (torch.randn(16, 3, 227, 227),)
 
 
+def _resnet() -> Built:
+    return transformers.ResNetModel(transformers.ResNetConfig()), (torch.randn(8, 3, 224, 224),)
+
+
+def _mobilenet() -> Built:
+    config = transformers.MobileNetV2Config(tf_padding=False)
+    return transformers.MobileNetV2Model(config), (torch.randn(8, 3, 224, 224),)
+
+
+def _convnext() -> Built:
+    return transformers.ConvNextModel(transformers.ConvNextConfig()), (torch.randn(4, 3, 224, 224),)
+
+
+class _Stage(nn.Sequential):
+    def __init__(self, before: int, after: int, stride: int = 1) -> None:
+        super().__init__()
+        for convolution in nn.Conv3d(before, after, 3, stride, 1), nn.Conv3d(after, after, 3, 1, 1):
+            self.extend(
+                [convolution, nn.InstanceNorm3d(after, affine=True), nn.LeakyReLU(inplace=True)]
+            )
+
+
+class _UNet3d(nn.Module):
+    """As nnU-Net builds them (Isensee et al., 2021), with four levels."""
+
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+        super().__init__()
+        pairs = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList([_Stage(1, widths[0]), *(_Stage(a, b, 2) for a, b in pairs)])
+        self.widen = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in reversed(pairs))
+        self.up = nn.ModuleList(_Stage(2 * a, a) for a, _ in reversed(pairs))
+        self.head = nn.Conv3d(widths[0], 3, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down:
+            skips.append(x := stage(x))
+        for widen, stage, skip in zip(self.widen, self.up, skips[-2::-1], strict=True):
+            x = stage(torch.cat([widen(x), skip], 1))
+        return self.head(x)
+
+
+def _wan_decoder() -> Built:
+    decoder = WanDecoder3d(96, 16, temperal_upsample=[True, True, False])
+    return decoder, (torch.randn(1, 16, 1, 12, 12),)
+
+
+def _dit() -> Built:
+    model: Any = diffusers.DiTTransformer2DModel(
+        num_attention_heads=12, attention_head_dim=64, num_layers=12
+    )
+    for block in model.transformer_blocks:  # Or every training step would be a different function.
+        block.norm1.emb.class_embedder.dropout_prob = 0.0
+    return model, (torch.randn(2, 4, 32, 32), torch.randint(1000, (2,)), torch.randint(1000, (2,)))
+
+
 MODELS = [
     Model("wav2vec2", True, _wav2vec2),
-    Model("ddpm", True, _ddpm),
+    Model("ddpm", True, _ddpm, block="ResnetBlock2D"),
     Model("smollm2", True, _smollm),
-    Model("vae-decoder", False, _vae_decoder),
+    Model("vae-decoder", False, _vae_decoder, block="ResnetBlock2D"),
     Model("hifi-gan", False, _hifi_gan, ("training",)),
     Model("bit", False, _bit),
     Model("alexnet", False, _alexnet),
+    Model("resnet-50", False, _resnet, block="ResNetBottleNeckLayer"),
+    Model("mobilenet-v2", False, _mobilenet, block="MobileNetV2InvertedResidual"),
+    Model("unet-3d", False, lambda: (_UNet3d(), (torch.randn(1, 1, 64, 64, 64),)), block="_Stage"),
+    Model("convnext", False, _convnext),
+    Model("wan-decoder", False, _wan_decoder),
+    Model("dit", False, _dit),
 ]

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit._bench.inputs import Inputs
-from normkit._bench.workloads import EPS, ROWS, Workload
+from normkit._bench.inputs import Inputs, keywords
+from normkit._bench.workloads import EPS, MOMENTS, ROWS, Workload
 from normkit.torch import functional
 
 Calls = dict[str, Callable[[], Any]]
@@ -21,17 +21,34 @@ FORWARD, BOTH = "forward", "forward+backward"
 FROM_PADDLE = "normkit.paddle"
 
 
-def _stock_group_norm(*args: Any, activation: str | None) -> Tensor:
-    y = F.group_norm(*args)
-    return getattr(F, activation)(y) if activation else y
+def _chained(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A norm with the steps around it, as models write them."""
+
+    def function(
+        x: Tensor,
+        *arguments: Any,
+        activation: Any = None,
+        offset: Any = None,
+        modulation: Any = None,
+        shortcut: Any = None,
+        gate: Any = None,
+        gate_first: bool = False,
+        **rest: Any,
+    ) -> Tensor:
+        x = x if offset is None else x + offset[:, :, None, None]
+        y = norm(x * F.silu(gate) if gate_first else x, *arguments, **rest)
+        y = y * (1 + modulation[0][:, None]) + modulation[1][:, None] if modulation else y
+        y = y if shortcut is None else y + shortcut
+        name, *slope = activation if isinstance(activation, tuple) else [activation]
+        y = getattr(F, name)(y, *slope) if name else y
+        return y if gate is None or gate_first else y * F.silu(gate)
+
+    return function
 
 
 _STOCK = SimpleNamespace(
-    group_norm=_stock_group_norm,
-    instance_norm=F.instance_norm,
-    batch_norm=F.batch_norm,
-    layer_norm=F.layer_norm,
-    rms_norm=F.rms_norm,
+    **{name: _chained(getattr(F, name)) for name in (*MOMENTS, *ROWS)},
+    normalize=_chained(lambda x, weight: F.normalize(x) * weight.view(-1, *[1] * (x.ndim - 2))),
     local_response_norm=F.local_response_norm,
     renorm=torch.renorm,
     weight_norm=torch._weight_norm,
@@ -40,17 +57,26 @@ _STOCK = SimpleNamespace(
 
 def _function(library: Any, workload: Workload, x: Tensor) -> Callable[..., Any]:
     operator, get = getattr(library, workload.operator), workload.attributes.get
+    count = len(workload.parameter_shapes)
+
+    def chained(call: Callable[..., Any]) -> Callable[..., Any]:
+        if not workload.steps:
+            return partial(call, **keywords(workload, ()))
+        return lambda x, *arrays: call(x, *arrays[:count], **keywords(workload, arrays))
+
     if workload.operator == "group_norm":
-        groups, activation = get("num_groups"), get("activation")
-        return lambda x, weight, bias: operator(x, groups, weight, bias, activation=activation)
+        groups = get("num_groups")
+        return chained(lambda x, weight, bias, **k: operator(x, groups, weight, bias, **k))
     if workload.operator == "instance_norm":
-        return lambda x, weight, bias: operator(x, None, None, weight, bias)
+        return chained(lambda x, weight, bias, **k: operator(x, None, None, weight, bias, **k))
     if workload.operator == "batch_norm":
-        mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
-        return lambda x, weight, bias: operator(x, mean, variance, weight, bias, True)
+        running = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
+        return chained(lambda x, weight, bias, **k: operator(x, *running, weight, bias, True, **k))
     if workload.operator in ROWS:
         shape = workload.shape[-1:]
-        return lambda x, *parameters: operator(x, shape, *parameters, EPS)
+        return chained(lambda x, *parameters, **k: operator(x, shape, *parameters, EPS, **k))
+    if workload.operator == "normalize":
+        return chained(lambda x, weight, **k: operator(x, weight=weight, **k))
     if workload.operator == "weight_norm":
         dim = -1 if get("axis") is None else get("axis")
         return lambda v, g: operator(v, g, dim)
@@ -95,6 +121,8 @@ def _compiled(workload: Workload, inputs: Inputs) -> Calls:
 
 
 def _from_module(module: str, name: str, workload: Workload, inputs: Inputs) -> Calls:
+    if workload.target:  # Chains are compared with PyTorch alone.
+        return {}
     calls: Calls = getattr(importlib.import_module(f"normkit._bench.{module}"), name)(
         workload, inputs
     )

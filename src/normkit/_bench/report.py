@@ -18,15 +18,15 @@ Row = dict[str, Any]
 # The geometric mean to reach against PyTorch eager, forward plus backward.
 _TARGETS = {
     "group_norm": 4,
-    "local_response_norm": 30,
+    "local_response_norm": 50,
     "renorm": 30,
     "weight_norm": 3,
-    "layer_norm": 1.2,
-    "rms_norm": 4,
-    "instance_norm": 2.5,
-    "batch_norm": 2.5,
+    "layer_norm": 2,
+    "rms_norm": 15,
+    "instance_norm": 3,
+    "batch_norm": 3,
 }
-_PADDLE_TARGET, _LEAD_TARGET, _SCALING_TARGET = 15, 2.5, 12
+_PADDLE_TARGET, _LEAD_TARGET, _SCALING_TARGET, _REUSED_TARGET = 15, 3, 12, 1.3
 # Microseconds that a call on a tiny tensor may take beyond PyTorch's own.
 _OVERHEAD_TARGETS, _TINY = {FORWARD: 5, BOTH: 15}, 512
 _HEAVY = re.compile("act=|local_response|p=3")
@@ -55,6 +55,16 @@ def table_of(title: str, first: str, *headers: str) -> Table:
     return Table(Column(first, overflow="fold"), *columns, title=title, box=box.SIMPLE_HEAD)
 
 
+def judged(table: Table, judges: bool) -> Table:
+    """The columns whose header has "target" are shown only with --targets."""
+    table.columns = [c for c in table.columns if judges or "target" not in str(c.header)]
+    return table
+
+
+def verdict(target: str, is_met: bool) -> str:
+    return f"{target} {'met' if is_met else 'missed'}"
+
+
 def times(value: float) -> str:
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 
@@ -74,10 +84,11 @@ def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
     return table
 
 
-def _summary(rows: Sequence[Row]) -> Table:
+def _summary(rows: Sequence[Row], is_reused: bool) -> Table:
     title = f"{BOTH}: geometric means of the steady rows above {LARGE:,} elements"
     table = table_of(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
-    for operator, target in _TARGETS.items():
+    for operator, usual in _TARGETS.items():
+        target = _REUSED_TARGET if is_reused else usual
         own = [r for r in rows if r["operator"] == operator and "eager" in r["seconds"]]
         if own:
             eager = geometric_mean(_speedup(row, "eager") for row in own)
@@ -87,7 +98,7 @@ def _summary(rows: Sequence[Row]) -> Table:
                 times(geometric_mean(map(_over_floor, own))),
                 times(geometric_mean(map(_lead, own))),
                 times(eager),
-                f"{target}× {'met' if eager >= target else 'missed'}",
+                verdict(f"{target}×", eager >= target),
             )
     return table
 
@@ -104,7 +115,7 @@ def _verdicts(rows: Sequence[Row]) -> Table:
         if values:
             found = summarize(values)
             is_met = found <= target if at_most else found >= target
-            table.add_row(measure, times(found), f"{target}× {'met' if is_met else 'missed'}")
+            table.add_row(measure, times(found), verdict(f"{target}×", is_met))
 
     leads = [_lead(row) for row in rows if any(peer in row["seconds"] for peer in PEERS)]
     add("over the fastest peer, geometric mean", geometric_mean, leads, _LEAD_TARGET, at_most=False)
@@ -132,12 +143,12 @@ def _overheads(rows: Sequence[Row]) -> Table:
     for row in rows:
         ours, eager = (row["seconds"][name] * 1e6 for name in ("normkit", "eager"))
         margin = _OVERHEAD_TARGETS[row["pass"]]
-        verdict = f"+{margin} {'met' if ours <= eager + margin else 'missed'}"
-        table.add_row(row["workload"], row["pass"], f"{ours:.0f}", f"{eager:.0f}", verdict)
+        judgement = verdict(f"+{margin}", ours <= eager + margin)
+        table.add_row(row["workload"], row["pass"], f"{ours:.0f}", f"{eager:.0f}", judgement)
     return table
 
 
-def _show_paddle(rows: Sequence[Row], console: Console) -> None:
+def _show_paddle(rows: Sequence[Row], console: Console, judges: bool) -> None:
     table = table_of(
         "Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up"
     )
@@ -151,28 +162,76 @@ def _show_paddle(rows: Sequence[Row], console: Console) -> None:
             both.append(gain)
     if both:
         mean = geometric_mean(both)
-        verdict = "met" if mean >= _PADDLE_TARGET else "missed"
-        table.caption = (
-            f"{BOTH}, geometric mean: {times(mean)} (target {_PADDLE_TARGET}× {verdict})"
-        )
+        judgement = f" (target {verdict(f'{_PADDLE_TARGET}×', mean >= _PADDLE_TARGET)})"
+        table.caption = f"{BOTH}, geometric mean: {times(mean)}" + judgement * judges
     console.print(table)
 
 
-def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
+def _chains(rows: Sequence[Row]) -> Table:
+    table = table_of(f"Chains, {BOTH}", "workload", "eager", "compile", "target")
+    for row in rows:
+        gains = [
+            _speedup(row, peer) if peer in row["seconds"] else None for peer in ("eager", "compile")
+        ]
+        is_met = (gains[0] or 0) >= row["target"] and (gains[1] or 1) * _NOISE >= 1
+        cells = (times(gain) if gain else "" for gain in gains)
+        table.add_row(row["workload"], *cells, verdict(f"{row['target']}×", is_met))
+    return table
+
+
+def show_quick(rows: Sequence[Row], console: Console, machine: dict[str, str]) -> None:
+    title = "Milliseconds for a forward and a backward pass"
+    table = table_of(title, "operator and shape", "normkit", "PyTorch", "a copy", "speed-up")
+    for row in (row for row in rows if row["pass"] == BOTH):
+        seconds, words = row["seconds"], row["workload"].split()
+        steps = [w.removeprefix("act=") for w in words[2:-2] if w.startswith("act=") or w.isalpha()]
+        name = " + ".join([words[0], *(step for step in steps if step != "planar")])
+        eager = (
+            [f"{seconds['eager'] * 1e3:.1f}", times(_speedup(row, "eager"))]
+            if "eager" in seconds
+            else ["", ""]
+        )
+        table.add_row(
+            f"{name} {words[1]}",
+            f"{seconds['normkit'] * 1e3:.1f}",
+            eager[0],
+            f"{row['floor'] * 1e3:.1f}",
+            eager[1],
+        )
+    shown = (f"{name} {machine[name]}" for name in ("torch", "threads") if name in machine)
+    console.print(table, "A copy moves the same bytes and computes nothing: that is the limit.")
+    console.print(", ".join([rows[0]["dtype"], machine["processor"], *shown]), highlight=False)
+
+
+def show(
+    rows: Sequence[Row],
+    console: Console,
+    on_gpu: bool,
+    judges: bool = False,
+    is_reused: bool = False,
+) -> None:
     for name in FORWARD, BOTH:
         console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
     if from_paddle := [row for row in rows if FROM_PADDLE in row["seconds"]]:
-        _show_paddle(from_paddle, console)
-    judged = [row for row in rows if row["steady"] and row["elements"] > LARGE]
-    if on_gpu:
-        large = [row for row in judged if row["bytes"] >= _GPU_LARGE_BYTES]
+        _show_paddle(from_paddle, console, judges)
+    steady = [row for row in rows if row["steady"] and row["elements"] > LARGE]
+    plain = [row for row in steady if not row.get("target")]
+    if judges and (chains := [row for row in steady if row.get("target") and row["pass"] == BOTH]):
+        console.print(_chains(chains))
+    if on_gpu and judges:
+        large = [row for row in steady if row["bytes"] >= _GPU_LARGE_BYTES]
         met = sum(1 / _over_floor(row) >= _GPU_SHARE for row in large)
         console.print(f"{met} of {len(large)} large rows reach {_GPU_SHARE:.0%} of copy bandwidth.")
-    else:
-        console.print(_summary([row for row in judged if row["pass"] == BOTH]), _verdicts(judged))
-        if tiny := [row for row in rows if row["elements"] <= _TINY and "eager" in row["seconds"]]:
-            console.print(_overheads(tiny))
-    for row in judged:
+    if not on_gpu:
+        tables = [
+            _summary([row for row in plain if row["pass"] == BOTH], is_reused),
+            _verdicts(plain),
+        ]
+        tables.append(
+            _overheads([r for r in rows if r["elements"] <= _TINY and "eager" in r["seconds"]])
+        )
+        console.print(*(judged(table, judges) for table in tables if table.rows))
+    for row in steady:
         if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
             console.print(
                 f"Slower than a peer ({_lead(row):.2f}×): {row['workload']}, {row['pass']}"
@@ -184,31 +243,31 @@ def show(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
 def show_random(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
     for name in FORWARD, BOTH:
         console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
-    judged = [r for r in rows if r["steady"] and r["elements"] > LARGE and "eager" in r["seconds"]]
-    losses = [row for row in judged if _speedup(row, "eager") * _RANDOM_MARGIN < 1]
+    steady = [r for r in rows if r["steady"] and r["elements"] > LARGE and "eager" in r["seconds"]]
+    losses = [row for row in steady if _speedup(row, "eager") * _RANDOM_MARGIN < 1]
     for row in losses:
         console.print(
             f"Slower than eager ({_speedup(row, 'eager'):.2f}×): {row['workload']}, {row['pass']}"
         )
-    if judged:
+    if steady:
         console.print(
-            f"{len(losses)} of {len(judged)} steady rows above {LARGE:,} elements are more than "
+            f"{len(losses)} of {len(steady)} steady rows above {LARGE:,} elements are more than "
             f"{_RANDOM_MARGIN - 1:.0%} slower than eager. The geometric mean is "
-            f"{times(geometric_mean(_speedup(row, 'eager') for row in judged))}."
+            f"{times(geometric_mean(_speedup(row, 'eager') for row in steady))}."
         )
 
 
-def show_scaling(rows: Sequence[Row], console: Console) -> None:
-    title = f"Ten times the elements (target: at most {_SCALING_TARGET}× the time)"
-    table = table_of(title, "larger workload", "pass", "normkit", "copy", "verdict")
+def show_scaling(rows: Sequence[Row], console: Console, judges: bool) -> None:
+    title = "The time for ten times the elements"
+    table = table_of(title, "larger workload", "pass", "normkit", "copy", "target")
     for name in FORWARD, BOTH:
         for small, large in itertools.pairwise(row for row in rows if row["pass"] == name):
             if large["elements"] == 10 * small["elements"]:
                 ours, copy = (
                     large["seconds"][c] / small["seconds"][c] for c in ("normkit", "copy")
                 )
-                verdict = "met" if ours <= _SCALING_TARGET else "missed"
+                judgement = verdict(f"{_SCALING_TARGET}×", ours <= _SCALING_TARGET)
                 is_steady = small["steady"] and large["steady"]
-                cells = f"{ours:.1f}×", f"{copy:.1f}×", verdict if is_steady else "unsteady"
+                cells = f"{ours:.1f}×", f"{copy:.1f}×", judgement if is_steady else "unsteady"
                 table.add_row(large["workload"], name, *cells)
-    console.print(table)
+    console.print(judged(table, judges))

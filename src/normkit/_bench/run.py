@@ -17,10 +17,11 @@ from normkit._bench.workloads import Workload
 from normkit._reference import TOLERANCES
 
 # Seconds per contender, workload and pass.
-_QUICK_BUDGET, _FULL_BUDGET = 0.03, 0.2
+_BRIEF_BUDGET, _FULL_BUDGET = 0.03, 0.2
 # A reduction over more bytes than this fits in no cache or GPU core, so is read twice.
 _CACHE_BYTES, _SECOND_READ = {"cpu": 32 << 20, "cuda": 256 << 10}, 1.5
-_ARRAYS_MOVED = {FORWARD: 2, BOTH: 5}
+# The input-sized arrays that a pass reads or writes, and those that each further one adds.
+_ARRAYS_MOVED, _FURTHER = {FORWARD: 2, BOTH: 5}, {FORWARD: 1, BOTH: 3}
 _OWN_MODULES = {"models": "models", "ranks": "sharded", "first_call": "first_call"}
 
 
@@ -43,12 +44,15 @@ def _measure(
         field[FROM_PADDLE] = from_paddle
         _require_accuracy(workload, inputs, contenders.as_torch(from_paddle, workload))
     reads_twice = workload.reduction_size * inputs.x.itemsize > _CACHE_BYTES[device]
-    passes = _SECOND_READ if reads_twice else 1
+    further = sum(step in workloads.FULL_SIZE for step in workload.steps)
     clock = timing.cpu_clock if device == "cpu" else timing.cuda_clock
     rows = []
     for name in FORWARD, BOTH:
         calls = {contender: calls[name] for contender, calls in field.items() if name in calls}
         seconds, steady = timing.medians(calls, clock, budget)
+        passes = (_SECOND_READ if reads_twice else 1) * (
+            1 + further * _FURTHER[name] / _ARRAYS_MOVED[name]
+        )
         rows.append(
             {
                 "workload": workload.name,
@@ -63,6 +67,7 @@ def _measure(
                 "floor": seconds["copy"] * passes,
                 "steady": steady,
                 "error": found,
+                "target": workload.target,
             }
         )
     return rows
@@ -71,12 +76,12 @@ def _measure(
 def _choose_peers(options: argparse.Namespace, console: Console) -> list[str]:
     known = list(contenders.PEERS) if options.device == "cpu" else ["eager", "compile"]
     quick = ["eager", "onnxruntime"] if options.device == "cpu" else known
-    quick = ["eager"] if options.random else [] if options.scaling else quick
+    quick = ["eager"] if options.random or options.quick else [] if options.scaling else quick
     wanted = (known if options.full else quick) if options.peers is None else options.peers
     missing = [peer for peer in known if not contenders.is_installed(peer)]
-    if missing:
+    if missing and not options.quick:
         console.print(f"Not installed: {', '.join(missing)}.")
-    if skipped := [peer for peer in known if peer not in wanted + missing]:
+    if not options.quick and (skipped := [peer for peer in known if peer not in wanted + missing]):
         console.print(f"Left out: {', '.join(skipped)}. --full runs every peer.")
     return [peer for peer in known if peer in wanted and peer not in missing]
 
@@ -99,6 +104,8 @@ def main(options: argparse.Namespace) -> None:
     if options.random:
         drawn = workloads.draw(options.random, options.seed, dtypes)
         selected = workloads.matching(drawn, options.words)
+    elif options.quick:
+        selected = workloads.matching(workloads.one_each(dtypes[0]), options.words)
     elif options.scaling:
         selected = workloads.matching(workloads.tenfold(dtypes), options.words)
     else:
@@ -106,17 +113,19 @@ def main(options: argparse.Namespace) -> None:
     if not selected:
         raise SystemExit(f"normkit bench: no workload's name holds all of {options.words}")
     peers = _choose_peers(options, console)
-    budget = _FULL_BUDGET if options.full else _QUICK_BUDGET
+    budget = _FULL_BUDGET if options.full or options.quick else _BRIEF_BUDGET
     rows: list[dict[str, Any]] = []
     for workload in track(selected, "Measuring", console=console, transient=True):
         rows += _measure(workload, peers, budget, options.device)
         results = save(options, "rows", rows)  # A long run that is cut short leaves its rows.
     if options.random:
         report.show_random(rows, console, on_gpu)
+    elif options.quick:
+        report.show_quick(rows, console, results["machine"])
     elif options.scaling:
-        report.show_scaling(rows, console)
+        report.show_scaling(rows, console, options.targets)
     else:
-        report.show(rows, console, on_gpu)
+        report.show(rows, console, on_gpu, options.targets, options.reuse_memory)
     if options.plot:
         from normkit._bench.plot import save_plot
 

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor
 
-from normkit._bench.memory import allocated
-from normkit._bench.report import Row, table_of, times
+from normkit._bench.report import Row, judged, table_of, times, verdict
 from normkit._bench.results import save
 from normkit.torch import functional
-from normkit.torch._timing import interleaved, medians
+from normkit.torch._tools.memory import allocated
+from normkit.torch._tools.timing import interleaved, medians
 
 SHAPES = [(1, 128, 128, 128), (1, 128, 256, 256), (1, 128, 512, 512)]
 _GROUPS, _ROUNDS, _TARGET = 32, 7, 3
@@ -66,7 +66,7 @@ def _measure(shape: Sequence[int], device: str) -> Row:
     calls = _contenders(shape, device)
     torch.testing.assert_close(*(call() for call in calls.values()), rtol=1e-4, atol=1e-4)
     # Without a budget, every rank makes the same number of calls.
-    samples = interleaved(calls, _ROUNDS, budget=0, before_each=dist.barrier)
+    samples = interleaved(calls, _ROUNDS, budget=0, before_each=lambda name: dist.barrier())
     return {
         "shape": shape,
         "ranks": dist.get_world_size(),
@@ -96,15 +96,14 @@ def main(options: argparse.Namespace, console: Console) -> None:
         rows = json.loads(Path(folder, "rows").read_text())
     save(options, "sharded", rows)
     title = f"forward+backward on each of {options.ranks} ranks: normkit, and gathering the image"
-    table = table_of(
-        title, "image", "ms", "bytes sent", "peak MiB", f"speed-up (target {_TARGET}×)"
-    )
+    table = table_of(title, "image", "ms", "bytes sent", "peak MiB", "speed-up", "target")
     for row in rows:
         table.add_row(
             "x".join(map(str, row["shape"])),
             " / ".join(f"{seconds * 1e3:.1f}" for seconds in row["seconds"].values()),
             " / ".join(f"{size:,}" for size in row["sent"].values()),
             " / ".join(f"{size / 2**20:.0f}" for size in row["peak"].values()),
-            times(row["seconds"]["gather"] / row["seconds"]["normkit"]),
+            times(gain := row["seconds"]["gather"] / row["seconds"]["normkit"]),
+            verdict(f"{_TARGET}×", gain >= _TARGET),
         )
-    console.print(table)
+    console.print(judged(table, options.targets))

@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 LARGE = 10**5
 EPS = 1e-5
 MOMENTS, ROWS = ("group_norm", "instance_norm", "batch_norm"), ("layer_norm", "rms_norm")
+FULL_SIZE = "shortcut", "gate"
 
 
 class Workload(NamedTuple):
@@ -21,6 +22,8 @@ class Workload(NamedTuple):
     source: str
     dtype: str = "float32"
     layout: str = "planar"
+    steps: tuple[str, ...] = ()  # the chain's arrays
+    target: float | None = None  # a chain's speed-up over eager, forward plus backward
 
     @property
     def size(self) -> int:
@@ -35,10 +38,27 @@ class Workload(NamedTuple):
             if key != "max_norm"
         )
         shape = "x".join(map(str, self.shape))
-        return " ".join([self.operator, shape, *attributes, self.dtype, self.layout])
+        return " ".join(
+            [
+                self.operator,
+                shape,
+                *attributes,
+                *self.steps,
+                self.dtype,
+                self.layout,
+                *["chain"] * bool(self.target),
+            ]
+        ).replace("('leaky_relu', 0.01)", "leaky_relu")
+
+    @property
+    def step_shapes(self) -> list[Shape]:
+        cells = self.shape[0], self.shape[-1 if self.operator in ROWS else 1]
+        return [self.shape if step in FULL_SIZE else cells for step in self.steps]
 
     @property
     def parameter_shapes(self) -> list[Shape]:
+        if self.operator == "normalize":
+            return [(self.shape[1],)]
         if self.operator in MOMENTS:
             return [(self.shape[1],)] * 2
         if self.operator in ROWS:
@@ -58,6 +78,8 @@ class Workload(NamedTuple):
             return self.size // samples // int(groups if self.layout == "planar" else 1)
         if self.operator in ROWS:
             return self.shape[-1]
+        if self.operator == "normalize":
+            return self.shape[1]
         if self.operator == "local_response_norm":
             return int(self.attributes["size"])
         return self.size // self.shape[0] if self.attributes["axis"] == 0 else self.size
@@ -115,11 +137,49 @@ def _shapes() -> Iterator[Workload]:
     yield Workload("weight_norm", tiny, {"axis": 0}, "call overhead")
 
 
+def _chains() -> Iterator[Workload]:
+    def chain(
+        operator: str, shape: Shape, source: str, target: float, *steps: str, **attributes: Any
+    ) -> Workload:
+        return Workload(operator, shape, attributes, source, steps=steps, target=target)
+
+    for image in (32, 256, 56, 56), (32, 1024, 14, 14):
+        yield chain("batch_norm", image, "ResNet-50", 2, "shortcut", activation="relu")
+    yield chain("batch_norm", (32, 96, 56, 56), "MobileNetV2", 2, activation="relu6")
+    yield chain(
+        "instance_norm", (2, 32, 64, 64, 64), "nnU-Net", 2.5, activation=("leaky_relu", 0.01)
+    )
+    yield chain(
+        "group_norm",
+        (2, 320, 64, 64),
+        "Stable Diffusion U-Net",
+        2.5,
+        "offset",
+        num_groups=32,
+        activation="silu",
+    )
+    yield chain("layer_norm", (2, 1024, 1152), "DiT", 2, "scale", "shift")
+    for shape, is_first in itertools.product([(2048, 2048), (32768, 128)], [False, True]):
+        yield chain(
+            "rms_norm", shape, "Mamba 2, gated linear attention", 4, "gate", gate_first=is_first
+        )
+    yield chain("normalize", (1, 96, 4, 128, 128), "Wan VAE", 4, activation="silu")
+
+
+def one_each(dtype: str) -> list[Workload]:
+    """A workload of middling size for each operator, and for some chains."""
+    listed = [w._replace(dtype=dtype) for w in _shapes() if 10**6 < w.size < 10**7]
+    chains = [w._replace(dtype=dtype) for w in _chains() if w.size < 7 * 10**6 and w.steps]
+    chosen = {(w.operator, bool(w.steps)): w for w in reversed(listed + chains)}
+    normalize = next(w for w in _chains() if w.operator == "normalize")._replace(dtype=dtype)
+    return [*sorted(chosen.values(), key=lambda w: (bool(w.steps), w.operator)), normalize]
+
+
 def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
     """The workloads whose name holds every word."""
     variants = [
         workload._replace(dtype=dtype, layout=layout)
-        for workload in _shapes()
+        for workload in (*_shapes(), *_chains())
         for layout in ("planar", "channels_last")[: 2 if len(workload.shape) > 3 else 1]
         for dtype in dtypes
     ]

@@ -1,19 +1,25 @@
-"""CPU kernels: Numba with explicit SIMD."""
+"""CPU kernels: control code in Numba, and inner loops in explicit SIMD."""
 
+from collections.abc import Callable
 from typing import Any
 
-from normkit._cpu import moments, rows, slices, spectral, window
-from normkit._cpu.transpose import transposer
-from normkit._ops.plan import Plan, Steps
+from normkit._core.problem import Bilinear, Moments, Problem, Rows, Slices, Stage, Window
+from normkit._cpu.program import bind
+from normkit._cpu.run import Schedule
+from normkit._cpu.schedules import moments, rows, slices, spectral, window
+from normkit._cpu.schedules.moments import joining, turned
+from normkit._cpu.schedules.transpose import transposition
 
-__all__ = ["moments", "prepare", "transposer"]
+__all__ = ["bind", "joining", "schedule", "transposition", "turned"]
 
-_FAMILIES: dict[str, Any] = dict(
-    moments=moments, rows=rows, slices=slices, spectral=spectral, window=window
-)
+_SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
+    Moments: moments.schedule,
+    Rows: rows.schedule,
+    Slices: slices.schedule,
+    Bilinear: spectral.schedule,
+    Window: window.schedule,
+}
 
 
-def prepare(plan: Plan) -> Steps:
-    """Bind the plan's kernels. Each is compiled when it is first called."""
-    steps: Steps = _FAMILIES[plan.family].prepare(plan, plan.op)
-    return steps
+def schedule(problem: Problem, stage: Stage) -> Schedule:
+    return _SCHEDULERS[type(problem.reduction)](problem, problem.reduction, stage)

@@ -1,37 +1,35 @@
-"""Compiles one variant of a kernel, and keeps its machine code on disk.
+"""Builds a variant from units that many variants share, and loads their machine code.
 
-Numba's own cache misses changes in a helper's file and has no lock between processes. This one
-holds an object file per variant, in a folder named by everything that the code depends on.
+A kernel's control code knows neither the dtypes nor the layout nor the chain, so Numba translates
+it once. Each sweep is emitted as LLVM IR, and control code calls it through a pointer.
 """
 
 import functools
+import gc
 import hashlib
+import logging
 import os
 import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import llvmlite
 import llvmlite.binding as llvm
-import numba
-from filelock import FileLock
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
 
-from normkit._cpu import driver, target
-from normkit._cpu.kernels.blocks import APPLY
-from normkit._cpu.simd.inlining import Library, translate
-from normkit._cpu.simd.job import Field, JobType
+from normkit._cpu import cache, target
+from normkit._cpu.control import driver, entry
+from normkit._cpu.layout import Variant
+from normkit._cpu.simd.frame import SYMBOL
 
-_ENTRY, _RAISES = "normkit_entry", "normkit_raises"
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_NOTICE_AFTER = 2.0
+# llvmlite's memory manager ends the process if it has reserved too little: it leaves out each
+# section's padding and a table of imports. Widely aligned sections make it reserve more.
+_SLACK = "@constants = constant i8 1, align 512\n@data = global i8 1, align 512"
+_log = logging.getLogger("normkit")
 # An engine owns the memory of its code.
-_engines: list[llvm.ExecutionEngine] = []
-
+_engines: dict[str, llvm.ExecutionEngine] = {}
+waited = 0.0
+"""The seconds that this process has spent on kernels that were not in the cache."""
 
 # A child must not inherit a compilation halfway through, with its locks held for good.
 _compiling = threading.Lock()
@@ -43,105 +41,89 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@functools.cache
-def cache_folder() -> Path:
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    toolchain = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES
-    digest.update(repr(toolchain).encode())
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = os.environ.get("NORMKIT_CACHE_DIR") or Path(caches, "normkit")
-    return Path(root) / digest.hexdigest()[:16]
+class Unit(NamedTuple):
+    """One function, and one file in the cache."""
+
+    name: str
+    emit: Callable[[], llvm.ModuleRef]
+    passes: str  # "loops" to vectorize, or "clean-up" for code that is vectors already
+
+
+def _unit(label: str, key: Any, emit: Callable[[], llvm.ModuleRef], passes: str) -> Unit:
+    return Unit(f"{label}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}", emit, passes)
+
+
+def units(variant: Variant) -> list[Unit | None]:
+    """The driver, the control code, and each sweep, or None for one that has nothing to do."""
+    kernel, (seen, fields) = variant.kernel, variant.fields()
+    found: list[Unit | None] = [
+        _unit("driver", (), lambda: llvm.parse_assembly(str(driver.define())), "clean-up"),
+        _unit(kernel.name, seen, functools.partial(entry.translate_kernel, kernel, seen), "loops"),
+    ]
+    for sweep in kernel.sweeps:
+        key, define = sweep.prepare(variant, fields)
+        emit = functools.partial(lambda define: llvm.parse_assembly(str(define())), define)
+        found.append(key and _unit(f"{kernel.name}.{sweep.name.strip('_')}", key, emit, "clean-up"))
+    return found
 
 
 @functools.cache
-def entry_address(kernel: Any, fields: tuple[Field, ...]) -> int:
-    """The address of the driver that runs `kernel(job, step, task)`."""
+def addresses(variant: Variant) -> list[int]:
+    """Of the variant's units, with 0 for None."""
     with _compiling:
-        return _load(kernel, fields)
+        return [_load(unit) if unit else 0 for unit in units(variant)]
 
 
-def _load(kernel: Any, fields: tuple[Field, ...]) -> int:
-    variant = hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
-    name = f"{kernel.__wrapped__.__module__.rpartition('.')[2]}-{kernel.__name__}-{variant}"
-    build = functools.cache(lambda: _machine().emit_object(lower(kernel, JobType(fields, name))))
+def _load(unit: Unit) -> int:
+    if unit.name not in _engines:
+        code = cache.read(unit.name) or _wait_for(unit)
+        # llvmlite's memory manager keeps code and constants together, as the small model needs.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(), use_lmm=True)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines[unit.name] = engine
+    return int(_engines[unit.name].get_function_address(SYMBOL))
+
+
+def _wait_for(unit: Unit) -> bytes:
+    global waited
+    before, start = waited, time.monotonic()
+    collects = gc.isenabled()
+    gc.disable()  # Translating would start full collections, which walk all of a framework.
     try:
-        code = _cached(cache_folder() / f"{name}.o", build)
-    except OSError:  # No writable cache: a slower start, and the same results.
-        code = build()
-    # llvmlite's memory manager keeps code and constants together, as the small code model needs.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    _engines.append(engine)
-    return int(engine.get_function_address(driver.NAME))
+        code = store(unit)
+    finally:
+        if collects:
+            gc.enable()
+    waited += time.monotonic() - start
+    if before <= _NOTICE_AFTER < waited:
+        _log.warning(
+            "normkit is compiling kernels for this processor. That happens once: they are kept in "
+            "%s. `normkit warm` builds them ahead of time.",
+            cache.folder(),
+        )
+    return code
 
 
-def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
-    with FileLock(path.with_suffix(".lock")):
-        stored = path.read_bytes() if path.exists() else b""
-        code = stored[_DIGEST_BYTES:]
-        # Loading a truncated object file would end the process.
-        if stored[:_DIGEST_BYTES] != hashlib.sha256(code).digest():
-            code = build()
-            path.write_bytes(hashlib.sha256(code).digest() + code)
-        return code
+def store(unit: Unit) -> bytes:
+    return cache.fill(unit.name, lambda: machine().emit_object(optimized(unit)))
 
 
-@global_compiler_lock
-def lower(kernel: Any, job_type: JobType) -> llvm.ModuleRef:
-    """The kernel as optimized LLVM IR."""
-
-    @intrinsic
-    def make_job(typing_context: Any, arguments: Any, thread: Any) -> Any:
-        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return cgutils.make_anonymous_struct(builder, values)
-
-        return job_type(arguments, thread), codegen
-
-    # The signature is that of a ufunc's inner loop, which is what Numba's thread pool calls.
-    def entry(position: Any, launch: Any, strides: Any, arguments: Any) -> None:
-        thread, threads, step, tasks = position[0], launch[1], launch[2], launch[3]
-        job: Any = make_job(arguments, thread)  # type: ignore[call-arg]
-        first, end = tasks * thread // threads, tasks * (thread + 1) // threads
-        for task in range(first, end):
-            # The blocks that the reduction read last are still in cache, so apply those first.
-            kernel(job, step, first + end - 1 - task if step == APPLY else task)
-
-    module = _with_c_convention(translate(entry, (types.CPointer(types.int64),) * 4))
-    module.triple, module.data_layout = target.TRIPLE, str(_machine().target_data)
+def optimized(unit: Unit) -> llvm.ModuleRef:
+    module, processor = unit.emit(), machine()
+    module.triple, module.data_layout = target.TRIPLE, str(processor.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_interleaving = False  # The sweeps do their own.
-    passes = llvm.create_pass_builder(_machine(), options)
+    options.loop_vectorization = unit.passes == "loops"
+    passes = llvm.create_pass_builder(processor, options)
     passes.getModulePassManager().run(module, passes)
     # A later process loads this code without Numba's runtime, which exceptions need.
-    assert all(f.name != _RAISES for f in module.functions), f"{job_type} can raise an exception"
+    assert all(f.name != entry.RAISES for f in module.functions), f"{unit.name} can raise"
+    module.link_in(llvm.parse_assembly(_SLACK))
     return module
 
 
-def _with_c_convention(translated: Any) -> llvm.ModuleRef:
-    context, signature = translated.target_context, translated.signature
-    library = Library(context.codegen(), _ENTRY)
-    module = library.create_ir_module(_ENTRY)
-    c_signature = ir.FunctionType(ir.VoidType(), map(context.get_value_type, signature.args))
-    entry = ir.Function(module, c_signature, _ENTRY)
-    builder = ir.IRBuilder(entry.append_basic_block())
-    status, _ = context.call_internal_no_propagate(
-        builder, translated.fndesc, signature, entry.args
-    )
-    with builder.if_then(status.is_error):
-        builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), _RAISES), [])
-    builder.ret_void()
-    entry.attributes.add("noinline")
-    driver.define(module, entry)
-    library.add_ir_module(module)
-    library.add_linking_library(translated.library)
-    library.finalize()
-    return library._final_module  # type: ignore[attr-defined]
-
-
-def _machine() -> llvm.TargetMachine:
+def machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # In the JIT's own code model, every constant costs a register or a 64-bit address load.

@@ -27,6 +27,17 @@ def parallel_for() -> int:
     return int(omppool.parallel_for)
 
 
+@functools.cache
+def team(library: str | None) -> int:
+    """The address of `GOMP_parallel` in the OpenMP runtime that this library uses, or 0.
+
+    A runtime's idle threads spin, Intel's for 200 ms. Those of a second runtime would compete with
+    them for the cores, and make the whole model up to twice as slow.
+    """
+    start = getattr(ctypes.CDLL(library), "GOMP_parallel", 0) if library else 0
+    return ctypes.cast(start, c_void_p).value or 0
+
+
 @ctypes.CFUNCTYPE(None, _Share, *[c_void_p] * 4, c_size_t, c_size_t, c_int)
 def _on_python_threads(
     entry: Any, _: int, launch: int, strides: int, arguments: int, *rest: int

@@ -1,19 +1,42 @@
 """GPU kernels: Triton. Reductions have one writer per partial and merge in a fixed order."""
 
+from collections.abc import Callable
 from typing import Any
 
-from normkit._gpu import moments, rows, slices, spectral, window
-from normkit._ops.plan import Plan, Steps
+import triton.language as tl
 
-_FAMILIES: dict[str, Any] = dict(
-    moments=moments, rows=rows, slices=slices, spectral=spectral, window=window
-)
+from normkit._core.problem import Bilinear, Moments, Problem, Rows, Slices, Stage, Window
+from normkit._gpu import program
+from normkit._gpu.launch import Schedule
+from normkit._gpu.program import Program as bind
+from normkit._gpu.schedules import moments, rows, slices, spectral, totals, window
+from normkit._gpu.schedules.moments import joining
+
+__all__ = ["bind", "joining", "rehearse", "schedule", "transposition", "turned"]
+
+_SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
+    Moments: moments.schedule,
+    Rows: rows.schedule,
+    Slices: slices.schedule,
+    Bilinear: spectral.schedule,
+    Window: window.schedule,
+}
 
 
-def prepare(plan: Plan) -> Steps:
-    steps: Steps = _FAMILIES[plan.family].prepare(plan, plan.op)
-    return steps
+def schedule(problem: Problem, stage: Stage) -> Schedule:
+    return _SCHEDULERS[type(problem.reduction)](problem, problem.reduction, stage)
 
 
-def transposer(*_: Any) -> None:
+def transposition(*_: Any) -> None:
     """The framework's own copy serves on a GPU."""
+
+
+def turned(problem: Problem) -> None:
+    """Likewise."""
+
+
+def rehearse(memory: program.DeviceMemory) -> None:
+    """Builds and loads a small kernel, and launches none of its programs. Triton may raise."""
+    (launch,) = totals.adding_up("x", ["x"], ["x"], 0, 0)
+    pointers = dict.fromkeys(("x", "dx"), program.Pointer(tl.float32, 0, 0))
+    program.launcher(launch, pointers)(memory.stream(), [0])

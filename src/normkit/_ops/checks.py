@@ -2,20 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy
 
-FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
-
-
-class ArraySpec(NamedTuple):
-    """An array without its data. A size is -1 where a static graph does not know it yet."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    device: str
+from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._core.slots import FLOAT_DTYPES, ArraySpec
 
 
 class Refusal(Exception):
@@ -84,6 +77,40 @@ def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
     return value
 
 
+def activation(value: Any, offered: Collection[str] = OFFERED) -> Choice:
+    if value is None:
+        return None
+    name, *number = value if isinstance(value, tuple | list) and value else [value]
+    is_text = isinstance(name, str)
+    if not is_text or name not in offered or len(number) != bool(ACTIVATIONS[name].parameter):
+        spellings = [f"({n!r}, slope)" if ACTIVATIONS[n].parameter else repr(n) for n in OFFERED]
+        expected = "one of None, " + ", ".join(spellings)
+        raise Refusal("activation", f"is {value!r}", expected, wrong_type=not is_text)
+    return (name, finite("activation's slope", number[0])) if number else name
+
+
+def result(x: ArraySpec, out_dtype: str | None, inplace: Any) -> str:
+    """The result's dtype."""
+    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
+        expected = "float16, bfloat16, float32 or float64"
+        raise Refusal("out_dtype", f"is {out_dtype}", expected, wrong_type=True)
+    if flag("inplace", inplace) and out_dtype not in (None, x.dtype):
+        raise Refusal("out_dtype", f"is {out_dtype}", f"the input's {x.dtype} beside inplace=True")
+    return out_dtype or x.dtype
+
+
+def distinct_elements(
+    name: str, shape: Sequence[int], strides: Sequence[int], item: int = 1
+) -> None:
+    """Of an array that will be written. Each axis must step over all the faster ones."""
+    span = item
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < span and 0 not in shape:
+            found = f"has shape {tuple(shape)} and strides {tuple(strides)}"
+            raise Refusal(name, found, "an array to write in place, whose elements do not overlap")
+        span += stride * (size - 1)
+
+
 def axis(name: str, value: Any, rank: int, first: int = 0) -> int:
     """An axis from `first` on, counted from the front."""
     index = integer(name, value)
@@ -111,12 +138,6 @@ def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...
     if array.dtype not in dtypes:
         expected = f"{' or '.join(dtypes)} for a {x.dtype} input"
         raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
-
-
-def parameters(x: ArraySpec, shape: tuple[int, ...], **arrays: ArraySpec | None) -> None:
-    for name, array in arrays.items():
-        if array is not None:
-            parameter(name, array, x, shape)
 
 
 def beside(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:

@@ -1,12 +1,15 @@
 """Local response norm: y = x * (k + scale * sum of x² over a window of channels) ** -beta."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from normkit._ops import checks, layout
-from normkit._ops.checks import ArraySpec
-from normkit._ops.layout import Fold, Order, Shape
-from normkit._ops.operator import Array, Namespace, Operator
+from normkit._core import layout
+from normkit._core.chain import Chain
+from normkit._core.layout import Fold, Order
+from normkit._core.problem import Tape, Window
+from normkit._core.slots import Array, Arrays, Namespace, Specs
+from normkit._ops import checks
+from normkit._ops.operator import Operator
 
 CONVENTIONS = ("torch", "onnx", "alexnet")
 
@@ -30,21 +33,19 @@ class LocalResponseNorm(Operator):
     convention: str
 
     name = "local_response_norm"
-    family = "window"
-    arrays = ("x",)
 
     @classmethod
     def check(
         cls,
-        x: ArraySpec | None,
+        arrays: Specs,
         size: Any,
         alpha: Any,
         beta: Any,
         k: Any,
         channel_axis: Any,
         convention: Any,
-    ) -> "LocalResponseNorm":
-        x = checks.float_array("x", x, lowest_rank=3)
+    ) -> Self:
+        x = checks.float_array("x", arrays.get("x"), lowest_rank=3)
         return cls(
             *check_window(size, alpha, beta, k),
             checks.axis("channel_axis", channel_axis, len(x.shape), first=1),
@@ -55,34 +56,28 @@ class LocalResponseNorm(Operator):
     def scale(self) -> float:
         return self.alpha if self.convention == "alexnet" else self.alpha / self.size
 
-    @property
-    def power(self) -> str:
-        """The class of beta, which selects a kernel."""
-        return {0.5: "half", 0.75: "three_quarters", 1: "one"}.get(self.beta, "general")
-
     def reach(self, channels: int) -> tuple[int, int]:
         """How many channels a window takes in before and after its own."""
         farthest = max(channels - 1, 0) if channels >= 0 else self.size
         long, short = min(self.size // 2, farthest), min((self.size - 1) // 2, farthest)
         return (long, short) if self.convention == "torch" else (short, long)
 
-    def fold(self, shape: Shape, order: Order) -> Fold:
-        return layout.fold_around(shape, order, self.channel_axis)
+    def fold(self, arrays: Specs, order: Order) -> Fold:
+        return layout.fold_around(arrays["x"].shape, order, self.channel_axis)
 
-    def statistics_size(self, fold: Fold) -> int:
-        return 0
+    def reduction(self, arrays: Specs, fold: Fold) -> Window:
+        return Window(*self.reach(fold.channels), self.k, self.scale, self.beta)
 
-    def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        return x * xp.power(self._base(xp, x), -self.beta)
+    def formula(self, xp: Namespace, arrays: Arrays, chain: Chain) -> dict[str, Array]:
+        return {"y": arrays["x"] * xp.power(self._base(xp, arrays["x"]), -self.beta)}
 
-    def gradient_formula(
-        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
-    ) -> list[Array]:
+    def gradient_formula(self, xp: Namespace, arrays: Arrays, tape: Tape) -> dict[str, Array]:
+        x, dy = arrays["x"], arrays["dy"]
         base = self._base(xp, x)
         direct = dy * xp.power(base, -self.beta)
         before, after = self.reach(x.shape[self.channel_axis])
         cross = self._window_sums(xp, direct * x / base, after, before)
-        return [direct - 2 * self.scale * self.beta * x * cross]
+        return {"x": direct - 2 * self.scale * self.beta * x * cross}
 
     def _base(self, xp: Namespace, x: Array) -> Array:
         reach = self.reach(x.shape[self.channel_axis])

@@ -1,21 +1,18 @@
-"""What group, instance and batch norm share.
-
-y = activation(((x - mean) / sqrt(var + eps) * weight + bias) * (1 + scale) + shift), and zero in
-the padding. The statistics that a forward pass keeps are (mean, var) for each group.
-"""
+"""What group, instance and batch norm share: statistics over positions, and padding."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+from normkit._core import chain as chains
+from normkit._core.layout import Fold, Order, Shape
+from normkit._core.slots import CELLS, SAMPLES, Array, Arrays, ArraySpec, Namespace, Slot, Specs
 from normkit._ops import checks
-from normkit._ops.checks import ArraySpec, Refusal
-from normkit._ops.layout import Fold, Order, Shape
-from normkit._ops.operator import Array, Namespace, Operator
+from normkit._ops.chained import Chained, Standardized
+from normkit._ops.checks import Refusal
 
-ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh", "mish")
-RUNNING = "running_mean", "running_var"
+LENGTHS = {"lengths": Slot(SAMPLES, trained=False)}
 
 
 def check_lengths(lengths: ArraySpec | None, x: ArraySpec) -> None:
@@ -61,25 +58,24 @@ def join(counts: Array, means: Array, variances: Array) -> tuple[Array, Array]:
     return mean, (shares * (variances + (means - mean) ** 2)).sum(0)
 
 
-class Moments(Operator):
+class OverPositions(Chained):
     eps: float
     channel_axis: int
-    activation: str | None
 
-    family = "moments"
-    constants: ClassVar[tuple[str, ...]] = ("lengths",)
     pooled: ClassVar[bool] = False
     """Whether all samples share their statistics."""
-
-    @property
-    def frozen(self) -> bool:
-        """Whether the running statistics stand in for the input's."""
-        return False
 
     @abstractmethod
     def group_count(self, channels: int) -> int: ...
 
-    def fold(self, shape: Shape, order: Order) -> Fold | None:
+    def shapes(self, role: str, x: Shape) -> Sequence[Shape]:
+        return [(x[0], x[self.channel_axis]) if role == CELLS else (x[self.channel_axis],)]
+
+    def broadcast(self, role: str, array: Array, rank: int) -> Array:
+        return per_channel(array, rank, self.channel_axis)
+
+    def fold(self, arrays: Specs, order: Order) -> Fold | None:
+        shape = arrays["x"].shape
         batch, channels = shape[0], shape[self.channel_axis]
         positions = math.prod(shape[1 : self.channel_axis] + shape[self.channel_axis + 1 :])
         moving = [axis for axis in order if shape[axis] != 1]
@@ -92,71 +88,45 @@ class Moments(Operator):
     def readable_order(self, shape: Shape) -> Order:
         return (0, self.channel_axis, *(a for a in range(1, len(shape)) if a != self.channel_axis))
 
-    def statistics_size(self, fold: Fold) -> int:
-        groups = self.group_count(fold.channels) if fold.channels != 0 else 0
-        return 2 * groups * (1 if self.pooled else fold.batch)
+    def masked(self, xp: Namespace, values: Array, arrays: Arrays) -> Array:
+        return _masked(xp, values, self._mask(xp, arrays))
 
-    def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        named = self._named(parameters)
-        mask = self._mask(xp, x, named)
-        standard = xp.reshape_like(self._standardize(xp, x, mask, named)[0], x)
-        return _masked(xp, self._finish(xp, standard, named), mask)
+    def standardize(self, xp: Namespace, h: Array, arrays: Arrays) -> Standardized:
+        mask = self._mask(xp, arrays)
+        centered, _, variance = self._center(xp, h, mask)
+        inverse_std = xp.rsqrt(variance + self.eps)
+        grouped = centered * inverse_std
 
-    def statistics_formula(self, xp: Namespace, x: Array) -> tuple[Array, Array]:
-        return self._center(xp, x, None)[1:]
-
-    def formula_given(
-        self, xp: Namespace, x: Array, mean: Array, variance: Array, *parameters: Array
-    ) -> Array:
-        """With statistics from elsewhere, each of shape (samples or 1, groups)."""
-        grouped = xp.split_axis(x, self.channel_axis, mean.shape[1])
-        mean, variance = (per_channel(m, grouped.ndim, self.channel_axis) for m in (mean, variance))
-        standard = xp.reshape_like((grouped - mean) * xp.rsqrt(variance + self.eps), x)
-        return self._finish(xp, standard, self._named(parameters))
-
-    def gradient_formula(
-        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
-    ) -> list[Array]:
-        named = self._named(parameters)
-        mask = self._mask(xp, x, named)
-        grouped, inverse_std = self._standardize(xp, x, mask, named)
-        standard, dy = xp.reshape_like(grouped, x), _masked(xp, dy, mask)
-        z = self.affine(standard, named["weight"], named["bias"])
-        if self.activation is not None:
-            modulated = self.modulate(z, named.get("scale"), named.get("shift"))
-            dy = dy * xp.activation_slope(modulated, self.activation)
-        positions = [a for a in range(1, x.ndim) if a != self.channel_axis]
-        found = {"scale": xp.sum(dy * z, positions), "shift": xp.sum(dy, positions)}
-        dy = self.modulate(dy, named.get("scale"), None)
-        found["weight"] = xp.sum(dy * standard, [0, *positions])
-        found["bias"] = xp.sum(dy, [0, *positions])
-        g = xp.reshape_like(self.affine(dy, named["weight"], None), grouped)
-        if not self.frozen:
+        def pull(gradient: Array) -> Array:
+            g = xp.reshape_like(gradient, grouped)
             g = g - self._mean(xp, g, mask) - grouped * self._mean(xp, g * grouped, mask)
-        dx = _masked(xp, xp.reshape_like(inverse_std * g, x), mask)
-        return [dx, *(found.get(name) for name in self.arrays[1:])]
+            return xp.reshape_like(inverse_std * g, h)
 
-    def affine(self, y: Array, weight: Array, bias: Array) -> Array:
-        y = y if weight is None else y * per_channel(weight, y.ndim, self.channel_axis)
-        return y if bias is None else y + per_channel(bias, y.ndim, self.channel_axis)
+        return xp.reshape_like(grouped, h), pull
 
-    def modulate(self, y: Array, scale: Array, shift: Array) -> Array:
-        return self.affine(y, None if scale is None else 1 + scale, shift)
+    def statistics_formula(self, xp: Namespace, arrays: Arrays) -> tuple[Array, Array]:
+        before = self.chain(arrays, "float64").before
+        h = chains.forward(xp, before, arrays["x"], self.reader(xp, arrays))
+        return self._center(xp, h, None)[1:]
 
-    def _finish(self, xp: Namespace, standard: Array, named: dict[str, Any]) -> Array:
-        z = self.affine(standard, named["weight"], named["bias"])
-        return xp.activate(
-            self.modulate(z, named.get("scale"), named.get("shift")), self.activation
-        )
+    def formula_given(self, xp: Namespace, arrays: Arrays, mean: Array, variance: Array) -> Array:
+        """With statistics from elsewhere, each of shape (samples or 1, groups)."""
+        read, chain = self.reader(xp, arrays), self.chain(arrays, "float64")
+        h = chains.forward(xp, chain.before, arrays["x"], read)
+        return chains.forward(xp, chain.after, self._given(xp, h, mean, variance)[0], read)
 
-    def _named(self, parameters: Sequence[Array]) -> dict[str, Any]:
-        return dict(zip(self.arrays[1:], parameters, strict=True))
+    def _given(self, xp: Namespace, h: Array, mean: Array, variance: Array) -> Standardized:
+        grouped = xp.split_axis(h, self.channel_axis, mean.shape[-1])
+        mean, variance = (per_channel(m, grouped.ndim, self.channel_axis) for m in (mean, variance))
+        inverse_std = xp.rsqrt(variance + self.eps)
+        standard = xp.reshape_like((grouped - mean) * inverse_std, h)
+        return standard, lambda g: xp.reshape_like(xp.reshape_like(g, grouped) * inverse_std, h)
 
-    def _mask(self, xp: Namespace, x: Array, named: dict[str, Any]) -> Array:
+    def _mask(self, xp: Namespace, arrays: Arrays) -> Array:
         """True at the positions before each sample's length, or None if there is no padding."""
-        if named.get("lengths") is None:
+        if "lengths" not in arrays:
             return None
-        valid = xp.indices(x, 3 - self.channel_axis) < named["lengths"].reshape([-1, 1])
+        valid = xp.indices(arrays["x"], 3 - self.channel_axis) < arrays["lengths"].reshape([-1, 1])
         return valid.unsqueeze(self.channel_axis)
 
     def _mean(self, xp: Namespace, grouped: Array, mask: Array) -> Array:
@@ -177,18 +147,6 @@ class Moments(Operator):
         rest = self._mean(xp, grouped - rough, mask)
         centered = grouped - rough - rest
         return centered, rough + rest, self._mean(xp, centered * centered, mask)
-
-    def _standardize(
-        self, xp: Namespace, x: Array, mask: Array, named: dict[str, Any]
-    ) -> tuple[Array, Array]:
-        if self.frozen:
-            axis = self.channel_axis
-            mean, variance = (per_channel(xp.constant(named[n]), x.ndim + 1, axis) for n in RUNNING)
-            centered = _masked(xp, x, mask).unsqueeze(axis + 1) - mean
-        else:
-            centered, _, variance = self._center(xp, x, mask)
-        inverse_std = xp.rsqrt(variance + self.eps)
-        return centered * inverse_std, inverse_std
 
 
 def _masked(xp: Namespace, values: Array, mask: Array) -> Array:

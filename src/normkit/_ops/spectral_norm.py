@@ -2,16 +2,24 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from normkit._ops import checks, layout
-from normkit._ops.checks import ArraySpec
-from normkit._ops.layout import Fold, Order, Shape
-from normkit._ops.operator import Array, Namespace, Operator
+from normkit._core import layout
+from normkit._core.chain import Chain
+from normkit._core.layout import Fold, Order
+from normkit._core.problem import Bilinear, Tape
+from normkit._core.slots import CHANNELS, POSITIONS, Array, Arrays, Namespace, Slot, Specs
+from normkit._ops import checks
+from normkit._ops.operator import INPUT, Operator
+
+# Power iteration converges within hundreds of steps, so more than this is a mistake.
+MOST_ITERATIONS = 100_000
 
 
 def check_iteration(n_power_iterations: Any, eps: Any, fewest: int) -> None:
-    checks.integer("n_power_iterations", n_power_iterations, minimum=fewest)
+    if checks.integer("n_power_iterations", n_power_iterations, minimum=fewest) > MOST_ITERATIONS:
+        expected = f"at most {MOST_ITERATIONS:,}"
+        raise checks.Refusal("n_power_iterations", f"is {n_power_iterations}", expected)
     checks.finite("eps", eps, minimum=0)
 
 
@@ -38,40 +46,37 @@ class SpectralNorm(Operator):
     axis: int
 
     name = "spectral_norm"
-    family = "spectral"
-    arrays = ("weight", "u", "v")
-    constants = ("u", "v")
+    slots = INPUT | {"u": Slot(CHANNELS, trained=False), "v": Slot(POSITIONS, trained=False)}
+    argument_names = {"x": "weight"}  # noqa: RUF012
 
     @classmethod
-    def check(
-        cls, weight: ArraySpec | None, u: ArraySpec | None, v: ArraySpec | None, axis: Any
-    ) -> "SpectralNorm":
-        weight = checks.float_array("weight", weight, lowest_rank=1)
+    def check(cls, arrays: Specs, axis: Any) -> Self:
+        weight = checks.float_array("x", arrays.get("x"), lowest_rank=1)
         shape, axis = weight.shape, checks.axis("axis", axis, len(weight.shape))
         columns = math.prod(shape[:axis] + shape[axis + 1 :])
-        for name, vector, size in ("u", u, shape[axis]), ("v", v, columns):
-            checks.parameter(name, checks.float_array(name, vector), weight, (size,))
+        for name, size in ("u", shape[axis]), ("v", columns):
+            checks.parameter(name, checks.float_array(name, arrays.get(name)), weight, (size,))
         return cls(axis)
 
-    def fold(self, shape: Shape, order: Order) -> Fold | None:
+    def fold(self, arrays: Specs, order: Order) -> Fold | None:
+        shape = arrays["x"].shape
         columns = [axis for axis in order if axis != self.axis and shape[axis] != 1]
         is_in_order = columns == sorted(columns)  # as v is
         return layout.fold_around(shape, order, self.axis) if is_in_order else None
 
-    def statistics_size(self, fold: Fold) -> int:
-        return 1
+    def reduction(self, arrays: Specs, fold: Fold) -> Bilinear:
+        return Bilinear()
 
-    def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        return x / self._sigma(xp, x, *parameters)[0]
+    def formula(self, xp: Namespace, arrays: Arrays, chain: Chain) -> dict[str, Array]:
+        return {"y": arrays["x"] / self._sigma(xp, arrays)[0]}
 
-    def gradient_formula(
-        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
-    ) -> list[Array]:
-        sigma, slope = self._sigma(xp, x, *parameters)
-        return [(dy - (dy * x).sum() / sigma * slope) / sigma, None, None]
+    def gradient_formula(self, xp: Namespace, arrays: Arrays, tape: Tape) -> dict[str, Array]:
+        x, dy, (sigma, slope) = arrays["x"], arrays["dy"], self._sigma(xp, arrays)
+        return {"x": (dy - (dy * x).sum() / sigma * slope) / sigma}
 
-    def _sigma(self, xp: Namespace, x: Array, u: Array, v: Array) -> tuple[Array, Array]:
+    def _sigma(self, xp: Namespace, arrays: Arrays) -> tuple[Array, Array]:
         """Sigma and its gradient. Where it is zero, the weight passes through."""
+        x, u, v = arrays["x"], arrays["u"], arrays["v"]
         rows = [size if a == self.axis else 1 for a, size in enumerate(x.shape)]
         columns = [1 if a == self.axis else size for a, size in enumerate(x.shape)]
         outer = xp.constant(u).reshape(rows) * xp.constant(v).reshape(columns)

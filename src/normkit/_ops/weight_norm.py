@@ -2,12 +2,15 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from normkit._ops import checks, layout
-from normkit._ops.checks import ArraySpec
-from normkit._ops.layout import Fold, Order, Shape
-from normkit._ops.operator import Array, Namespace, Operator
+from normkit._core import layout
+from normkit._core.chain import Chain
+from normkit._core.layout import Fold, Order, Shape
+from normkit._core.problem import Slices, Tape
+from normkit._core.slots import CHANNELS, Array, Arrays, Namespace, Slot, Specs
+from normkit._ops import checks
+from normkit._ops.operator import INPUT, Operator
 
 
 @dataclass(frozen=True)
@@ -15,45 +18,41 @@ class WeightNorm(Operator):
     axis: int | None
 
     name = "weight_norm"
-    family = "slices"
-    arrays = ("v", "gain")
-    # To the kernels this is a renorm that scales every slice to its gain.
-    p = 2.0
-    norm = "2"
-    max_norm = 0.0
-    eps = 0.0
+    slots = INPUT | {"gain": Slot(CHANNELS)}
+    argument_names = {"x": "v", "gain": "g"}  # noqa: RUF012
 
     @classmethod
-    def check(cls, v: ArraySpec | None, g: ArraySpec | None, axis: Any) -> "WeightNorm":
-        v = checks.float_array("v", v)
+    def check(cls, arrays: Specs, axis: Any) -> Self:
+        v, g = checks.float_array("x", arrays.get("x")), arrays.get("gain")
         op = cls(None if axis is None else checks.axis("axis", axis, len(v.shape)))
         flat = () if op.axis is None else (v.shape[op.axis],)
-        checks.parameter("g", checks.float_array("g", g), v, op.gain_shape(v.shape), flat)
+        checks.parameter("gain", checks.float_array("gain", g), v, op.gain_shape(v.shape), flat)
         return op
 
     def gain_shape(self, shape: Shape) -> Shape:
         """The shape of g that broadcasts against v."""
         return tuple(size if a == self.axis else 1 for a, size in enumerate(shape))
 
-    def fold(self, shape: Shape, order: Order) -> Fold:
-        return layout.fold_around(shape, order, self.axis)
+    def fold(self, arrays: Specs, order: Order) -> Fold:
+        return layout.fold_around(arrays["x"].shape, order, self.axis)
 
-    def statistics_size(self, fold: Fold) -> int:
-        return fold.channels
+    def reduction(self, arrays: Specs, fold: Fold) -> Slices:
+        return Slices(2.0)
 
     def squared_norm(self, xp: Namespace, v: Array) -> Array:
         return self._slice_sums(xp, v * v)
 
-    def formula(self, xp: Namespace, x: Array, *parameters: Array) -> Array:
-        return x * (parameters[0].reshape(self.gain_shape(x.shape)) * self._inverse_norm(xp, x))
+    def formula(self, xp: Namespace, arrays: Arrays, chain: Chain) -> dict[str, Array]:
+        x = arrays["x"]
+        gain = arrays["gain"].reshape(self.gain_shape(x.shape))
+        return {"y": x * (gain * self._inverse_norm(xp, x))}
 
-    def gradient_formula(
-        self, xp: Namespace, dy: Array, x: Array, *parameters: Array
-    ) -> list[Array]:
+    def gradient_formula(self, xp: Namespace, arrays: Arrays, tape: Tape) -> dict[str, Array]:
+        x, dy = arrays["x"], arrays["dy"]
         inverse = self._inverse_norm(xp, x)
         dg = self._slice_sums(xp, dy * x) * inverse
-        gain = parameters[0].reshape(self.gain_shape(x.shape))
-        return [(dy - x * (dg * inverse)) * (gain * inverse), dg]
+        gain = arrays["gain"].reshape(self.gain_shape(x.shape))
+        return {"x": (dy - x * (dg * inverse)) * (gain * inverse), "gain": dg}
 
     def _slice_sums(self, xp: Namespace, values: Array) -> Array:
         return xp.sum(values, [a for a in range(values.ndim) if a != self.axis])

@@ -6,7 +6,7 @@ pullback, as the `_vjp` there does.
 
 from normkit._reference.local_response_norm import local_response_norm
 from normkit._reference.moments import batch_norm, group_norm, instance_norm
-from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, normalize, rms_norm
 from normkit._reference.slices import renorm, spectral_norm, weight_norm
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 2e-6 + 2**-11, "bfloat16": 2e-6 + 2**-8}
@@ -21,6 +21,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "local_response_norm",
+    "normalize",
     "renorm",
     "rms_norm",
     "spectral_norm",

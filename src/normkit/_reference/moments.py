@@ -1,4 +1,4 @@
-"""Group, instance and batch norm, and their activations."""
+"""Group, instance and batch norm."""
 
 import functools
 import math
@@ -6,41 +6,20 @@ from typing import Any
 
 import numpy as np
 
-
-def _activate(z: Any, name: str | None) -> tuple[Any, Any]:
-    """The value and the slope. Every activation is z times a gate."""
-    if name is None:
-        return z, 1.0
-    if name == "relu":
-        return np.maximum(z, 0), z > 0
-    if name == "silu":
-        gate = (1 + np.tanh(z / 2)) / 2
-        gate_slope = gate * (1 - gate)
-    elif name == "gelu":
-        gate = np.vectorize(math.erfc, otypes="d")(-z / math.sqrt(2)) / 2
-        gate_slope = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    elif name == "gelu_tanh":
-        tanh = np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))
-        gate = (1 + tanh) / 2
-        gate_slope = (1 - tanh**2) / 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * z**2)
-    else:
-        gate = np.tanh(np.logaddexp(0, z))
-        gate_slope = (1 - gate**2) * (1 + np.tanh(z / 2)) / 2
-    return z * gate, gate + z * gate_slope
-
-
-class _Gradients(tuple[Any, ...]):
-    modulation: Any = None
+from normkit._reference.activations import Gradients, activate
 
 
 def _normalize(
     x: Any,
     groups: int | None,
-    affine: tuple[Any, ...],
+    affine: tuple[Any, Any],
     eps: float,
-    channel_axis: int,
-    activation: str | None,
-    lengths: Any,
+    channel_axis: int = 1,
+    activation: Any = None,
+    lengths: Any = None,
+    modulation: Any = None,
+    offset: Any = None,
+    shortcut: Any = None,
     axes: tuple[int, ...] = (2, 3),
     given: Any = None,
 ) -> tuple[Any, Any, Any]:
@@ -68,29 +47,39 @@ def _normalize(
     def restore(values: Any) -> Any:
         return np.moveaxis(np.where(valid, values, 0).reshape(planar.shape), 1, channel_axis)
 
-    weight, bias, scale, shift = map(shaped, affine, (1.0, 0.0, 0.0, 0.0))
-    values = np.where(valid, planar.reshape(grouped), 0)
+    def laid_out(array: Any) -> Any:
+        planar = np.moveaxis(np.asarray(array, np.float64), channel_axis, 1)
+        return np.where(valid, planar.reshape(grouped), 0)
+
+    given_terms = *affine, *(modulation or (None, None))
+    weight, bias, scale, shift = map(shaped, given_terms, (1.0, 0.0, 0.0, 0.0))
+    values = np.where(valid, laid_out(x) + shaped(offset, 0.0), 0)
     center = mean(values) if given is None else shaped(given[0], 0)
     variance = mean((values - center) ** 2) if given is None else shaped(given[1], 0)
     std = np.sqrt(variance + eps)
     standard = (values - center) / std
     normalized = standard * weight + bias
-    y, slope = _activate(normalized * (1 + scale) + shift, activation)
+    added = 0.0 if shortcut is None else laid_out(shortcut)
+    y, slope = activate(normalized * (1 + scale) + shift + added, activation)
 
-    def pullback(dy: Any) -> _Gradients:
-        dy = np.moveaxis(np.asarray(dy, np.float64), channel_axis, 1).reshape(grouped)
-        outer = np.where(valid, dy * slope, 0)
+    def pullback(dy: Any) -> Any:
+        outer = laid_out(dy) * slope
         inner = outer * (1 + scale)
         g = inner * weight
         if given is None:
             g = g - mean(g) - standard * mean(g * standard)
         dweight = None if affine[0] is None else (inner * standard).sum((0, 3)).ravel()
         dbias = None if affine[1] is None else inner.sum((0, 3)).ravel()
-        gradients = _Gradients((restore(g / std), dweight, dbias))
-        if affine[2] is not None:
-            sums = (outer * normalized).sum(3), outer.sum(3)
-            gradients.modulation = tuple(total.reshape(batch, channels) for total in sums)
-        return gradients
+        sums = [
+            t.sum(3, where=valid).reshape(batch, channels)
+            for t in (outer * normalized, outer, g / std)
+        ]
+        return Gradients.of(
+            *(restore(g / std), dweight, dbias),
+            modulation=modulation and tuple(sums[:2]),
+            offset=None if offset is None else sums[2],
+            shortcut=None if shortcut is None else restore(outer),
+        )
 
     return restore(y), pullback, (center, variance, count)
 
@@ -101,14 +90,9 @@ def group_norm(
     weight: Any = None,
     bias: Any = None,
     eps: float = 1e-5,
-    *,
-    channel_axis: int = 1,
-    activation: str | None = None,
-    lengths: Any = None,
-    modulation: Any = None,
+    **steps: Any,
 ) -> tuple[Any, Any]:
-    affine = weight, bias, *((None, None) if modulation is None else modulation)
-    return _normalize(x, num_groups, affine, eps, channel_axis, activation, lengths)[:2]
+    return _normalize(x, num_groups, (weight, bias), eps, **steps)[:2]
 
 
 def instance_norm(
@@ -121,14 +105,11 @@ def instance_norm(
     running_var: Any = None,
     training: bool = True,
     momentum: float = 0.1,
-    channel_axis: int = 1,
-    activation: str | None = None,
-    lengths: Any = None,
-    axes: tuple[int, ...] = (2, 3),
+    **steps: Any,
 ) -> tuple[Any, Any]:
-    affine, given = (weight, bias, None, None), None if training else (running_mean, running_var)
+    given = None if training else (running_mean, running_var)
     y, pullback, (mean, variance, count) = _normalize(
-        x, None, affine, eps, channel_axis, activation, lengths, axes, given
+        x, None, (weight, bias), eps, given=given, **steps
     )
     if training and running_mean is not None and (counted := (count > 1).all((1, 2, 3))).any():
         unbiased = variance[counted] * count[counted] / (count[counted] - 1)

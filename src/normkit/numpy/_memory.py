@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from normkit._ops import layout
-from normkit._ops.layout import Shape
+from normkit._core import layout
+from normkit._core.layout import Shape
 from normkit._threads import get_num_threads
 
 Array = NDArray[np.generic]
@@ -23,6 +23,7 @@ DTYPES: dict[str, np.dtype[np.generic]] = {
 
 class NumpyMemory:
     threads = staticmethod(get_num_threads)
+    threaded_library: str | None = None
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], Array]:
         size, element = math.prod(shape), DTYPES[dtype]

@@ -1,7 +1,9 @@
 """Drop-in replacements for PaddlePaddle's normalization operators."""
 
 from normkit.paddle import functional, static, utils
+from normkit.paddle._explain import explain
 from normkit.paddle._layers import (
+    BatchNorm,
     BatchNorm1D,
     BatchNorm2D,
     BatchNorm3D,
@@ -11,10 +13,12 @@ from normkit.paddle._layers import (
     InstanceNorm3D,
     LayerNorm,
     LocalResponseNorm,
+    SpectralNorm,
 )
 from normkit.paddle._patch import patch, unpatch
 
 __all__ = [
+    "BatchNorm",
     "BatchNorm1D",
     "BatchNorm2D",
     "BatchNorm3D",
@@ -24,6 +28,8 @@ __all__ = [
     "InstanceNorm3D",
     "LayerNorm",
     "LocalResponseNorm",
+    "SpectralNorm",
+    "explain",
     "functional",
     "patch",
     "static",

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from normkit._ops import checks
-from normkit._ops.group_norm import unpack_modulation
+from normkit._ops.chained import unpack_modulation
 from normkit._ops.layer_norm import as_shape
 from normkit._ops.moments import check_length_list, check_length_values
 from normkit.paddle import _conventions
@@ -16,17 +16,12 @@ from normkit.paddle._memory import Tensor
 _TENSORS = paddle.Tensor, paddle.pir.Value
 
 
-def modulation(pair: Any) -> tuple[Tensor, Tensor]:
+@paddle.jit.not_to_static
+def modulation(function: str, pair: Any) -> dict[str, Tensor]:
     if pair is None:
-        return None, None
-    with _conventions.refusals("group_norm"):
+        return {}
+    with _conventions.refusals(function):
         return unpack_modulation(pair)
-
-
-def residual(function: str, tensor: Tensor) -> Tensor:
-    if tensor is None:
-        raise TypeError(f"{function}: residual is None, expected a tensor")
-    return tensor
 
 
 @paddle.jit.not_to_static
@@ -53,7 +48,7 @@ def batch_mode(training: Any, use_global_stats: Any, momentum: Any) -> tuple[Any
 
 
 @paddle.jit.not_to_static
-def shaped(normalized_shape: Any, *parameters: Tensor) -> list[Any]:
+def shaped(normalized_shape: Any, **parameters: Tensor) -> tuple[Any, dict[str, Tensor]]:
     """The normalized shape, and the parameters in it. Paddle keeps them flat."""
     shape = as_shape(normalized_shape)
     flat = (
@@ -61,11 +56,7 @@ def shaped(normalized_shape: Any, *parameters: Tensor) -> list[Any]:
         if isinstance(shape, tuple | list) and all(isinstance(size, Integral) for size in shape)
         else None
     )
-    is_flat = [isinstance(p, _TENSORS) and list(p.shape) == flat for p in parameters]
-    return [
-        shape,
-        *(
-            p.reshape(list(map(int, shape))) if f else p
-            for p, f in zip(parameters, is_flat, strict=True)
-        ),
-    ]
+    for name, parameter in parameters.items():
+        if isinstance(parameter, _TENSORS) and list(parameter.shape) == flat:
+            parameters[name] = parameter.reshape(list(map(int, shape)))
+    return shape, parameters

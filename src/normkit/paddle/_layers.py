@@ -2,17 +2,33 @@
 
 from typing import Any
 
+import paddle
 from paddle import nn
+from paddle.base.dygraph_utils import _append_activation_in_dygraph
+from paddle.pir_utils import append_activation_in_pir
 
+from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
 from normkit._ops import batch_norm, checks, group_norm, layer_norm, local_response_norm
-from normkit.paddle import _conventions, functional
+from normkit.paddle import _conventions, _spectral, functional
 from normkit.paddle._memory import Tensor
 
 
-class GroupNorm(nn.GroupNorm):
-    """`paddle.nn.GroupNorm`, with its keywords, and then `activation` in the same pass."""
+class TakesActivation(nn.Layer):
+    _activation: Choice = None
 
-    _activation: str | None = None
+    def forward(self, input: Tensor, **extras: Any) -> Tensor:
+        """`extras` are the function's other keywords."""
+        return self._normalize(input, self._own_activation(), **extras)
+
+    def _own_activation(self) -> Any:
+        return self._activation
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", activation={self._activation}" * bool(self._activation)
+
+
+class GroupNorm(TakesActivation, nn.GroupNorm):
+    """`paddle.nn.GroupNorm`, with its keywords, and then `activation` in the same pass."""
 
     def __init__(
         self,
@@ -20,7 +36,7 @@ class GroupNorm(nn.GroupNorm):
         num_channels: int,
         epsilon: float = 1e-5,
         *,
-        activation: str | None = None,
+        activation: Choice = None,
         **keywords: Any,
     ) -> None:
         epsilon = keywords.pop("eps", epsilon)
@@ -30,8 +46,7 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(num_groups, num_channels, epsilon, **keywords)
         self._activation = activation
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        """`extras` are `lengths` and `modulation`."""
+    def _normalize(self, input: Tensor, activation: Choice, **extras: Any) -> Tensor:
         return functional._group_norm(
             input,
             self._num_groups,
@@ -39,12 +54,9 @@ class GroupNorm(nn.GroupNorm):
             self.weight,
             self.bias,
             self._data_format,
-            activation=self._activation,
+            activation=activation,
             **extras,
         )
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self._activation}" * bool(self._activation)
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):
@@ -89,18 +101,16 @@ class LayerNorm(nn.LayerNorm):
         super().__init__(shape, epsilon, **keywords)
         self._channel_axis = channel_axis
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, **extras: Any) -> Tensor:
         arguments = self._normalized_shape, self.weight, self.bias, self._epsilon
-        return functional.layer_norm(input, *arguments, channel_axis=self._channel_axis)
+        return functional.layer_norm(input, *arguments, channel_axis=self._channel_axis, **extras)
 
 
-class _PerChannel(nn.Layer):
+class _PerChannel(TakesActivation):
     """Takes the arguments of Paddle's layer, and `activation`."""
 
-    _activation: str | None = None
-
     def __init__(
-        self, num_features: int, *arguments: Any, activation: str | None = None, **keywords: Any
+        self, num_features: int, *arguments: Any, activation: Choice = None, **keywords: Any
     ) -> None:
         name = type(self).__name__
         with _conventions.refusals(name):
@@ -110,12 +120,9 @@ class _PerChannel(nn.Layer):
         _conventions.channel_axis(name, self._data_format)
         self._activation = activation
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self._activation}" * bool(self._activation)
-
 
 class _InstanceNorm(_PerChannel):
-    def forward(self, input: Tensor, *, lengths: Tensor = None) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **extras: Any) -> Tensor:
         self._check_input_dim(input)
         return functional.instance_norm(
             input,
@@ -123,13 +130,13 @@ class _InstanceNorm(_PerChannel):
             bias=self.bias,
             eps=self._epsilon,
             data_format=self._data_format,
-            activation=self._activation,
-            lengths=lengths,
+            activation=activation,
+            **extras,
         )
 
 
 class _BatchNorm(_PerChannel):
-    def forward(self, input: Tensor) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **extras: Any) -> Tensor:
         self._check_data_format(self._data_format)
         self._check_input_dim(input)
         return functional.batch_norm(
@@ -143,7 +150,8 @@ class _BatchNorm(_PerChannel):
             self._epsilon,
             self._data_format,
             self._use_global_stats,
-            activation=self._activation,
+            activation=activation,
+            **extras,
         )
 
 
@@ -171,10 +179,43 @@ class BatchNorm3D(_BatchNorm, nn.BatchNorm3D):
     """`paddle.nn.BatchNorm3D`, and then `activation` in the same pass."""
 
 
+class BatchNorm(TakesActivation, nn.BatchNorm):
+    """The older `paddle.nn.BatchNorm`. An `act` that a kernel has runs in the same pass."""
+
+    def _own_activation(self) -> Any:
+        return _ACTS.get(self._act, self._act)  # type: ignore[arg-type]
+
+    def _normalize(self, input: Tensor, activation: Any, **extras: Any) -> Tensor:
+        is_fused = self._act is None or self._act in _ACTS
+        training = (self.training or self._trainable_statistics) and not self._use_global_stats
+        arrays = input, self._mean, self._variance, self.weight, self.bias
+        settings = bool(training), self._momentum, self._epsilon, self._data_layout
+        y = functional.batch_norm(
+            *arrays, *settings, activation=activation if is_fused else None, **extras
+        )
+        if is_fused:
+            return y
+        if paddle.in_dynamic_mode():
+            return _append_activation_in_dygraph(y, self._act)
+        return append_activation_in_pir(y, self._act)
+
+
+class SpectralNorm(nn.SpectralNorm):
+    """`paddle.nn.SpectralNorm`, which starts each call from the same vectors."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        vectors = self.weight_u, self.weight_v
+        u, v = _spectral.iterate(x, *vectors, self._dim, self._power_iters, self._eps)
+        return _spectral.scale(x, u, v, self._dim)
+
+
+# The older layer's names for what kernels compute.
+_ACTS = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter}
+_ACTS |= {"swish": "silu", "hard_swish": "hardswish"}
 REPLACEMENTS = {
     layer.__bases__[-1]: layer
     for layer in (
-        *(GroupNorm, LocalResponseNorm, LayerNorm),
+        *(GroupNorm, LocalResponseNorm, LayerNorm, BatchNorm, SpectralNorm),
         *(InstanceNorm1D, InstanceNorm2D, InstanceNorm3D, BatchNorm1D, BatchNorm2D, BatchNorm3D),
     )
 }

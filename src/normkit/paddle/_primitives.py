@@ -9,8 +9,13 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from normkit._core.activations import by_function
+from normkit.paddle import _memory
 from normkit.paddle._memory import Tensor
 
+exp = paddle.exp
+sigmoid = F.sigmoid
+ones_like = paddle.ones_like
 rsqrt = paddle.rsqrt
 sign = paddle.sign
 mv = paddle.matmul
@@ -18,34 +23,46 @@ zeros_like = paddle.zeros_like
 vector_norm = paddle.linalg.vector_norm
 
 
-def activate(x: Tensor, name: str | None) -> Tensor:
-    if name == "gelu_tanh":
-        return F.gelu(x, approximate=True)
-    return x if name is None else getattr(F, name)(x)
+def activate(name: str, z: Tensor, *parameter: float) -> Tensor:
+    return by_function(F, name, z, *parameter)
 
 
-def activation_slope(z: Tensor, name: str) -> Tensor:
-    if name == "relu":
-        return cast_like(z > 0, z)
-    if name == "silu":
-        gate = F.sigmoid(z)
-        gate_slope = gate * (1 - gate)
-    elif name == "gelu":
-        gate = (1 + paddle.erf(z * math.sqrt(0.5))) / 2
-        gate_slope = paddle.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-    elif name == "gelu_tanh":
-        gate = F.sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))
-        gate_slope = gate * (1 - gate) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * z * z)
-    else:
-        gate = paddle.tanh(F.softplus(z))
-        gate_slope = (1 - gate * gate) * F.sigmoid(z)
-    return gate + z * gate_slope
+def at_least(z: Tensor, limit: float) -> Tensor:
+    return where(~(z < limit), z, limit)
+
+
+def at_most(z: Tensor, limit: float) -> Tensor:
+    return where(~(z > limit), z, limit)
+
+
+def normal_distribution(z: Tensor) -> tuple[Tensor, Tensor]:
+    return (1 + paddle.erf(z * math.sqrt(0.5))) / 2, paddle.exp(z * z / -2) / math.sqrt(2 * math.pi)
+
+
+def dtype_name(x: Tensor) -> str:
+    return _memory.dtype_name(x.dtype)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype_name(x) == dtype else x.astype(dtype)
+
+
+def rounded(x: Tensor, dtype: str) -> Tensor:
+    """Its gradient is not rounded."""
+    error = constant(cast_like(cast(x, dtype), x) - x)
+    return x if dtype_name(x) == dtype else x + where(paddle.isfinite(error), error, 0.0)
+
+
+def assign(target: Tensor, values: Tensor) -> None:
+    with paddle.no_grad():
+        paddle.assign(cast_like(values, target), target)
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
     if isinstance(otherwise, float):
-        otherwise = paddle.full_like(chosen, otherwise)
-    return paddle.where(condition.expand_as(chosen), chosen, otherwise)
+        otherwise = paddle.zeros_like(chosen) + paddle.full([], otherwise, chosen.dtype)
+    # `expand_as` stops at rank 8.
+    return paddle.where(condition | paddle.zeros_like(chosen, "bool"), chosen, otherwise)
 
 
 def power(x: Tensor, exponent: float) -> Tensor:

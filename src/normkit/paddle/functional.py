@@ -1,18 +1,16 @@
-"""The operators as functions, with the signatures of Paddle's own."""
+"""The operators as functions, with the signatures of Paddle's own.
+
+Keyword arguments add the steps that `normkit.torch.functional` describes.
+"""
 
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from paddle.utils.decorator_utils import param_two_alias as _aliases
 
-from normkit._ops.batch_norm import BatchNorm as _BatchNorm
-from normkit._ops.batch_norm import InstanceNorm as _InstanceNorm
-from normkit._ops.group_norm import GroupNorm as _GroupNorm
-from normkit._ops.layer_norm import LayerNorm as _LayerNorm
-from normkit._ops.layer_norm import RMSNorm as _RMSNorm
-from normkit._ops.local_response_norm import LocalResponseNorm as _LocalResponseNorm
-from normkit._ops.renorm import Renorm as _Renorm
-from normkit._ops.weight_norm import WeightNorm as _WeightNorm
+from normkit import _ops
+from normkit._core.activations import Choice as _Choice
+from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
 from normkit.paddle import _extras
 from normkit.paddle._bridge import apply as _apply
@@ -27,6 +25,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "local_response_norm",
+    "normalize",
     "renorm",
     "rms_norm",
     "weight_norm",
@@ -62,14 +61,21 @@ def _group_norm(
     data_format: str = "NCHW",
     name: str | None = None,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
     lengths: _Tensor | None = None,
     modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _Any = None,
 ) -> _Tensor:
     axis = _channel_axis("group_norm", data_format)
-    lengths = _extras.lengths("group_norm", lengths, x, axis)
-    tensors = x, weight, bias, *_extras.modulation(modulation), lengths
-    return _apply(_GroupNorm, tensors, num_groups, epsilon, axis, activation)
+    arrays = {"x": x, "weight": weight, "bias": bias, "offset": offset, "shortcut": shortcut}
+    arrays["lengths"] = _extras.lengths("group_norm", lengths, x, axis)
+    arrays.update(_extras.modulation("group_norm", modulation))
+    return _apply(
+        _ops.GroupNorm, arrays, (num_groups, epsilon, axis, activation), out_dtype, inplace
+    )
 
 
 def instance_norm(
@@ -84,13 +90,22 @@ def instance_norm(
     data_format: str = "NCHW",
     name: str | None = None,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
     lengths: _Tensor | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _Any = None,
 ) -> _Tensor:
     """`paddle.nn.functional.instance_norm`, which keeps no running statistics either."""
     axis = _channel_axis("instance_norm", data_format)
-    tensors = x, weight, bias, _extras.lengths("instance_norm", lengths, x, axis), None, None
-    return _apply(_InstanceNorm, tensors, True, 0.0, eps, axis, activation, False)
+    arrays = {"x": x, "weight": weight, "bias": bias, "offset": offset, "shortcut": shortcut}
+    arrays["lengths"] = _extras.lengths("instance_norm", lengths, x, axis)
+    arrays.update(_extras.modulation("instance_norm", modulation))
+    return _apply(
+        _ops.InstanceNorm, arrays, (True, 0.0, eps, axis, activation, False), out_dtype, inplace
+    )
 
 
 def batch_norm(
@@ -106,13 +121,25 @@ def batch_norm(
     use_global_stats: bool | None = None,
     name: str | None = None,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _Any = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.batch_norm`, and then `activation` in the same pass."""
+    """`paddle.nn.functional.batch_norm`."""
     axis = _channel_axis("batch_norm", data_format)
     mode = _extras.batch_mode(training, use_global_stats, momentum)
-    tensors = x, weight, bias, None, running_mean, running_var
-    return _apply(_BatchNorm, tensors, *mode, epsilon, axis, activation, False)
+    arrays = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "shortcut": shortcut,
+        "running_mean": running_mean,
+        "running_var": running_var,
+    }
+    return _apply(
+        _ops.BatchNorm, arrays, (*mode, epsilon, axis, activation, False), out_dtype, inplace
+    )
 
 
 @_aliases(["x", "input"], ["epsilon", "eps"])
@@ -125,10 +152,23 @@ def layer_norm(
     name: str | None = None,
     *,
     channel_axis: int | None = None,
+    activation: _Choice = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    gate: _Tensor | None = None,
+    gate_first: bool = False,
+    inplace: bool = False,
+    out_dtype: _Any = None,
 ) -> _Tensor:
     """`paddle.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
-    shape, *parameters = _extras.shaped(normalized_shape, weight, bias)
-    return _apply(_LayerNorm, (x, *parameters, None), shape, epsilon, channel_axis)
+    shape, parameters = _extras.shaped(normalized_shape, weight=weight, bias=bias)
+    arrays = {"x": x, "gate": gate, **parameters, **_extras.modulation("layer_norm", modulation)}
+    return _apply(
+        _ops.LayerNorm,
+        arrays,
+        (shape, epsilon, channel_axis, activation, gate_first),
+        out_dtype,
+        inplace,
+    )
 
 
 def rms_norm(
@@ -139,10 +179,19 @@ def rms_norm(
     name: str | None = None,
     *,
     channel_axis: int | None = None,
+    activation: _Choice = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    gate: _Tensor | None = None,
+    gate_first: bool = False,
+    inplace: bool = False,
+    out_dtype: _Any = None,
 ) -> _Tensor:
     """`paddle.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
-    shape, *parameters = _extras.shaped(normalized_shape, weight, None)
-    return _apply(_RMSNorm, (input, *parameters, None), shape, eps, channel_axis)
+    shape, parameters = _extras.shaped(normalized_shape, weight=weight)
+    arrays = {"x": input, "gate": gate, **parameters, **_extras.modulation("rms_norm", modulation)}
+    return _apply(
+        _ops.RMSNorm, arrays, (shape, eps, channel_axis, activation, gate_first), out_dtype, inplace
+    )
 
 
 def add_layer_norm(
@@ -155,11 +204,18 @@ def add_layer_norm(
     name: str | None = None,
     *,
     channel_axis: int | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    out_dtype: _Any = None,
 ) -> tuple[_Tensor, _Tensor]:
     """`layer_norm(x + residual)` and `x + residual`, in one pass."""
-    shape, *parameters = _extras.shaped(normalized_shape, weight, bias)
-    tensors = x, *parameters, _extras.residual("add_layer_norm", residual)
-    return _apply(_LayerNorm, tensors, shape, epsilon, channel_axis)
+    shape, parameters = _extras.shaped(normalized_shape, weight=weight, bias=bias)
+    arrays = {
+        "x": x,
+        "residual": residual,
+        **parameters,
+        **_extras.modulation("add_layer_norm", modulation),
+    }
+    return _apply(_ops.AddLayerNorm, arrays, (shape, epsilon, channel_axis), out_dtype)
 
 
 def add_rms_norm(
@@ -171,11 +227,38 @@ def add_rms_norm(
     name: str | None = None,
     *,
     channel_axis: int | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    out_dtype: _Any = None,
 ) -> tuple[_Tensor, _Tensor]:
     """`rms_norm(input + residual)` and `input + residual`, in one pass."""
-    shape, *parameters = _extras.shaped(normalized_shape, weight, None)
-    tensors = input, *parameters, _extras.residual("add_rms_norm", residual)
-    return _apply(_RMSNorm, tensors, shape, eps, channel_axis)
+    shape, parameters = _extras.shaped(normalized_shape, weight=weight)
+    arrays = {
+        "x": input,
+        "residual": residual,
+        **parameters,
+        **_extras.modulation("add_rms_norm", modulation),
+    }
+    return _apply(_ops.AddRMSNorm, arrays, (shape, eps, channel_axis), out_dtype)
+
+
+def normalize(
+    x: _Tensor,
+    p: float = 2,
+    axis: int = 1,
+    epsilon: float = 1e-12,
+    *,
+    name: str | None = None,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    activation: _Choice = None,
+    inplace: bool = False,
+    out_dtype: _Any = None,
+) -> _Tensor:
+    """`paddle.nn.functional.normalize`. `weight` and `bias` have the length of `axis`."""
+    arrays = {"x": x, "weight": weight, "bias": bias}
+    return _apply(
+        _ops.Normalize, arrays, (p, _as_shape(axis), epsilon, activation), out_dtype, inplace
+    )
 
 
 def local_response_norm(
@@ -189,14 +272,14 @@ def local_response_norm(
 ) -> _Tensor:
     """`paddle.nn.functional.local_response_norm`."""
     axis = _channel_axis("local_response_norm", data_format)
-    return _apply(_LocalResponseNorm, (x,), size, alpha, beta, k, axis, "torch")
+    return _apply(_ops.LocalResponseNorm, {"x": x}, (size, alpha, beta, k, axis, "torch"))
 
 
 def renorm(x: _Tensor, p: float, axis: int, max_norm: float) -> _Tensor:
     """`paddle.renorm`: scale each slice along `axis` whose p-norm exceeds `max_norm` down to it."""
-    return _apply(_Renorm, (x,), p, axis, max_norm)
+    return _apply(_ops.Renorm, {"x": x}, (p, axis, max_norm))
 
 
 def weight_norm(v: _Tensor, g: _Tensor, dim: int | None = 0) -> _Tensor:
     """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
-    return _apply(_WeightNorm, (v, g), _axis_for_dim(dim))
+    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, (_axis_for_dim(dim),))

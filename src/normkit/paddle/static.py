@@ -1,6 +1,6 @@
 """Weight norm for static graphs."""
 
-from typing import Any
+from typing import Any, Self
 
 import paddle
 from paddle.base.layer_helper_base import LayerHelperBase
@@ -8,7 +8,7 @@ from paddle.base.layer_helper_base import LayerHelperBase
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm
 from normkit.paddle import _conventions, _fallback
-from normkit.paddle._memory import Tensor
+from normkit.paddle._memory import Tensor, dtype_name
 
 __all__ = ["WeightNormParamAttr"]
 
@@ -23,6 +23,11 @@ class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
     `dim` is the one dimension that the norm leaves out: -1 is the last, and None leaves out none.
     The startup program sets `g`, of shape `[1, ..., size, ..., 1]`, to the norm of the initial `v`.
     """
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if _stock_hook is not None:  # Only now, so that importing normkit changes nothing.
+            setattr(LayerHelperBase, _HOOK, _create_weight)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -79,8 +84,4 @@ def _create_weight(helper: Any, attr: Any, shape: Any, dtype: Any) -> Tensor:
     create = paddle.pir.core.create_parameter
     v = create(dtype, shape, f"{name}_v", initializer=initialize_v, **options)
     g = create(dtype, list(op.gain_shape(shape)), f"{name}_g", initializer=initialize_g, **options)
-    return _fallback.formula(op, (v, g))
-
-
-if _stock_hook is not None:
-    setattr(LayerHelperBase, _HOOK, _create_weight)
+    return _fallback.native(op, {"x": v, "gain": g}, dtype_name(v.dtype))["y"]

@@ -1,6 +1,6 @@
 """As `paddle.nn.utils`, with the same checkpoints."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import paddle
 from paddle import nn
@@ -9,6 +9,7 @@ from normkit._ops import checks
 from normkit._ops.spectral_norm import check_iteration
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
 from normkit.paddle import _computed_weights, _conventions, _fallback
+from normkit.paddle._computed_weights import Marker
 from normkit.paddle._memory import Tensor
 from normkit.paddle._spectral import SpectralHook
 
@@ -26,27 +27,22 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
     with _conventions.refusals("weight_norm"):
         weight = _weight(layer, name)
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
-    with paddle.no_grad():
-        norm = _fallback.initial_gain(WeightNorm(axis), weight)
-    gain = _parameter_like(layer, weight, norm.reshape([] if axis is None else [-1]))
+    gain = (_gain_now if paddle.in_dynamic_mode() else _gain_at_startup)(layer, weight, axis)
     del layer._parameters[name]
     layer.add_parameter(f"{name}_v", weight)
     layer.add_parameter(f"{name}_g", gain)
     _computed_weights.set_normalized(layer, {**_computed_weights.normalized(layer), name: axis})
+    layer.register_forward_pre_hook(Marker(name, axis))  # type: ignore[arg-type]
     return layer
 
 
 def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
     """Make `layer.<name>` a plain parameter again, with its current value."""
-    remaining = _computed_weights.normalized(layer)
-    if name not in remaining:  # Perhaps Paddle's own.
+    markers: Any = (hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, Marker))
+    if name in _computed_weights.normalized(layer) and all(hook.name != name for hook in markers):
+        _computed_weights.make_plain(layer, name)  # It was pickled by the first release.
+    else:
         paddle.nn.utils.remove_weight_norm(layer, name)
-        return layer
-    with paddle.no_grad():
-        weight = _parameter_like(layer, getattr(layer, f"{name}_v"), getattr(layer, name))
-    del remaining[name], layer._parameters[f"{name}_v"], layer._parameters[f"{name}_g"]
-    _computed_weights.set_normalized(layer, remaining)
-    layer.add_parameter(name, weight)
     return layer
 
 
@@ -79,9 +75,25 @@ def _weight(layer: nn.Layer, name: str) -> Tensor:
     return weight
 
 
-def _parameter_like(layer: nn.Layer, model: Tensor, value: Tensor) -> Tensor:
-    zeros = nn.initializer.Constant(0.0)
-    parameter = layer.create_parameter(value.shape, dtype=value.dtype, default_initializer=zeros)
-    parameter.set_value(value)
-    parameter.stop_gradient = model.stop_gradient
-    return parameter
+def _norms(weight: Tensor, axis: int | None) -> Tensor:
+    return _fallback.initial_gain(WeightNorm(axis), weight).reshape([] if axis is None else [-1])
+
+
+def _gain_now(layer: nn.Layer, weight: Tensor, axis: int | None) -> Tensor:
+    with paddle.no_grad():
+        return _computed_weights.parameter_like(layer, weight, _norms(weight, axis))
+
+
+def _gain_at_startup(layer: nn.Layer, weight: Tensor, axis: int | None) -> Tensor:
+    """In a static graph, the startup program computes it from the weight's initial value."""
+    (initial,) = (
+        op.operand_source(0)
+        for op in paddle.static.default_startup_program().global_block().ops
+        if op.attrs().get("parameter_name") == weight.name
+    )
+    shape, name = [] if axis is None else [weight.shape[axis]], f"{weight.name}_g"
+    options = {
+        "initializer": lambda *_: _norms(initial, axis),
+        "trainable": not weight.stop_gradient,
+    }
+    return paddle.pir.core.create_parameter(weight.dtype, shape, name, **options)

@@ -1,8 +1,9 @@
 """Drop-in replacements for PyTorch's normalization operators."""
 
 from normkit.torch import functional, parametrizations
-from normkit.torch._explain import explain
-from normkit.torch._modules import (
+from normkit.torch._graph import backend
+from normkit.torch._kernels.recompute import recompute
+from normkit.torch._layers.modules import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -16,6 +17,7 @@ from normkit.torch._modules import (
     SyncBatchNorm,
 )
 from normkit.torch._patching import patch, unpatch
+from normkit.torch._tools.explain import explain
 
 __all__ = [
     "BatchNorm1d",
@@ -29,10 +31,12 @@ __all__ = [
     "LocalResponseNorm",
     "RMSNorm",
     "SyncBatchNorm",
+    "backend",
     "explain",
     "functional",
     "parametrizations",
     "patch",
+    "recompute",
     "unpatch",
 ]
 

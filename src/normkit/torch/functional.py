@@ -1,23 +1,31 @@
-"""The operators as functions, with the signatures of PyTorch's own."""
+"""The operators as functions, with the signatures of PyTorch's own.
+
+Keyword arguments add steps to the same pass over memory, and absent ones drop out:
+
+    h = input + offset                    with gate_first: h = input * silu(gate)
+    n = norm(h) * weight + bias
+    m = n * (1 + scale) + shift           modulation=(scale, shift)
+    y = activation(m + shortcut)          then, without gate_first: y * silu(gate)
+
+The result is rounded once, to `out_dtype`. With `inplace` it overwrites the input.
+"""
 
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from torch import Tensor
+from torch import dtype as _dtype
 
-from normkit._ops.batch_norm import BatchNorm as _BatchNorm
-from normkit._ops.batch_norm import InstanceNorm as _InstanceNorm
-from normkit._ops.group_norm import GroupNorm as _GroupNorm
-from normkit._ops.layer_norm import LayerNorm as _LayerNorm
-from normkit._ops.layer_norm import RMSNorm as _RMSNorm
+from normkit import _ops
+from normkit._core.activations import Choice as _Choice
 from normkit._ops.layer_norm import as_shape as _as_shape
-from normkit._ops.local_response_norm import LocalResponseNorm as _LocalResponseNorm
-from normkit._ops.renorm import Renorm as _Renorm
-from normkit._ops.tiles import GroupStatistics
-from normkit._ops.weight_norm import WeightNorm as _WeightNorm
+from normkit._ops.parts import GroupNormOfPart as _GroupNormOfPart
+from normkit._ops.parts import GroupStatistics
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
-from normkit.torch import _distributed, _extras, _halves
-from normkit.torch._bridge import apply as _apply
+from normkit.torch import _extras
+from normkit.torch._dispatch import apply as _apply
+from normkit.torch._sharding import parts as _parts
+from normkit.torch._sharding import ranks as _ranks
 
 __all__ = [
     "GroupStatistics",
@@ -29,6 +37,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "local_response_norm",
+    "normalize",
     "renorm",
     "rms_norm",
     "weight_norm",
@@ -45,35 +54,49 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
     lengths: Tensor | _Sequence[int] | None = None,
     modulation: tuple[Tensor, Tensor] | None = None,
     process_group: _Any = None,
     statistics: GroupStatistics | None = None,
+    offset: Tensor | None = None,
+    shortcut: Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`, and then `activation` in the same pass.
+    """`torch.nn.functional.group_norm`. `offset` and each of `modulation` are `(N, C)`.
 
     With `lengths`, each sample of `(N, C, T)` counts only that many positions, and the rest become
-    zero. `modulation=(scale, shift)`, each `(N, C)`, gives `norm * (1 + scale) + shift` first.
-    Where the input is one part of an image, the other parts are on the ranks of `process_group`,
-    or `statistics` are those of the whole, from `group_statistics`.
+    zero. Where the input is one part of an image, the other parts are on the ranks of
+    `process_group`, or `statistics` are those of the whole, from `group_statistics`.
     """
-    scale, shift = (None, None) if modulation is None else _extras.modulation(modulation)
-    lengths = lengths if lengths is None else _extras.lengths("group_norm", lengths, input)
-    tensors = input, weight, bias, scale, shift, lengths
+    arrays, attributes = (
+        {"x": input, "weight": weight, "bias": bias},
+        (num_groups, eps, 1, activation),
+    )
+    if not (modulation is None and lengths is None and offset is None and shortcut is None):
+        arrays |= _extras.gather(
+            "group_norm", input, modulation, lengths, offset=offset, shortcut=shortcut
+        )
     if process_group is None and statistics is None:
-        return _apply(_GroupNorm, tensors, num_groups, eps, 1, activation)
+        return _apply(_ops.GroupNorm, arrays, attributes, out_dtype, inplace)
     _extras.exclusive(process_group=process_group, statistics=statistics, lengths=lengths)
     if statistics is not None:
-        return _halves.normalize(tensors, (num_groups, eps, 1, activation), statistics)
-    return _distributed.group_norm(tensors, (num_groups, eps, 1, activation), [process_group])
+        return _parts.normalize(arrays, attributes, statistics, out_dtype, inplace)
+    return _ranks.normalize(
+        _GroupNormOfPart, arrays, attributes, [process_group], out_dtype, inplace
+    )
 
 
 def group_statistics(
-    input: Tensor, num_groups: int, previous: GroupStatistics | None = None
+    input: Tensor,
+    num_groups: int,
+    previous: GroupStatistics | None = None,
+    *,
+    offset: Tensor | None = None,
 ) -> GroupStatistics:
-    """A tile's statistics, merged with those of the tiles before, for `group_norm(statistics=)`."""
-    return _halves.accumulate(input, num_groups, previous)
+    """A part's statistics, merged with those of the parts before, for `group_norm(statistics=)`."""
+    return _parts.accumulate({"x": input, "offset": offset}, num_groups, previous)
 
 
 def instance_norm(
@@ -86,13 +109,28 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
     lengths: Tensor | _Sequence[int] | None = None,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    offset: Tensor | None = None,
+    shortcut: Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, with `group_norm`'s `activation` and `lengths`."""
-    lengths = lengths if lengths is None else _extras.lengths("instance_norm", lengths, input)
-    tensors = input, weight, bias, lengths, running_mean, running_var
-    return _apply(_InstanceNorm, tensors, use_input_stats, momentum, eps, 1, activation, True)
+    """`torch.nn.functional.instance_norm`, with `group_norm`'s steps and `lengths`."""
+    arrays = {
+        "x": input,
+        "weight": weight,
+        "bias": bias,
+        "running_mean": running_mean,
+        "running_var": running_var,
+    }
+    if not (modulation is None and lengths is None and offset is None and shortcut is None):
+        arrays |= _extras.gather(
+            "instance_norm", input, modulation, lengths, offset=offset, shortcut=shortcut
+        )
+    attributes = use_input_stats, momentum, eps, 1, activation, True
+    return _apply(_ops.InstanceNorm, arrays, attributes, out_dtype, inplace)
 
 
 def batch_norm(
@@ -105,11 +143,24 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: _Choice = None,
+    shortcut: Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, and then `activation` in the same pass."""
-    tensors = input, weight, bias, None, running_mean, running_var
-    return _apply(_BatchNorm, tensors, training, momentum, eps, 1, activation, True)
+    """`torch.nn.functional.batch_norm`."""
+    if isinstance(input, Tensor) and input.ndim == 1 and not input.numel():  # PyTorch takes it.
+        return input if inplace else input.to(out_dtype, copy=True)
+    arrays = {
+        "x": input,
+        "weight": weight,
+        "bias": bias,
+        "shortcut": shortcut,
+        "running_mean": running_mean,
+        "running_var": running_var,
+    }
+    attributes = training, momentum, eps, 1, activation, True
+    return _apply(_ops.BatchNorm, arrays, attributes, out_dtype, inplace)
 
 
 def layer_norm(
@@ -120,10 +171,19 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     channel_axis: int | None = None,
+    activation: _Choice = None,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
-    tensors = input, weight, bias, None
-    return _apply(_LayerNorm, tensors, _as_shape(normalized_shape), eps, channel_axis)
+    arrays = {"x": input, "weight": weight, "bias": bias}
+    if modulation is not None or gate is not None:
+        arrays |= _extras.gather("layer_norm", input, modulation, gate=gate)
+    attributes = _as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    return _apply(_ops.LayerNorm, arrays, attributes, out_dtype, inplace)
 
 
 def rms_norm(
@@ -133,10 +193,19 @@ def rms_norm(
     eps: float | None = None,
     *,
     channel_axis: int | None = None,
+    activation: _Choice = None,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
-    tensors = input, weight, None, None
-    return _apply(_RMSNorm, tensors, _as_shape(normalized_shape), eps, channel_axis)
+    arrays = {"x": input, "weight": weight}
+    if modulation is not None or gate is not None:
+        arrays |= _extras.gather("rms_norm", input, modulation, gate=gate)
+    attributes = _as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    return _apply(_ops.RMSNorm, arrays, attributes, out_dtype, inplace)
 
 
 def add_layer_norm(
@@ -148,10 +217,16 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     channel_axis: int | None = None,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(input + residual)` and `input + residual`, in one pass."""
-    tensors = input, weight, bias, _extras.residual("add_layer_norm", residual)
-    return _apply(_LayerNorm, tensors, _as_shape(normalized_shape), eps, channel_axis)
+    arrays = {"x": input, "weight": weight, "bias": bias, "residual": residual}
+    if modulation is not None:
+        arrays |= _extras.gather("add_layer_norm", input, modulation)
+    return _apply(
+        _ops.AddLayerNorm, arrays, (_as_shape(normalized_shape), eps, channel_axis), out_dtype
+    )
 
 
 def add_rms_norm(
@@ -162,24 +237,47 @@ def add_rms_norm(
     eps: float | None = None,
     *,
     channel_axis: int | None = None,
+    modulation: tuple[Tensor, Tensor] | None = None,
+    out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(input + residual)` and `input + residual`, in one pass."""
-    tensors = input, weight, None, _extras.residual("add_rms_norm", residual)
-    return _apply(_RMSNorm, tensors, _as_shape(normalized_shape), eps, channel_axis)
+    arrays = {"x": input, "weight": weight, "residual": residual}
+    if modulation is not None:
+        arrays |= _extras.gather("add_rms_norm", input, modulation)
+    return _apply(
+        _ops.AddRMSNorm, arrays, (_as_shape(normalized_shape), eps, channel_axis), out_dtype
+    )
+
+
+def normalize(
+    input: Tensor,
+    p: float = 2.0,
+    dim: int | _Sequence[int] | None = 1,
+    eps: float = 1e-12,
+    *,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: _Choice = None,
+    inplace: bool = False,
+    out_dtype: _dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.normalize`. `weight` and `bias` have the length of `dim`."""
+    arrays = {"x": input, "weight": weight, "bias": bias}
+    return _apply(_ops.Normalize, arrays, (p, _as_shape(dim), eps, activation), out_dtype, inplace)
 
 
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     """`torch.nn.functional.local_response_norm`."""
-    return _apply(_LocalResponseNorm, (input,), size, alpha, beta, k, 1, "torch")
+    return _apply(_ops.LocalResponseNorm, {"x": input}, (size, alpha, beta, k, 1, "torch"))
 
 
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """`torch.renorm`: scale each slice along `dim` whose p-norm exceeds `maxnorm` down to it."""
-    return _apply(_Renorm, (input,), p, dim, maxnorm, _RENORM_EPS)
+    return _apply(_ops.Renorm, {"x": input}, (p, dim, maxnorm, _RENORM_EPS))
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0) -> Tensor:
     """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
-    return _apply(_WeightNorm, (v, g), _axis_for_dim(dim))
+    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, (_axis_for_dim(dim),))

@@ -2,56 +2,59 @@
 
 from typing import NamedTuple
 
-from normkit._cpu.simd.inlining import inline
-from normkit._cpu.simd.job import Job
-from normkit._cpu.simd.operands import Tile
-
-# A launch runs one step, or FUSED: the first three back to back, on a block that stays in cache.
-REDUCE, MERGE, APPLY, PARAMETERS, RUNNING = 1, 2, 4, 8, 16
-FUSED = REDUCE | MERGE | APPLY
+from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.job import Job
+from normkit._cpu.simd.frame import Tile
 
 
 class Block(NamedTuple):
-    tile: Tile
+    """Where a tile lies. The last four are where it starts in tables of each shape."""
+
     sample: int
     first: int  # channel
     channels: int
     start: int  # position
     positions: int
-    partial: int  # where its channels start in a (batch, pieces, channels) table
+    cell: int  # (batch, channels)
+    position: int  # (batch, groups, positions)
+    partial: int  # (batch, pieces, channels)
+    scratch: int  # the same, or with `job.local` a task's own (pool, channel_step)
 
 
 @inline
 def locate(
     job: Job, task: int, channels: int, positions: int, channel_step: int, position_step: int
-) -> Block:
-    pieces = (positions + position_step - 1) // position_step
+) -> tuple[Tile, Block]:
+    """A `position_step` of 0 takes all positions, at the first piece's place in the tables."""
+    pieces = (positions + position_step - 1) // position_step if position_step else 1
     bands = (channels + channel_step - 1) // channel_step
-    sample, within = task // (pieces * bands), task % (pieces * bands)
-    # Consecutive tasks are neighbours in memory.
-    band = within // pieces if job.planar else within % bands
-    piece = within % pieces if job.planar else within // bands
+    sample = task // (pieces * bands)
+    within = task - sample * pieces * bands
+    if job.planar:  # Consecutive tasks are neighbours in memory.
+        band = within // pieces
+        piece = within - band * pieces
+    else:
+        piece = within // bands
+        band = within - piece * bands
     first, start = band * channel_step, piece * position_step
-    height, length = min(channel_step, channels - first), min(position_step, positions - start)
+    height, length = least(channel_step, channels - first), least(position_step, positions - start)
+    cell = sample * channels + first
     if job.planar:
-        tile = Tile(height, length, (sample * channels + first) * positions + start, positions)
+        tile = Tile(height, length, cell * positions + start, positions)
     else:
         tile = Tile(length, height, (sample * positions + start) * channels + first, channels)
-    partial = (sample * pieces + piece) * channels + first
-    return Block(tile, sample, first, height, start, length, partial)
+    position = (sample * job.groups + first // job.group_size) * positions + start
+    partial = (sample * (pieces if position_step else job.pieces) + piece) * channels + first
+    scratch = sample % job.pool * channel_step if job.local else partial
+    return tile, Block(sample, first, height, start, length, cell, position, partial, scratch)
 
 
 @inline
-def groups_in(job: Job, block: Block) -> range:
-    """The groups that have a channel in the block."""
-    last = block.first + block.channels - 1
-    return range(block.first // job.group_size, last // job.group_size + 1)
+def row_of(count: int) -> Tile:
+    return Tile(1, count, 0, 0)
 
 
 @inline
-def members_in(job: Job, block: Block, group: int) -> range:
-    """The group's channels in the block, counted from the block's first."""
-    start = group * job.group_size - block.first
-    if job.group_size == 1:
-        return range(start, start + 1)
-    return range(max(start, 0), min(start + job.group_size, block.channels))
+def band_at(first: int, cell: int) -> Block:
+    """For a formula on tables that have a value for each channel, or for each group."""
+    return Block(0, first, 0, 0, 0, cell, 0, 0, 0)

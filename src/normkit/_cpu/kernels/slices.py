@@ -7,12 +7,16 @@ import functools
 import math
 import operator
 
-from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, groups_in, locate, members_in
+from normkit._core.slots import CHANNELS
+from normkit._cpu.control.entry import APPLY, MERGE, REDUCE
+from normkit._cpu.control.inlining import inline, least, most
+from normkit._cpu.control.job import Job, Pointer
+from normkit._cpu.kernels import swept, tabulated
+from normkit._cpu.kernels.blocks import Block, band_at, locate, row_of
+from normkit._cpu.run import COMPUTE, Kernel, Table
+from normkit._cpu.simd.formulas import At, Outputs, larger
+from normkit._cpu.simd.frame import Tile
 from normkit._cpu.simd.functions import power, with_sign_of
-from normkit._cpu.simd.inlining import inline
-from normkit._cpu.simd.job import Job, Pointer
-from normkit._cpu.simd.operands import PerChannel
-from normkit._cpu.simd.sweeps import elementwise, largest, summed
 from normkit._cpu.simd.vector import Vector, where
 
 
@@ -23,43 +27,73 @@ def _raised(job: Job, base: Vector, p: Vector, less: int = 0) -> Vector:
     return functools.reduce(operator.mul, [base] * (int(job.norm) - less))
 
 
-@largest
-def _peaks(job: Job, x: Vector) -> Vector:
-    return abs(x)
+@swept(combine=larger)
+def _peaks(job: Job, at: At) -> Outputs:
+    return {"peaks": abs(at.x)} if job.needs_peak else {}
 
 
-@summed
-def _powers(job: Job, x: Vector, peak: Vector, p: Vector) -> Vector:
-    if job.norm == "1":
-        return abs(x)
-    # Relative to the peak, no power overflows.
-    return x * x if job.norm == "2" else _raised(job, abs(x) / peak, p)
+@swept()
+def _powers(job: Job, at: At) -> Outputs:
+    if not job.needs_sum:
+        return {}
+    if job.needs_peak:  # Relative to the peak, no power overflows.
+        return {"sums": _raised(job, abs(at.x) / at.peaks, at.p)}
+    return {"sums": abs(at.x) if job.norm == "1" else at.x * at.x}
 
 
-@elementwise
-def _scale(job: Job, x: Vector, scale: Vector) -> Vector:
-    return x * scale
+def _scale_of(at: At) -> tuple[Vector, Vector]:
+    """A slice's scale, and whether that is a constant."""
+    norm = at.statistics
+    if "gain" in at:
+        return where(norm.equals(0), 0, at.gain / norm), norm.equals(0)
+    is_constant = where(norm > at.max_norm, 0, norm.like(1.0)) > 0
+    return where(is_constant, 1, at.max_norm / (norm + at.eps)), is_constant
 
 
-@summed
-def _gradient_sums(job: Job, dy: Vector, x: Vector, norm: Vector) -> tuple[Vector, Vector]:
-    return dy * x, where(abs(x).equals(norm), x.like(1.0), 0)
+@tabulated
+def _scales(job: Job, at: At) -> Outputs:
+    return {"scales": _scale_of(at)[0]}
 
 
-@elementwise
-def _input_gradient(
-    job: Job, dy: Vector, x: Vector, norm: Vector, scale: Vector, pull: Vector, p: Vector
-) -> Vector:
+@swept(rereads=True)
+def _scale(job: Job, at: At) -> Outputs:
+    return {"y": at.x * at.scale}
+
+
+def _ties(at: At) -> Vector:
+    return where(abs(at.x).equals(at.norms), at.x.like(1.0), 0)
+
+
+@swept()
+def _gradient_sums(job: Job, at: At) -> Outputs:
+    return {"sums": at.dy * at.x} | ({} if job.needs_sum else {"peaks": _ties(at)})
+
+
+@tabulated
+def _pulls(job: Job, at: At) -> Outputs:
+    """`pulls` comes holding each slice's sum of dy * x, and `scales` its ties."""
+    norm, dot, (scale, is_constant) = at.statistics, at.pulls, _scale_of(at)
+    pull = scale * dot / (norm + at.eps)
+    pull = pull / norm if job.norm == "2" else pull if job.needs_sum else pull / at.scales
+    gain = {"dgain": where(is_constant, 0, dot / norm)} if "gain" in at else {}
+    return gain | {"scales": scale, "pulls": where(is_constant, 0, pull)}
+
+
+@swept()
+def _input_gradient(job: Job, at: At) -> Outputs:
+    if "dx" not in at:
+        return {}
+    x = at.x
     if job.norm == "2":
         direction = x
     elif job.norm == "1":
         direction = with_sign_of(x, x.like(1.0))
     elif job.norm == "max":
-        direction = with_sign_of(x, where(abs(x).equals(norm), x.like(1.0), 0))
+        direction = with_sign_of(x, _ties(at))
     else:
-        direction = with_sign_of(x, _raised(job, abs(x) / norm, p, less=1))
+        direction = with_sign_of(x, _raised(job, abs(x) / at.norms, at.p, less=1))
     # A slice that passed through ignores x, even a NaN in it.
-    return scale * dy - pull * where(pull.equals(0), 0, direction)
+    return {"dx": at.scale * at.dy - at.pull * where(at.pull.equals(0), 0, direction)}
 
 
 @inline
@@ -95,70 +129,67 @@ def _merge(job: Job, index: int) -> None:
 
 
 @inline
-def _scale_of(job: Job, index: int) -> float:
-    norm = job.statistics[index]
-    if job.has_gain:
-        return 0.0 if norm == 0 else job.gain[index] / norm
-    return job.max_norm / (norm + job.eps) if norm > job.max_norm else 1.0
+def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) -> None:
+    size, channels = job.group_size, block.channels
+    values = per_slice + block.first // size
+    if size == 1:
+        for c in range(channels):
+            per_channel[c] = values[c]
+        return
+    start = -(block.first % size)
+    while start < channels:
+        for c in range(most(start, 0), least(start + size, channels)):
+            per_channel[c] = values[0]
+        values, start = values + 1, start + size
 
 
 @inline
-def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) -> None:
-    if job.group_size == 1:
-        for c in range(block.channels):
-            per_channel[c] = per_slice[block.first + c]
-        return
-    for index in groups_in(job, block):
-        for c in members_in(job, block, index):
-            per_channel[c] = per_slice[index]
+def _find(job: Job, step: int, task: int) -> tuple[Tile, Block, int, int]:
+    """The block, and the first and the number of its slices."""
+    size = job.merge_step if step == MERGE else job.channel_step
+    length = 0 if step == MERGE else job.position_step
+    tile, block = locate(job, task, job.channels, job.positions, size, length)
+    return tile, block, block.first // job.group_size, block.channels // job.group_size
 
 
 @inline
 def forward(job: Job, step: int, task: int) -> None:
-    block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
-    peaks = PerChannel(job.peaks + block.partial)
-    if step & REDUCE and job.needs_peak:
-        _peaks(job, block.tile, (peaks,), (job.x,))
-    if step & REDUCE and job.needs_sum:
-        _powers(job, block.tile, (PerChannel(job.sums + block.partial),), (job.x, peaks, job.p))
+    tile, block, first, count = _find(job, step, task)
+    if step & REDUCE:
+        _peaks(job, tile, block)
+        _powers(job, tile, block)
     if step & MERGE:
-        for index in range(task, task + 1) if step == MERGE else groups_in(job, block):
+        for index in range(first, first + count):
             _merge(job, index)
-            job.scales[index] = _scale_of(job, index)
+        _scales(job, row_of(count), band_at(first, 0))
     if step & APPLY:
         _spread(job, block, job.scales, job.scale)
-        _scale(job, block.tile, (job.y,), (job.x, PerChannel(job.scale)))
-
-
-@inline
-def _merge_gradient(job: Job, index: int) -> None:
-    norm, scale, dot = job.statistics[index], _scale_of(job, index), _total(job, job.sums, index)
-    if job.has_gain:
-        job.dgain[index] = 0.0 if norm == 0 else dot / norm
-    pull = scale * dot / (norm + job.eps)
-    if job.p == 2:
-        pull /= norm
-    elif not job.needs_sum:
-        pull /= _total(job, job.ties, index)
-    depends_on_norm = norm != 0 if job.has_gain else norm > job.max_norm
-    job.scales[index] = scale
-    job.pulls[index] = pull if depends_on_norm else 0.0
+        _scale(job, tile, block)
 
 
 @inline
 def backward(job: Job, step: int, task: int) -> None:
-    block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
-    inputs = job.dy, job.x, PerChannel(job.norms)
+    tile, block, first, count = _find(job, step, task)
     if step != MERGE and job.needs_peak:
         _spread(job, block, job.statistics, job.norms)
     if step & REDUCE:
-        sums = PerChannel(job.sums + block.partial), PerChannel(job.ties + block.partial)
-        _gradient_sums(job, block.tile, sums, inputs)
+        _gradient_sums(job, tile, block)
     if step & MERGE:
-        for index in range(task, task + 1) if step == MERGE else groups_in(job, block):
-            _merge_gradient(job, index)
+        for index in range(first, first + count):
+            job.pulls[index] = _total(job, job.sums, index)
+            if not job.needs_sum:
+                job.scales[index] = _total(job, job.peaks, index)
+        _pulls(job, row_of(count), band_at(first, 0))
     if step & APPLY:
         _spread(job, block, job.scales, job.scale)
         _spread(job, block, job.pulls, job.pull)
-        coefficients = PerChannel(job.scale), PerChannel(job.pull), job.p
-        _input_gradient(job, block.tile, (job.dx,), inputs + coefficients)
+        _input_gradient(job, tile, block)
+
+
+_TABLES = {
+    **dict.fromkeys(("sums", "peaks"), Table(CHANNELS, start="partial")),
+    **dict.fromkeys(("scales", "pulls"), Table(CHANNELS, start="first")),
+    **dict.fromkeys(("scale", "pull", "norms"), Table(CHANNELS, COMPUTE)),
+}
+FORWARD = Kernel(forward, (_peaks, _powers, _scales, _scale), _TABLES, Block)
+BACKWARD = Kernel(backward, (_gradient_sums, _pulls, _input_gradient), _TABLES, Block)

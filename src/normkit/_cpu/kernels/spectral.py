@@ -1,70 +1,49 @@
 """Spectral norm's scaling. Channels are the matrix's rows. `job.statistics` holds sigma."""
 
-from normkit._cpu.kernels.blocks import APPLY, MERGE, REDUCE, Block, locate
-from normkit._cpu.simd.inlining import inline
-from normkit._cpu.simd.job import Job
-from normkit._cpu.simd.operands import PerChannel, PerPosition
-from normkit._cpu.simd.sweeps import elementwise, summed
-from normkit._cpu.simd.vector import Vector
+from normkit._core.slots import CHANNELS
+from normkit._cpu.control.entry import MERGE, REDUCE
+from normkit._cpu.control.inlining import inline
+from normkit._cpu.control.job import Job
+from normkit._cpu.kernels import swept
+from normkit._cpu.kernels.blocks import Block, locate
+from normkit._cpu.run import COMPUTE, Kernel, Table
+from normkit._cpu.simd.formulas import At, Outputs
 
 
-@summed
-def _bilinear(job: Job, x: Vector, u: Vector, v: Vector) -> Vector:
-    return u * x * v
+@swept()
+def _reduce(job: Job, at: At) -> Outputs:
+    return {"sums": at.u * at.x * at.v if job.is_forward else at.dy * at.x}
 
 
-@summed
-def _dot(job: Job, dy: Vector, x: Vector) -> Vector:
-    return dy * x
-
-
-@elementwise
-def _scale(job: Job, x: Vector, scale: Vector) -> Vector:
-    return x * scale
-
-
-@elementwise
-def _input_gradient(
-    job: Job, dy: Vector, scale: Vector, pull: Vector, u: Vector, v: Vector
-) -> Vector:
-    return scale * dy - pull * u * v
+@swept()
+def _apply(job: Job, at: At) -> Outputs:
+    if job.is_forward:
+        return {"y": at.x * at.scale}
+    return {"dx": at.scale * at.dy - at.pull * at.u * at.v}
 
 
 @inline
-def _vectors(job: Job, block: Block) -> tuple[PerChannel, PerPosition]:
-    column = block.sample * job.positions + block.start
-    return PerChannel(job.u + block.first), PerPosition(job.v + column)
-
-
-@inline
-def _total(job: Job) -> float:
-    total = 0.0
-    for i in range(job.partials):
-        total += job.sums[i]
-    return total
-
-
-@inline
-def forward(job: Job, step: int, task: int) -> None:
-    block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
-    if step == REDUCE:
-        sums = PerChannel(job.sums + block.partial)
-        _bilinear(job, block.tile, (sums,), (job.x, *_vectors(job, block)))
-    elif step == MERGE:
-        job.statistics[0] = _total(job)
-    elif step == APPLY:
+def control(job: Job, step: int, task: int) -> None:
+    tile, block = locate(
+        job, task, job.channels, job.positions, job.channel_step, job.position_step
+    )
+    if step == MERGE:
+        total = 0.0
+        for i in range(job.partials):
+            total += job.sums[i]
+        if job.is_forward:
+            job.statistics[0] = total
         sigma = job.statistics[0]
-        _scale(job, block.tile, (job.y,), (job.x, 1 / sigma if sigma else 1.0))
+        for c in range(job.channel_step):
+            job.scale[c] = 1 / sigma if sigma else 1.0
+            job.pull[c] = total / sigma / sigma if sigma else 0.0
+    elif step == REDUCE:
+        _reduce(job, tile, block)
+    else:
+        _apply(job, tile, block)
 
 
-@inline
-def backward(job: Job, step: int, task: int) -> None:
-    block = locate(job, task, job.channels, job.positions, job.channel_step, job.position_step)
-    sigma = job.statistics[0]
-    if step == REDUCE:
-        _dot(job, block.tile, (PerChannel(job.sums + block.partial),), (job.dy, job.x))
-    elif step == MERGE:
-        job.pull[0] = _total(job) / sigma / sigma if sigma else 0.0
-    elif step == APPLY:
-        factors = 1 / sigma if sigma else 1.0, job.pull[0]
-        _input_gradient(job, block.tile, (job.dx,), (job.dy, *factors, *_vectors(job, block)))
+_TABLES = {"sums": Table(CHANNELS, start="partial")} | dict.fromkeys(
+    ("scale", "pull"), Table(CHANNELS, COMPUTE)
+)
+KERNEL = Kernel(control, (_reduce, _apply), _TABLES, Block)

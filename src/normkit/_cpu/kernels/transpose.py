@@ -1,25 +1,41 @@
 """Copies (batch, rows, columns) to (batch, columns, rows), bit for bit."""
 
-from normkit._cpu.simd.inlining import inline
-from normkit._cpu.simd.job import Job
-from normkit._cpu.simd.squares import LONGEST_SIDE, transpose_square
+from typing import Any, NamedTuple
 
-BAND = 4 * LONGEST_SIDE
-"""Rows that are read together. Their squares fill whole cache lines of the result."""
+from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.job import Job, callable_from_control
+from normkit._cpu.run import Kernel
+from normkit._cpu.simd.frame import Frame, Tile
+from normkit._cpu.simd.squares import Matrix, Transposing
+
+
+def _locate(frame: Frame) -> tuple[Any, Any, Matrix, Matrix]:
+    builder, (height, width, offset, columns) = frame.builder, frame.tile
+    top, left, rows = map(frame.value, ("top", "left", "all_rows"))
+
+    def matrix(row: Any, column: Any, stride: Any) -> Matrix:
+        return Matrix(builder.add(offset, builder.add(builder.mul(row, stride), column)), stride)
+
+    return height, width, matrix(top, left, columns), matrix(left, top, rows)
+
+
+_transposing = callable_from_control(Transposing("transposing", "x", "y", _locate))
+
+
+class _Corner(NamedTuple):
+    top: int
+    left: int
 
 
 @inline
 def copy(job: Job, step: int, task: int) -> None:
-    rows, columns = job.rows, job.columns
+    rows, columns = job.all_rows, job.columns
     offset = task // (job.down * job.across) * rows * columns
-    x, y = job.x + offset, job.y + offset
     top, left = task // job.across % job.down * job.row_step, task % job.across * job.column_step
-    bottom, right = min(top + job.row_step, rows), min(left + job.column_step, columns)
-    for band in range(top, bottom, BAND):
-        for start in range(left, right, job.side):
-            # A last square overlaps the one before, and writes the same values again.
-            column = min(start, columns - job.side)
-            for first in range(band, min(band + BAND, bottom), job.side):
-                row = min(first, rows - job.side)
-                target, source = y + (column * rows + row), x + (row * columns + column)
-                transpose_square(job, target, rows, source, columns)
+    tile = Tile(
+        least(job.row_step, rows - top), least(job.column_step, columns - left), offset, columns
+    )
+    _transposing(job, tile, _Corner(top, left))
+
+
+KERNEL = Kernel(copy, (_transposing,), {}, _Corner)

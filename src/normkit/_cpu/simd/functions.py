@@ -1,17 +1,33 @@
-"""Elementary functions on vectors, accurate to a few ulps of float32 or float64."""
+"""Elementary functions on vectors, accurate to a few ulps of float32 or float64.
 
+This module is the namespace of the chain's formulas on the CPU.
+"""
+
+import functools
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from normkit._core.activations import by_formula
+from normkit._cpu.simd import avx512
+from normkit._cpu.simd.storage import rounded as rounded
 from normkit._cpu.simd.vector import Vector, where
 
 # erfc is below float64's epsilon from here on.
 _ERFC_LIMIT = 6.0
 # The minimax fit to 2**x on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
 _EXP2_FLOAT32 = 1.0, 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
+
+
+def ones_like(x: Vector) -> Vector:
+    return x.like(1.0)
+
+
+def activate(name: str, z: Vector, *parameter: Vector) -> Vector:
+    return by_formula(sys.modules[__name__], name, z, *parameter)
 
 
 def sqrt(x: Vector) -> Vector:
@@ -45,20 +61,27 @@ def _format(x: Vector) -> tuple[int, int]:
 
 
 def exp2(x: Vector) -> Vector:
+    if avx512.serves(x):
+        fraction = avx512.fraction(x)
+        return avx512.scaled(_polynomial(fraction, _EXP2_FLOAT32), x - fraction)
     mantissa, bias = _format(x)
     # The two limits have the exponent bits of zero and of infinity.
     x = at_most(at_least(x, -bias), bias + 1)
     # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
     rounder = 1.5 * 2.0**mantissa + bias
-    rounded = x + rounder
+    whole = x + rounder
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(14)]
     series = taylor if x.is_double else _EXP2_FLOAT32
-    return _polynomial(x - (rounded - rounder), series) * (rounded.bits() << mantissa).from_bits()
+    return _polynomial(x - (whole - rounder), series) * (whole.bits() << mantissa).from_bits()
 
 
 def exp(x: Vector, factor: float = 1.0) -> Vector:
     """e to the power of factor * x."""
     return exp2(x * (factor / math.log(2)))
+
+
+def sigmoid(z: Vector) -> Vector:
+    return 1 / (1 + exp(z, -1))
 
 
 def _log2(x: Vector) -> Vector:
@@ -80,9 +103,9 @@ def power(base: Vector, exponent: Vector) -> Vector:
     return where(exponent.equals(0), 1, exp2(logarithm * exponent))
 
 
-def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
-    """The standard normal distribution function at z, and its density."""
-    # erfc(a) * exp(a²) is nearly a polynomial in 1 / (2 + a), which u maps onto [-1, 1].
+@functools.cache
+def _tail_fit(degree: int) -> tuple[float, float, list[float]]:
+    """erfc(a) * exp(a²) is nearly a polynomial in 1 / (2 + a), which u maps onto [-1, 1]."""
     slope = 2 / (1 / 2 - 1 / (2 + _ERFC_LIMIT))
     offset = 1 - slope / 2
 
@@ -90,8 +113,14 @@ def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
         a = slope / (u - offset) - 2
         return math.erfc(a) * math.exp(a * a) / 2
 
-    fit = chebyshev.chebinterpolate(np.vectorize(scaled_tail), 19 if z.is_double else 8)
+    fit = chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)
+    return slope, offset, chebyshev.cheb2poly(fit).tolist()
+
+
+def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
+    """The standard normal distribution function at z, and its density."""
+    slope, offset, coefficients = _tail_fit(19 if z.is_double else 8)
     u = slope / (at_most(abs(z) * math.sqrt(0.5), _ERFC_LIMIT) + 2) + offset
     bell = exp(z * z, -0.5)
-    tail = bell * _polynomial(u, chebyshev.cheb2poly(fit).tolist())
+    tail = bell * _polynomial(u, coefficients)
     return where(z < 0, tail, 1 - tail), bell * (1 / math.sqrt(2 * math.pi))

@@ -1,77 +1,59 @@
-"""A tile, and the ways in which an operand can lie over it.
-
-A bare pointer has the tile's own offset and stride. A number is the same everywhere.
-"""
+"""The ways in which an operand can lie over a tile, and its loads and stores."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
+from normkit._core.slots import CELLS, CHANNELS, ELEMENTS, GROUPS, ITEM_BYTES, POSITIONS
 from normkit._cpu.simd import storage
-from normkit._cpu.simd.job import JobType, Pointer, PointerType
-from normkit._cpu.simd.vector import F64, I32, I64, Vector
+from normkit._cpu.simd.frame import Frame, loop, prefetch
+from normkit._cpu.simd.vector import F64, I64, Vector
 from normkit._cpu.target import CACHE_LINE
-from normkit._ops.plan import ITEM_BYTES
 
 # Bytes. The hardware prefetcher stops at each 4 KiB page, and this reaches across in time.
 _PREFETCH_DISTANCE = 2048
-# A row of under this many such distances looks this many rows down instead.
-_PREFETCH_ROWS = 4
+# Beside a row of fewer bytes lies another task's memory, so it looks this many rows down instead.
+_SHORT_ROW, _PREFETCH_ROWS = 8192, 4
 
 Rows = Sequence[ir.Value]
 """The rows whose values share a vector."""
 
-
-class Tile(NamedTuple):
-    """`rows` runs of `width` adjacent elements, `stride` apart, the first at `offset`."""
-
-    rows: int
-    width: int
-    offset: int
-    stride: int
+NUMBER = "number"
+PER_ELEMENT, PER_ROW, PER_COLUMN = "element", "row", "column"
 
 
-class Strided(NamedTuple):
-    """A value for each element, in rows that are `stride` apart."""
+class View(NamedTuple):
+    """How an array or a table lies over a tile. Integers go by their names in the site or job."""
 
-    start: Pointer
-    stride: int
-
-
-class PerRow(NamedTuple):
-    start: Pointer
-
-
-class PerColumn(NamedTuple):
-    start: Pointer
+    name: str
+    along: str  # ELEMENTS, CHANNELS, POSITIONS or NUMBER
+    start: str | None = None
+    stride: str | None = None  # between rows of elements
+    plane: tuple[int, str] | None = None  # it starts this many times this far on
+    window: tuple[str, str] | None = None  # a step and a size: a formula gets `Neighbours`
+    repeat: str | None = None  # each value serves this many columns
 
 
-class PerChannel(NamedTuple):
-    """`PerRow` in a planar job, `PerColumn` in a channels-last one."""
-
-    start: Pointer
-
-
-class PerPosition(NamedTuple):
-    """The other way round."""
-
-    start: Pointer
+_BY_ROLE: dict[str, Any] = {
+    ELEMENTS: (ELEMENTS, "offset", "stride"),
+    CHANNELS: (CHANNELS, "first"),
+    GROUPS: (CHANNELS, "first"),
+    CELLS: (CHANNELS, "cell"),
+    POSITIONS: (POSITIONS, "position"),
+}
 
 
-class Window(NamedTuple):
-    """For each element, `size` values that are `step` apart. A formula gets `Neighbours`."""
-
-    start: Pointer
-    stride: int
-    step: int
-    size: int
+def view_of(frame: Frame, name: str) -> View:
+    """As its role says, or as its kernel declares a table."""
+    if table := frame.variant.kernel.tables.get(name):
+        return View(name, table.along, table.start, table.stride)
+    field = frame.fields.get(name)
+    return View(name, *_BY_ROLE[field.role]) if field and field.role else View(name, NUMBER)
 
 
 class Neighbours(NamedTuple):
@@ -102,68 +84,62 @@ class Variable:
         self.builder.store(vector.value, self._slot)
 
 
-@contextmanager
-def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
-    """A loop that LLVM leaves as it is written. Unrolling it again only costs compile time."""
-    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
-        yield index
-        latch = builder.block
-    module = builder.module
-    hints = module.add_metadata(["llvm.loop.disable_nonforced"])
-    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
-    identity.operands = identity, hints
-    latch.terminator.set_metadata("llvm.loop", identity)
-
-
 class Operand:
-    """Generates the loads and stores of one operand."""
+    """`rows_are` says what a tile's rows stand for: CHANNELS, POSITIONS, or None in a table."""
 
-    def __init__(
-        self, builder: ir.IRBuilder, job: JobType, tile: Tile, numba_type: Any, value: ir.Value
-    ) -> None:
-        self.builder = builder
-        self.compute = storage.STORED_AS[str(job.fields["compute"].detail)]
-        self.kind = getattr(numba_type, "instance_class", Strided)
-        self.window: list[ir.Value]
-        if self.kind in (PerChannel, PerPosition):
-            is_per_row = job.fields["planar"].detail == (self.kind is PerChannel)
-            self.kind = PerRow if is_per_row else PerColumn
-        if isinstance(numba_type, types.Float):
-            self.kind, self.dtype = PerRow, "float64"
+    def __init__(self, frame: Frame, view: View, rows_are: str | None, compute: ir.Type) -> None:
+        self.builder = builder = frame.builder
+        self.compute, self.view = compute, view
+        value = frame.field(view.name)
+        if view.along == NUMBER:
+            value = value if value.type == F64 else builder.sitofp(value, F64)
+            self.kind, self.dtype, self.is_streamed = PER_ROW, "float64", False
             self.start, self.stride = cgutils.alloca_once_value(builder, value), I64(0)
-        elif isinstance(numba_type, PointerType):
-            self.dtype = numba_type.stored
-            self.start, self.stride = builder.gep(value, [tile.offset]), tile.stride
-        else:
-            self.dtype = numba_type[0].stored
-            self.start, *rest = cgutils.unpack_tuple(builder, value)
-            self.stride, *self.window = rest or [I64(1 if self.kind is PerRow else 0)]
-        self.is_absent = self.dtype == storage.ABSENT
-        self.is_streamed = isinstance(numba_type, PointerType) and not self.is_absent
+            return
+        field, first = frame.fields[view.name], frame.value(view.start)
+        if view.plane:
+            first = builder.add(first, builder.mul(I64(view.plane[0]), frame.value(view.plane[1])))
+        if view.repeat:
+            self._repeat, self._first, first = frame.value(view.repeat), first, I64(0)
+        self.dtype, self.start = field.dtype, builder.gep(value, [first])
+        self.kind = {ELEMENTS: PER_ELEMENT, rows_are: PER_ROW}.get(view.along, PER_COLUMN)
+        self.stride = I64(1) if self.kind is PER_ROW else frame.value(view.stride)
+        self._window = view.window and [frame.value(name) for name in view.window]
+        self.is_streamed = field.role == ELEMENTS and not view.window
         if self.is_streamed:
-            # Beside a short row lies another task's memory, so look some rows down instead.
-            along = I64(_PREFETCH_DISTANCE // ITEM_BYTES[self.dtype])
-            is_short = builder.icmp_signed("<", tile.width, builder.mul(along, I64(_PREFETCH_ROWS)))
+            tile, item = frame.tile, ITEM_BYTES[self.dtype]
+            is_short = builder.icmp_signed("<", tile.width, I64(_SHORT_ROW // item))
             has_gaps = builder.icmp_signed("<", tile.width, tile.stride)
-            down = builder.mul(tile.stride, I64(_PREFETCH_ROWS))
-            self._ahead = builder.select(builder.and_(is_short, has_gaps), down, along)
+            down, along = builder.mul(tile.stride, I64(_PREFETCH_ROWS)), _PREFETCH_DISTANCE // item
+            self._ahead = builder.select(builder.and_(is_short, has_gaps), down, I64(along))
+
+    def look_ahead(self, distance: ir.Value) -> None:
+        """Fetch the next task's block while this one is written, as a copy overlaps the two."""
+        if self.is_streamed:
+            is_given = cgutils.is_not_null(self.builder, distance)
+            self._ahead = self.builder.select(is_given, distance, self._ahead)
 
     def address(self, row: ir.Value, column: ir.Value) -> ir.Value:
         row_start = self.builder.gep(self.start, [self.builder.mul(row, self.stride)])
         return self.builder.gep(row_start, [column])
 
-    def reader(self, rows: Rows) -> Callable[[ir.Value, int], Vector | Neighbours | None]:
+    def reader(self, rows: Rows) -> Callable[[ir.Value, int], Vector | Neighbours]:
         """A function from a column and a lane count to the values there, row after row."""
         builder = self.builder
-        if self.is_absent:
-            return lambda column, lanes: None
-        if self.kind is PerRow:
+        if self.kind is PER_ROW:
             # Read before the rows' loop: LLVM cannot know that its stores leave these alone.
             singles = [self._load([row], I64(0), 1) for row in rows]
             return lambda column, lanes: Vector.stack([one.pick([0] * lanes) for one in singles])
-        if self.kind is not Window:
-            return functools.partial(self._load, rows)
-        step, size = self.window
+
+        def repeated(column: ir.Value, lanes: int) -> Vector:
+            places = (builder.add(builder.add(self._first, column), I64(i)) for i in range(lanes))
+            return Vector.stack(
+                [self._load(rows, builder.udiv(i, self._repeat), 1) for i in places]
+            )
+
+        if not self._window:
+            return repeated if self.view.repeat else functools.partial(self._load, rows)
+        step, size = self._window
 
         def neighbours(column: ir.Value, lanes: int) -> Neighbours:
             return Neighbours(
@@ -181,19 +157,15 @@ class Operand:
             self.fetch(row, self.builder.add(column, self._ahead), lanes)
 
     def fetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
-        """Ask for the cache lines here, which may be anywhere: a prefetch never faults."""
-        if not self.is_streamed:
-            return
-        builder = self.builder
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        first = builder.bitcast(self.address(row, column), cgutils.voidptr_t)
-        for line in range(0, lanes * ITEM_BYTES[self.dtype], CACHE_LINE):
-            address = builder.gep(first, [I64(line)])
-            builder.call(prefetch, [address, I32(0), I32(3), I32(1)])  # read, into L1, data
+        if self.is_streamed:
+            first = self.address(row, column)
+            for line in range(0, lanes, CACHE_LINE // ITEM_BYTES[self.dtype]):
+                prefetch(self.builder, self.builder.gep(first, [I64(line)]))
 
-    def store(self, rows: Rows, column: ir.Value, vector: Vector) -> None:
-        storage.store([self.address(row, column) for row in rows], self.dtype, vector)
+    def store(
+        self, rows: Rows, column: ir.Value, vector: Vector, keep: Vector | None = None
+    ) -> None:
+        storage.store([self.address(row, column) for row in rows], self.dtype, vector, keep)
 
     def update(
         self, rows: Rows, column: ir.Value, combine: Callable[..., Vector], vector: Vector

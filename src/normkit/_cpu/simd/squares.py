@@ -1,49 +1,102 @@
-"""Transposes a small square in registers."""
+"""Transposes a matrix, in small squares that are turned in registers."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
+from normkit._cpu import target
+from normkit._cpu.layout import Field, Variant
+from normkit._cpu.simd.frame import Frame, end_of, loop, prefetch
 from normkit._cpu.simd.storage import I16
 from normkit._cpu.simd.vector import I32, I64
 
-LONGEST_SIDE = 8
+LONGEST_SIDE = 16 if target.VECTOR_BITS == 512 else 8
+BAND = 32
+"""Rows that are read together. Their squares fill whole cache lines of the result."""
 
 
-def _transpose_square(
-    _: Any, job: Any, target: Any, target_stride: Any, source: Any, stride: Any
-) -> Any:
-    side = job.fields["side"].detail
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        vector = ir.VectorType(values[1].type.pointee, side)
-
-        def row(start: ir.Value, step: ir.Value, index: int) -> ir.Value:
-            address = builder.gep(start, [builder.mul(step, I64(index))])
-            return builder.bitcast(address, vector.as_pointer())
-
-        def shuffle(pair: tuple[int, int], lanes: list[int]) -> ir.Value:
-            mask = ir.Constant(ir.VectorType(I32, side), lanes)
-            return builder.shuffle_vector(rows[pair[0]], rows[pair[1]], mask)
-
-        rows = [builder.load(row(values[3], values[4], i), align=1) for i in range(side)]
-        for size in (size for size in (1, 2, 4) if size < side):
-            if vector.element == I16:  # Interleave pairs of rows: one instruction in 128 bits.
-                upper = [lane // 2 + lane % 2 * side for lane in range(side)]
-                halves = upper, [lane + side // 2 for lane in upper]
-                rows = [shuffle((i // 2, (i + side) // 2), halves[i % 2]) for i in range(side)]
-            else:  # Swap off-diagonal blocks, so that only the last round crosses 128 bits.
-                upper = [side + lane - size if lane & size else lane for lane in range(side)]
-                halves = upper, [lane + size for lane in upper]
-                rows = [shuffle((i & ~size, i | size), halves[i // size % 2]) for i in range(side)]
-        for index, result in enumerate(rows):
-            builder.store(result, row(values[1], values[2], index), align=1)
-        return context.get_dummy_value()
-
-    return types.none(job, target, target_stride, source, stride), codegen
+def side_for(rows: int, columns: int) -> int:
+    return 1 << min(rows, columns, LONGEST_SIDE).bit_length() - 1
 
 
-transpose_square: Any = intrinsic(_transpose_square)
-"""Its side is `job.side`: 2, 4 or 8."""
+class Matrix(NamedTuple):
+    """Where it starts in an array or a table, and the elements between its rows."""
+
+    first: ir.Value
+    stride: ir.Value
+
+
+class Transposing(NamedTuple):
+    """A sweep that copies bit for bit, unless the variant's `side` is zero.
+
+    `locate(frame)` gives the source's rows and columns, and where it and the target lie.
+    """
+
+    name: str
+    source: str
+    target: str
+    locate: Callable[[Frame], tuple[ir.Value, ir.Value, Matrix, Matrix]]
+
+    def prepare(
+        self, variant: Variant, fields: Mapping[str, Field]
+    ) -> tuple[Any, Callable[[], Any]]:
+        side = dict(variant.constants)["side"]
+        key = (side, fields[self.source], fields[self.target]) if side else None
+        return key, lambda: self._define(Frame(variant, fields), side)
+
+    def _define(self, frame: Frame, side: int) -> ir.Module:
+        builder, (rows, columns, *matrices) = frame.builder, self.locate(frame)
+        source, result = (
+            Matrix(builder.gep(frame.field(name), [first]), stride)
+            for name, (first, stride) in zip((self.source, self.target), matrices, strict=True)
+        )
+        fits = builder.and_(*(builder.icmp_signed(">=", n, I64(side)) for n in (rows, columns)))
+        with builder.if_else(fits) as branches:
+            for branch, length in zip(branches, (side, 1), strict=True):
+                with branch:
+                    _cover(builder, length, rows, columns, source, result)
+        builder.ret_void()
+        return frame.module
+
+
+def _cover(
+    builder: ir.IRBuilder, side: int, rows: Any, columns: Any, source: Matrix, result: Matrix
+) -> None:
+    def at(matrix: Matrix, row: ir.Value, column: ir.Value) -> Matrix:
+        index = builder.add(builder.mul(row, matrix.stride), column)
+        return Matrix(builder.gep(matrix.first, [index]), matrix.stride)
+
+    with loop(builder, I64(0), rows, BAND) as band, loop(builder, I64(0), columns, side) as start:
+        # A last square overlaps the one before, and writes the same values again.
+        column = builder.sub(end_of(builder, start, side, columns), I64(side))
+        with loop(builder, band, end_of(builder, band, BAND, rows), side) as first:
+            row = builder.sub(end_of(builder, first, side, rows), I64(side))
+            _turn(builder, side, at(source, row, column), at(result, column, row))
+
+
+def _turn(builder: ir.IRBuilder, side: int, source: Matrix, result: Matrix) -> None:
+    vector = ir.VectorType(source.first.type.pointee, side)
+
+    def row(matrix: Matrix, index: int) -> ir.Value:
+        address = builder.gep(matrix.first, [builder.mul(matrix.stride, I64(index))])
+        if side > 1 and matrix is source:
+            prefetch(builder, builder.gep(address, [I64(2 * BAND)]))
+        return builder.bitcast(address, vector.as_pointer())
+
+    def shuffle(pair: tuple[int, int], lanes: list[int]) -> ir.Value:
+        mask = ir.Constant(ir.VectorType(I32, side), lanes)
+        return builder.shuffle_vector(rows[pair[0]], rows[pair[1]], mask)
+
+    rows = [builder.load(row(source, i), align=1) for i in range(side)]
+    for size in (size for size in (1, 2, 4, 8) if size < side):
+        if vector.element == I16:  # Interleave pairs of rows: one instruction in 128 bits.
+            upper = [lane // 2 + lane % 2 * side for lane in range(side)]
+            halves = upper, [lane + side // 2 for lane in upper]
+            rows = [shuffle((i // 2, (i + side) // 2), halves[i % 2]) for i in range(side)]
+        else:  # Swap off-diagonal blocks, so that only the last rounds cross 128 bits.
+            upper = [side + lane - size if lane & size else lane for lane in range(side)]
+            halves = upper, [lane + size for lane in upper]
+            rows = [shuffle((i & ~size, i | size), halves[i // size % 2]) for i in range(side)]
+    for index, turned in enumerate(rows):
+        builder.store(turned, row(result, index), align=1)

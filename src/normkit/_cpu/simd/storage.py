@@ -8,33 +8,32 @@ from normkit._cpu import target
 from normkit._cpu.simd.vector import F32, F64, I32, Vector, where
 
 I16 = ir.IntType(16)
-ABSENT = "absent"
-STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, ABSENT: I16}
+STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16}
 
 _FLOAT16_REBIAS = (127 - 15) << 23
 
 
 def load(builder: ir.IRBuilder, addresses: Sequence[ir.Value], dtype: str, lanes: int) -> Vector:
     """Read `lanes` values at each address as float32, or as float64 if that is what they are."""
+    return _widen(_stored(builder, addresses, dtype, lanes), dtype)
+
+
+def _stored(builder: ir.IRBuilder, addresses: Sequence[ir.Value], dtype: str, lanes: int) -> Vector:
     pointer = ir.VectorType(STORED_AS[dtype], lanes).as_pointer()
     parts = [builder.load(builder.bitcast(address, pointer), align=1) for address in addresses]
-    return _widen(Vector.stack([Vector(builder, part) for part in parts]), dtype)
+    return Vector.stack([Vector(builder, part) for part in parts])
 
 
-def load_one(builder: ir.IRBuilder, address: ir.Value, dtype: str) -> ir.Value:
-    """As float64. LLVM would not vectorize a loop over vectors of one."""
-    value = builder.load(address, align=1)
-    if dtype == "bfloat16":
-        value = builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), F32)
-    elif dtype == "float16":
-        value = builder.extract_element(load(builder, [address], dtype, 1).value, I32(0))
-    return builder.fpext(value, F64)
-
-
-def store(addresses: Sequence[ir.Value], dtype: str, vector: Vector) -> None:
-    """An equal share of the lanes at each address."""
-    builder, parts = vector.builder, _narrow(vector, dtype).unstack(len(addresses))
-    for address, part in zip(addresses, parts, strict=True):
+def store(
+    addresses: Sequence[ir.Value], dtype: str, vector: Vector, keep: Vector | None = None
+) -> None:
+    """An equal share of the lanes at each address. Where `keep` is true, memory stays as it is."""
+    builder, stored = vector.builder, _narrow(vector, dtype)
+    if keep is not None:
+        stored = where(
+            keep, _stored(builder, addresses, dtype, vector.lanes // len(addresses)), stored
+        )
+    for address, part in zip(addresses, stored.unstack(len(addresses)), strict=True):
         value = builder.extract_element(part.value, I32(0)) if part.lanes == 1 else part.value
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
@@ -64,6 +63,11 @@ def _round_off(bits: Vector, dropped: int) -> Vector:
 
 def _round_to_bfloat16(vector: Vector) -> Vector:
     bits = vector.bits()
+    if target.HAS_AVX512 and bits.lanes >= 16:  # Masks and one permutation save the shifts.
+        increment = where((bits & 1 << 16).equals(0), 0x7FFF, bits.like(0x8000))
+        bits = where(vector.is_nan(), bits, bits + increment)
+        halves = bits.wrap(bits.builder.bitcast(bits.value, ir.VectorType(I16, 2 * bits.lanes)))
+        return halves.pick(list(range(1, halves.lanes, 2)))
     # Rounding could carry a NaN's payload into its sign.
     increment = where(vector.is_nan(), 0, ((bits >> 16) & 1) + 0x7FFF)
     return ((bits + increment) >> 16).cast("trunc", I16)

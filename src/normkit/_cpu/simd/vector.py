@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
@@ -14,6 +15,18 @@ F64 = ir.DoubleType()
 
 # Fuses a multiply and an add where the processor can. `llvm.fma` would call libm where it cannot.
 _CONTRACT = ("contract",)
+
+
+class _Splat(ir.FormattedConstant):
+    """One number in every lane. llvmlite would format each lane on its own."""
+
+    def __init__(self, vector: ir.VectorType, number: ir.Constant) -> None:
+        self.type, self.constant = vector, f"splat ({number})"
+
+
+@functools.cache
+def _indices(*lanes: int) -> ir.Constant:
+    return ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
 
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | float], Vector]:
@@ -56,7 +69,7 @@ class Vector:
         if len(parts) == 1:
             return parts[0]
         low, high = cls.stack(parts[: len(parts) // 2]), cls.stack(parts[len(parts) // 2 :])
-        indices = ir.Constant(ir.VectorType(I32, 2 * low.lanes), list(range(2 * low.lanes)))
+        indices = _indices(*range(2 * low.lanes))
         return low.wrap(low.builder.shuffle_vector(low.value, high.value, indices))
 
     def unstack(self, count: int) -> list[Vector]:
@@ -70,11 +83,12 @@ class Vector:
         """`other` as a vector of this type."""
         if isinstance(other, Vector):
             return other
-        return self.wrap(ir.Constant(self.value.type, [self.element(other)] * self.lanes))
+        return self.wrap(_Splat(self.value.type, self.element(other)))
 
     def pick(self, lanes: list[int]) -> Vector:
-        indices = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
-        return self.wrap(self.builder.shuffle_vector(self.value, self.value, indices))
+        if lanes == list(range(self.lanes)):
+            return self
+        return self.wrap(self.builder.shuffle_vector(self.value, self.value, _indices(*lanes)))
 
     def cast(self, instruction: str, element: ir.Type) -> Vector:
         result = ir.VectorType(element, self.lanes)
@@ -110,6 +124,7 @@ class Vector:
     __rshift__ = _arithmetic("", "lshr")
     __lt__ = _comparison("<")
     __gt__ = _comparison(">")
+    __le__ = _comparison("<=")
     __ge__ = _comparison(">=")
     equals = _comparison("==")
 

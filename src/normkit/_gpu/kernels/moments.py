@@ -1,4 +1,4 @@
-"""Group, instance and batch norm in three launches: reduce pieces, merge them, then apply.
+"""Group, instance and batch norm in two launches: reduce pieces, then merge them and apply.
 
 A pool is `pool` samples that share statistics. `partials` is (pools, channels, pool, pieces,
 values), so one group's partials are adjacent. `statistics` holds (mean, var) per pool and group.
@@ -11,33 +11,20 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.activations import activate
-from normkit._gpu.kernels.parameters import affine, store_totals
+from normkit._gpu.kernels.merges import BLOCK, clear, extent, merge_moments, merge_slopes, share_out
+from normkit._gpu.kernels.precision import demoted, divided, halves, inverse_std_of, moved, narrow
 from normkit._gpu.kernels.tiles import (
     Size,
     band_channels,
     band_tile,
     channel_peaks,
     channel_sums,
-    exact,
     kernel,
     load,
     locate,
-    narrow,
     store,
     zeros,
 )
-
-
-@triton.jit
-def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.tensor) -> Any:
-    """How many positions come before the padding, as a float64."""
-    if lengths is None:
-        count = positions.to(tl.float64)
-    else:
-        count = tl.load(lengths + sample, present, 0.0)
-        count = tl.minimum(tl.maximum(count, 0.0), positions.to(tl.float64))
-    return count
 
 
 @triton.jit
@@ -69,8 +56,11 @@ def _partial(
 @kernel
 def reduce(
     x: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     lengths: tl.tensor,
     partials: tl.tensor,
+    tickets: tl.tensor,
     channels: Size,
     positions: Size,
     bands: Size,
@@ -78,8 +68,10 @@ def reduce(
     steps: Size,
     pool: Size,
     T: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     """Count, mean and squared deviations, summed around the mean of the piece's first tile."""
+    clear(tickets)
     sample, band, piece = locate(bands, pieces, T)
     c = band_channels(band, T)
     tile = band_tile(sample, band, piece * steps, channels, positions, T)
@@ -98,63 +90,32 @@ def reduce(
         counts += narrow(within, T)
         sums += deviation
         squares += deviation * deviation
-    total_count = channel_sums(counts, T).to(tl.float64)
-    offset = channel_sums(sums, T).to(tl.float64) / tl.maximum(total_count, 1.0)
-    spread = channel_sums(squares, T).to(tl.float64) - total_count * offset * offset
-    slot = partials + _partial(sample, c, piece, channels, pieces, pool) * 3
-    tl.store(slot, total_count, c < channels)
-    tl.store(slot + 1, center.to(tl.float64) + offset, c < channels)
-    tl.store(slot + 2, spread, c < channels)
+    count, total = channel_sums(counts, T), channel_sums(sums, T)
+    offset = divided(total, tl.maximum(count, 1.0), T)
+    site = tile, c, sample * channels + c, c < channels
+    mean = moved((center, offset), CHAIN("coefficients", 0, 0, (arrays, number), site, T)[2])
+    slot = partials + _partial(sample, c, piece, channels, pieces, pool) * 4
+    tl.store(slot, count, c < channels)
+    tl.store(slot + 1, mean[0], c < channels)
+    tl.store(slot + 2, mean[1], c < channels)
+    tl.store(slot + 3, channel_sums(squares, T) - total * offset, c < channels)
 
 
-@kernel
-def merge(
-    partials: tl.tensor,
-    statistics: tl.tensor,
-    group_size: Size,
-    pooled_pieces: Size,
-    BLOCK: tl.constexpr,
-) -> None:
-    group = tl.program_id(0).to(tl.int64)
-    length = group_size.to(tl.int64) * pooled_pieces
-    first = partials + group * length * 3
-    anchor = tl.load(first + 1)
-    counts = tl.full((BLOCK,), 0.0, tl.float64)
-    offsets = counts
-    squares = counts
-    for start in range(0, length, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        count = tl.load(first + i * 3, i < length, 0.0)
-        distance = tl.load(first + i * 3 + 1, i < length, 0.0) - anchor
-        counts += count
-        offsets += count * distance
-        squares += tl.load(first + i * 3 + 2, i < length, 0.0) + count * distance * distance
-    total = tl.maximum(tl.sum(counts), 1.0)
-    offset = tl.sum(offsets) / total
-    variance = tl.sum(squares) / total - offset * offset
-    tl.store(statistics + group * 2, anchor + offset)
-    tl.store(statistics + group * 2 + 1, tl.where(variance < 0, 0.0, variance))
+@triton.jit
+def _group(sample: tl.tensor, c: tl.tensor, groups: Size, group_size: Size, pool: Size) -> Any:
+    """Among those of all pools."""
+    return (sample // pool * groups + tl.minimum(c // group_size, groups - 1)).to(tl.int64)
 
 
 @triton.jit
 def _coefficients(
-    statistics: tl.tensor,
-    terms: tl.tuple,
-    sample: tl.tensor,
-    c: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    pool: Size,
-    eps: tl.float64,
-    T: tl.constexpr,
+    mean: tl.tensor, variance: tl.tensor, terms: tl.tuple, eps: tl.float64, T: tl.constexpr
 ) -> Any:
     """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
-    group = (sample // pool * groups + tl.minimum(c // group_size, groups - 1)).to(tl.int64)
-    mean = tl.load(statistics + group * 2)
-    inverse_std = narrow(1 / tl.sqrt(tl.load(statistics + group * 2 + 1) + exact(eps)), T)
-    center = narrow(mean, T)
-    residue, a = narrow(mean - center, T), inverse_std * terms[0]
-    return center, a, terms[1] - residue * a, group, inverse_std, residue
+    center, residue = moved(halves(mean, T), -terms[2])
+    inverse_std = inverse_std_of(variance, eps, T)
+    a = inverse_std * terms[0]
+    return center, a, terms[1] - residue * a, inverse_std, residue
 
 
 @kernel
@@ -162,33 +123,52 @@ def apply(
     y: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     lengths: tl.tensor,
+    partials: tl.tensor,
+    tickets: tl.tensor,
+    running: tl.tuple,
     groups: Size,
     group_size: Size,
     positions: Size,
     bands: Size,
-    tiles: Size,
+    runs: Size,
+    run: Size,
     pool: Size,
+    pools: Size,
+    pooled_pieces: Size,
+    share: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
-    sample, band, index = locate(bands, tiles, T)
+    """A program takes `run` tiles. With `running` statistics, it keeps them for backward."""
+    if tickets is not None:
+        given = partials, statistics, group_size, pooled_pieces
+        share_out(tickets, pools * groups, share, given, None, merge_moments, T, CHAIN, BLOCK)
+    sample, band, index = locate(bands, runs, T)
     c, channels = band_channels(band, T), groups * group_size
-    tile = band_tile(sample, band, index, channels, positions, T)
-    values = load(x, tile, T)
-    terms = affine(weight, bias, scale, shift, c, sample * channels + c, c < channels, T)
-    center, a, b, _, _, _ = _coefficients(
-        statistics, terms, sample, c, groups, group_size, pool, eps, T
-    )
-    result = activate((values - center) * a + b, ACTIVATION)[0]
-    if lengths is not None:
-        result = tl.where(_unpadded(tile, lengths, sample, c, channels, positions, T), result, 0.0)
-    store(y, tile, result, T)
+    links, cell, has_c = (arrays, number), sample * channels + c, c < channels
+    group = _group(sample, c, groups, group_size, pool)
+    if running is None:
+        mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
+    else:
+        mean = narrow(tl.load(running[0] + c, has_c, 0.0), T)
+        variance = narrow(tl.load(running[1] + c, has_c, 1.0), T)
+        if index + sample % pool == 0:
+            tl.store(statistics + group * 2, mean, has_c)
+            tl.store(statistics + group * 2 + 1, variance, has_c)
+    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, has_c), T)
+    center, a, b, _, _ = _coefficients(mean, variance, terms, eps, T)
+    for step in range(run):
+        tile = band_tile(sample, band, index * run + step, channels, positions, T)
+        z = (load(x, tile, T) - center) * a + b
+        result = CHAIN("after", z, 0, links, (tile, c, cell, has_c), T)
+        if lengths is not None:
+            valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
+            result = tl.where(valid, result, 0.0)
+        store(y, tile, result, T)
 
 
 @kernel
@@ -196,12 +176,11 @@ def reduce_gradient(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     lengths: tl.tensor,
     partials: tl.tensor,
+    tickets: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
@@ -211,20 +190,25 @@ def reduce_gradient(
     pool: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
+    clear(tickets)
     sample, band, piece = locate(bands, pieces, T)
     c, channels = band_channels(band, T), groups * group_size
-    terms = affine(weight, bias, scale, shift, c, sample * channels + c, c < channels, T)
-    center, a, b, _, _, _ = _coefficients(
-        statistics, terms, sample, c, groups, group_size, pool, eps, T
-    )
+    links, cell = (arrays, number), sample * channels + c
+    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, c < channels), T)
+    group = _group(sample, c, groups, group_size, pool)
+    mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
+    center, a, b, _, _ = _coefficients(mean, variance, terms, eps, T)
     sums, products = zeros(T), zeros(T)
     for step in range(steps):
         tile = band_tile(sample, band, piece * steps + step, channels, positions, T)
         valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
         deviation = tl.where(valid, load(x, tile, T) - center, 0.0)
-        g = load(dy, tile, T) * activate(deviation * a + b, ACTIVATION)[1]
+        site = tile, c, cell, c < channels
+        found = CHAIN("after_gradient", deviation * a + b, load(dy, tile, T), links, site, T)
+        CHAIN("store_terms", found, valid, links, site, T)
+        g = found[0]
         if lengths is not None:
             g = tl.where(valid, g, 0.0)
         sums += g
@@ -235,93 +219,63 @@ def reduce_gradient(
 
 
 @kernel
-def merge_gradient(
-    partials: tl.tensor,
-    statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    lengths: tl.tensor,
-    totals: tl.tensor,
-    dscale: tl.tensor,
-    dshift: tl.tensor,
-    slopes: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    pooled_pieces: Size,
-    pool: Size,
-    eps: tl.float64,
-    T: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ACROSS: tl.constexpr,
-) -> None:
-    """Write the pool's parameter gradients, and the group's two means in `slopes`."""
-    group = tl.program_id(0).to(tl.int64)
-    mean = tl.load(statistics + group * 2)
-    inverse_std = 1 / tl.sqrt(tl.load(statistics + group * 2 + 1) + exact(eps))
-    residue = mean - narrow(mean, T)
-    total = tl.full((BLOCK // ACROSS,), 0.0, tl.float64)
-    correlation = total
-    for first in range(0, group_size, BLOCK // ACROSS):
-        member = first + tl.arange(0, BLOCK // ACROSS)
-        c, cell = group % groups * group_size + member, group * group_size + member
-        has_c = member < group_size
-        sums = tl.full((BLOCK // ACROSS, ACROSS), 0.0, tl.float64)
-        products = sums
-        for start in range(0, pooled_pieces, ACROSS):
-            piece = start + tl.arange(0, ACROSS)[None, :]
-            slot = partials + (cell[:, None] * pooled_pieces + piece) * 2
-            present = has_c[:, None] & (piece < pooled_pieces)
-            sums += tl.load(slot, present, 0.0)
-            products += tl.load(slot + 1, present, 0.0)
-        dbias = tl.sum(sums, 1)
-        dweight = (tl.sum(products, 1) - residue * dbias) * inverse_std
-        store_totals(totals, dscale, dshift, weight, bias, scale, dbias, dweight, c, cell, has_c, T)
-        factor = affine(weight, None, scale, None, c, cell, has_c, T)[0]
-        total += factor * dbias
-        correlation += factor * dweight
-    count = extent(lengths, group // groups, positions, group >= 0) * group_size * pool
-    tl.store(slopes + group * 2, tl.sum(total) / tl.maximum(count, 1.0))
-    tl.store(slopes + group * 2 + 1, tl.sum(correlation) / tl.maximum(count, 1.0))
-
-
-@kernel
 def apply_gradient(
     dx: tl.tensor,
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     lengths: tl.tensor,
+    partials: tl.tensor,
+    tickets: tl.tensor,
+    totals: tl.tensor,
     slopes: tl.tensor,
+    drifts: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
     bands: Size,
-    tiles: Size,
+    runs: Size,
+    run: Size,
     pool: Size,
+    pools: Size,
+    pooled_pieces: Size,
+    share: Size,
+    plane: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
     FROZEN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
-    sample, band, index = locate(bands, tiles, T)
+    links = arrays, number
+    if tickets is not None:
+        sizes = groups, group_size, pooled_pieces, plane, positions, pool
+        given = partials, statistics, totals, slopes, links, sizes, eps
+        share_out(tickets, pools * groups, share, given, lengths, merge_slopes, T, CHAIN, ACROSS)
+    sample, band, index = locate(bands, runs, T)
     c, channels = band_channels(band, T), groups * group_size
-    tile = band_tile(sample, band, index, channels, positions, T)
-    values, upstream = load(x, tile, T), load(dy, tile, T)
-    terms = affine(weight, bias, scale, shift, c, sample * channels + c, c < channels, T)
-    center, a, b, group, inverse_std, residue = _coefficients(
-        statistics, terms, sample, c, groups, group_size, pool, eps, T
-    )
-    result = a * upstream * activate((values - center) * a + b, ACTIVATION)[1]
-    if not FROZEN:
-        p = -inverse_std * inverse_std * narrow(tl.load(slopes + group * 2 + 1), T)
-        q = -inverse_std * narrow(tl.load(slopes + group * 2), T) - p * residue
-        result += p * (values - center) + q
-    if lengths is not None:
-        result = tl.where(_unpadded(tile, lengths, sample, c, channels, positions, T), result, 0.0)
-    store(dx, tile, result, T)
+    cell, group = sample * channels + c, _group(sample, c, groups, group_size, pool)
+    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, c < channels), T)
+    mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
+    center, a, b, inverse_std, residue = _coefficients(mean, variance, terms, eps, T)
+    p = -inverse_std * inverse_std * demoted(tl.load(slopes + group * 2 + 1), T)
+    q = -inverse_std * demoted(tl.load(slopes + group * 2), T) - p * residue
+    drift = tl.full(a.shape, 0.0, a.dtype)
+    for step in range(run):
+        tile = band_tile(sample, band, index * run + step, channels, positions, T)
+        deviation, site = load(x, tile, T) - center, (tile, c, cell, c < channels)
+        result = (
+            a * CHAIN("after_gradient", deviation * a + b, load(dy, tile, T), links, site, T)[0]
+        )
+        if not FROZEN:
+            result += p * deviation + q
+        if lengths is not None:
+            valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
+            result = tl.where(valid, result, 0.0)
+        store(dx, tile, result, T)
+        if drifts is not None:  # What is added to the input has the sum of its gradient.
+            drift += channel_sums(tl.where(tile[1], result, 0.0), T)
+    if drifts is not None:
+        tl.store(drifts + (sample * runs + index).to(tl.int64) * channels + c, drift, c < channels)

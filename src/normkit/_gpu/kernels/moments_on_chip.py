@@ -7,16 +7,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.activations import activate
-from normkit._gpu.kernels.parameters import affine, store_totals
+from normkit._gpu.kernels.precision import divided, halves, inverse_std_of, joined
 from normkit._gpu.kernels.tiles import (
     Size,
     channel_sums,
     channels_from,
-    exact,
     kernel,
     load,
-    narrow,
     place,
     program_index,
     standardize,
@@ -46,29 +43,28 @@ def forward(
     y: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     groups: Size,
     group_size: Size,
     positions: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
     values, valid, count = load(x, tile, T), tile[1], group_size * positions
-    center = _total(values) / count
+    center = divided(_total(values), count, T)
     # The first mean is only as good as float32 sums of large values. This is what it missed.
-    offset = _total(tl.where(valid, values - center, 0.0)).to(tl.float64) / count
-    deviation = tl.where(valid, values - center - narrow(offset, T), 0.0)
-    mean, variance = center + offset, _total(deviation * deviation).to(tl.float64) / count
-    tl.store(statistics + slot, mean)
+    mean = center, divided(_total(tl.where(valid, values - center, 0.0)), count, T)
+    deviation = tl.where(valid, values - mean[0] - mean[1], 0.0)
+    variance = divided(_total(deviation * deviation), count, T)
+    tl.store(statistics + slot, joined(mean))
     tl.store(statistics + slot + 1, variance)
-    factor, addend = affine(weight, bias, scale, shift, c, cell, has_c, T)
-    z = standardize(values, mean, 1 / tl.sqrt(variance + exact(eps)), T) * factor + addend
-    store(y, tile, activate(z, ACTIVATION)[0], T)
+    links, site = (arrays, number), (tile, c, cell, has_c)
+    factor, addend, _ = CHAIN("coefficients", 0, 0, links, site, T)
+    z = standardize(values, mean, inverse_std_of(variance, eps, T)) * factor + addend
+    store(y, tile, CHAIN("after", z, 0, links, site, T), T)
 
 
 @kernel
@@ -77,35 +73,36 @@ def backward(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     totals: tl.tensor,
-    dscale: tl.tensor,
-    dshift: tl.tensor,
+    plane: Size,
     groups: Size,
     group_size: Size,
     positions: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
-    mean = tl.load(statistics + slot)
-    inverse_std = 1 / tl.sqrt(tl.load(statistics + slot + 1) + exact(eps))
-    factor, addend = affine(weight, bias, scale, shift, c, cell, has_c, T)
-    standard = tl.where(tile[1], standardize(load(x, tile, T), mean, inverse_std, T), 0.0)
-    g = load(dy, tile, T) * activate(standard * factor + addend, ACTIVATION)[1]
+    mean = halves(tl.load(statistics + slot), T)
+    inverse_std = inverse_std_of(tl.load(statistics + slot + 1), eps, T)
+    links, site = (arrays, number), (tile, c, cell, has_c)
+    factor, addend, _ = CHAIN("coefficients", 0, 0, links, site, T)
+    standard = tl.where(tile[1], standardize(load(x, tile, T), mean, inverse_std), 0.0)
+    found = CHAIN("after_gradient", standard * factor + addend, load(dy, tile, T), links, site, T)
+    CHAIN("store_terms", found, tile[1], links, site, T)
+    g = found[0]
     sums, products = channel_sums(g, T), channel_sums(g * standard, T)
-    store_totals(totals, dscale, dshift, weight, bias, scale, sums, products, c, cell, has_c, T)
+    places = totals + cell, plane.to(tl.int64)
+    CHAIN("store_coefficient_gradients", (sums, products), places, links, site, T)
     if dx is not None:
         g *= factor
         count = group_size * positions
         p, q = _total(g * standard) / count, _total(g) / count
         # For a single value, a fused multiply-add would leave a rounding error in place of zero.
         centered = tl.where(count == 1, standard, g - (p * standard + q))
-        store(dx, tile, narrow(inverse_std, T) * centered, T)
+        store(dx, tile, inverse_std * centered, T)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Layer and RMS norm, and group norm without positions: statistics for each position.
 
 A tile holds some positions and a band of a group's channels. The first band stays in registers,
-and with MANY the others are read again. `statistics` holds (mean, 1 / std).
+and with MANY the others are read again. `statistics` holds (mean, 1 / std), and with
+CLAMPED (norm, what multiplies the input).
 """
 
 from __future__ import annotations
@@ -11,31 +12,36 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.activations import activate
-from normkit._gpu.kernels.parameters import affine
+from normkit._gpu.kernels.precision import (
+    demoted,
+    divided,
+    exact,
+    halves,
+    inverse,
+    inverse_std_of,
+    joined,
+    moved,
+    narrow,
+    root,
+    total_of,
+)
 from normkit._gpu.kernels.tiles import (
     Size,
-    centered,
-    channel_sums,
     channels_from,
-    exact,
     kernel,
     load,
-    narrow,
     place,
     position_sums,
     positions_from,
     program_index,
-    rounded,
     standardize,
     store,
-    zeros,
 )
 
 
 @triton.jit
 def _band(where: tl.tuple, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -> Any:
-    """The tile at positions number `index`, its channels, and their mask."""
+    """The tile at positions number `index`, its channels, their cells and their mask."""
     sample, group, groups, group_size, positions = where
     first, channels = group * group_size, groups * group_size
     if T.planar:
@@ -43,9 +49,17 @@ def _band(where: tl.tuple, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -
         tile = place(base, low, group_size, index * T.columns, positions, positions, T)
     else:
         low = band * T.columns
-        tile = place(first, index * T.rows, positions, low, group_size, channels, T)
+        tile = place(
+            sample * positions * channels + first,
+            index * T.rows,
+            positions,
+            low,
+            group_size,
+            channels,
+            T,
+        )
     c = channels_from(first + low, T)
-    return tile, c, c < first + group_size
+    return tile, c, sample * channels + c, c < first + group_size
 
 
 @triton.jit
@@ -58,16 +72,15 @@ def _slots(where: tl.tuple, index: tl.tensor, T: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _read(x: tl.tensor, residual: tl.tensor, tile: tl.tuple, T: tl.constexpr) -> Any:
-    values = load(x, tile, T)
-    if residual is not None:
-        values = narrow(rounded(values + load(residual, tile, T), x), T)
-    return values
+def _read(
+    x: tl.tensor, links: tl.tuple, site: tl.tuple, T: tl.constexpr, CHAIN: tl.constexpr
+) -> Any:
+    return CHAIN("before", load(x, site[0], T), 0, links, site, T)
 
 
 @triton.jit
-def _deviations(values: tl.tensor, tile: tl.tuple, mean: tl.tensor, T: tl.constexpr) -> Any:
-    return tl.where(tile[1], centered(values, mean, T), 0.0)
+def _deviations(values: tl.tensor, tile: tl.tuple, mean: tl.tuple) -> Any:
+    return tl.where(tile[1], values - mean[0] - mean[1], 0.0)
 
 
 @kernel
@@ -75,9 +88,8 @@ def forward(
     y: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     total: tl.tensor,
     groups: Size,
     group_size: Size,
@@ -88,60 +100,63 @@ def forward(
     T: tl.constexpr,
     MANY: tl.constexpr,
     CENTERED: tl.constexpr,
-    ROUNDS_TWICE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CLAMPED: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     program = program_index(T)
     group, index, zero = program % groups, program // groups % tiles, program * 0
     where = (program // groups // tiles, group, groups, group_size, positions)
-    tile, _, _ = _band(where, index, zero, T)
-    first = _read(x, residual, tile, T)
+    links, site = (arrays, number), _band(where, index, zero, T)
+    tile, first = site[0], _read(x, links, site, T, CHAIN)
     slots, has_slot = _slots(where, index, T)
-    mean = tl.full(slots.shape, 0.0, tl.float64)
+    center = narrow(tl.full(slots.shape, 0.0, tl.float32), T)
+    mean = center, center
     # The first mean is only as good as float32 sums of large values. The second adds the rest.
     for moment in tl.static_range(0 if CENTERED else 2, 3):
-        terms = _deviations(first, tile, mean, T) if CENTERED else first
-        sums = position_sums(terms * terms if moment == 2 else terms, T).to(tl.float64)
+        terms = _deviations(first, tile, mean) if CENTERED else first
+        sums = position_sums(terms * terms if moment == 2 else terms, T)
         if MANY:
+            pair = sums, center
             for band in range(1, bands):
-                later, _, _ = _band(where, index, zero + band, T)
-                more = _deviations(_read(x, residual, later, T), later, mean, T)
-                sums += position_sums(more * more if moment == 2 else more, T).to(tl.float64)
+                later = _band(where, index, zero + band, T)
+                more = _deviations(_read(x, links, later, T, CHAIN), later[0], mean)
+                pair = moved(pair, position_sums(more * more if moment == 2 else more, T))
+            sums = total_of(pair)
         if moment < 2:
-            mean += sums / group_size
-    inverse_std = 1 / tl.sqrt(sums / group_size + exact(eps))
-    tl.store(statistics + slots, mean, has_slot)
+            mean = moved(mean, divided(sums, group_size, T))
+    if CLAMPED:
+        norm, least = root(sums, T), demoted(exact(eps), T)
+        inverse_std = inverse(tl.where(norm < least, least, norm), T)
+        tl.store(statistics + slots, norm, has_slot)
+    else:
+        inverse_std = inverse_std_of(divided(sums, group_size, T), eps, T)
+        tl.store(statistics + slots, joined(mean), has_slot)
     tl.store(statistics + slots + 1, inverse_std, has_slot)
     for band in range(bands if MANY else 1):
-        current, c, has_c = _band(where, index, zero + band, T)
-        values = _read(x, residual, current, T) if MANY else first
+        current = _band(where, index, zero + band, T)
+        values = _read(x, links, current, T, CHAIN) if MANY else first
         if total is not None:
-            store(total, current, values, T)
-        standard = standardize(values, mean, inverse_std, T)
-        if ROUNDS_TWICE:
-            standard = narrow(rounded(standard, x), T)
-        factor, addend = affine(weight, bias, None, None, c, c, has_c, T)
-        store(y, current, activate(standard * factor + addend, ACTIVATION)[0], T)
+            store(total, current[0], values, T)
+        standard = standardize(values, mean, inverse_std)
+        store(y, current[0], CHAIN("after", standard, 0, links, current, T), T)
 
 
 @triton.jit
 def _gradient_terms(
     dy: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    band: tl.tuple,
-    mean: tl.tensor,
+    links: tl.tuple,
+    site: tl.tuple,
+    mean: tl.tuple,
     inverse_std: tl.tensor,
     T: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> Any:
-    """The standardized input, the gradient before the activation, and that times the weight."""
-    tile, c, has_c = band
-    standard = tl.where(tile[1], standardize(load(x, tile, T), mean, inverse_std, T), 0.0)
-    factor, addend = affine(weight, bias, None, None, c, c, has_c, T)
-    g = load(dy, tile, T) * activate(standard * factor + addend, ACTIVATION)[1]
-    return standard, g, g * factor
+    """The standardized input, its gradient, and that with the later steps' terms."""
+    standard = standardize(_read(x, links, site, T, CHAIN), mean, inverse_std)
+    standard = tl.where(site[0][1], standard, 0.0)
+    found = CHAIN("after_gradient", standard, load(dy, site[0], T), links, site, T)
+    return standard, found[0], found
 
 
 @kernel
@@ -150,8 +165,8 @@ def backward(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    arrays: tl.tuple,
+    number: tl.float64,
     dtotal: tl.tensor,
     totals: tl.tensor,
     groups: Size,
@@ -161,10 +176,13 @@ def backward(
     spread: Size,
     pieces: Size,
     steps: Size,
+    plane: Size,
+    eps: tl.float64,
     T: tl.constexpr,
     MANY: tl.constexpr,
     CENTERED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    CLAMPED: tl.constexpr,
+    CHAIN: tl.constexpr,
 ) -> None:
     """A program takes `steps` tiles, and sums its own band's parameter gradients over them.
 
@@ -173,47 +191,48 @@ def backward(
     program = program_index(T)
     own, group, row = program % spread, program // spread % groups, program // spread // groups
     where = (row // pieces, group, groups, group_size, positions)
-    sums, products = zeros(T), zeros(T)
+    links, home = (arrays, number), _band(where, row * 0, own, T)
+    sums = CHAIN("no_sums", 0, 0, links, home, T)
     for step in range(steps):
         index = row % pieces * steps + step
         slots, has_slot = _slots(where, index, T)
-        mean = tl.load(statistics + slots, has_slot, 0.0)
-        inverse_std = tl.load(statistics + slots + 1, has_slot, 0.0)
-        first = _gradient_terms(
-            dy, x, weight, bias, _band(where, index, own, T), mean, inverse_std, T, ACTIVATION
-        )
-        sums += first[1]
-        products += first[1] * first[0]
+        mean = halves(tl.load(statistics + slots, has_slot, 0.0), T)
+        inverse_std = demoted(tl.load(statistics + slots + 1, has_slot, 0.0), T)
+        is_constant = mean[0] < demoted(exact(eps), T)  # a clamped norm
+        zero = tl.full(slots.shape, 0.0, inverse_std.dtype)
+        if not CENTERED:
+            mean = zero, zero
+        site = _band(where, index, own, T)
+        first = _gradient_terms(dy, x, links, site, mean, inverse_std, T, CHAIN)
+        sums = CHAIN("add_terms", sums, first[2], links, site, T)
         if dx is not None:
-            p, q = position_sums(first[2] * first[0], T), position_sums(first[2], T)
+            p, q = position_sums(first[1] * first[0], T), position_sums(first[1], T)
             if MANY:
-                p, q = p.to(tl.float64), q.to(tl.float64)
+                products, plain = (p, zero), (q, zero)
                 for band in range(1, bands):
                     later = _band(where, index, own + band, T)
-                    more = _gradient_terms(
-                        dy, x, weight, bias, later, mean, inverse_std, T, ACTIVATION
-                    )
-                    p += position_sums(more[2] * more[0], T).to(tl.float64)
-                    q += position_sums(more[2], T).to(tl.float64)
-            slope, offset = narrow(p / group_size, T), narrow(q / group_size, T)
+                    more = _gradient_terms(dy, x, links, later, mean, inverse_std, T, CHAIN)
+                    products = moved(products, position_sums(more[1] * more[0], T))
+                    plain = moved(plain, position_sums(more[1], T))
+                p, q = total_of(products), total_of(plain)
+            slope = tl.where(is_constant, 0.0, p) if CLAMPED else divided(p, group_size, T)
+            offset = divided(q, group_size, T)
             for band in range(bands if MANY else 1):
                 current = _band(where, index, own + band, T)
                 if MANY:
-                    terms = _gradient_terms(
-                        dy, x, weight, bias, current, mean, inverse_std, T, ACTIVATION
-                    )
+                    terms = _gradient_terms(dy, x, links, current, mean, inverse_std, T, CHAIN)
                 else:
                     terms = first
-                result = terms[2] - slope * terms[0]
+                result = terms[1] - slope * terms[0]
                 if CENTERED:  # For a single value, a fused multiply-add would leave an error.
                     result = tl.where(group_size == 1, terms[0], result - offset)
-                result *= narrow(inverse_std, T)
+                result *= inverse_std
+                values = load(x, current[0], T)
+                result = CHAIN("before_gradient", values, result, links, current, T)
+                CHAIN("store_terms", terms[2], current[0][1], links, current, T)
                 if dtotal is not None:
                     result += load(dtotal, current[0], T)
                 store(dx, current[0], result, T)
     if totals is not None:
-        _, c, has_c = _band(where, row * 0, own, T)
-        slot = totals + (row.to(tl.int64) * groups * group_size + c) * 2
-        if bias is not None:
-            tl.store(slot, channel_sums(sums, T), has_c)
-        tl.store(slot + 1, channel_sums(products, T), has_c)
+        places = totals + row.to(tl.int64) * groups * group_size + home[1], plane.to(tl.int64)
+        CHAIN("store_sums", sums, places, links, home, T)

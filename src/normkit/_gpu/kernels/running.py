@@ -1,26 +1,21 @@
-"""The running statistics of instance and batch norm."""
+"""The running statistics of instance and batch norm, and the statistics of several ranks."""
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.moments import extent
-from normkit._gpu.kernels.tiles import Size, exact, kernel, rounded
+from normkit._gpu.kernels.merges import extent
+from normkit._gpu.kernels.precision import exact
+from normkit._gpu.kernels.tiles import Size, kernel, rounded
 
 
-@kernel
-def adopt(
-    statistics: tl.tensor,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    groups: Size,
-    pools: Size,
-    BAND: tl.constexpr,
-) -> None:
-    index = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
-    present, c = index < pools.to(tl.int64) * groups, index % groups
-    tl.store(statistics + index * 2, tl.load(running_mean + c).to(tl.float64), present)
-    tl.store(statistics + index * 2 + 1, tl.load(running_var + c).to(tl.float64), present)
+@triton.jit
+def _blend(running: tl.tensor, new: tl.tensor, momentum: tl.float64, present: tl.tensor) -> None:
+    old = tl.load(running, present).to(tl.float64)
+    tl.store(
+        running, rounded((1 - exact(momentum)) * old + exact(momentum) * new, running), present
+    )
 
 
 @kernel
@@ -51,8 +46,41 @@ def track(
         variances += tl.load(slot + 1, counts, 0.0) * (count / tl.maximum(count - correction, 1.0))
         used += counts.to(tl.float64)
         slot += groups * 2
-    old, new = 1 - exact(momentum), exact(momentum) / tl.maximum(used, 1.0)
-    means = old * tl.load(running_mean + c, used > 0).to(tl.float64) + new * means
-    variances = old * tl.load(running_var + c, used > 0).to(tl.float64) + new * variances
-    tl.store(running_mean + c, rounded(means, running_mean), used > 0)
-    tl.store(running_var + c, rounded(variances, running_var), used > 0)
+    _blend(running_mean + c, means / tl.maximum(used, 1.0), momentum, used > 0)
+    _blend(running_var + c, variances / tl.maximum(used, 1.0), momentum, used > 0)
+
+
+@kernel
+def join(
+    statistics: tl.tensor,
+    parts: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    groups: Size,
+    ranks: Size,
+    momentum: tl.float64,
+    BAND: tl.constexpr,
+) -> None:
+    """Each part is a mean and a variance for each group, and then their count. So is the result."""
+    group = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
+    present, part = group < groups, parts
+    count = tl.full((), 0.0, tl.float64)
+    mean = tl.full((BAND,), 0.0, tl.float64)
+    variance = mean
+    for _ in range(ranks):
+        own = tl.load(part + groups * 2)
+        count += own
+        share = own / tl.maximum(count, 1.0)
+        distance = tl.load(part + group * 2, present, 0.0) - mean
+        mean += share * distance
+        variance = (1 - share) * (variance + share * distance * distance)
+        variance += share * tl.load(part + group * 2 + 1, present, 0.0)
+        part += groups * 2 + 1
+    tl.store(statistics + group * 2, mean, present)
+    tl.store(statistics + group * 2 + 1, variance, present)
+    tl.store(statistics + groups * 2, count, tl.program_id(0) == 0)
+    if running_mean is not None:
+        counts = present & (tl.full((BAND,), 1.0, tl.float64) * count > 1)
+        unbiased = variance * count / tl.maximum(count - 1, 1.0)
+        _blend(running_mean + group, mean, momentum, counts)
+        _blend(running_var + group, unbiased, momentum, counts)

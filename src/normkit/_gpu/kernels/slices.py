@@ -11,17 +11,16 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.precision import exact, narrow
 from normkit._gpu.kernels.tiles import (
     Size,
     band_channels,
     band_tile,
     channel_peaks,
     channel_sums,
-    exact,
     kernel,
     load,
     locate,
-    narrow,
     program_index,
     rounded,
     store,

@@ -7,7 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.parameters import value_or
+from normkit._gpu.kernels.precision import narrow
 from normkit._gpu.kernels.tiles import (
     Size,
     band_channels,
@@ -15,7 +15,6 @@ from normkit._gpu.kernels.tiles import (
     kernel,
     load,
     locate,
-    narrow,
     positions_from,
     store,
 )
@@ -35,9 +34,9 @@ def _find(
     sample, band, index = locate(bands, tiles, T)
     c = band_channels(band, T)
     position = positions_from(index * (T.columns if T.planar else T.rows), T)
-    right = value_or(v, sample * positions + position, position < positions, 0.0, T)
+    right = narrow(tl.load(v + sample * positions + position, position < positions, 0.0), T)
     tile = band_tile(sample, band, index, channels, positions, T)
-    return tile, value_or(u, c, c < channels, 0.0, T) * right
+    return tile, narrow(tl.load(u + c, c < channels, 0.0), T) * right
 
 
 @kernel

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.precision import narrow
+
 Size: TypeAlias = tl.tensor
 """A kernel's integer argument. Its value never selects a variant, so new shapes compile nothing."""
 
@@ -23,18 +25,6 @@ def program_index(T: tl.constexpr) -> Any:
     if T.long:
         index = index.to(tl.int64)
     return index
-
-
-@triton.jit
-def narrow(value: tl.tensor, T: tl.constexpr) -> Any:
-    """To the dtype of arithmetic."""
-    return value.to(tl.float64) if T.double else value.to(tl.float32)
-
-
-@triton.jit
-def exact(number: tl.tensor) -> Any:
-    """A float argument as float64. The interpreter would make it float32."""
-    return tl.full((), number, tl.float64)
 
 
 @triton.jit
@@ -56,7 +46,8 @@ def place(
     """The tile from (row, column) of a `rows` by `width` matrix at `base`.
 
     Returns offsets, the mask of the matrix's elements, the mask of vectors that hold any of them,
-    and that of vectors that hold nothing else. Columns count from the vector boundary before a row.
+    that of vectors that hold nothing else, and whether the last two can differ. Columns count
+    from the vector boundary before a row.
     """
     r = row + tl.arange(0, T.rows)[:, None]
     j = _floor_to_vector(column, T) + tl.arange(0, T.columns)[None, :]
@@ -74,7 +65,7 @@ def place(
         valid = inside & (j < _floor_to_vector(width, T))
         touched = valid
         whole = valid
-    return aligned + j, valid, touched, whole
+    return aligned + j, valid, touched, whole, stride % T.vector != 0
 
 
 @triton.jit
@@ -98,8 +89,9 @@ def rounded(values: tl.tensor, array: tl.tensor) -> Any:
 def store(array: tl.tensor, tile: tl.tuple, values: tl.tensor, T: tl.constexpr) -> None:
     values = rounded(values, array)
     tl.store(array + tile[0], values, tile[3])
-    if T.skewed:
-        tl.store(array + tile[0], values, tile[1] & ~tile[3])
+    if T.skewed:  # noqa: SIM102 (the first is decided when compiling)
+        if tile[4]:
+            tl.store(array + tile[0], values, tile[1] & ~tile[3])
 
 
 @triton.jit
@@ -177,12 +169,6 @@ def channel_peaks(values: tl.tensor, T: tl.constexpr) -> Any:
 
 
 @triton.jit
-def centered(values: tl.tensor, mean: tl.tensor, T: tl.constexpr) -> Any:
-    """The mean is float64, and its rounding error is subtracted too."""
-    center = narrow(mean, T)
-    return values - center - narrow(mean - center, T)
-
-
-@triton.jit
-def standardize(values: tl.tensor, mean: tl.tensor, inverse_std: tl.tensor, T: tl.constexpr) -> Any:
-    return centered(values, mean, T) * narrow(inverse_std, T)
+def standardize(values: tl.tensor, mean: tl.tuple, inverse_std: tl.tensor) -> Any:
+    """The mean is a pair that adds up to it."""
+    return (values - mean[0] - mean[1]) * inverse_std

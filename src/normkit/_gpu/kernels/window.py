@@ -11,14 +11,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.precision import exact, narrow
 from normkit._gpu.kernels.tiles import (
     Size,
     channels_from,
-    exact,
     kernel,
     load,
     locate,
-    narrow,
     place,
     store,
 )
@@ -48,7 +47,7 @@ def _find(
         tile = place(sample, index * T.rows, positions, first, channels, channels, T)
         owned = (j >= HALO) & (j < T.columns - HALO)
         origin = sample
-    written = tile[0], tile[1] & owned, tile[2], tile[3] & owned
+    written = tile[0], tile[1] & owned, tile[2], tile[3] & owned, tile[4]
     return tile, written, (channels_from(first, T), channels, positions, origin)
 
 

@@ -24,13 +24,14 @@ _OWN_FUNCTION = "nn.functional.group_norm"
 _OWN_ARGUMENTS = ["self.num_groups", "self.weight", "self.bias", "self.eps"]
 
 
-def fused(forward: Any, norms: Collection[str]) -> Any:
+def fused(forward: Any, norms: Collection[str], owner: Any) -> Any:
     """None if it has no such call site, or if its source is not what is running."""
     code = getattr(forward, "__code__", None)
     if code is None or code.co_varnames[:1] != ("self",):
         return None
     if "__init_subclass__" in code.co_qualname and hasattr(forward, "__wrapped__"):
-        return fused(forward.__wrapped__, norms)  # The converted class gets that wrapper anew.
+        inner = fused(forward.__wrapped__, norms, owner)  # A subclass gets that wrapper anew.
+        return inner and type(owner)(owner.__name__, (owner,), {"forward": inner}).forward
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename, forward.__globals__)))
     except SyntaxError:

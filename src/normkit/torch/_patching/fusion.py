@@ -5,72 +5,57 @@ Neither module changes its meaning, so an activation that serves other call site
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
-from normkit.torch import _forwards, _modules
-from normkit.torch._patching.norms import GUARDED, REFUSALS
+from normkit._core.activations import Choice, recognized
+from normkit.torch import _private
+from normkit.torch._layers import modules
+from normkit.torch._patching.norms import OURS, REFUSALS, is_genuine
 
-NORMS = nn.GroupNorm, _BatchNorm, _InstanceNorm
-
-# A converted module's `forward`, that of normkit's own module, and what takes an activation.
-_FUSABLE = (
-    (GUARDED[nn.GroupNorm], _modules.GroupNorm.forward, _forwards.group_norm),
-    (GUARDED[_BatchNorm], _modules._BatchNorm.forward, _forwards.batch_norm),
-    (GUARDED[_InstanceNorm], _modules._InstanceNorm.forward, _forwards.instance_norm),
-)
-_ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu", nn.Mish: "mish"}
+NORMS = nn.GroupNorm, _private.BatchNorm, _private.InstanceNorm
+_OWN = modules.GroupNorm.forward, modules._BatchNorm.forward, modules._InstanceNorm.forward
 
 
-def activation(module: Any) -> str | None:
-    """The name of what the module computes, if a kernel can compute it."""
+def activation(module: Any) -> Choice:
+    """What the module computes, if a kernel can compute it."""
     cls = type(module)
-    if cls is nn.GELU:
-        return {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
-    if cls.__module__ != "transformers.activations":
-        return _ACTIVATIONS.get(cls)
-    if cls.__name__ == "GELUActivation" and module.act is F.gelu:
-        return "gelu"
-    return "silu" if cls.__name__ == "SiLUActivation" else None
+    if not any(is_genuine(cls.forward, owner) for owner in cls.__mro__[:2]):
+        return None
+    if cls.__module__ == "transformers.activations":
+        if cls.__name__ == "GELUActivation" and module.act is F.gelu:
+            return "gelu"
+        return "silu" if cls.__name__ == "SiLUActivation" else None
+    is_moved = cls is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)
+    if cls is not getattr(nn, cls.__name__, None) or is_moved:
+        return None
+    return recognized(cls.__name__, lambda name: getattr(module, name))
 
 
-def _is_watched(module: nn.Module) -> bool:
-    """Whether calling it does anything but run its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or type(module).__call__ is not nn.Module.__call__
-        or type(module)._call_impl is not nn.Module._call_impl
-        or "forward" in module.__dict__
-        or module._compiled_call_impl is not None
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
+def _is_plain(following: nn.Module) -> bool:
+    return not _private.is_watched(following) and "forward" not in vars(following)
 
 
 def _fused(norm: Any, following: Any, x: Any) -> Tensor | None:
     """None where both modules must be called."""
-    if not isinstance(norm, NORMS):
+    if (
+        not isinstance(norm, NORMS)
+        or not isinstance(x, Tensor)
+        or isinstance(norm, nn.SyncBatchNorm)
+    ):
         return None
-    method = type(norm).forward
-    for converted, own, function in _FUSABLE:
-        if method is converted or (method is own and norm.activation is None):
-            name = activation(following)
-            if not name or _is_watched(norm) or _is_watched(following):
-                return None
-            try:
-                return function(norm, x, name) if isinstance(x, torch.Tensor) else None  # type: ignore[operator]
-            except REFUSALS:
-                return None
-    return None
+    if (own := vars(norm).get("forward")) is not None:
+        takes_one = getattr(own, "plain_norm", False)
+    else:
+        takes_one = type(norm).forward in _OWN and norm.activation is None
+    if not takes_one or _private.is_watched(norm) or not isinstance(following, nn.Module):
+        return None
+    if (choice := activation(following)) is None or not _is_plain(following):
+        return None
+    try:
+        return next(OURS[base] for base in NORMS if isinstance(norm, base))(norm, x, choice)
+    except REFUSALS:
+        return None
 
 
 def pair(norm: Any, following: Any, x: Any) -> Any:
@@ -80,23 +65,24 @@ def pair(norm: Any, following: Any, x: Any) -> Any:
 
 
 def forward(self: nn.Sequential, input: Any) -> Any:
-    """That of a converted `nn.Sequential`. Pickles find a bound method by this name."""
-    modules, is_done = list(self), False
-    for index, module in enumerate(modules):
+    """That of a converted `nn.Sequential`."""
+    layers, is_done = list(self), False
+    for index, module in enumerate(layers):
         if is_done:
             is_done = False
             continue
-        y = _fused(module, modules[index + 1], input) if index + 1 < len(modules) else None
+        y = _fused(module, layers[index + 1], input) if index + 1 < len(layers) else None
         input, is_done = module(input) if y is None else y, y is not None
     return input
 
 
 def own_group_norm(self: nn.GroupNorm, following: Any, x: Any) -> Any:
     """`following(F.group_norm(x, ...))`, in the `forward` of a subclass of `nn.GroupNorm`."""
-    name = activation(following)
-    if name and not _is_watched(following):
-        try:
-            return _forwards.group_norm(self, x, name)
-        except REFUSALS:
-            pass
-    return following(GUARDED[nn.GroupNorm](self, x))
+    choice = activation(following) if isinstance(following, nn.Module) else None
+    try:
+        if choice and _is_plain(following):
+            return OURS[nn.GroupNorm](self, x, choice)
+        y = OURS[nn.GroupNorm](self, x)
+    except REFUSALS:
+        y = F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+    return following(y)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from normkit._ops.layer_norm import HandWrittenRMSNorm, TwiceRoundedRMSNorm
-from normkit.torch import _bridge, _routes
+from normkit._ops import RMSNorm
+from normkit.torch import _dispatch, _private
+from normkit.torch._kernels import routes
+from normkit.torch._operators import strides
 
 RECIPES = "_normkit_recipes"
 """Where a module keeps a `Recipe`'s fields for each dtype of its input and of its weight."""
@@ -35,19 +36,28 @@ class _Value(NamedTuple):
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        # A compiler fuses the original's operators by itself.
-        is_simple = len(arguments) == 1 and not keywords and not torch.compiler.is_compiling()
-        if (
-            is_simple
-            and _routes.choose((x := arguments[0], weight := self.weight)) is _routes.KERNEL
-        ):
+        x: Any
+        x, weight = arguments[0] if len(arguments) == 1 and not keywords else None, self.weight
+        if routes.choose(x, (x, weight)) is routes.KERNEL:
             recipe = self.__dict__.get(RECIPES, {}).get((x.dtype, weight.dtype))
             if recipe and x.shape[-1:] == weight.shape and x.device == weight.device:
                 eps, adds_one_in, rounds_twice, widens = recipe
                 weight = weight if adds_one_in is None else weight.to(adds_one_in) + 1
-                record = TwiceRoundedRMSNorm if rounds_twice else HandWrittenRMSNorm
-                attributes = x.shape[-1], getattr(self, eps), None
-                return _bridge.apply(record, (x, weight, None, None), *attributes, widen=widens)
+                attributes = (
+                    x.shape[-1],
+                    getattr(self, eps),
+                    None,
+                    None,
+                    False,
+                    ("norm",) * rounds_twice,
+                )
+                dtype, order = (
+                    torch.float32 if widens else x.dtype,
+                    strides.as_input(None, x.shape, x.stride()),
+                )
+                return _dispatch.apply(
+                    RMSNorm, {"x": x, "weight": weight}, attributes, dtype, False, order
+                )
         return original(self, *arguments, **keywords)
 
     return forward
@@ -57,7 +67,7 @@ def recognize(module: nn.Module) -> bool:
     """Whether it is an RMS norm over the last axis. If so, it gets its recipes."""
     weight: Any = module._parameters.get("weight")
     has_more = module._modules or module._buffers or sum(1 for _ in module.parameters()) != 1
-    if weight is None or has_more or weight.ndim != 1:
+    if weight is None or has_more or weight.ndim != 1 or _private.DispatchMode is object:
         return False
     others = [(rank, training) for rank in (2, 3, 4) for training in (False, True)]
     found = {_recipe(module, torch.float32, torch.float32, *other) for other in others}
@@ -70,7 +80,7 @@ def recognize(module: nn.Module) -> bool:
     return True
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
     def __init__(self, **inputs: Tensor) -> None:
         super().__init__()
         self.values = {tensor: _Value(name, tensor.dtype) for name, tensor in inputs.items()}

@@ -1,0 +1,1 @@
+"""What every layer shares: slots, folds, chains, problems, the cache and the call."""

@@ -1,0 +1,66 @@
+"""Machine code on disk: an object file for each unit, in a folder named by all that it depends on.
+
+Numba's own cache misses changes in a helper's file, and has no lock between processes.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite
+import numba
+from filelock import FileLock, Timeout
+
+from normkit._cpu import target
+
+# Seconds. A build takes a few, so a process that holds a lock for longer has been suspended.
+LONGEST_WAIT = 15.0
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def root() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("NORMKIT_CACHE_DIR") or os.path.join(caches, "normkit")
+    return Path(os.path.expanduser(chosen))
+
+
+@functools.cache
+def folder() -> Path:
+    package, digest = Path(__file__).parent, hashlib.sha256()
+    for source in sorted([*package.rglob("*.py"), *(package.parent / "_core").glob("*.py")]):
+        digest.update(source.read_bytes())
+    toolchain = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES
+    digest.update(repr(toolchain).encode())
+    return root() / digest.hexdigest()[:16]
+
+
+def other_folders() -> list[Path]:
+    """Those of other versions and processors. The root may hold a user's files too."""
+    return [path for path in folder().parent.glob("[0-9a-f]" * 16 + "/") if path != folder()]
+
+
+def read(name: str) -> bytes | None:
+    try:
+        stored = (folder() / f"{name}.o").read_bytes()
+    except OSError:
+        return None
+    code = stored[_DIGEST_BYTES:]
+    # Loading a truncated object file would end the process.
+    return code if stored[:_DIGEST_BYTES] == hashlib.sha256(code).digest() else None
+
+
+def fill(name: str, build: Callable[[], bytes]) -> bytes:
+    """Build it unless another process just has. Without a writable cache it stays in memory."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, Timeout):
+            held.enter_context(FileLock(folder() / f"{name}.lock", LONGEST_WAIT))
+        if (code := read(name)) is None:
+            code, partial = build(), folder() / f"{name}.{uuid.uuid4().hex}"
+            with contextlib.suppress(OSError):
+                partial.write_bytes(hashlib.sha256(code).digest() + code)
+                partial.replace(folder() / f"{name}.o")
+        return code

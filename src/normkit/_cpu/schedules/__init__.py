@@ -1,0 +1,1 @@
+"""Turns each kind of problem into a schedule. Nothing here compiles or runs."""

@@ -1,0 +1,121 @@
+"""Cuts a tensor into blocks. The cut depends on the shape alone, and so does the result."""
+
+from typing import NamedTuple
+
+from normkit._cpu.control.entry import APPLY, FUSED, MERGE, REDUCE
+from normkit._cpu.simd.sweeps import TERMS_DOWN_COLUMN
+
+# Sizes in elements. A block of whole groups grows to the first, which fits in L1 or L2.
+_SMALL_BLOCK = 1 << 13
+# A larger group is cut into blocks of this size, so that every core gets some.
+BLOCK = 1 << 16
+# With enough groups for every core, one of this size is still read twice from cache.
+_CACHED_GROUP = 1 << 20
+_ENOUGH_TASKS = 16
+# In channels-last memory a block's rows are at most this wide, so that its tables stay in L1.
+_WIDEST = 1024
+# Narrower rows would waste cache lines and defeat the prefetcher.
+_NARROWEST = 256
+# A channels-last block has at least this many rows, to outweigh its row of partial sums.
+_FEWEST_ROWS = 128
+# A cut along a row falls on a multiple of this, so that only the last piece has a tail.
+WHOLE_VECTORS = 64
+# A merging task takes whole groups of about this many channels, where there are that many.
+_MERGED = 32
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def even_step(count: int, limit: int, multiple: int = 1) -> int:
+    """A step of about `limit` at most that cuts `count` into nearly equal parts."""
+    step = divide_up(count, divide_up(count, max(limit, 1)))
+    return min(count, divide_up(step, multiple) * multiple)
+
+
+class Grid(NamedTuple):
+    batch: int
+    channels: int
+    positions: int
+    channel_step: int
+    position_step: int
+    fused: bool  # whether each block holds whole groups
+
+    @property
+    def pieces(self) -> int:
+        return divide_up(self.positions, self.position_step)
+
+    @property
+    def tasks(self) -> int:
+        return self.batch * self.pieces * divide_up(self.channels, self.channel_step)
+
+    @property
+    def partials(self) -> int:
+        return self.batch * self.pieces * self.channels
+
+    @property
+    def bands(self) -> int:
+        return divide_up(self.channels, self.channel_step)
+
+    def merge_step(self, group_size: int) -> int:
+        return min(divide_up(_MERGED, group_size) * group_size, self.channels)
+
+    def launches(self, group_size: int, steps: int = FUSED, pool: int = 1) -> list[tuple[int, int]]:
+        """Of these steps. A fused or merging task takes its block from `pool` samples."""
+        if self.fused:
+            return [(steps, self.tasks // pool)]
+        merges = self.batch // pool * divide_up(self.channels, self.merge_step(group_size))
+        every = (REDUCE, self.tasks), (MERGE, merges), (APPLY, self.tasks)
+        return [(step, tasks) for step, tasks in every if step & steps]
+
+    def width(self, planar: bool) -> int:
+        """Of a tile's rows, at most."""
+        return self.position_step if planar else self.channel_step
+
+    def lookahead(self, planar: bool) -> int:
+        """The elements from a block that is read twice to the next, if L2 can hold both."""
+        if not self.fused or self.channel_step * self.position_step > 2 * BLOCK:
+            return 0
+        if planar:
+            return self.position_step if self.pieces > 1 else self.channel_step * self.positions
+        return self.channel_step if self.bands > 1 else self.channels * self.position_step
+
+    def settings(self, group_size: int, pool: int = 1, local: bool = False) -> dict[str, int]:
+        """What `locate` reads."""
+        names = "channels", "positions", "channel_step", "position_step", "pieces", "bands"
+        return {name: getattr(self, name) for name in names} | {
+            "groups": self.channels // group_size,
+            "group_size": group_size,
+            "merge_step": self.merge_step(group_size),
+            "pool": pool,
+            "local": int(local),
+        }
+
+
+def stays_in_cache(elements: int, tasks: int) -> bool:
+    """Whether tasks that each read this much twice beat two passes over the tensor."""
+    return elements <= (_CACHED_GROUP if tasks >= _ENOUGH_TASKS else BLOCK)
+
+
+def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool) -> Grid:
+    """Blocks of whole groups where those fit in cache and fill the cores, else plain blocks."""
+    groups, group_elements = channels // group_size, group_size * positions
+    if planar:
+        wanted = _SMALL_BLOCK // group_elements
+    elif batch >= _ENOUGH_TASKS and channels <= 2 * _WIDEST and channels * positions <= 2 * BLOCK:
+        wanted = groups  # A whole sample is one run of memory, and still fits in L2.
+    else:
+        wanted = min(max(BLOCK // positions, _NARROWEST), _WIDEST) // group_size
+    step = even_step(groups, wanted) * group_size
+    whole = Grid(batch, channels, positions, step, positions, True)
+    if stays_in_cache(step * positions, whole.tasks):
+        return whole
+    if planar:
+        position_step = even_step(positions, BLOCK, WHOLE_VECTORS)
+        channel_step = even_step(channels, BLOCK // position_step)
+    else:
+        channel_step = even_step(channels, _WIDEST, WHOLE_VECTORS)
+        rows = max(BLOCK // channel_step, _FEWEST_ROWS)
+        position_step = even_step(positions, rows, TERMS_DOWN_COLUMN)
+    return Grid(batch, channels, positions, channel_step, position_step, False)

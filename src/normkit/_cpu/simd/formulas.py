@@ -1,0 +1,106 @@
+"""Decorators that turn a formula into a loop over a tile.
+
+A formula takes `(job, at)`. `job` has the variant's constants, and `at.name` or `at[view]` is an
+operand's values. It returns its outputs by name or by view, or nothing if it has nothing to do.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from normkit._core.slots import CHANNELS, POSITIONS
+from normkit._cpu.layout import Field, Variant
+from normkit._cpu.simd.frame import Frame
+from normkit._cpu.simd.operands import Operand, View, view_of
+from normkit._cpu.simd.storage import STORED_AS
+from normkit._cpu.simd.sweeps import Combine, Loops
+from normkit._cpu.simd.vector import I64, Vector
+
+Outputs = Mapping[Any, Vector | float]
+Formula = Callable[[Any, "At"], Outputs]
+
+
+class At:
+    """The operands at one place of a tile."""
+
+    def __init__(self, frame: Frame, load: Callable[[View], Any]) -> None:
+        self._frame, self._load = frame, load
+        self._loaded: dict[View, Any] = {}
+
+    def view(self, key: str | View) -> View:
+        return key if isinstance(key, View) else view_of(self._frame, key)
+
+    def __getitem__(self, key: str | View) -> Any:
+        if (view := self.view(key)) not in self._loaded:
+            self._loaded[view] = self._load(view)
+        return self._loaded[view]
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._frame.fields
+
+    def read(self, name: str) -> Any:
+        """For the chain. No gradient depends on an array that backward has not kept."""
+        return self[name] if name in self._frame.fields else 0.0
+
+
+class Sweep(NamedTuple):
+    """Outputs with a value for each element are stored, and the others are combined in float64."""
+
+    formula: Formula
+    combine: Combine | None = operator.add  # None: one row of a table, in float64, only stored
+    afresh: bool = True  # or on top of what the tables hold
+    tiny: str = "tiny"  # the constant that says whether rows are under two registers
+    rereads: bool = False  # whether the inputs are in cache, if the job's `lookahead` is not zero
+
+    @property
+    def name(self) -> str:
+        return self.formula.__name__
+
+    def prepare(
+        self, variant: Variant, fields: Mapping[str, Field]
+    ) -> tuple[Any, Callable[[], ir.Module]]:
+        """What tells this sweep's variants apart, or None if it is idle; and its generator.
+
+        The formula runs once, on one lane. Its code shows all that it took from the variant.
+        """
+        job = SimpleNamespace(**dict(variant.constants), compute=variant.compute_dtype)
+        is_table = self.combine is None
+        rows_are = None if is_table else CHANNELS if job.planar else POSITIONS
+        compute = STORED_AS["float64" if is_table else variant.compute_dtype]
+        trial = Frame(variant, fields)
+        at = At(trial, lambda v: Operand(trial, v, rows_are, compute).reader([I64(0)])(I64(0), 1))
+        results = {at.view(key): value for key, value in self.formula(job, at).items()}
+        outputs, inputs = list(results), list(at._loaded)
+        is_tiny = not is_table and getattr(job, self.tiny)
+
+        def define() -> ir.Module:
+            frame = Frame(variant, fields)
+
+            def evaluate(load: Callable[[View], Any]) -> list[Vector | float]:
+                return list(self.formula(job, At(frame, load)).values())
+
+            read, written = (
+                [Operand(frame, v, rows_are, compute) for v in s] for s in (inputs, outputs)
+            )
+            for operand in read if self.rereads else ():
+                operand.look_ahead(frame.field("lookahead"))
+            Loops(frame, evaluate, read, written, is_tiny).generate(self.combine, self.afresh)
+            frame.builder.ret_void()
+            return frame.module
+
+        values = [str(getattr(value, "value", value)) for value in results.values()]
+        places = [(view, fields.get(view.name)) for view in (*inputs, *outputs)]
+        places += [fields["lookahead"]] if self.rereads else []  # type: ignore[list-item]
+        key = str(trial.module), values, places, rows_are, is_tiny, variant.compute_dtype
+        return key if outputs else None, define
+
+
+def larger(first: Vector, second: Vector) -> Vector:
+    """For values whose sign bit is clear. NaN wins."""
+    return first.bits().call("smax", second.bits()).from_bits()

@@ -1,0 +1,89 @@
+"""The function that a sweep becomes, and how it finds its arguments."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from normkit._cpu.layout import WORKSPACE, Field, Variant
+from normkit._cpu.simd.storage import STORED_AS
+from normkit._cpu.simd.vector import F64, I32, I64
+
+SYMBOL = "normkit_unit"
+WORDS = I64.as_pointer()
+SWEEP = ir.FunctionType(ir.VoidType(), [WORDS, I64, WORDS])
+"""It takes the job's arguments, the thread, and the integers of a tile and a site."""
+
+
+class Tile(NamedTuple):
+    """`rows` runs of `width` adjacent elements, `stride` apart, the first at `offset`."""
+
+    rows: int
+    width: int
+    offset: int
+    stride: int
+
+
+def read_field(builder: ir.IRBuilder, arguments: Any, thread: Any, field: Field) -> ir.Value:
+    def word(index: int) -> ir.Value:
+        value = builder.load(builder.gep(arguments, [I64(index)]))
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return value
+
+    value = word(field.word)
+    if field.kind in ("int", "sweep", "float"):
+        return builder.bitcast(value, F64 if field.kind == "float" else I64)
+    if field.kind == "table":
+        own = builder.mul(thread, word(field.word + 1))
+        value = builder.add(builder.add(value, word(WORKSPACE)), own)
+    return builder.inttoptr(value, STORED_AS[field.dtype].as_pointer())
+
+
+class Frame:
+    def __init__(self, variant: Variant, fields: Mapping[str, Field]) -> None:
+        self.variant, self.fields, self.module = variant, fields, ir.Module()
+        function = ir.Function(self.module, SWEEP, SYMBOL)
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        *self._job, self._site = function.args
+        self._names = [*Tile._fields, *variant.kernel.site._fields]
+        self.tile = Tile(*map(self.value, Tile._fields))
+
+    def value(self, name: str | None) -> Any:
+        """A member of the tile or the site, or a field of the job. None is zero."""
+        if name is None:
+            return I64(0)
+        if name in self._names:
+            return self.builder.load(self.builder.gep(self._site, [I64(self._names.index(name))]))
+        return self.field(name)
+
+    def field(self, name: str) -> Any:
+        return read_field(self.builder, self._job[0], self._job[1], self.fields[name])
+
+
+@contextmanager
+def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
+    """A loop that LLVM leaves as it is written. Unrolling it again only costs compile time."""
+    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+        yield index
+        latch = builder.block
+    module = builder.module
+    hints = module.add_metadata(["llvm.loop.disable_nonforced"])
+    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
+    identity.operands = identity, hints
+    latch.terminator.set_metadata("llvm.loop", identity)
+
+
+def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value) -> ir.Value:
+    end = builder.add(start, I64(length))
+    return builder.select(builder.icmp_signed("<", end, limit), end, limit)
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Ask for the cache line here, which may be anywhere: a prefetch never faults."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    builder.call(function, [address, I32(0), I32(3), I32(1)])  # read, into L1, data

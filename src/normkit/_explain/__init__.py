@@ -1,0 +1,1 @@
+"""What `explain` needs in every framework: timing in turns, and its tables."""

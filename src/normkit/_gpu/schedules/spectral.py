@@ -1,0 +1,23 @@
+"""Schedules for spectral norm."""
+
+from normkit._core.problem import Bilinear, Problem, Stage
+from normkit._gpu.kernels import spectral
+from normkit._gpu.launch import Launch, Schedule
+from normkit._gpu.schedules import tiling
+
+
+def schedule(problem: Problem, reduction: Bilinear, stage: Stage) -> Schedule:
+    _, outer, channels, inner = problem.fold
+    sides = (outer, channels, inner) if inner > 1 else (1, channels, outer)
+    split = tiling.split(problem, *sides, planar=inner > 1, skew=False)
+    count, warps = split.appliers, split.tiling.warps
+    settings = {**split.settings(), "count": count, "BLOCK": tiling.merge_block(count)}
+    launches = [
+        Launch(spectral.reduce, count, warps, settings),
+        Launch(spectral.merge, 1, 4, settings),
+        Launch(spectral.apply, count, warps, settings),
+    ]
+    tables = {"partials": ("float64", count)} | (
+        {} if stage.is_forward else {"dot": ("float64", 1)}
+    )
+    return Schedule(launches, problem.arrays(stage), tables)

@@ -1,0 +1,163 @@
+"""Chooses tiles by rule. Each tile is a variant to compile, so a few serve all shapes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from normkit._core.problem import Problem
+from normkit._core.slots import ITEM_BYTES
+
+# Tiles hang over a tensor's end, so offsets turn 64-bit a little before 2**31.
+NEEDS_64_BITS = 2**31 - 2**24
+# The most elements that a program holds in registers, and what it takes when it has the choice.
+ON_CHIP, STREAMED = 8192, 2048
+# Sixteen elements for each thread, which leaves it registers for several tiles.
+_ELEMENTS_PER_WARP = 512
+# The widest load.
+_VECTOR_BYTES = 16
+# Programs that fill the largest cards several times over.
+_ENOUGH_PROGRAMS = 1024
+# With this many times as many, it matters little that the last ones leave a card half empty.
+_WAVES = 4
+# A lane adds this many terms in float32 at most.
+_MOST_STEPS = 16
+# The columns of a streamed tile, in order of preference. Channels-last, a cache line comes first.
+_COLUMNS, _LINE_BYTES = (256, 2048, 64, 16, 4), 128
+# Idle lanes move no bytes. This many lanes for each element, or in all, cost little time.
+_LANES_PER_ELEMENT, _FREE_LANES = 2.5, 1 << 21
+
+
+class Tiling(NamedTuple):
+    """The compile-time shape of a tile. Its columns are adjacent in memory."""
+
+    rows: int
+    columns: int
+    planar: bool  # whether rows are channels and columns positions, or the other way round
+    vector: int  # elements in one load
+    skewed: bool  # whether rows may start between two vectors
+    double: bool  # whether arithmetic is in float64
+    long: bool  # whether offsets have 64 bits
+
+    @property
+    def warps(self) -> int:
+        return max(self.rows * self.columns // _ELEMENTS_PER_WARP, 1)
+
+
+def vector_for(problem: Problem, width: int, planar: bool) -> tuple[int, int]:
+    """Elements per load, and the columns that a row of `width` takes up.
+
+    A planar row is read from the vector boundary before it. That stays inside the tensor, whose
+    size the vector divides. Channels-last columns must line up, so the vector divides the row.
+    """
+    vector = _VECTOR_BYTES // ITEM_BYTES[problem.x.dtype]
+    if not planar:
+        vector = math.gcd(vector, width)
+    elif problem.size % vector:
+        vector = 1
+    return vector, width + vector - math.gcd(vector, width)
+
+
+def make_tiling(problem: Problem, rows: int, columns: int, width: int, planar: bool) -> Tiling:
+    vector = vector_for(problem, width, planar)[0]
+    is_double, is_long = problem.compute_dtype == "float64", problem.size >= NEEDS_64_BITS
+    return Tiling(rows, columns, planar, vector, planar and vector > 1, is_double, is_long)
+
+
+def aligned_tiling(
+    problem: Problem, channels: int, positions: int, width: int, planar: bool
+) -> Tiling:
+    """Without skew, so that a column is one position or channel in every row."""
+    rows, columns = (channels, positions) if planar else (positions, channels)
+    tiling = make_tiling(problem, rows, columns, width, planar=False)
+    is_narrowed = planar and tiling.vector * ITEM_BYTES[problem.x.dtype] < _VECTOR_BYTES
+    return tiling._replace(planar=planar, vector=1 if is_narrowed else tiling.vector)
+
+
+def preferred(problem: Problem, choices: Sequence[int], lanes: Callable[[int], int]) -> int:
+    """The first whose programs have few enough lanes in all, or else the one with the fewest."""
+    enough = max(problem.size * _LANES_PER_ELEMENT, _FREE_LANES)
+    return min(choices, key=lambda choice: max(lanes(choice), enough))
+
+
+def capacity(problem: Problem, elements: int) -> int:
+    """A float64 takes two registers."""
+    return elements // 2 if problem.compute_dtype == "float64" else elements
+
+
+def whole_rows(problem: Problem, width: int) -> Tiling | None:
+    """A tile of one or more whole planar rows, if a row fits on chip."""
+    columns = next_power_of_2(vector_for(problem, width, planar=True)[1])
+    if columns > capacity(problem, ON_CHIP):
+        return None
+    rows = max(capacity(problem, STREAMED) // columns, 1)
+    return make_tiling(problem, rows, columns, width, planar=True)
+
+
+class Split(NamedTuple):
+    """Bands of channels by tiles of positions. A reducing program takes `steps` tiles."""
+
+    tiling: Tiling
+    batch: int
+    channels: int
+    positions: int
+    bands: int
+    tiles: int
+    steps: int
+
+    @property
+    def pieces(self) -> int:
+        return int(cdiv(self.tiles, self.steps))
+
+    @property
+    def partials(self) -> int:
+        return self.batch * self.channels * self.pieces
+
+    @property
+    def reducers(self) -> int:
+        return self.batch * self.bands * self.pieces
+
+    @property
+    def appliers(self) -> int:
+        return self.batch * self.bands * self.tiles
+
+    @property
+    def run(self) -> int:
+        """The tiles over which a program can spread the cost of its coefficients."""
+        return min(max(self.appliers // (_WAVES * _ENOUGH_PROGRAMS), 1), _MOST_STEPS, self.tiles)
+
+    @property
+    def runs(self) -> int:
+        return int(cdiv(self.tiles, self.run))
+
+    def settings(self) -> dict[str, Any]:
+        derived = {"pieces": self.pieces, "run": self.run, "runs": self.runs}
+        return {**self._asdict(), **derived, "T": self.tiling}
+
+
+def split(
+    problem: Problem, batch: int, channels: int, positions: int, planar: bool, skew: bool = True
+) -> Split:
+    elements = capacity(problem, STREAMED)
+    span = vector_for(problem, positions, planar)[1] if planar and skew else positions
+    height, width = (channels, span) if planar else (span, channels)
+    choices = [] if planar else [_LINE_BYTES // ITEM_BYTES[problem.x.dtype]]
+    columns = preferred(
+        problem,
+        [min(each, elements) for each in (*choices, *_COLUMNS)],
+        lambda columns: batch * cdiv(height, elements // columns) * cdiv(width, columns) * elements,
+    )
+    band, length = (elements // columns, columns) if planar else (columns, elements // columns)
+    if planar and skew:
+        tiling = make_tiling(problem, band, length, positions, planar)
+    else:
+        tiling = aligned_tiling(problem, band, length, positions if planar else channels, planar)
+    bands, tiles = cdiv(channels, band), cdiv(span, length)
+    steps = min(max(batch * bands * tiles // _ENOUGH_PROGRAMS, 1), _MOST_STEPS, tiles)
+    return Split(tiling, batch, channels, positions, bands, tiles, steps)
+
+
+def merge_block(partials: int) -> int:
+    """How many partials a merging program reads at once. Two sizes keep the variants few."""
+    return 64 if partials <= 256 else 1024

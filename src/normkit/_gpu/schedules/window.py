@@ -1,0 +1,69 @@
+"""Schedules for local response norm."""
+
+from typing import Any
+
+from triton import cdiv, next_power_of_2
+
+from normkit._core.problem import Problem, Stage, Window
+from normkit._gpu.kernels import window
+from normkit._gpu.launch import Launch, Schedule
+from normkit._gpu.schedules import tiling
+
+# Elements in a tile: twice the usual, since its halo is read but not written.
+_TILE = 4096
+# The usual and the largest number of channels in a tile. Planar tiles keep rows long.
+_PLANAR_BANDS, _CHANNELS_LAST_BANDS = (64, 128), (1024, 1024)
+# A halo on each side takes at most this fraction of a band.
+_BAND_PER_HALO = 4
+
+
+def schedule(problem: Problem, reduction: Window, stage: Stage) -> Schedule:
+    before, after, arrays = reduction.before, reduction.after, problem.arrays(stage)
+    if stage.is_forward:
+        return Schedule(
+            [_launch(problem, reduction, window.forward, max(before, after))], arrays, {}
+        )
+    # A gradient depends on its neighbours' windows, so it reaches twice as far.
+    backward = _launch(problem, reduction, window.backward, before + after)
+    if backward.settings["ON_CHIP"]:
+        return Schedule([backward], arrays, {})
+    first = backward._replace(settings={**backward.settings, "dx": None})
+    return Schedule([first, backward], arrays, {"terms": (problem.compute_dtype, problem.size)})
+
+
+def _launch(problem: Problem, reduction: Window, kernel: Any, reach: int) -> Launch:
+    """A tile holds every channel, or a band and its halo. Wider windows go through the cache."""
+    _, outer, channels, inner = problem.fold
+    planar = inner > 1
+    batch, positions, width = (outer, inner, inner) if planar else (1, outer, channels)
+    vector, span = tiling.vector_for(problem, width, planar)
+    usual, largest = _PLANAR_BANDS if planar else _CHANNELS_LAST_BANDS
+    halo = reach if planar else cdiv(reach, vector) * vector
+    band = max(usual, next_power_of_2(_BAND_PER_HALO * halo))
+    on_chip = min(band, channels) <= largest
+    if not on_chip:
+        band, halo = usual, 0
+    elif channels <= band:
+        band, halo = next_power_of_2(channels), 0
+    length = tiling.capacity(problem, _TILE) // band
+    margin = vector if span != width else 0
+    if margin:  # Each row has its own skew, and the margins hold its neighbours' values.
+        length = max(length, _BAND_PER_HALO * margin)
+    rows, columns = (band, length) if planar else (length, band)
+    tile = tiling.make_tiling(problem, rows, columns, width, planar)
+    tile = tile._replace(skewed=bool(margin))
+    bands = cdiv(channels, band - 2 * halo)
+    tiles = cdiv(span if planar else positions, length - 2 * margin)
+    settings = {
+        "channels": channels,
+        "positions": positions,
+        "bands": bands,
+        "tiles": tiles,
+        **reduction._asdict(),
+        "T": tile,
+        "HALO": halo,
+        "MARGIN": margin,
+        "ON_CHIP": on_chip,
+        "POWER": reduction.power,
+    }
+    return Launch(kernel, batch * bands * tiles, tile.warps, settings)

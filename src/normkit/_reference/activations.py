@@ -1,0 +1,60 @@
+"""Each activation's value and slope, as PyTorch defines them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+
+def _sigmoid(z: Any) -> Any:
+    return (1 + np.tanh(z / 2)) / 2
+
+
+def _gated(z: Any, gate: Any, gate_slope: Any) -> tuple[Any, Any]:
+    return z * gate, gate + z * gate_slope
+
+
+def _gelu(z: Any) -> tuple[Any, Any]:
+    gate = np.vectorize(math.erfc, otypes="d")(-z / math.sqrt(2)) / 2
+    return _gated(z, gate, np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+
+def _gelu_tanh(z: Any) -> tuple[Any, Any]:
+    tanh = np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))
+    slope = (1 - tanh**2) / 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * z**2)
+    return _gated(z, (1 + tanh) / 2, slope)
+
+
+def _mish(z: Any) -> tuple[Any, Any]:
+    gate = np.tanh(np.logaddexp(0, z))
+    return _gated(z, gate, (1 - gate**2) * _sigmoid(z))
+
+
+_BY_NAME: dict[str | None, Any] = {
+    None: lambda z: (z, 1.0),
+    "relu": lambda z: (np.maximum(z, 0), z > 0),
+    "silu": lambda z: _gated(z, _sigmoid(z), _sigmoid(z) * (1 - _sigmoid(z))),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "mish": _mish,
+    "relu6": lambda z: (np.clip(z, 0, 6), (z > 0) & (z < 6)),
+    "hardswish": lambda z: _gated(z, np.clip(z / 6 + 0.5, 0, 1), (abs(z) < 3) / 6),
+    "leaky_relu": lambda z, slope: _gated(z, np.where(z > 0, 1, slope), 0),
+}
+
+
+def activate(z: Any, activation: Any) -> tuple[Any, Any]:
+    name, *numbers = activation if isinstance(activation, tuple) else [activation]
+    if name not in _BY_NAME:
+        raise ValueError(f"activation is {activation!r}, expected one of {list(_BY_NAME)}")
+    return _BY_NAME[name](z, *numbers)
+
+
+class Gradients(tuple[Any, ...]):
+    """Those of keyword arrays are attributes."""
+
+    @classmethod
+    def of(cls, *positional: Any, **keywords: Any) -> Any:
+        gradients = cls(positional)
+        vars(gradients).update(keywords)
+        return gradients

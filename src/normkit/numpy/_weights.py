@@ -1,0 +1,45 @@
+"""Renorm, weight norm and spectral norm."""
+
+from numpy.typing import ArrayLike
+
+from normkit import _ops
+from normkit.numpy import _bridge, _spectral
+from normkit.numpy._bridge import Pullback, result_of
+from normkit.numpy._memory import Array
+
+
+def renorm_vjp(x: ArrayLike, p: float, axis: int, max_norm: float) -> tuple[Array, Pullback]:
+    """`renorm`, and a pullback to `(dx,)`."""
+    return _bridge.vjp(_ops.Renorm, dict(x=x), ("x",), (p, axis, max_norm))
+
+
+def weight_norm_vjp(v: ArrayLike, g: ArrayLike, axis: int | None = 0) -> tuple[Array, Pullback]:
+    """`weight_norm`, and a pullback to `(dv, dg)`."""
+    return _bridge.vjp(_ops.WeightNorm, dict(x=v, gain=g), ("x", "gain"), (axis,))
+
+
+def spectral_norm_vjp(
+    weight: ArrayLike,
+    u: Array,
+    v: Array,
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    *,
+    axis: int = 0,
+) -> tuple[Array, Pullback]:
+    """`spectral_norm`, and a pullback to `(dweight, None, None)`."""
+    u, v = _spectral.iterate(weight, u, v, n_power_iterations, eps, axis)
+    return _bridge.vjp(_ops.SpectralNorm, dict(x=weight, u=u, v=v), ("x", "u", "v"), (axis,))
+
+
+renorm = result_of(
+    renorm_vjp, "Scale each slice along `axis` whose p-norm exceeds `max_norm` down to it."
+)
+weight_norm = result_of(
+    weight_norm_vjp,
+    "`g * v / norm(v)`, with the norm over every axis but `axis`, or over all for None.",
+)
+spectral_norm = result_of(
+    spectral_norm_vjp,
+    "`weight` over its largest singular value. Power iteration updates `u` and `v` in place.",
+)

@@ -1,0 +1,1 @@
+"""From tensors to kernels: routes, planning, memory, autograd and custom operators."""

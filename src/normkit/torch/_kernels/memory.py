@@ -1,0 +1,66 @@
+"""PyTorch's tensors, as calls and kernels need them."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit._core import layout
+from normkit._core.layout import Shape
+from normkit.torch import _private
+from normkit.torch._operators.arguments import DTYPES
+
+
+def has_data(tensor: Tensor) -> bool:
+    """A tensor whose storage is empty or was freed has its offset for an address."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
+
+@dataclass(unsafe_hash=True)
+class TorchMemory:
+    _device: torch.device
+
+    threads = staticmethod(torch.get_num_threads)
+    threaded_library: str | None = None
+    strides = staticmethod(Tensor.stride)
+    address = staticmethod(Tensor.data_ptr)
+
+    def __post_init__(self) -> None:
+        self._is_cpu, self.index = self._device.type == "cpu", self._device.index or 0
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], Tensor]:
+        if self._is_cpu:
+            return partial(_private.empty_strided_cpu, shape, strides, DTYPES[dtype])
+        place: dict[str, Any] = {"dtype": DTYPES[dtype], "device": self._device}
+        return partial(torch.empty_strided, shape, strides, **place)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing
+
+    def stream(self) -> int:
+        return _private.current_stream(self.index)
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
+        return torch.full(shape, value, dtype=DTYPES[dtype], device=self._device)
+
+    def assign(self, array: Tensor, values: Tensor) -> None:
+        array.detach().copy_(values)
+
+    def is_readable(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> bool:
+        return (
+            array.shape == shape
+            and array.dtype is DTYPES[dtype]
+            and ((found := array.stride()) == strides or layout.same_layout(shape, found, strides))
+            and array.is_cpu == self._is_cpu
+            and has_data(array)
+            and not array.is_neg()
+        )
+
+    def copy(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        if not (has_data(array) or 0 in shape or _private.is_zero_tensor(array)):
+            raise RuntimeError(f"a tensor of shape {shape} has had its storage freed")
+        return self.allocator(shape, strides, dtype)().copy_(array.detach())

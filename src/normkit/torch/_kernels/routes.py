@@ -1,0 +1,96 @@
+"""Which way a call goes, and why."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit._backend import BACKEND, gpu_obstacle
+from normkit.torch._kernels.memory import TorchMemory
+from normkit.torch._private import (
+    constant,
+    has_storage,
+    has_tangents,
+    is_tracing,
+    is_transformed,
+    may_have_modes,
+    modes_take_custom_operators,
+)
+
+KERNEL = "kernel"
+COMPILED = "custom operator: under torch.compile or selective checkpointing"
+TRANSFORMED = "formula: under torch.func or forward mode"
+UNCOVERED = "formula: no kernel for these arguments"
+RECORDED = "PyTorch: being exported or traced"
+SHARDED = "across ranks: a DTensor"
+SUBCLASS = "PyTorch: a tensor subclass"
+_CHOSEN = "NORMKIT_BACKEND is framework"
+
+PLAIN = (Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_compiling
+
+
+@constant
+def _is_exporting() -> bool:
+    """If PyTorch 2.11's compiler traced this call, it would always find it true."""
+    return torch.compiler.is_exporting()
+
+
+def choose(x: Any, tensors: Collection[Any]) -> str:
+    if type(x).__name__ == "DTensor":  # Importing the class would take a second.
+        return SHARDED
+    if is_transformed() or has_tangents(tensors):
+        return TRANSFORMED
+    compiling = _is_compiling()
+    has_modes = not compiling and may_have_modes()
+    if _is_exporting() if compiling else is_tracing():
+        return RECORDED
+    if has_modes and not modes_take_custom_operators():
+        return RECORDED
+    if x is None or not are_plain(tensors, compiling):
+        return SUBCLASS
+    if reason := obstacle(x):
+        return f"PyTorch: {reason}"
+    return COMPILED if compiling or has_modes else KERNEL
+
+
+def obstacle(x: Tensor) -> str | None:
+    """Why there are no kernels for its device, if there are none."""
+    if x.is_cuda:
+        return obstacle_on_gpu(x.device.index)
+    return _CHOSEN if BACKEND == "framework" else None if x.is_cpu else "no kernel for this device"
+
+
+@constant
+def obstacle_on_gpu(index: int) -> str | None:
+    if BACKEND == "framework":
+        return _CHOSEN
+    return gpu_obstacle(TorchMemory(torch.device("cuda", index)))
+
+
+def guards_suffice(x: Any, tensors: Iterable[Any]) -> bool:
+    """Whether nothing is on that could change the route without changing a tensor's guard."""
+    if _is_compiling() or is_tracing() or may_have_modes() or has_tangents(tensors):
+        return False
+    return type(x) in PLAIN and BACKEND != "framework"
+
+
+def is_traced() -> bool:
+    """Tracers and dispatch modes cannot see a kernel that is called by address."""
+    return bool(may_have_modes()) or is_tracing()
+
+
+def are_plain(tensors: Iterable[Any], compiling: bool = False) -> bool:
+    """A subclass may hold no data, or give operators a meaning of its own."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN or tensor.is_nested or tensor.layout != torch.strided:
+            return False
+        if not (compiling or has_storage(tensor)):
+            return False
+    return True
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether Python can read a CPU tensor: no compiler, tracer or transform stands in for it."""
+    return choose(x, [x]) in (KERNEL, f"PyTorch: {obstacle(x)}")

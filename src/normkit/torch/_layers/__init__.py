@@ -1,0 +1,1 @@
+"""Modules, and the forward passes that they share with `patch`."""

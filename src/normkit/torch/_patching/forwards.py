@@ -1,0 +1,139 @@
+"""The `forward` that a converted module holds in its own `__dict__`.
+
+Its class stays what it was, so every tool that looks a class up still knows the module.
+"""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from normkit.torch import _private
+from normkit.torch._patching import call_sites, fusion, hand_written, norms
+
+Kind = str | tuple[str, ...]
+"""Which `forward` a module gets. A tuple names the norms whose call sites are fused."""
+
+# accelerate keeps the method that it wraps under the second name.
+_PLACES = "forward", "_old_forward"
+_HELPERS = "__reduce_ex__", "__prepare_scriptable__", _private.REPLICATE
+_is_compiling = torch.compiler.is_compiling
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    cls: Any = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
+    if norms.replacement(cls):
+        return "norm"
+    if isinstance(module, nn.Sequential) and norms.is_genuine(cls.forward, nn.Sequential):
+        pairs = itertools.pairwise(module)
+        has_pair = any(isinstance(a, fusion.NORMS) and fusion.activation(b) for a, b in pairs)
+        return "sequential" if has_pair else None
+    home = getattr(cls.forward, "__module__", None) or ""
+    if home.startswith(("diffusers.", "transformers")):
+        names = tuple(
+            name for name, child in module.named_children() if isinstance(child, fusion.NORMS)
+        )
+        if (names or isinstance(module, nn.GroupNorm)) and implementation(cls, cls.forward, names):
+            return names
+        if hand_written.recognize(module):
+            return "hand_written"
+    is_subclass = isinstance(module, norms.MODULES) and not home.startswith("normkit.")
+    return "subclass" if is_subclass else None
+
+
+@functools.cache
+def implementation(cls: Any, method: Any, kind: Kind) -> Any:
+    """What stands in for the class's method, if anything can."""
+    if isinstance(kind, tuple):
+        return call_sites.fused(method, kind, cls)
+    if kind == "norm":
+        return norms.replacement(cls)
+    if kind == "sequential":
+        return fusion.forward if norms.is_genuine(method, nn.Sequential) else None
+    return (norms.redirected if kind == "subclass" else hand_written.wrap)(method)
+
+
+class Forward:
+    """`restore(cls, kind)` makes an empty module that is converted likewise."""
+
+    def __init__(self, module: Any, kind: Kind, restore: Callable[..., Any]) -> None:
+        self.module, self.kind, self._restore = module, kind, restore
+        cls: Any = type(module)
+        self._method, self.function = cls.forward, implementation(cls, cls.forward, kind)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module = self.module
+        # A compiler does better with PyTorch's own operators, and normkit's back end finds them.
+        if _is_compiling() or type(module).forward is not self._method:
+            return type(module).forward(module, *arguments, **keywords)
+        return self.function(module, *arguments, **keywords)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads it."""
+        return type(self.module).forward.__code__
+
+    @property
+    def plain_norm(self) -> bool:
+        """Whether it computes what PyTorch's module does, and so can take an activation."""
+        return self.kind == "norm" and type(self.module).forward is self._method
+
+    def install(self) -> None:
+        """Unless the module has a `forward` of its own that does not end in its class's."""
+        own = vars(self.module)
+        places = [name for name in _PLACES if name in own and own[name] == self.__wrapped__]
+        if places or "forward" not in own:
+            own.update(dict.fromkeys(places or ["forward"], self))
+            own.update(
+                zip(_HELPERS, (self._reduce, self._refuse_script, self._replicate), strict=True)
+            )
+
+    def _reduce(self, _: int) -> Any:
+        """For pickles and copies. A shallow copy must not run the original's `forward`."""
+        state = self.module.__getstate__()
+        mine = [name for name, value in state.items() if name in _HELPERS or value is self]
+        kept = {name: value for name, value in state.items() if name not in mine}
+        if "_old_forward" in mine:
+            kept["_old_forward"] = self
+        return self._restore, (type(self.module), self.kind), kept
+
+    def __reduce__(self) -> Any:
+        return Forward, (self.module, self.kind, self._restore)
+
+    def _replicate(self) -> nn.Module:
+        replica = getattr(type(self.module), _private.REPLICATE)(self.module)
+        remove(replica)
+        Forward(replica, self.kind, self._restore).install()
+        return replica
+
+    def _refuse_script(self) -> NoReturn:
+        raise RuntimeError(
+            f"TorchScript cannot compile a patched {type(self.module).__name__}: "
+            "call normkit.torch.unpatch(model) first, or use torch.export"
+        )
+
+
+def installed(module: nn.Module) -> Forward | None:
+    return getattr(vars(module).get(_HELPERS[0]), "__self__", None)
+
+
+def remove(module: nn.Module) -> bool:
+    """Whether there was one."""
+    own, was_converted = vars(module), isinstance(installed(module), Forward)
+    for name in _HELPERS if was_converted else ():
+        del own[name]
+    if isinstance(own.get("_old_forward"), Forward):
+        own["_old_forward"] = types.MethodType(type(module).forward, module)
+    if isinstance(own.get("forward"), Forward):
+        del own["forward"]
+    return was_converted

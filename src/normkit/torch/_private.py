@@ -1,0 +1,219 @@
+"""Every private name of PyTorch's that normkit uses, each with a public, slower way.
+
+Subclasses of PyTorch's modules also override or call the protected methods of their own bases.
+"""
+
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+NAMES: list[tuple[str, str]] = []
+"""Each module and path that was looked up."""
+
+
+def _find(module: str, path: str) -> Any:
+    NAMES.append((module, path))
+    try:
+        found: Any = importlib.import_module(module)
+    except ImportError:
+        return None
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+# Calls.
+
+TensorGuards = _find("torch", "_C._dynamo.guards.TensorGuards")
+"""Compares tensors with earlier ones in one call. None: compare their attributes from Python."""
+
+empty_strided_cpu: Callable[..., Tensor] = _find(
+    "torch", "_C._dynamo.guards._empty_strided_cpu"
+) or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+"""Inductor's allocator skips the dispatcher, and so takes a third of the time."""
+
+current_stream: Callable[[int], int] = _find("torch", "_C._cuda_getCurrentRawStream") or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+may_autocast: Callable[[], bool] = _find("torch", "_C._is_any_autocast_enabled") or (lambda: True)
+is_tracing: Callable[[], bool] = _find("torch", "_C._is_tracing") or torch.jit.is_tracing
+_function_base = _find("torch", "_C._FunctionBase.apply")
+
+
+def fast_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` would look for torch.func's wrappers again, at 5 µs a call."""
+    return super(torch.autograd.Function, function).apply if _function_base else function.apply
+
+
+def _can_address(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except NotImplementedError:
+        return False
+    return True
+
+
+has_storage: Callable[[Tensor], bool] = _find("torch", "_C._has_storage") or _can_address
+is_zero_tensor: Callable[[Tensor], bool] = _find("torch", "Tensor._is_zerotensor") or (
+    lambda tensor: not tensor.data_ptr() and tensor.untyped_storage().nbytes() > 0
+)
+disable_compiler = _find("torch", "_disable_dynamo") or torch.compiler.disable
+
+
+def constant(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result` would import Dynamo. If this goes, graphs break."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+_has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
+_AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "mtia": "MTIA"}
+
+
+@constant
+def autocast_widens(operators: tuple[str, ...], device: str) -> bool:
+    """Whether it has a rule for one of these, which for all that norms use is float32."""
+    if not _has_kernel or device not in _AUTOCAST_KEYS:
+        return "avg_pool3d" in operators if device == "cpu" else bool({*operators} - {"batch_norm"})
+    key = f"Autocast{_AUTOCAST_KEYS[device]}"
+    return any(_has_kernel(f"aten::{name}", key) for name in operators)
+
+
+def inductor(graph: Any, example_inputs: list[Any]) -> Any:
+    """Publicly, a graph can only be captured again."""
+    compile_graph = _find("torch._inductor.compile_fx", "compile_fx")
+    return compile_graph(graph, example_inputs) if compile_graph else torch.compile(graph)
+
+
+CHECKPOINT_NODE, CHECKPOINT_CONTEXT = "tag_activation_checkpoint", "_checkpoint_context_fn"
+"""How a captured graph marks a checkpointed region, and a selective one's policy.
+
+If the first goes, PyTorch runs the region its own way. If the second does, all of it is recomputed.
+"""
+
+
+# Modes.
+
+
+class _Untransformable(torch.autograd.Function):
+    """torch.func refuses a function that has no `setup_context`."""
+
+    forward = staticmethod(lambda ctx: None)
+
+
+def _refuses_a_function() -> bool:
+    try:
+        if not torch.compiler.is_compiling():
+            _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+is_transformed: Callable[[], bool] = (
+    _find("torch", "_C._are_functorch_transforms_active") or _refuses_a_function
+)
+_knows_level = _find("torch.autograd.forward_ad", "_current_level") is not None
+
+
+def has_tangents(tensors: Iterable[Any]) -> bool:
+    if _knows_level:
+        return forward_ad._current_level >= 0
+    return any(
+        isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+_mode_count = _find("torch", "_C._len_torch_dispatch_stack")
+_mode_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
+DispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
+"""Without it, `patch` cannot see what a hand-written norm computes, and leaves it."""
+may_have_modes: Callable[[], Any] = _mode_count or (lambda: True)
+
+
+def modes_take_custom_operators() -> bool:
+    """Selective checkpointing's do. If nobody can tell, a custom operator is right under any."""
+    if not (_mode_count and _mode_stack):
+        return True
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _mode_stack())
+
+
+_knows_profiler = _find("torch.autograd.profiler", "_is_profiler_enabled") is not None
+
+
+def may_profile() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled if _knows_profiler else True
+
+
+# Autograd.
+
+_top_hooks = _find("torch", "_C._autograd._top_saved_tensors_default_hooks")
+_knows_views = None not in (_find("torch", "Tensor._version"), _find("torch", "Tensor._base"))
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair. Without it, an inner pair stands in for the outer one."""
+    return _top_hooks(False) if _top_hooks else None
+
+
+def version_and_base(tensor: Tensor) -> tuple[int, Tensor] | None:
+    """None: changes in place cannot be seen, so leave the tensor to PyTorch."""
+    if not _knows_views:
+        return None
+    return tensor._version, tensor if tensor._base is None else tensor._base
+
+
+# Modules.
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_every_module: Any = nn.modules.module
+_global_hooks = [_find("torch.nn.modules.module", f"_global{name}") for name in _HOOKS]
+_call_impl = _find("torch.nn", "Module._call_impl")
+_knows_hooks = None not in (*_global_hooks, _call_impl) and set(_HOOKS) <= set(vars(nn.Module()))
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling it may do anything but run its `forward`."""
+    return not _knows_hooks or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or type(module).__call__ is not nn.Module.__call__
+        or type(module)._call_impl is not _call_impl
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or any(_global_hooks)
+    )
+
+
+def pre_hooks(module: nn.Module) -> Sequence[Any]:
+    """Without them, the older weight and spectral norms stay PyTorch's."""
+    return list(vars(module).get("_forward_pre_hooks", {}).values())
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""DataParallel's way to copy a module. If it goes, an attribute of this name does no harm."""
+
+fused_weight_norm = _find("torch", "_weight_norm") or (
+    lambda v, g, dim: v * (g / torch.norm_except_dim(v, 2, dim))
+)
+
+
+def _parametrization(name: str, apply: Callable[[nn.Module], Any]) -> Any:
+    if found := _find("torch.nn.utils.parametrizations", name):
+        return found
+    return type(apply(nn.Linear(1, 1, device="meta")).parametrizations.weight[0])
+
+
+WeightNorm = _parametrization("_WeightNorm", nn.utils.parametrizations.weight_norm)
+SpectralNorm = _parametrization("_SpectralNorm", nn.utils.parametrizations.spectral_norm)
+# These have private names, and public subclasses.
+BatchNorm: Any = nn.BatchNorm1d.__base__
+InstanceNorm: Any = nn.InstanceNorm1d.__base__
+ConvTranspose: Any = nn.ConvTranspose1d.__base__
+check_sync_input = _find("torch.nn", "SyncBatchNorm._check_input_dim") or (lambda self, input: None)
+"""Without it, batch norm's own check refuses an input of too few dimensions."""
