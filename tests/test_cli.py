@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,14 +97,18 @@ def test_accuracy_table_holds_normkit_to_its_bound(capsys, monkeypatch):
         main(["check", "--accuracy"])
 
 
-def test_bench_models(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("dtypes", [["float32"], ["float32", "bfloat16"]], ids="+".join)
+def test_bench_models(dtypes, tmp_path, capsys, monkeypatch):
     def tiny():
         layers = torch.nn.Conv2d(3, 8, 3), torch.nn.GroupNorm(2, 8), torch.nn.SiLU()
         return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 1, 1)), (torch.randn(2, 3, 34, 34),)
 
     monkeypatch.setattr(models, "MODELS", [architectures.Model("tiny", False, tiny)])
+    monkeypatch.setattr(models, "target", SimpleNamespace(HAS_BFLOAT16="bfloat16" in dtypes))
     main(["bench", "--models", "tiny", "--peers", "eager", "--json", str(tmp_path / "m.json")])
-    inference, training = json.loads((tmp_path / "m.json").read_text())["models"]
+    rows = json.loads((tmp_path / "m.json").read_text())["models"]
+    assert [row["dtype"] for row in rows[::2]] == dtypes
+    inference, training = rows[:2]
     assert inference["difference"] < 1e-5 and "random weights" in capsys.readouterr().out
     activation_input = 2 * 8 * 32 * 32 * 4
     assert training["kept"]["eager"] - training["kept"]["normkit"] > 0.99 * activation_input
