@@ -167,6 +167,21 @@ def test_every_16_bit_value_survives_and_rounds_to_nearest_even(dtype):
     assert_array_equal(rounded.ravel().astype("f"), gains.astype(values.dtype).astype("f"))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("width", [7, 24, 83, 256])
+@np.errstate(all="ignore")
+def test_every_16_bit_value_rounds_alike_in_any_lane_beside_any_other(dtype, width):
+    """Processors that round to bfloat16 in one instruction take subnormals for zero."""
+    narrow = cases.DTYPES[dtype]
+    bits = np.arange(1 << 16, dtype=np.uint16).view(narrow).astype("f").view(np.uint32)
+    tie = 1 << (15 if dtype == "bfloat16" else 12)
+    near = np.concatenate([bits + step for step in (0, tie - 1, tie, tie + 1)]).view("f")
+    x = np.resize(np.random.default_rng(0).permutation(near), (len(near) // width + 1, 1, width))
+    identity = {"running_mean": np.zeros(1, "f"), "running_var": np.ones(1, "f"), "eps": 1e-30}
+    y = nk.batch_norm(x, **identity, training=False, out_dtype=narrow)
+    assert_array_equal(y.astype("f"), x.astype(narrow).astype("f"))
+
+
 OTHERS = pytest.mark.parametrize(
     "case",
     [

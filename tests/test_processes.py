@@ -122,19 +122,27 @@ def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, sele
 
 
 @pytest.mark.parametrize(
-    ("triple", "cpu", "features", "wanted"),
+    ("triple", "cpu", "features", "dtype", "wanted"),
     [
         (
             "x86_64",
             "skylake-avx512",
             "+avx512f,+avx512bw,+avx512vl,+f16c,+fma",
+            "float16",
             r"vfmadd\d+ps.*zmm",
         ),
-        ("aarch64", "generic", "+neon", r"fcvtl2?\s+v\d+\.4s[\s\S]*fmla\s+v\d+\.4s"),
+        (
+            "x86_64",
+            "cooperlake",
+            "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16,+f16c,+fma",
+            "bfloat16",
+            r"vcvtne2ps2bf16.*zmm",
+        ),
+        ("aarch64", "generic", "+neon", "float16", r"fcvtl2?\s+v\d+\.4s[\s\S]*fmla\s+v\d+\.4s"),
     ],
 )
 def test_code_for_processors_that_are_not_here_uses_full_registers(
-    python, triple, cpu, features, wanted
+    python, triple, cpu, features, dtype, wanted
 ):
     code = f"""
         import llvmlite.binding as llvm, numba
@@ -155,7 +163,7 @@ def test_code_for_processors_that_are_not_here_uses_full_registers(
             return [1] * len(compiler.units(variant))
         compiler.addresses, Program.launch = show, lambda *_: None
         for case, dtype in [
-            (cases.group_norm((2, 4, 99), 2, "gelu"), "float16"),
+            (cases.group_norm((2, 4, 99), 2, "gelu"), "{dtype}"),
             (cases.renorm((4, 11), 2.5, 0), "bfloat16"),
             (cases.lrn((2, 5, 9), 3), "float64"),
         ]:

@@ -18,4 +18,5 @@ VECTOR_BITS = 512 if "avx512f" in _enabled else 256 if "avx2" in _enabled else 1
 INSTRUCTION_SET = {512: "AVX-512", 256: "AVX2", 128: "SSE2" if _is_x86 else "NEON"}[VECTOR_BITS]
 CONVERTS_FLOAT16 = "f16c" in _enabled or not _is_x86
 HAS_AVX512 = {"avx512f", "avx512dq", "avx512bw"} <= _enabled
+CONVERTS_BFLOAT16 = HAS_AVX512 and "avx512bf16" in _enabled
 HAS_BFLOAT16 = any("bf16" in feature for feature in _enabled)

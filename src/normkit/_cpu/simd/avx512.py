@@ -1,4 +1,7 @@
-"""Float32 instructions of AVX-512 that LLVM does not find by itself. Any lane count works."""
+"""Float32 instructions of AVX-512 that LLVM does not find by itself."""
+
+import functools
+import operator
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -10,23 +13,35 @@ _LANES = 16
 _EVERY_LANE = ir.IntType(_LANES)(-1)
 _UNDEFINED = ir.Constant(ir.VectorType(F32, _LANES), ir.Undefined)
 _CURRENT_ROUNDING = I32(4)
+_SUBNORMAL_CLASS = I32(1 << 5)
+
+
+class _BFloat16(ir.Type):
+    """LLVM has this type, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 def serves(x: Vector) -> bool:
     return target.HAS_AVX512 and x.element == F32
 
 
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> Vector:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
+    return Vector(builder, builder.call(function, operands))
+
+
 def _by_register(name: str, vectors: list[Vector], *rest: ir.Value) -> Vector:
     first, count = vectors[0], max(vectors[0].lanes // _LANES, 1)
-    kinds = [_UNDEFINED.type] * len(vectors) + [value.type for value in rest]
-    signature = ir.FunctionType(_UNDEFINED.type, kinds)
-    function = cgutils.get_or_insert_function(first.builder.module, signature, f"llvm.x86.{name}")
     filled = [lane % first.lanes for lane in range(count * _LANES)]
     registers = zip(*(vector.pick(filled).unstack(count) for vector in vectors), strict=True)
     results = [
-        first.builder.call(function, [*(v.value for v in each), *rest]) for each in registers
+        _call(first.builder, name, _UNDEFINED.type, *(v.value for v in each), *rest)
+        for each in registers
     ]
-    return Vector.stack([*map(first.wrap, results)]).pick(list(range(first.lanes)))
+    return Vector.stack(results).pick(list(range(first.lanes)))
 
 
 def fraction(x: Vector) -> Vector:
@@ -39,3 +54,25 @@ def scaled(x: Vector, exponent: Vector) -> Vector:
     """x * 2 ** floor(exponent), with overflow and underflow."""
     rest = _UNDEFINED, _EVERY_LANE, _CURRENT_ROUNDING
     return _by_register("avx512.mask.scalef.ps.512", [x, exponent], *rest)
+
+
+def has_subnormal(x: Vector) -> ir.Value:
+    """For whole registers."""
+    builder, mask = x.builder, ir.VectorType(ir.IntType(1), _LANES)
+    found = [
+        _call(builder, "avx512.fpclass.ps.512", mask, register.value, _SUBNORMAL_CLASS)
+        for register in x.unstack(x.lanes // _LANES)
+    ]
+    either = functools.reduce(operator.or_, found).value
+    return cgutils.is_not_null(builder, builder.bitcast(either, _EVERY_LANE.type))
+
+
+def to_bfloat16(x: Vector) -> Vector:
+    """For whole registers. Rounds to nearest with ties to even, but takes subnormals for zero."""
+    name, lanes = ("cvtneps2bf16", _LANES) if x.lanes == _LANES else ("cvtne2ps2bf16", 2 * _LANES)
+    result, parts = ir.VectorType(_BFloat16(), lanes), []
+    for part in x.unstack(x.lanes // lanes):
+        high_first = [register.value for register in part.unstack(lanes // _LANES)[::-1]]
+        rounded = _call(x.builder, f"avx512bf16.{name}.512", result, *high_first)
+        parts.append(rounded.cast("bitcast", ir.IntType(16)))
+    return Vector.stack(parts)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from normkit._cpu import target
+from normkit._cpu.simd import avx512
 from normkit._cpu.simd.vector import F32, F64, I32, Vector, where
 
 I16 = ir.IntType(16)
@@ -62,6 +63,19 @@ def _round_off(bits: Vector, dropped: int) -> Vector:
 
 
 def _round_to_bfloat16(vector: Vector) -> Vector:
+    if not target.CONVERTS_BFLOAT16 or vector.lanes < 16:
+        return _round_bits_to_bfloat16(vector)
+    builder, converted = vector.builder, avx512.to_bfloat16(vector).value
+    usual = builder.block
+    with builder.if_then(avx512.has_subnormal(vector), likely=False):
+        exact, rare = _round_bits_to_bfloat16(vector).value, builder.block
+    result = builder.phi(exact.type)
+    result.add_incoming(converted, usual)
+    result.add_incoming(exact, rare)
+    return vector.wrap(result)
+
+
+def _round_bits_to_bfloat16(vector: Vector) -> Vector:
     bits = vector.bits()
     if target.HAS_AVX512 and bits.lanes >= 16:  # Masks and one permutation save the shifts.
         increment = where((bits & 1 << 16).equals(0), 0x7FFF, bits.like(0x8000))
