@@ -114,6 +114,18 @@ def test_bench_models(dtypes, tmp_path, capsys, monkeypatch):
     assert training["kept"]["eager"] - training["kept"]["normkit"] > 0.99 * activation_input
 
 
+def test_bench_models_passes_over_what_pytorch_cannot_run(tmp_path, capsys, monkeypatch):
+    def tiny():
+        return torch.nn.LocalResponseNorm(5), (torch.randn(2, 8, 4, 4),)
+
+    (alexnet,) = (model for model in architectures.MODELS if model.name == "alexnet")
+    monkeypatch.setattr(models, "MODELS", [alexnet._replace(build=tiny)])
+    options = ["--dtypes", "bfloat16", "float32", "--peers", "--json", str(tmp_path / "m.json")]
+    main(["bench", "--models", "alexnet", "inference", *options])
+    (row,) = json.loads((tmp_path / "m.json").read_text())["models"]
+    assert row["dtype"] == "float32" and "cannot run alexnet" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "model", [m for m in architectures.MODELS if not m.is_pretrained], ids=lambda m: m.name
 )

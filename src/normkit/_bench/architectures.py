@@ -20,6 +20,7 @@ class Model(NamedTuple):
     build: Callable[[], Built]
     modes: tuple[str, ...] = ("inference", "training")
     block: str | None = None  # the class that activation checkpointing wraps
+    has_16_bits_on_cpu: bool = True  # in PyTorch itself, whose LRN has not
 
 
 def _wav2vec2() -> Built:
@@ -138,7 +139,7 @@ MODELS = [
     Model("vae-decoder", False, _vae_decoder, block="ResnetBlock2D"),
     Model("hifi-gan", False, _hifi_gan, ("training",)),
     Model("bit", False, _bit),
-    Model("alexnet", False, _alexnet),
+    Model("alexnet", False, _alexnet, has_16_bits_on_cpu=False),
     Model("resnet-50", False, _resnet, block="ResNetBottleNeckLayer"),
     Model("mobilenet-v2", False, _mobilenet, block="MobileNetV2InvertedResidual"),
     Model("unet-3d", False, lambda: (_UNet3d(), (torch.randn(1, 1, 64, 64, 64),)), block="_Stage"),

@@ -153,6 +153,9 @@ def _runs(options: argparse.Namespace) -> Iterator[tuple[Model, str, str]]:
 def main(options: argparse.Namespace, console: Console) -> None:
     rows: list[Row] = []
     for model, mode, dtype in _runs(options):
+        if "16" in dtype and options.device == "cpu" and not model.has_16_bits_on_cpu:
+            console.print(f"PyTorch cannot run {model.name}, {mode}, in {dtype} on a CPU")
+            continue
         console.print(f"Measuring {model.name}, {mode}, {dtype}", highlight=False)
         rows.append(_measure(model, mode, dtype, options))
         save(options, "models", rows)  # So that a long run that is cut short leaves its rows.
@@ -164,5 +167,7 @@ def main(options: argparse.Namespace, console: Console) -> None:
             rows.append(measure(name, mode, _FULL_ROUNDS if options.full else _BRIEF_ROUNDS))
             save(options, "models", rows)
     if not rows:
-        raise SystemExit(f"normkit bench: no model's name holds all of {options.words}")
+        raise SystemExit(
+            f"normkit bench: no model that can run has all of {options.words} in its name"
+        )
     model_report.show(rows, console, options.targets)
