@@ -114,6 +114,17 @@ def test_bench_models(dtypes, tmp_path, capsys, monkeypatch):
     assert training["kept"]["eager"] - training["kept"]["normkit"] > 0.99 * activation_input
 
 
+def test_bench_models_converts_a_buffer_that_is_a_view():
+    def tiny():
+        norm = torch.nn.BatchNorm2d(8)
+        norm.running_mean = torch.randn(1, 8)[0]
+        return norm.eval(), (torch.randn(2, 8, 4, 4),)
+
+    norm, (x,) = models._build(architectures.Model("tiny", False, tiny), "bfloat16", "cpu")
+    compiled = torch.compile(norm, backend="eager", fullgraph=True)
+    assert norm.running_mean.dtype == torch.bfloat16 and torch.equal(compiled(x), norm(x))
+
+
 def test_bench_models_passes_over_what_pytorch_cannot_run(tmp_path, capsys, monkeypatch):
     def tiny():
         return torch.nn.LocalResponseNorm(5), (torch.randn(2, 8, 4, 4),)

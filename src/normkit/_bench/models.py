@@ -103,8 +103,11 @@ def _build(model: Model, dtype: str, device: str) -> tuple[nn.Module, Sequence[T
 
     torch.manual_seed(0)
     stock, inputs = model.build()
-    for tensor in (*stock.parameters(), *stock.buffers()):
-        tensor.data = convert(tensor.data)
+    for parameter in stock.parameters():
+        parameter.data = convert(parameter.data)
+    for module in stock.modules():  # Replaced whole: a view would keep a base of the old dtype.
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, convert(buffer))
     return stock, [convert(x) for x in inputs]
 
 
