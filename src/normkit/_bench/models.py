@@ -113,16 +113,15 @@ def _build(model: Model, dtype: str, device: str) -> tuple[nn.Module, Sequence[T
 
 def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -> Row:
     stock, inputs = _build(model, dtype, options.device)
-    is_training, findings = mode == "training", []  # type: ignore[var-annotated]
+    is_training = mode == "training"
     field = _field(stock, model, is_training, options.peers is None or "compile" in options.peers)
     outputs = {name: partial(_output, contender, inputs) for name, contender in field.items()}
     steps = {name: partial(step, contender, inputs) for name, contender in field.items()}
     with torch.set_grad_enabled(is_training):
-        rewrite.listeners.append(findings.append)
-        true, *found = (
-            outputs[name]().detach().float() for name in ("eager", "normkit", "backend")
-        )
-        rewrite.listeners.remove(findings.append)
+        with rewrite.findings() as findings:
+            true, *found = (
+                outputs[name]().detach().float() for name in ("eager", "normkit", "backend")
+            )
         samples = timing.interleaved(steps, _FULL_ROUNDS if options.full else _BRIEF_ROUNDS)
         norms = [site.seconds(is_training) for site in observing.observe(outputs["normkit"])]
         profiled = ("eager", "normkit", "backend") if options.device == "cpu" else ()

@@ -65,6 +65,10 @@ _AFTER = {
 }
 
 
+def inputs_of(steps: Sequence[Step]) -> list[str]:
+    return [name for step in steps for name in step.inputs]
+
+
 class Chain(NamedTuple):
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
@@ -72,7 +76,7 @@ class Chain(NamedTuple):
 
     @property
     def inputs(self) -> list[str]:
-        return [name for step in (*self.before, *self.after) for name in step.inputs]
+        return inputs_of((*self.before, *self.after))
 
     def coefficient_steps(self, varies: Collection[str]) -> int:
         """How many steps after the norm change only its coefficients, given what has elements."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from normkit._core.chain import Chain
+from normkit._core.chain import Chain, inputs_of
 from normkit._core.layout import Fold, Shape
 from normkit._core.slots import ELEMENTS, GROUPS
 
@@ -150,7 +150,7 @@ class Problem(NamedTuple):
     @property
     def needs_dx(self) -> bool:
         """Whether another array's gradient is a by-product of the input's."""
-        early = [name for step in self.tape.chain.before for name in step.inputs]
+        early = inputs_of(self.tape.chain.before)
         return bool(early or self.with_role(ELEMENTS)) or "dx" in self.tape.shared.values()
 
     def with_role(self, role: str) -> list[str]:
@@ -161,6 +161,12 @@ class Problem(NamedTuple):
         if stage is Stage.REBUILD and self.chain.stores:
             return Chain((), self.chain.after)
         return self.chain if stage.is_forward else self.tape.chain
+
+    def coefficient_steps(self, stage: Stage) -> int:
+        """How many steps after the norm change only its coefficients."""
+        arrays = self.arrays(stage) | dict(self.inputs)
+        varying = [name for name, array in arrays.items() if array.role == ELEMENTS]
+        return self.chain_in(stage).coefficient_steps(varying)
 
     def arrays(self, stage: Stage) -> dict[str, Operand]:
         """All that a stage reads or writes. The gradient of `name` is `d<name>`."""

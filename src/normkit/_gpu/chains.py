@@ -94,7 +94,7 @@ class _Parts:
                 self._store(name, term)
 
     def _trained(self, steps: Sequence[Step]) -> list[str]:
-        return [name for step in steps for name in step.inputs if f"d{name}" in self._roles]
+        return [name for name in chains.inputs_of(steps) if f"d{name}" in self._roles]
 
     def _pointer(self, name: str) -> str:
         return f"links[0][{list(self._roles).index(name)}]"
@@ -135,7 +135,7 @@ def _part(links: Links, name: str) -> list[str]:
 @functools.cache
 def compiled(links: Links) -> Any:
     # A kernel either folds the affine steps into coefficients, or sums their terms itself.
-    late = {name for step in links.chain.after[links.affine :] for name in step.inputs}
+    late = set(chains.inputs_of(links.chain.after[links.affine :]))
     parts = [name for name in vars(_Parts) if not name.startswith("_")]
     if not set(links.summed) <= late:
         parts.remove("add_terms")

@@ -46,7 +46,7 @@ def around(
     own = 0
     while own < len(chain.after) and set(chain.after[own].inputs) & set(AFFINE):
         own += 1
-    later = [name for step in chain.after[own:] for name in step.inputs]
+    later = chains.inputs_of(chain.after[own:])
     z = norm({name: array for name, array in arrays.items() if name not in later} | {"x": h})
     y = chains.forward(xp, chain.after[own:], z, read)
     return {"y": y} | ({chain.stores: h} if chain.stores else {})

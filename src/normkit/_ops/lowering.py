@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from normkit._core import layout
 from normkit._core.activations import ACTIVATIONS
-from normkit._core.chain import Chain, Step
+from normkit._core.chain import Chain, Step, inputs_of
 from normkit._core.layout import Order
 from normkit._core.problem import Operand, Problem, Tape
 from normkit._core.slots import ELEMENTS, FLOAT_DTYPES, Arrays, Specs
@@ -68,7 +68,7 @@ def make_tape(op: Operator, arrays: Arrays, chain: Chain, may_keep_result: bool 
     kept = {name: name for name in names if not op.slots[name].state}
     shared = {}
     if chain.stores:  # The sum stands for its terms, and they share its gradient.
-        shared = {name: "dx" for step in chain.before for name in step.inputs}
+        shared = dict.fromkeys(inputs_of(chain.before), "dx")
         kept["x"], chain = chain.stores, Chain((), chain.after)
 
     def adds_elements(step: Step) -> bool:

@@ -48,7 +48,7 @@ class Grid(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return self.batch * self.pieces * divide_up(self.channels, self.channel_step)
+        return self.batch * self.pieces * self.bands
 
     @property
     def partials(self) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 from normkit._core import layout
 from normkit._core.activations import ACTIVATIONS
+from normkit._core.chain import inputs_of
 from normkit._core.problem import Join, Moments, Problem, Stage
 from normkit._core.slots import CHANNELS, ELEMENTS
 from normkit._cpu.control.entry import (
@@ -105,8 +106,9 @@ class _Rules:
         batch, outer, channels, inner = problem.fold
         self.problem, self.reduction, self.stage = problem, reduction, stage
         self.arrays, self.steps = problem.arrays(stage), _STEPS[stage]
-        self.repeat = inner if reduction.pooled and inner < min(batch, _SHORTEST_ROW) else 1
-        if reduction.pooled and inner < min(batch, _SHORTEST_ROW):
+        sums_columns = reduction.pooled and inner < min(batch, _SHORTEST_ROW)
+        self.repeat = inner if sums_columns else 1
+        if sums_columns:
             batch, outer, channels, inner = 1, batch, channels * inner, 1
         self.planar, self.size = outer == 1, channels // reduction.groups
         self.pool = batch if reduction.pooled else 1
@@ -121,12 +123,7 @@ class _Rules:
         if "slopes" in self.arrays or not self.steps & REDUCE:  # No task has all that it needs.
             self.grid = self.grid._replace(fused=False)
         self.chain = problem.chain_in(stage)
-        varying = [
-            name
-            for name, array in (self.arrays | dict(problem.inputs)).items()
-            if array.role == ELEMENTS
-        ]
-        count = self.chain.coefficient_steps(varying)
+        count = problem.coefficient_steps(stage)
         self.affine, self.late = self.chain.after[:count], self.chain.after[count:]
 
     def forward(self) -> Run:
@@ -176,7 +173,7 @@ class _Rules:
     def backward(self) -> Run:
         grid, problem, pools = self.grid, self.problem, self.grid.batch // self.pool
         is_direct = pools == self.repeat == 1  # One task has a channel's whole gradient.
-        early = [name for step in self.chain.before for name in step.inputs]
+        early = inputs_of(self.chain.before)
         per_channel = [] if is_direct else problem.with_role(CHANNELS)
         totals = Totals(
             per_channel, early, grid.channels, pools, grid.batch, grid.pieces, self.repeat

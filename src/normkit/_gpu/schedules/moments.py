@@ -4,8 +4,9 @@ from typing import Any
 
 from triton import cdiv, next_power_of_2
 
+from normkit._core.chain import inputs_of
 from normkit._core.problem import Join, Moments, Problem, Stage
-from normkit._core.slots import CHANNELS, ELEMENTS, ITEM_BYTES
+from normkit._core.slots import CHANNELS, ITEM_BYTES
 from normkit._gpu.kernels import merges, moments, moments_on_chip, running
 from normkit._gpu.launch import Launch, Names, Schedule
 from normkit._gpu.schedules import tiling, totals
@@ -35,9 +36,6 @@ def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
     pools = batch // pool
     # Where samples are pooled, one program has a channel's whole gradient.
     summed = [] if stage.is_forward or reduction.pooled else problem.with_role(CHANNELS)
-    varying = [
-        name for name, array in (arrays | dict(problem.inputs)).items() if array.role == ELEMENTS
-    ]
     common = {
         "groups": reduction.groups,
         "group_size": channels // reduction.groups,
@@ -47,7 +45,7 @@ def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
         "plane": pools * channels,
         "eps": reduction.eps,
         "FROZEN": reduction.frozen,
-        **totals.chain_settings(problem, stage, chain.coefficient_steps(varying), summed),
+        **totals.chain_settings(problem, stage, problem.coefficient_steps(stage), summed),
     }
     tables = (
         {"totals": ("float64", max(len(summed) * pools * channels, 1))}
@@ -80,7 +78,7 @@ def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
         tables |= {} if stage in _MEASURES_ONLY else {"tickets": ("float32", _TICKET_WORDS)}
     if not stage.is_forward and "slopes" not in arrays:
         tables["slopes"] = "float64", problem.statistics.shape[0]
-    if "dx" in arrays and (early := [name for step in chain.before for name in step.inputs]):
+    if "dx" in arrays and (early := inputs_of(chain.before)):
         tables["drifts"] = problem.compute_dtype, batch * split.runs * channels
         last += totals.adding_up("drifts", early, early, channels, split.runs, batch)
     return Schedule([*launches, *tracking, *last], arrays, tables)

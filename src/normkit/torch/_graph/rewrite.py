@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,18 @@ class Finding(NamedTuple):
 
 
 listeners: list[Callable[[Finding], None]] = []
+
+
+@contextmanager
+def findings() -> Iterator[list[Finding]]:
+    """Those of the graphs that are compiled within this."""
+    found: list[Finding] = []
+    listener = found.append
+    listeners.append(listener)
+    try:
+        yield found
+    finally:
+        listeners.remove(listener)
 
 
 def fuse(module: GraphModule, is_compiled: bool, recomputes: bool) -> None:
@@ -86,19 +99,21 @@ def _inputs(match: Match) -> list[Node]:
     return [node for node in given if isinstance(node, Node)]
 
 
+def _spec(fake: Tensor) -> ArraySpec:
+    spec = arguments.describe("x", fake)
+    return spec._replace(shape=hint(spec.shape))
+
+
 def _specs(match: Match) -> dict[str, ArraySpec]:
     """Of the arrays as the call will get them."""
     x = tensor(match.arrays["x"])
-    own = ArraySpec(hint(tuple(x.shape)), arguments.dtype_name(x.dtype), str(x.device))
+    own = _spec(x)
     vector = own._replace(shape=tuple(own.shape[axis] for axis in match.axes if axis < x.ndim))
     specs = dict.fromkeys(
         ("running_mean", "running_var") if "is_folded" in match.extra else (), vector
     )
     for name, node in match.arrays.items():
-        fake = tensor(node)
-        specs[name] = ArraySpec(
-            hint(tuple(fake.shape)), arguments.dtype_name(fake.dtype), str(fake.device)
-        )
+        specs[name] = _spec(tensor(node))
         if _is_flattened(match, name):
             is_cells = match.record.slots[name].role == CELLS
             specs[name] = vector._replace(shape=own.shape[:1] * is_cells + vector.shape)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit._core.activations import by_function
+from normkit.torch._operators import arguments
 from normkit.torch._operators.arguments import DTYPES
 
 exp = torch.exp
@@ -33,7 +34,7 @@ def normal_distribution(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dtype_name(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
+    return arguments.dtype_name(x.dtype)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

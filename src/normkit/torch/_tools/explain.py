@@ -16,6 +16,7 @@ from normkit.torch import _patching, _private
 from normkit.torch._graph import backend, rewrite
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.recompute import recompute
+from normkit.torch._operators.arguments import dtype_name
 from normkit.torch._tools import observing, timing
 from normkit.torch._tools.memory import allocated
 from normkit.torch._tools.observing import Site
@@ -150,15 +151,12 @@ class _Trial:
         yield from [f"The back end could not run: {failure}"] if failure else _fused(findings)
 
     def _compile(self) -> tuple[list[rewrite.Finding], str | None]:
-        findings: list[rewrite.Finding] = []
         self._become(_BACK_END)
-        rewrite.listeners.append(findings.append)
         try:
-            self._step(_BACK_END)
+            with rewrite.findings() as findings:
+                self._step(_BACK_END)
         except Exception as error:  # The other ways are still worth reporting.
             return [], f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-        finally:
-            rewrite.listeners.remove(findings.append)
         return findings, None
 
 
@@ -166,7 +164,7 @@ def _kind(site: Site, names: dict[Any, str], backward: bool) -> tables.Kind:
     x = site.arrays["x"]
     path = f"{'CPU' if x.is_cpu else 'GPU'} kernel" if site.route is routes.KERNEL else site.route
     place = names.get(site.module) or type(site.module).__name__
-    form = x.shape, str(x.dtype).removeprefix("torch."), _layout(x)
+    form = x.shape, dtype_name(x.dtype), _layout(x)
     return tables.Kind(site.op, place, *form, path, site.calls, site.seconds(backward))
 
 
