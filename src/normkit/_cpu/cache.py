@@ -7,14 +7,15 @@ import contextlib
 import functools
 import hashlib
 import os
-import uuid
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 import llvmlite
-import numba
+import platformdirs
 from filelock import FileLock, Timeout
 
+from normkit import _files
 from normkit._cpu import target
 
 # Seconds. A build takes a few, so a process that holds a lock for longer has been suspended.
@@ -23,9 +24,12 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def root() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    chosen = os.environ.get("NORMKIT_CACHE_DIR") or os.path.join(caches, "normkit")
-    return Path(os.path.expanduser(chosen))
+    if chosen := os.environ.get("NORMKIT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    try:
+        return platformdirs.user_cache_path("normkit", appauthor=False)
+    except RuntimeError:  # A container's user may have no home. Kernels then stay in memory.
+        return Path(os.devnull)
 
 
 @functools.cache
@@ -33,8 +37,8 @@ def folder() -> Path:
     package, digest = Path(__file__).parent, hashlib.sha256()
     for source in sorted([*package.rglob("*.py"), *(package.parent / "_core").glob("*.py")]):
         digest.update(source.read_bytes())
-    toolchain = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES
-    digest.update(repr(toolchain).encode())
+    versions = metadata.version("numba"), llvmlite.__version__
+    digest.update(repr((versions, target.TRIPLE, target.CPU, target.FEATURES)).encode())
     return root() / digest.hexdigest()[:16]
 
 
@@ -59,8 +63,8 @@ def fill(name: str, build: Callable[[], bytes]) -> bytes:
         with contextlib.suppress(OSError, Timeout):
             held.enter_context(FileLock(folder() / f"{name}.lock", LONGEST_WAIT))
         if (code := read(name)) is None:
-            code, partial = build(), folder() / f"{name}.{uuid.uuid4().hex}"
+            code = build()
             with contextlib.suppress(OSError):
-                partial.write_bytes(hashlib.sha256(code).digest() + code)
-                partial.replace(folder() / f"{name}.o")
+                _files.remove_abandoned(folder())
+                _files.write_whole(folder() / f"{name}.o", hashlib.sha256(code).digest() + code)
         return code

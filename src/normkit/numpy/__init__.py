@@ -67,5 +67,6 @@ __all__ = [
     "weight_norm_vjp",
 ]
 
-for _name in filter(str.islower, __all__):
-    globals()[_name].__module__ = __name__  # Pickles name the public path.
+for _name in __all__:
+    if _name != "GroupStatistics":  # PyTorch's front end shares that class.
+        globals()[_name].__module__ = __name__  # Pickles name the public path.

@@ -1,4 +1,4 @@
-"""Layer norm, RMS norm, `normalize` and local response norm."""
+"""The public functions over channels: layer norm, RMS norm, `normalize`, local response norm."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,10 @@ from normkit import _ops
 from normkit._core.activations import Choice
 from normkit._ops.layer_norm import as_shape
 from normkit.numpy import _bridge
-from normkit.numpy._bridge import Pullback, result_of
+from normkit.numpy._arguments import modulation_arrays
 from normkit.numpy._memory import Array
+from normkit.numpy._pullbacks import Pullback
+from normkit.numpy._signatures import result_of
 
 
 def layer_norm_vjp(
@@ -28,10 +30,15 @@ def layer_norm_vjp(
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
     """`layer_norm`, and a pullback to `(dx, dweight, dbias)`."""
-    arrays = dict(x=x, weight=weight, bias=bias, gate=gate) | _bridge.unpack(
-        "layer_norm", modulation
-    )
-    attributes = as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    arrays = dict(x=x, weight=weight, bias=bias, gate=gate)
+    arrays |= modulation_arrays("layer_norm", modulation)
+    attributes = {
+        "normalized_shape": as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "gate_first": gate_first,
+    }
     return _bridge.vjp(_ops.LayerNorm, arrays, ("x", "weight", "bias"), attributes, out, out_dtype)
 
 
@@ -50,8 +57,15 @@ def rms_norm_vjp(
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
     """`rms_norm`, and a pullback to `(dx, dweight)`."""
-    arrays = dict(x=x, weight=weight, gate=gate) | _bridge.unpack("rms_norm", modulation)
-    attributes = as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    arrays = dict(x=x, weight=weight, gate=gate)
+    arrays |= modulation_arrays("rms_norm", modulation)
+    attributes = {
+        "normalized_shape": as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "gate_first": gate_first,
+    }
     return _bridge.vjp(_ops.RMSNorm, arrays, ("x", "weight"), attributes, out, out_dtype)
 
 
@@ -69,9 +83,14 @@ def add_layer_norm_vjp(
 ) -> tuple[tuple[Array, Array], Pullback]:
     """`add_layer_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight, dbias)`."""
     arrays = dict(x=x, residual=residual, weight=weight, bias=bias)
-    trained, attributes = tuple(arrays), (as_shape(normalized_shape), eps, channel_axis)
-    arrays |= _bridge.unpack("add_layer_norm", modulation)
-    return _bridge.vjp(_ops.AddLayerNorm, arrays, trained, attributes, None, out_dtype)
+    positional = tuple(arrays)
+    attributes = {
+        "normalized_shape": as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+    }
+    arrays |= modulation_arrays("add_layer_norm", modulation)
+    return _bridge.vjp(_ops.AddLayerNorm, arrays, positional, attributes, None, out_dtype)
 
 
 def add_rms_norm_vjp(
@@ -87,9 +106,14 @@ def add_rms_norm_vjp(
 ) -> tuple[tuple[Array, Array], Pullback]:
     """`add_rms_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight)`."""
     arrays = dict(x=x, residual=residual, weight=weight)
-    trained, attributes = tuple(arrays), (as_shape(normalized_shape), eps, channel_axis)
-    arrays |= _bridge.unpack("add_rms_norm", modulation)
-    return _bridge.vjp(_ops.AddRMSNorm, arrays, trained, attributes, None, out_dtype)
+    positional = tuple(arrays)
+    attributes = {
+        "normalized_shape": as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+    }
+    arrays |= modulation_arrays("add_rms_norm", modulation)
+    return _bridge.vjp(_ops.AddRMSNorm, arrays, positional, attributes, None, out_dtype)
 
 
 def normalize_vjp(
@@ -105,7 +129,8 @@ def normalize_vjp(
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
     """`normalize`, and a pullback to `(dx,)`, with the attributes `weight` and `bias`."""
-    arrays, attributes = dict(x=x, weight=weight, bias=bias), (p, as_shape(axis), eps, activation)
+    arrays = dict(x=x, weight=weight, bias=bias)
+    attributes = {"p": p, "axis": as_shape(axis), "eps": eps, "activation": activation}
     return _bridge.vjp(_ops.Normalize, arrays, ("x",), attributes, out, out_dtype)
 
 
@@ -120,7 +145,14 @@ def local_response_norm_vjp(
     convention: str = "torch",
 ) -> tuple[Array, Pullback]:
     """`local_response_norm`, and a pullback to `(dx,)`."""
-    attributes = size, alpha, beta, k, channel_axis, convention
+    attributes = {
+        "size": size,
+        "alpha": alpha,
+        "beta": beta,
+        "k": k,
+        "channel_axis": channel_axis,
+        "convention": convention,
+    }
     return _bridge.vjp(_ops.LocalResponseNorm, dict(x=x), ("x",), attributes)
 
 

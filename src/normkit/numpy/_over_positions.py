@@ -1,4 +1,4 @@
-"""Group, instance and batch norm."""
+"""The public functions over positions: group, instance and batch norm."""
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -7,10 +7,12 @@ from normkit._core.activations import Choice
 from normkit._ops import checks
 from normkit._ops.parts import GroupStatistics
 from normkit.numpy import _bridge, _parts
-from normkit.numpy._bridge import Pullback, result_of
+from normkit.numpy._arguments import Given, argument_errors, modulation_arrays
 from normkit.numpy._memory import Array
+from normkit.numpy._pullbacks import Pullback
+from normkit.numpy._signatures import result_of
 
-_TRAINED = "x", "weight", "bias"
+_POSITIONAL = "x", "weight", "bias"
 
 
 def group_norm_vjp(
@@ -26,31 +28,51 @@ def group_norm_vjp(
     modulation: tuple[ArrayLike, ArrayLike] | None = None,
     offset: ArrayLike | None = None,
     shortcut: ArrayLike | None = None,
-    statistics: GroupStatistics | None = None,
+    statistics: GroupStatistics[Array] | None = None,
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
     """`group_norm`, and a pullback to `(dx, dweight, dbias)`."""
     arrays = dict(x=x, weight=weight, bias=bias, offset=offset, shortcut=shortcut, lengths=lengths)
-    arrays |= _bridge.unpack("group_norm", modulation)
-    attributes = num_groups, eps, channel_axis, activation
+    arrays |= modulation_arrays("group_norm", modulation)
+    attributes = {
+        "groups": num_groups,
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+    }
     if statistics is None:
-        return _bridge.vjp(_ops.GroupNorm, arrays, _TRAINED, attributes, out, out_dtype)
-    with _bridge.refusals("group_norm"):
+        return _bridge.vjp(_ops.GroupNorm, arrays, _POSITIONAL, attributes, out, out_dtype)
+    with argument_errors("group_norm"):
         checks.exclusive(statistics=statistics, lengths=lengths)
-    return _parts.vjp(arrays, _TRAINED, attributes, statistics, out, out_dtype)
+    return _parts.vjp(arrays, _POSITIONAL, attributes, statistics, out, out_dtype)
 
 
 def group_statistics(
     x: ArrayLike,
     num_groups: int,
-    previous: GroupStatistics | None = None,
+    previous: GroupStatistics[Array] | None = None,
     *,
     channel_axis: int = 1,
     offset: ArrayLike | None = None,
-) -> GroupStatistics:
+) -> GroupStatistics[Array]:
     """A part's statistics, merged with those of the parts before, for `group_norm(statistics=)`."""
     return _parts.accumulate(dict(x=x, offset=offset), num_groups, previous, channel_axis)
+
+
+def _training_and_momentum(
+    function: str, arrays: Given, training: bool | None, momentum: float | None
+) -> tuple[bool, float]:
+    """Their defaults. Running statistics are updated only if the caller says so."""
+    has_running = arrays["running_mean"] is not None and arrays["running_var"] is not None
+    if has_running and training is None and momentum is None:
+        raise ValueError(
+            f"{function}: training is None beside running statistics, expected training=False to "
+            "normalize with them, or training=True or a momentum to update them in place"
+        )
+    training = True if training is None else training
+    momentum = 0.1 if momentum is None else momentum
+    return training, momentum
 
 
 def instance_norm_vjp(
@@ -61,8 +83,8 @@ def instance_norm_vjp(
     *,
     running_mean: Array | None = None,
     running_var: Array | None = None,
-    training: bool = True,
-    momentum: float = 0.1,
+    training: bool | None = None,
+    momentum: float | None = None,
     channel_axis: int = 1,
     activation: Choice = None,
     lengths: ArrayLike | None = None,
@@ -75,9 +97,16 @@ def instance_norm_vjp(
     """`instance_norm`, and a pullback to `(dx, dweight, dbias)`."""
     arrays = dict(x=x, weight=weight, bias=bias, offset=offset, shortcut=shortcut, lengths=lengths)
     arrays |= dict(running_mean=running_mean, running_var=running_var)
-    arrays |= _bridge.unpack("instance_norm", modulation)
-    attributes = training, momentum, eps, channel_axis, activation, True
-    return _bridge.vjp(_ops.InstanceNorm, arrays, _TRAINED, attributes, out, out_dtype)
+    arrays |= modulation_arrays("instance_norm", modulation)
+    training, momentum = _training_and_momentum("instance_norm", arrays, training, momentum)
+    attributes = {
+        "training": training,
+        "momentum": momentum,
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+    }
+    return _bridge.vjp(_ops.InstanceNorm, arrays, _POSITIONAL, attributes, out, out_dtype)
 
 
 def batch_norm_vjp(
@@ -88,8 +117,8 @@ def batch_norm_vjp(
     *,
     running_mean: Array | None = None,
     running_var: Array | None = None,
-    training: bool = True,
-    momentum: float = 0.1,
+    training: bool | None = None,
+    momentum: float | None = None,
     channel_axis: int = 1,
     activation: Choice = None,
     shortcut: ArrayLike | None = None,
@@ -99,8 +128,15 @@ def batch_norm_vjp(
     """`batch_norm`, and a pullback to `(dx, dweight, dbias)`."""
     arrays = dict(x=x, weight=weight, bias=bias, shortcut=shortcut)
     arrays |= dict(running_mean=running_mean, running_var=running_var)
-    attributes = training, momentum, eps, channel_axis, activation, True
-    return _bridge.vjp(_ops.BatchNorm, arrays, _TRAINED, attributes, out, out_dtype)
+    training, momentum = _training_and_momentum("batch_norm", arrays, training, momentum)
+    attributes = {
+        "training": training,
+        "momentum": momentum,
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+    }
+    return _bridge.vjp(_ops.BatchNorm, arrays, _POSITIONAL, attributes, out, out_dtype)
 
 
 group_norm = result_of(

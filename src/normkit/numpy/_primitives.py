@@ -2,49 +2,65 @@
 
 import math
 import sys
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from normkit._core.activations import by_formula
 from normkit.numpy._memory import DTYPES
 
-where, exp, sign, power, ones_like = np.where, np.exp, np.sign, np.power, np.ones_like
-at_least, at_most, mv, vector_norm = np.maximum, np.minimum, np.matmul, np.linalg.norm
+Floats = NDArray[np.floating]
+
+where = np.where
+exp2 = np.exp2
+sign = np.sign
+power = np.power
+zeros_like = np.zeros_like
+at_least = np.maximum
+at_most = np.minimum
+mv = np.matmul
 
 
-def activate(name: str, z: Any, *parameter: float) -> Any:
-    return by_formula(sys.modules[__name__], name, z, *parameter)
+def activate(name: str, z: Floats, *parameter: float) -> Floats:
+    return by_formula(sys.modules[__name__], name, z, *parameter)  # type: ignore[type-var]
 
 
-def sigmoid(z: Any) -> Any:
+def vector_norm(x: Floats) -> Floats:
+    return np.asarray(np.linalg.norm(x))
+
+
+def sigmoid(z: Floats) -> Floats:
     return 1 / (1 + np.exp(-z))
 
 
-def normal_distribution(z: Any) -> tuple[Any, Any]:
-    tail = np.vectorize(math.erfc, otypes=[z.dtype])(z * -math.sqrt(0.5))
-    return tail / 2, np.exp(z * z / -2) / math.sqrt(2 * math.pi)
+def normal_cdf(z: Floats) -> Floats:
+    erfc = np.vectorize(math.erfc, otypes=[z.dtype])
+    return erfc(z * -math.sqrt(0.5)) / 2
 
 
-def constant(x: Any) -> Any:
+def number_like(model: Floats, number: float) -> Floats:
+    return np.asarray(number, model.dtype)
+
+
+def constant(x: Floats) -> Floats:
     return x
 
 
-def dtype_name(x: Any) -> str:
+def dtype_name(x: Floats) -> str:
     return str(x.dtype.name)
 
 
-def cast(x: Any, dtype: str) -> Any:
-    return np.asarray(x, DTYPES[dtype])
+def cast(x: Floats, dtype: str) -> Floats:
+    return np.asarray(x, DTYPES[dtype])  # type: ignore[return-value,arg-type]
 
 
-def cast_like(x: Any, model: Any) -> Any:
+def cast_like(x: Floats, model: Floats) -> Floats:
     return cast(x, dtype_name(model))
 
 
-def sum(x: Any, axes: list[int]) -> Any:
+def sum(x: Floats, axes: list[int]) -> Floats:
     return np.sum(x, tuple(axes), keepdims=True)
 
 
-def max(x: Any, axes: list[int]) -> Any:
+def max(x: Floats, axes: list[int]) -> Floats:
     return np.max(x, tuple(axes), keepdims=True)

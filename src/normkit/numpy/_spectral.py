@@ -1,29 +1,33 @@
-"""Power iteration with NumPy's matrix products."""
-
-from typing import Any
+"""Spectral norm's power iteration, with NumPy's matrix products."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from normkit._ops import spectral_norm
-from normkit._ops.checks import Refusal
-from normkit.numpy import _bridge, _primitives
+from normkit._ops.checks import ArgumentError
+from normkit.numpy import _arguments, _primitives
 from normkit.numpy._memory import Array
 
 
-def iterate(weight: Any, u: Any, v: Any, count: Any, eps: Any, axis: Any) -> tuple[Array, Array]:
+def iterate(
+    weight: ArrayLike, u: Array, v: Array, count: int, eps: float, axis: int
+) -> tuple[Array, Array]:
     """Update the vectors, and return copies that the next update leaves alone."""
-    record = spectral_norm.SpectralNorm
-    named = _bridge.as_arrays(record, dict(x=weight, u=u, v=v))
-    op, arrays = _bridge.check(record, named, (axis,)), list(named.values())
-    with _bridge.refusals("spectral_norm"):
+    arrays = _arguments.as_arrays(spectral_norm.SpectralNorm, {"x": weight, "u": u, "v": v})
+    op = _arguments.check(spectral_norm.SpectralNorm, arrays, {"axis": axis})
+    with _arguments.argument_errors("spectral_norm"):
         spectral_norm.check_iteration(count, eps, fewest=0)
-        for name, vector in [("u", u), ("v", v)] if count else []:
-            _bridge.require_writable(name, vector)
-        if count and arrays[2].size and not arrays[2].any():
-            raise Refusal("v", "is all zeros", "a start for the power iteration, such as ones")
+        if count:
+            _arguments.require_writable("u", u)
+            _arguments.require_writable("v", v)
+            if v.size and not v.any():
+                expected = "a start for the power iteration, such as ones"
+                raise ArgumentError("v", "is all zeros", expected)
     if count:
-        dtype = op.compute_dtype(arrays[0].dtype.name)
-        matrix, *vectors = (array.astype(dtype, copy=False) for array in arrays)
-        matrix = np.moveaxis(matrix, op.axis, 0).reshape(len(u), len(v))
-        u[...], v[...] = spectral_norm.iterate(_primitives, matrix, *vectors, count, eps)  # type: ignore[call-arg]
-    return arrays[1].copy(), arrays[2].copy()
+        dtype = op.compute_dtype(arrays["x"].dtype.name)
+        wide = {name: array.astype(dtype, copy=False) for name, array in arrays.items()}
+        matrix = np.moveaxis(wide["x"], op.axis, 0).reshape(len(u), len(v))
+        u[...], v[...] = spectral_norm.iterate(  # type: ignore[misc]
+            _primitives, matrix, wide["u"], wide["v"], count, eps
+        )
+    return arrays["u"].copy(), arrays["v"].copy()

@@ -3,37 +3,60 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from normkit._core import layout
-from normkit._core.slots import CELLS, CHANNELS, ELEMENTS, SAMPLES, Arrays
+from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, SAMPLES
+from normkit._ops import InstanceNorm, Renorm, WeightNorm
 from normkit._ops.group_norm import GroupNorm
+from normkit._ops.operator import Attributes, Operator
 from normkit._ops.parts import GroupNormOfPart
 from normkit.torch._operators import fallback, policy
+from normkit.torch._operators.aliases import ProcessGroup, Tensors
 from normkit.torch._sharding import ranks
 
 # From the input's axes to those of an array of each role.
-_AXES = {CHANNELS: {1: 0}, CELLS: {0: 0, 1: 1}, SAMPLES: {0: 0}}
+_AXES = {CHANNELS: {1: 0}, SAMPLE_CHANNELS: {0: 0, 1: 1}, SAMPLES: {0: 0}}
 
-Apply = Callable[..., Any]
+Apply = Callable[[type[Operator], Tensors, Attributes, torch.dtype], Tensor]
 """The dispatcher, for local tensors."""
 
 
-def apply(op: Any, arrays: Arrays, dtype: torch.dtype, apply_locally: Apply) -> Arrays:
-    rules = {policy.BY_POSITIONS: _by_positions, policy.BY_SLICES: _by_slices}
-    rule = rules.get(policy.POLICIES[op.name].sharding or "")
-    if not rule or not (found := rule(op, arrays, dtype, apply_locally)):
+class _LocalResult(NamedTuple):
+    x: DTensor  # as it was redistributed, and so with the result's placements
+    y: Tensor  # this rank's shard
+
+
+def apply(op: Operator, arrays: Tensors, dtype: torch.dtype, apply_locally: Apply) -> Tensors:
+    x, sharding = arrays["x"], policy.POLICIES[op.name].sharding
+    assert isinstance(x, DTensor)
+    found = None
+    if sharding == policy.BY_POSITIONS:
+        assert isinstance(op, GroupNorm | InstanceNorm)
+        found = _by_positions(op, x, arrays, dtype, apply_locally)
+    elif sharding == policy.BY_SLICES:
+        assert isinstance(op, Renorm | WeightNorm)
+        found = _by_slices(op, x, arrays, dtype, apply_locally)
+    if found is None:
         return fallback.native(op, arrays, dtype, None)
     x, y = found
     strides = layout.dense_strides(x.shape, policy.output_order(op, x))
     return {"y": DTensor.from_local(y, x.device_mesh, x.placements, shape=x.shape, stride=strides)}
 
 
-def _by_positions(op: Any, arrays: Arrays, dtype: torch.dtype, apply_locally: Apply) -> Any:
-    x, state = arrays["x"], [array for name, array in arrays.items() if op.slots[name].state]
+def _by_positions(
+    op: GroupNorm | InstanceNorm,
+    x: DTensor,
+    arrays: Tensors,
+    dtype: torch.dtype,
+    apply_locally: Apply,
+) -> _LocalResult | None:
+    """None where the running statistics cannot be updated from shards."""
+    state = [array for name, array in arrays.items() if op.slots[name].state]
     is_whole = all(p.is_replicate() for array in state for p in getattr(array, "placements", ()))
     if state and not (op.pooled and is_whole):
         return None
@@ -47,29 +70,34 @@ def _by_positions(op: Any, arrays: Arrays, dtype: torch.dtype, apply_locally: Ap
         name: _local(array, x, op.slots[name].role) for name, array in arrays.items() if name != "x"
     }
     local = {"x": x.to_local(), **local}
-    strips = _process_groups(x, range(0 if op.pooled else 2, x.ndim))
+    process_groups = _process_groups(x, range(0 if op.pooled else 2, x.ndim))
     if isinstance(op, GroupNorm):
         share = max(groups * local["x"].shape[1] // max(x.shape[1], 1), 1)
-        op = (GroupNormOfPart if strips else GroupNorm)(share, *op.attributes[1:])
-    elif strips and op.training:
+        record = GroupNormOfPart if process_groups else GroupNorm
+        op = dataclasses.replace(record(**op.attributes), groups=share)
+    elif process_groups and op.training:
         op = dataclasses.replace(op, unbiased=False)
     else:
-        strips = []
-    if strips:
-        return x, ranks.normalize(type(op), local, op.attributes, strips, dtype)
-    return x, apply_locally(type(op), local, op.attributes, dtype)
+        process_groups = []
+    if process_groups:
+        return _LocalResult(
+            x, ranks.normalize(type(op), local, op.attributes, process_groups, dtype)
+        )
+    return _LocalResult(x, apply_locally(type(op), local, op.attributes, dtype))
 
 
-def _by_slices(op: Any, arrays: Arrays, dtype: torch.dtype, apply_locally: Apply) -> Any:
-    x = _sharded_on(arrays["x"], range(arrays["x"].ndim))
+def _by_slices(
+    op: Renorm | WeightNorm, x: DTensor, arrays: Tensors, dtype: torch.dtype, apply_locally: Apply
+) -> _LocalResult:
+    x = _sharded_on(x, range(x.ndim))
     local = {"x": x.to_local()}
     if (gain := arrays.get("gain")) is not None:
         local["gain"] = _cut(
             gain, x, {} if op.axis is None else {op.axis: op.axis if gain.ndim > 1 else 0}
         )
     if groups := _process_groups(x, [axis for axis in range(x.ndim) if axis != op.axis]):
-        return x, ranks.slices(op, local, groups, dtype)
-    return x, apply_locally(type(op), local, op.attributes, dtype)
+        return _LocalResult(x, ranks.slices(op, local, groups, dtype))
+    return _LocalResult(x, apply_locally(type(op), local, op.attributes, dtype))
 
 
 def _keeps_groups(groups: int, x: DTensor) -> bool:
@@ -89,18 +117,18 @@ def _sharded_on(x: DTensor, axes: Collection[int]) -> DTensor:
     return x if tuple(placements) == x.placements else x.redistribute(x.device_mesh, placements)
 
 
-def _process_groups(x: DTensor, axes: Collection[int]) -> list[Any]:
+def _process_groups(x: DTensor, axes: Collection[int]) -> list[ProcessGroup]:
     sharded = (i for i, p in enumerate(x.placements) if isinstance(p, Shard) and p.dim in axes)
     return [x.device_mesh.get_group(i) for i in sharded]
 
 
-def _local(array: Any, x: DTensor, role: str) -> Any:
+def _local(array: Tensor, x: DTensor, role: str) -> Tensor:
     if role != ELEMENTS:
         return _cut(array, x, _AXES[role])
     return _on_mesh(array, x).redistribute(x.device_mesh, x.placements).to_local()
 
 
-def _on_mesh(array: Any, x: DTensor) -> DTensor:
+def _on_mesh(array: Tensor, x: DTensor) -> DTensor:
     if isinstance(array, DTensor):
         return array
     return DTensor.from_local(
@@ -108,7 +136,7 @@ def _on_mesh(array: Any, x: DTensor) -> DTensor:
     )
 
 
-def _cut(parameter: Any, x: DTensor, axes: Mapping[int, int]) -> Any:
+def _cut(parameter: Tensor, x: DTensor, axes: Mapping[int, int]) -> Tensor:
     """The part that goes with x's shard. `axes` maps x's axes to the parameter's.
 
     Its gradient stays a pending sum over the ranks that share it, so nothing is sent here.

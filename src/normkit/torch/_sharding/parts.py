@@ -6,103 +6,189 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._core.slots import Arrays, present
+from normkit._core.arrays import present
 from normkit._ops import parts
-from normkit._ops.moments import OverPositions
+from normkit._ops.moments import OverPositions, per_channel
+from normkit._ops.operator import Attributes, Operator
 from normkit._ops.parts import GroupNormOfPart, GroupStatistics
 from normkit.torch._kernels import planning, routes
 from normkit.torch._kernels.planning import TorchCall
 from normkit.torch._operators import arguments, fallback, policy, primitives
+from normkit.torch._operators.aliases import OptionalTensors, Tensors
+
+Join = Callable[[Tensor], Tensor]
+"""Turns a part's means of `g` and `g · x_hat` into the whole tensor's, where `g` is the gradient of
+`x_hat`. Both are flat and float64, with a pair for each group."""
 
 
 class Part:
-    """One checked part. Statistics are float64, with (mean, variance) on the last axis.
-
-    Without kernels they are differentiable, and autograd does the rest.
-    """
+    """One checked part. Statistics are float64, with (mean, variance) on the last axis."""
 
     def __init__(
         self,
-        record: Any,
-        arrays: Arrays,
-        attributes: Sequence[Any],
-        out_dtype: Any = None,
-        inplace: Any = False,
+        record: type[Operator],
+        arrays: OptionalTensors,
+        attributes: Attributes,
+        out_dtype: torch.dtype | None = None,
+        inplace: bool = False,
     ) -> None:
-        arrays, widened = policy.under_autocast(record, arrays, attributes)
+        arrays, autocast_dtype = policy.under_autocast(record, arrays, attributes)
         self.arrays, self._inplace = present(arrays), inplace
         op = arguments.check(record, self.arrays, attributes)
         assert isinstance(op, OverPositions)
         arguments.check_result(op, self.arrays, out_dtype, inplace)
         if inplace:
             arguments.check_overwriting(op, self.arrays)
-        self.op, x = op, arrays["x"]
-        self._dtype = out_dtype or (None if inplace else widened) or x.dtype
+        self.op, x = op, self.arrays["x"]
+        self._dtype = out_dtype or (None if inplace else autocast_dtype) or x.dtype
         self.call: TorchCall | None = None
         if routes.choose(x, self.arrays.values()) is routes.KERNEL:
-            self.call = planning.call_for(record, self.arrays, op.attributes, self._dtype, None)
+            call = planning.call_for(record, self.arrays, op.attributes, self._dtype, None)
+            self.call = None if routes.why_unsupported(x) else call  # Binding may reject a GPU.
         self.shape, self.count = parts.extents(op, x.shape)
 
+    @torch.no_grad()
     def measure(self) -> Tensor:
         x = self.arrays["x"]
         if self.call:
-            found = self.call.measure(self.arrays)
+            found = self.call.split.measure(self.arrays)
         elif x.numel() == 0:
-            found = x.double().sum().expand(*self.shape, 2)
+            found = x.new_zeros((*self.shape, 2), dtype=torch.float64)
         else:
-            found = torch.stack(self.op.statistics_formula(primitives, self._doubles()), -1)
+            found = torch.stack(self.op.statistics_formula(primitives, _doubles(self.arrays)), -1)
         statistics: Tensor = found.reshape(*self.shape, 2)
         return statistics
 
-    def apply(self, statistics: Tensor, join: Callable[[Tensor], Tensor]) -> Tensor:
-        """`join` is as for `Call.backward_in_halves`."""
+    def apply(self, statistics: Tensor, join: Join | None = None) -> Tensor:
+        """Without `join`, the statistics are constants to gradients.
+
+        With it, the backward pass calls it exactly once: with or without kernels, on an empty part,
+        and whichever tensors need a gradient. So it may be a collective.
+        """
         x = self.arrays["x"]
         if self.call:
             tensors = [self.arrays[name] for name in self.call.problem.inputs]
-            y = _Apply.apply(self.call, statistics.flatten(), join, *tensors)
+            y = _ByKernels.apply(
+                self.call, statistics.flatten(), join or torch.zeros_like, *tensors
+            )
         else:
-            y = self.op.formula_given(primitives, self._doubles(), *statistics.unbind(-1))
+            if join:
+                trained = {n: t for n, t in self.arrays.items() if self.op.slots[n].trained}
+                y = _ByFormula.apply(self.op, tuple(trained), statistics, join, *trained.values())
+            else:
+                y = _normalized(self.op, self.arrays, statistics)
             y = fallback.finish(self.op, x, {"y": y}, self._dtype, None)["y"]
         return x.copy_(y) if self._inplace else y
 
-    def _doubles(self) -> Arrays:
-        return {name: tensor.double() for name, tensor in self.arrays.items()}
+
+def _doubles(arrays: Tensors) -> Tensors:
+    return {name: tensor.double() for name, tensor in arrays.items()}
 
 
-class _Apply(torch.autograd.Function):
+def _normalized(op: OverPositions, arrays: Tensors, statistics: Tensor) -> Tensor:
+    wide = _doubles(arrays)
+    if wide["x"].numel() == 0:  # It may have no groups. Every array still gets its zero gradient.
+        return wide["x"] + sum(array.sum() * 0 for array in wide.values())
+    return op.formula_given(primitives, wide, *statistics.unbind(-1))
+
+
+class _ByKernels(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: TorchCall, statistics: Tensor, join: Any, *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, call: TorchCall, statistics: Tensor, join: Join, *tensors: Tensor
+    ) -> Tensor:
         ctx.call, ctx.statistics, ctx.join = call, statistics, join
-        named = call.apply(dict(zip(call.problem.inputs, tensors, strict=True)), statistics)
+        named = call.split.apply(dict(zip(call.problem.inputs, tensors, strict=True)), statistics)
         ctx.save_for_backward(*call.kept(named))
         return named["y"]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         problem = ctx.call.problem
-        named = dict(zip(problem.tape.kept, ctx.saved_tensors, strict=True))
+        named = dict(zip(problem.backward_plan.kept, ctx.saved_tensors, strict=True))
         named |= {"dy": dy, "statistics": ctx.statistics}
-        found = ctx.call.backward_in_halves(named, ctx.join, ctx.needs_input_grad[3])
+        found = ctx.call.split.backward(named, ctx.join, ctx.needs_input_grad[3])
         return None, None, None, *map(found.get, problem.inputs)
 
 
-def accumulate(arrays: Arrays, num_groups: int, previous: Any) -> GroupStatistics:
-    part = Part(GroupNormOfPart, arrays, (num_groups, 0.0, 1, None))
+class _ByFormula(torch.autograd.Function):
+    """One node, as `_ByKernels` is. Autograd alone would skip `join` where x needs no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        op: OverPositions,
+        names: Sequence[str],
+        statistics: Tensor,
+        join: Join,
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.op, ctx.names, ctx.statistics, ctx.join = op, names, statistics, join
+        ctx.save_for_backward(*tensors)
+        # Autograd forbids changing a view that a custom function returns, as `relu_` would.
+        return _normalized(op, dict(zip(names, tensors, strict=True)), statistics).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return None, None, None, None, *_gradients(ctx.op, arrays, ctx.statistics, dy, ctx.join)
+
+
+def _gradients(
+    op: OverPositions, arrays: Tensors, statistics: Tensor, dy: Tensor, join: Join
+) -> Sequence[Tensor]:
+    """Of each array. The norm's input h gets rstd · (g − mean(g) − x_hat · mean(g · x_hat))."""
+    if dy.numel() == 0:
+        join(statistics.new_zeros(statistics.numel()))
+        return [torch.zeros_like(array) for array in arrays.values()]
+
+    axis, grouped_rank = op.channel_axis, dy.ndim + 1
+
+    def per_group(pairs: Tensor) -> list[Tensor]:
+        return [per_channel(each, grouped_rank, axis) for each in pairs.unbind(-1)]
+
+    mean, variance = per_group(statistics)
+    rstd = torch.rsqrt(variance + op.eps)
+    leaves = {name: array.detach().double().requires_grad_() for name, array in arrays.items()}
+    with torch.enable_grad():
+        fusion = op.fusion(leaves, "float64")
+        (h,) = op.evaluate(primitives, [fusion.before], leaves)
+        x_hat = (primitives.split_axis(h, axis, statistics.shape[1]) - mean) * rstd
+        y = op.after_norm(primitives, fusion, leaves, h, x_hat.reshape(h.shape))
+    (g,) = torch.autograd.grad(y, x_hat, dy, retain_graph=True)
+    reduced = [a for a in range(0 if op.pooled else 1, grouped_rank) if a != axis]
+    own_means = torch.stack([g.mean(reduced), (g * x_hat).mean(reduced)], -1)
+    mean_g, mean_g_x_hat = per_group(join(own_means.flatten()).view(statistics.shape))
+    through_statistics = -(mean_g + x_hat * mean_g_x_hat)
+    return torch.autograd.grad([y, x_hat], list(leaves.values()), [dy, through_statistics])
+
+
+def accumulate(
+    arrays: OptionalTensors, num_groups: int, previous: GroupStatistics[Tensor] | None
+) -> GroupStatistics[Tensor]:
+    part = Part(GroupNormOfPart, arrays, {"groups": num_groups, "eps": 0.0})
     if previous is not None:
         _check("group_statistics", "previous", previous, part)
     with torch.no_grad():
         return parts.extend(previous, part.count, part.measure(), torch.stack)
 
 
-def normalize(arrays: Arrays, attributes: Sequence[Any], statistics: Any, *result: Any) -> Tensor:
-    part = Part(GroupNormOfPart, arrays, attributes, *result)
+def normalize(
+    arrays: OptionalTensors,
+    attributes: Attributes,
+    statistics: GroupStatistics[Tensor],
+    out_dtype: torch.dtype | None,
+    inplace: bool,
+) -> Tensor:
+    part = Part(GroupNormOfPart, arrays, attributes, out_dtype, inplace)
     _check("group_norm", "statistics", statistics, part)
     given = torch.stack([statistics.mean, statistics.variance], -1).detach().double()
-    return part.apply(given, torch.zeros_like)
+    return part.apply(given)
 
 
-def _check(function: str, name: str, statistics: Any, part: Part) -> None:
-    with arguments.refusals(function):
+def _check(function: str, name: str, statistics: object, part: Part) -> None:
+    with arguments.argument_errors(function):
         x = arguments.describe("x", part.arrays["x"])
         parts.check(name, statistics, x, part.shape, arguments.describe)

@@ -3,51 +3,66 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normkit._core.chain import Chain
-from normkit._core.slots import Arrays
-from normkit._ops import formulas, moments
-from normkit._ops.checks import Refusal
-from normkit._ops.operator import Operator
+from normkit._core.fusion import Fusion
+from normkit._ops import Renorm, WeightNorm, formulas, moments
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.checks import ArgumentError
+from normkit._ops.operator import Attributes, Operator
 from normkit.torch import _private
 from normkit.torch._operators import arguments, fallback, primitives
+from normkit.torch._operators.aliases import OptionalTensors, ProcessGroup, Tensors
 from normkit.torch._sharding.parts import Part
+
+
+class _Whole(NamedTuple):
+    """Of the tensor that the parts make up."""
+
+    statistics: Tensor
+    size: Tensor  # the number of values behind each mean
 
 
 @_private.disable_compiler
 def normalize(
-    record: Any, arrays: Arrays, attributes: Sequence[Any], groups: Sequence[Any], *result: Any
+    record: type[Operator],
+    arrays: OptionalTensors,
+    attributes: Attributes,
+    groups: Sequence[ProcessGroup],
+    out_dtype: torch.dtype | None = None,
+    inplace: bool = False,
 ) -> Tensor:
     """Moments over all ranks. One may hold a single value, so pass `unbiased` as False."""
-    part = Part(record, arrays, attributes, *result)
+    part = Part(record, arrays, attributes, out_dtype, inplace)
     _check_groups("SyncBatchNorm" if part.op.pooled else record.name, groups)
     groups = [group for group in groups if group.size() > 1]
     statistics, count = (_join_by_kernels if part.call else _join_by_formula)(part, groups)
     own = part.count  # Autograd holds `join`, which must not keep the part's tensors alive.
 
-    def join(slopes: Tensor) -> Tensor:
-        slopes.mul_(own).div_(count.clamp(min=1))
+    def join(gradient_means: Tensor) -> Tensor:
+        gradient_means.mul_(own).div_(count.clamp(min=1))
         for group in groups:
-            dist.all_reduce(slopes, group=group)
-        return slopes
+            dist.all_reduce(gradient_means, group=group)
+        return gradient_means
 
     return part.apply(statistics, join)
 
 
-def _differentiable() -> Any:
+def _differentiable() -> ModuleType:
     """A build of PyTorch without torch.distributed lacks this module."""
     import torch.distributed.nn.functional
 
     return torch.distributed.nn.functional
 
 
-def slices(op: Operator, arrays: Arrays, groups: Sequence[Any], dtype: torch.dtype) -> Tensor:
+def slices(
+    op: Renorm | WeightNorm, arrays: Tensors, groups: Sequence[ProcessGroup], dtype: torch.dtype
+) -> Tensor:
     """Renorm or weight norm of slices that span ranks: the formula, with shared reductions."""
 
     def total(x: Tensor, axes: list[int]) -> Tensor:
@@ -58,62 +73,72 @@ def slices(op: Operator, arrays: Arrays, groups: Sequence[Any], dtype: torch.dty
         )
 
     def peak(x: Tensor, axes: list[int]) -> Tensor:
-        found = (primitives.max if x.numel() else primitives.sum)(x, axes).clone()
+        found = primitives.max(x, axes).clone()
         for group in groups:
             dist.all_reduce(found, dist.ReduceOp.MAX, group)
         return found
 
     xp = SimpleNamespace(**vars(primitives) | {"sum": total, "max": peak})
-    found = op.formula(xp, formulas.widened(xp, op, arrays), Chain())
-    return fallback.finish(op, arrays["x"], found, dtype, None)["y"]
+    # Formulas take short cuts on empty axes, and this rank must make the others' collectives.
+    # So an empty shard gets zeros, which add nothing to any norm.
+    x = arrays["x"]
+    margins = [(0, 1 if size == 0 and axis != op.axis else 0) for axis, size in enumerate(x.shape)]
+    widths = [width for pair in reversed(margins) for width in pair]
+    padded = torch.nn.functional.pad(x, widths) if any(widths) else x
+    y = op.formula(xp, formulas.widened(xp, op, {**arrays, "x": padded}), Fusion())["y"]
+    own = y[tuple(slice(size) for size in x.shape)]
+    return fallback.finish(op, x, {"y": own}, dtype, None)["y"]
 
 
-def _check_groups(function: str, groups: Sequence[Any]) -> None:
+def _check_groups(function: str, groups: Sequence[object]) -> None:
     for group in groups:
         if not isinstance(group, dist.ProcessGroup):
             expected = "a torch.distributed.ProcessGroup that this rank is in"
-            refusal = Refusal("process_group", f"is {group!r}", expected, wrong_type=True)
-            raise arguments.error(refusal, function)
+            argument_error = ArgumentError(
+                "process_group", f"is {group!r}", expected, wrong_type=True
+            )
+            raise arguments.error(argument_error, function)
 
 
-def _join_by_kernels(part: Part, groups: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """The statistics and the count of the whole, from one collective for each group.
+def _join_by_kernels(part: Part, groups: Sequence[ProcessGroup]) -> _Whole:
+    """From one collective for each group.
 
-    Every rank gets every part, and merges them in the same order to the same bits.
+    Every rank gets every part, and merges them in the same order.
     """
-    call: Any = part.call
+    call = part.call
+    assert call is not None
     size, arrays = call.problem.statistics.shape[0], part.arrays
     whole = call.memory.full((size + 1,), part.count, "float64")
-    call.measure(arrays, whole[:size])
+    call.split.measure(arrays, whole[:size])
     running = {name: arrays[name] for name in call.problem.updated}
     for group in groups[:-1]:
-        whole = call.join(_gather(whole, group), group.size(), {})
+        whole = call.split.join(_gather(whole, group), group.size(), {})
     parts = _gather(whole, groups[-1]) if groups else whole
-    whole = call.join(parts, len(parts) // len(whole), running)
-    return whole[:size], whole[size]
+    whole = call.split.join(parts, len(parts) // len(whole), running)
+    return _Whole(whole[:size], whole[size])
 
 
-def _join_by_formula(part: Part, groups: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def _join_by_formula(part: Part, groups: Sequence[ProcessGroup]) -> _Whole:
+    """As `_join_by_kernels`, with the same messages, since another rank may be running that."""
     statistics = part.measure()
     count = statistics.new_full((), part.count)
     for group in groups:
         sent = torch.cat([statistics.flatten(), count[None]])
         gathered = _gather(sent, group).view(group.size(), -1)
-        counts = gathered[:, -1].detach()
+        counts = gathered[:, -1]
         parts = gathered[:, :-1].reshape(len(gathered), *statistics.shape)
         joined = moments.join(counts[:, None, None], parts[..., 0], parts[..., 1])
         statistics, count = torch.stack(joined, -1), counts.sum()
     if part.op.updated(part.arrays):
-        op: Any = dataclasses.replace(part.op, unbiased=True)  # type: ignore[type-var]
-        mean, variance = statistics.detach().unbind(-1)
+        assert isinstance(part.op, InstanceNorm)
+        op = dataclasses.replace(part.op, unbiased=True)
+        mean, variance = statistics.unbind(-1)
         for name, new in op.blend(primitives, mean, variance, count, part.arrays).items():
             primitives.assign(part.arrays[name], new)
-    return statistics, count
+    return _Whole(statistics, count)
 
 
-def _gather(values: Tensor, group: Any) -> Tensor:
-    if values.requires_grad:
-        return torch.cat(_differentiable().all_gather(values, group))
+def _gather(values: Tensor, group: ProcessGroup) -> Tensor:
     gathered = values.new_empty(group.size() * len(values))
     # The first name is newer, and the second is deprecated beside it.
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(gathered, values, group)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import datetime
+import itertools
 import math
 import weakref
 from unittest import mock
@@ -66,9 +68,9 @@ def check_sharded_group_norm():
         for gradient in found[2:]:
             dist.all_reduce(gradient)
         assert_accurate(map(to_array, found[2:]), true[2:])
+        values = 2 * case.shape[0] * case.attributes["num_groups"]
+        assert sizes == [1 + values, values]
         if not backend:
-            values = 2 * case.shape[0] * case.attributes["num_groups"]
-            assert sizes == [1 + values, values]
             assert kernels.call_count == (5 if leaves[0].numel() else 1)
 
 
@@ -80,14 +82,90 @@ def check_inputs_are_freed_by_the_backward_pass():
     assert watcher() is None
 
 
-def check_ranks_may_differ_in_their_route_without_gradients():
-    x = torch.randn(2, 4, 7, generator=torch.Generator().manual_seed(0))
-    with mock.patch.object(routes, "BACKEND", "framework" if dist.get_rank() else None):
-        found = F.group_norm(strip(x, 2), 2, process_group=dist.group.WORLD)
-    assert_close(found, strip(torch.group_norm(x, 2), 2))
+def falling_back(ranks):
+    """These ranks have no kernels."""
+    return mock.patch.object(routes, "BACKEND", "framework" if dist.get_rank() in ranks else None)
 
 
-def check_refusals_come_before_any_collective():
+def assert_shard_matches(sharded, whole, tensors, trained, axis, cut, fallbacks):
+    """`sharded` on this rank's part of `tensors["x"]` against `whole`, with the same collectives.
+
+    The first rank has `cut` elements along `axis`, and the last has the rest.
+    """
+
+    def own(tensor):
+        return tensor.tensor_split([cut] * (dist.get_world_size() - 1), axis)[dist.get_rank()]
+
+    def run(function, part):
+        local = {n: part(t) if t.ndim == dy.ndim else t for n, t in tensors.items()}
+        local = {n: t.clone().requires_grad_(n in trained) for n, t in local.items()}
+        y = function(**local).mul_(2)  # The result may be changed in place.
+        leaves = [local[name] for name in trained]
+        return [y, *(torch.autograd.grad(y, leaves, part(dy)) if trained else ())]
+
+    dy = torch.randn_like(tensors["x"])
+    with falling_back(fallbacks), traffic() as (sizes, kernels):
+        found = run(sharded, own)
+    has_kernels = dist.get_rank() not in fallbacks
+    assert kernels.called == has_kernels
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, sizes)
+    assert everyones == [sizes] * len(everyones) and len(sizes) == 1 + bool(trained)
+    for local, true in zip(found, run(whole, lambda tensor: tensor), strict=True):
+        if true.ndim == dy.ndim:
+            assert_close(local, own(true))
+        else:
+            dist.all_reduce(local)
+            assert_close(local, true)
+
+
+def check_group_norm_on_ranks_that_differ_in_their_route():
+    torch.manual_seed(0)
+    shapes = {"x": (2, 6, 7), "weight": (6,), "bias": (6,), "offset": (2, 6), "shortcut": (2, 6, 7)}
+    tensors = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+
+    def whole(x, weight, bias, offset, shortcut):
+        return nn.functional.silu(
+            torch.group_norm(x + offset[..., None], 3, weight, bias) + shortcut
+        )
+
+    def sharded(x, **others):
+        return F.group_norm(x, 3, **others, activation="silu", process_group=dist.group.WORLD)
+
+    for fallbacks, cut, trained in itertools.product(
+        [{0}, {1, 2}], [0, 2], [list(tensors), ["x"], ["bias"], ["offset"], ["shortcut"], []]
+    ):
+        assert_shard_matches(sharded, whole, tensors, trained, 2, cut, fallbacks)
+
+
+def check_images_without_samples_or_channels_on_ranks_that_differ_in_their_route():
+    def sharded(x):
+        return F.group_norm(x, 2, process_group=dist.group.WORLD)
+
+    for shape in (0, 6, 7), (2, 0, 7):
+        x = strip(torch.ones(shape), 2).requires_grad_()
+        with falling_back({0}), traffic() as (sizes, _):
+            found = differentiate(sharded, [x], torch.ones_like(x))
+        assert [tensor.shape for tensor in found] == [x.shape] * 2 and sizes == [1, 0]
+
+
+def check_sync_batch_norm_on_ranks_that_differ_in_their_route():
+    torch.manual_seed(0)
+    shapes = {"x": (5, 4, 3), "weight": (4,), "bias": (4,)}
+    tensors = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+
+    def calling(module):
+        return lambda x, **parameters: torch.func.functional_call(module, parameters, x)
+
+    for fallbacks, cut, trained in itertools.product(
+        [{0}, {1, 2}], [0, 1], [list(tensors), ["x"], ["weight"], []]
+    ):
+        ours, native = nk.SyncBatchNorm(4).double(), nn.BatchNorm1d(4).double()
+        assert_shard_matches(calling(ours), calling(native), tensors, trained, 0, cut, fallbacks)
+        assert_close(ours.state_dict(), native.state_dict())
+
+
+def check_argument_errors_come_before_any_collective():
     x, world = torch.ones(2, 6, 3), dist.group.WORLD
     with traffic() as (sizes, _):
         with pytest.raises(ValueError, match="num_groups is 4"):
@@ -101,7 +179,7 @@ def check_refusals_come_before_any_collective():
     assert not sizes
 
 
-def check_dtensors():
+def check_dtensors(fallbacks=()):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     group_norm = cases.group_norm((4, 12, 5, 3), 6, "silu", modulated=True)
     # The axis that is sharded, that of the parameters, and the elements in the largest collective.
@@ -129,11 +207,11 @@ def check_dtensors():
         )
         placement = Replicate() if own_axis is None else Shard(own_axis)
         leaves = x, *(distribute_tensor(to_tensor(a), mesh, [placement]) for a in arrays[1:])
-        with traffic() as (sizes, kernels):
+        with falling_back(fallbacks), traffic() as (sizes, kernels):
             found = differentiate(function_of(case), [t.requires_grad_() for t in leaves], upstream)
         assert_accurate([to_array(t.full_tensor()) for t in found], expected(case, arrays, dy))
         assert max(sizes, default=0) <= most, (case, axis, sizes)
-        uses_formula = most and "axis" in case.attributes
+        uses_formula = (most and "axis" in case.attributes) or dist.get_rank() in fallbacks
         assert kernels.called or uses_formula or not x.to_local().numel()
 
 
@@ -163,9 +241,9 @@ def losses(model, x, is_parallel):
 
 
 def check_data_parallel(folder):
-    stock = network()
+    native = network()
     x = torch.randn(6, 3, 5)
-    true = losses(stock, x, False)
+    true = losses(native, x, False)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 
     def shard(model):
@@ -183,27 +261,27 @@ def check_data_parallel(folder):
         checkpoint.save(get_model_state_dict(model), checkpoint_id=folder / name)
         unpatched = network()
         checkpoint.load(unpatched.state_dict(), checkpoint_id=folder / name)
-        assert_close(unpatched.state_dict(), stock.state_dict())
+        assert_close(unpatched.state_dict(), native.state_dict())
 
 
 def check_sync_batch_norm():
     torch.manual_seed(0)
-    stock = nn.Sequential(nn.Conv1d(3, 4, 1, bias=False), nn.BatchNorm1d(4), nn.SiLU())
-    model = nk.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
+    native = nn.Sequential(nn.Conv1d(3, 4, 1, bias=False), nn.BatchNorm1d(4), nn.SiLU())
+    model = nk.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(native))
     x = torch.randn(6, 3, 5) + torch.arange(6)[:, None, None]
     assert_close(
-        losses(nn.parallel.DistributedDataParallel(model), x, True), losses(stock, x, False)
+        losses(nn.parallel.DistributedDataParallel(model), x, True), losses(native, x, False)
     )
-    assert_close(model.state_dict(), stock.state_dict())
+    assert_close(model.state_dict(), native.state_dict())
 
     x, dy = torch.randn(2, 3, 4)  # The last rank holds one sample.
     for norm in nk.SyncBatchNorm(4), nk.patch(nn.SyncBatchNorm(4)):
-        stock = nn.BatchNorm1d(4)
-        true = differentiate(stock, [x.clone().requires_grad_()], dy)
+        native = nn.BatchNorm1d(4)
+        true = differentiate(native, [x.clone().requires_grad_()], dy)
         with traffic() as (sizes, _):
             found = differentiate(norm, [strip(x, 0).requires_grad_()], strip(dy, 0))
         assert_close(found, [strip(tensor, 0) for tensor in true], rtol=1e-4, atol=1e-5)
-        assert_close(norm.state_dict(), stock.state_dict())
+        assert_close(norm.state_dict(), native.state_dict())
         assert sizes == [9, 8]
         with torch.profiler.profile(acc_events=True) as profile:
             differentiate(norm, [strip(x, 0).requires_grad_()], strip(dy, 0))
@@ -213,13 +291,21 @@ def check_sync_batch_norm():
 
 def main(rank, count, folder):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=count)
-    check_refusals_come_before_any_collective()
+    store = (folder / "store").as_uri()
+    # A collective that one rank skips would otherwise hold the others for half an hour.
+    timeout = datetime.timedelta(minutes=3)
+    dist.init_process_group("gloo", store, timeout, world_size=count, rank=rank)
+    check_argument_errors_come_before_any_collective()
     check_sharded_group_norm()
-    check_inputs_are_freed_by_the_backward_pass()
-    check_ranks_may_differ_in_their_route_without_gradients()
+    for fallbacks in (), {0}:
+        with falling_back(fallbacks):
+            check_inputs_are_freed_by_the_backward_pass()
+    check_group_norm_on_ranks_that_differ_in_their_route()
+    check_images_without_samples_or_channels_on_ranks_that_differ_in_their_route()
+    check_sync_batch_norm_on_ranks_that_differ_in_their_route()
     check_sync_batch_norm()
     check_dtensors()
+    check_dtensors(fallbacks={0})
     check_data_parallel(folder)
     dist.destroy_process_group()
     (folder / f"passed{rank}").touch()

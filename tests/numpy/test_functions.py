@@ -1,17 +1,21 @@
+"""`normkit.numpy` against the reference, for every case, dtype and way of holding an array."""
+
+import inspect
+
+import breadth
 import cases
 import numpy as np
 import pytest
 from cases import assert_accurate
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from numpy_cases import as_users_hold_it, random_cases, results
 
 import normkit
 import normkit.numpy as nk
+from normkit._core import cache
+from normkit._cpu import program
 from normkit.numpy._memory import NumpyMemory
-
-
-def results(case, arrays, dy, **extra):
-    return case.differentiate(getattr(nk, f"{case.operator}_vjp"), arrays, dy, **extra)
 
 
 @pytest.mark.parametrize(("case", "dtype"), cases.TYPED, ids=str)
@@ -31,7 +35,7 @@ def test_matches_reference_without_a_copy(case, dtype, launches, monkeypatch):
 
 
 @pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", breadth.slow("float16")])
 def test_16_bit_result_is_the_float32_result_rounded_once(case, dtype):
     (x, *parameters), dy = case.arrays(dtype)
     parameters = [parameter.astype(np.float32) for parameter in parameters]
@@ -45,6 +49,8 @@ def test_16_bit_result_is_the_float32_result_rounded_once(case, dtype):
 @pytest.mark.parametrize("case", cases.LARGE, ids=str)
 def test_any_thread_count_gives_the_same_bits(case, launches, monkeypatch):
     monkeypatch.setattr(normkit._threads, "_count", 1)
+    monkeypatch.setattr(program, "_ELEMENTS_PER_POOL_THREAD", program._ELEMENTS_PER_THREAD)
+    cache.clear()  # A planned call keeps its limit.
     alone = results(case, *case.arrays())
     normkit.set_num_threads(3)
     for found, true in zip(results(case, *case.arrays()), alone, strict=True):
@@ -63,6 +69,71 @@ def test_bad_input_is_refused_before_any_kernel(mistake, launches):
     with pytest.raises(mistake.error, match=mistake.message):
         case.call(getattr(nk, case.operator), arrays)
     assert not launches
+
+
+INTEGER_CASES = [
+    *cases.ONE_PER_KERNEL,
+    cases.group_norm((2, 6, 3, 5), 3, "silu", extras=("offset", "shortcut")),
+    cases.instance_norm((3, 37, 23, 19), channels_last=True),
+    cases.rows("add_rms_norm", (3, 4, 19)),
+]
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, "uint8") for case in INTEGER_CASES]
+    + [(INTEGER_CASES[0], dtype) for dtype in ("int8", "uint16", "int16", "uint32", "int64")],
+    ids=str,
+)
+def test_integer_input_is_read_where_it_lies(case, dtype, monkeypatch):
+    (model, *parameters), dy = case.arrays()
+    x, limits = np.empty_like(model, dtype), np.iinfo(dtype)
+    # Float32 could not tell the wider integers apart.
+    low = limits.min if limits.bits <= 16 else 2**31 - 100
+    x[...] = np.random.default_rng(0).integers(low, min(limits.max, 2**31 + 100), x.shape)
+    read = []
+    monkeypatch.setattr(NumpyMemory, "address", lambda _, a: read.append(a) or a.ctypes.data)
+    constants = {name: array.astype("f") for name, array in case.constants().items()}
+    y, dx, *gradients = results(case, [x, *parameters], dy, **constants)
+    exact = x.astype("f" if limits.bits <= 16 else "d")
+    true, _, *true_gradients = case.expected([exact, *parameters], dy)
+    assert_accurate([y, *gradients], [true, *true_gradients])
+    assert y.dtype == np.float32 and dx is None and any(array is x for array in read)
+
+
+def test_integer_input_as_it_is_held_and_the_results_dtype():
+    image = np.random.default_rng(0).integers(-999, 999, (2, 6, 40, 300), np.int16)
+    true = nk.group_norm(image.astype("d"), 2)
+    for held in image.astype(">i2"), np.repeat(image, 2, -1)[..., ::2], np.asfortranarray(image):
+        assert_accurate([nk.group_norm(held, 2)], [true])
+    assert nk.group_norm(image, 2, out_dtype="float16").dtype == np.float16
+    assert_accurate([nk.group_norm(image, 2, out=np.empty(image.shape))], [true])
+    assert_accurate([nk.group_norm(image, 2, statistics=nk.group_statistics(image, 2))], [true])
+    assert_accurate([nk.normalize(image, 1)], [image / abs(image).sum(1, keepdims=True)])
+    with pytest.raises(TypeError, match="out has dtype int16"):
+        nk.group_norm(image, 2, out=image)
+
+
+@pytest.mark.parametrize("function", [nk.batch_norm, nk.instance_norm, nk.batch_norm_vjp])
+def test_running_statistics_need_a_mode(function):
+    x = np.arange(12, dtype="f").reshape(2, 2, 3)
+    running = {"running_mean": np.zeros(2, "f"), "running_var": np.ones(2, "f")}
+    with pytest.raises(ValueError, match=r"training=False to .* training=True or a momentum"):
+        function(x, **running)
+    function(x, training=False, **running)
+    assert not running["running_mean"].any()
+    function(x, training=True, **running)
+    np.testing.assert_allclose(running["running_mean"], [0.4, 0.7])
+    function(x, momentum=1.0, **running)
+    np.testing.assert_allclose(running["running_mean"], [4, 7])
+
+
+@pytest.mark.parametrize("name", [name for name in nk.__all__ if name.islower()])
+def test_a_wrong_keyword_names_the_function_that_was_called(name):
+    function = getattr(nk, name)
+    required = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+    with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword argument 'dim'"):
+        function(*[None] * len(required), dim=1)
 
 
 def test_numpy_only_mistakes():
@@ -94,48 +165,16 @@ def test_group_norm_on_another_axis(channel_axis):
     assert_accurate(found, case.expected(*case.arrays(), channel_axis=channel_axis))
 
 
-@st.composite
-def random_cases(draw):
-    shape = (draw(st.integers(1, 3)), draw(st.integers(3, 40)), *draw(POSITIONS))
-    axis = draw(st.integers(0, 1))
-    groups = [g for g in range(1, shape[1] // 3 + 1) if shape[1] % g == 0]
-    options = [
-        cases.group_norm(shape, draw(st.sampled_from(groups))),
-        cases.lrn((*shape, 1), draw(st.integers(1, 9))),
-        cases.renorm((*shape, 3), 2, axis),
-        cases.weight_norm((*shape, 3), axis),
-        cases.batch_norm((*shape, 3), training=draw(st.booleans())),
-        cases.instance_norm((*shape, 3)),
-        cases.rows("layer_norm", shape, channel_axis=1),
-        cases.rows("add_rms_norm", (*shape, 3), axes=1 + axis),
-        cases.spectral_norm(shape, axis),
-    ]
-    return draw(st.sampled_from(options))
+@breadth.draws(quick=30, full=200)
+def test_any_shape_and_strides(draws):
+    @draws
+    @given(random_cases(), st.data())
+    def check_drawn(case, data):
+        arrays, dy = case.arrays("float64")
+        held_dy, *held = (as_users_hold_it(data.draw, array) for array in (dy, *arrays))
+        assert_accurate(results(case, held, held_dy), case.expected(arrays, dy), "float64")
 
-
-POSITIONS = st.lists(st.integers(1, 70), max_size=1) | st.lists(st.integers(1, 6), max_size=3)
-
-
-def as_users_hold_it(draw, array):
-    """The same values, permuted, stepped, reversed, unaligned, byte-swapped or read-only."""
-    order = draw(st.permutations(range(array.ndim)))
-    steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in order]
-    dtype = array.dtype.newbyteorder(draw(st.sampled_from("===S")))
-    shape = [array.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)]
-    memory = np.zeros(int(np.prod(shape)) * dtype.itemsize + 1, np.uint8)
-    base = np.ndarray(shape, dtype, memory, offset=draw(st.sampled_from([0, 0, 1])))
-    view = base[tuple(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
-    view[...] = array
-    view.flags.writeable = draw(st.booleans())
-    return view
-
-
-@settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(random_cases(), st.data())
-def test_any_shape_and_strides(case, data):
-    arrays, dy = case.arrays("float64")
-    held_dy, *held = (as_users_hold_it(data.draw, array) for array in (dy, *arrays))
-    assert_accurate(results(case, held, held_dy), case.expected(arrays, dy), "float64")
+    check_drawn()
 
 
 @pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -164,9 +203,9 @@ def test_empty_input_gives_empty_output_and_zero_parameter_gradients(shape):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(("shape", "kept"), [((3, 6, 37), "kept"), ((1, 6, 30001), None)])
+@pytest.mark.parametrize(("shape", "kept"), [((3, 6, 37), True), ((1, 6, 30001), False)])
 def test_backward_keeps_the_slope_of_a_block_in_cache(shape, kept, channels_last, launches):
     case = cases.group_norm(shape, 2, "silu", channels_last=channels_last)
     arrays, dy = case.arrays()
     cases.assert_accurate(results(case, arrays, dy), case.expected(arrays, dy), "float32")
-    assert launches[-1][0].run.constants["holder"] == kept
+    assert (launches[-1][0].run.constants["dz_again"].name == "buffered") == kept
