@@ -1,8 +1,20 @@
+"""Fixtures for every folder, and one thread for each process that runs tests."""
+
+import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+import normkit
+
+
+def pytest_configure():
+    """Idle OpenMP threads spin on another worker's core. A test of threads asks for its own."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    normkit.set_num_threads(1)
 
 
 @pytest.fixture
@@ -16,7 +28,7 @@ def launches(monkeypatch):
     def record(program, threads, arguments):
         if program.run.kernel is not transpose.KERNEL:
             seen.append((program, threads))
-        launch(program, threads, arguments)
+        return launch(program, threads, arguments)
 
     monkeypatch.setattr(Program, "launch", record)
     return seen
@@ -24,11 +36,12 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def python(request, monkeypatch):
-    """Run code in a new process that can import the tests' modules, and return its output."""
+    """Run code in a new process that has all cores and the helpers, and return its output."""
 
     def run(code, **environment):
         with monkeypatch.context() as patch:
-            patch.chdir(request.config.rootpath / "tests")
+            patch.chdir(request.config.rootpath / "tests/helpers")
+            patch.delenv("OMP_NUM_THREADS", raising=False)
             for name, value in environment.items():
                 patch.setenv(name, str(value))
             command = [sys.executable, "-c", textwrap.dedent(code)]
@@ -37,6 +50,16 @@ def python(request, monkeypatch):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def two_torch_threads():
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""The examples in the README and the docs run."""
+
 import re
 from pathlib import Path
 
@@ -7,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.name != "recipes.md"  # torch/graph/test_recipes.py runs those, which take longer.
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 

@@ -1,6 +1,7 @@
 """Writes one release's stored files: `python make.py FOLDER`, with that release installed.
 
 Each file holds an object, an input and the result that the release gave. Never rewrite a folder.
+`python make.py FOLDER WRITER...` writes only some files, for a kind that an older folder lacks.
 """
 
 import pickle
@@ -53,6 +54,45 @@ def torch_files(folder):
         torch.save((statistics, x, torch.group_norm(x, 2)), folder / "torch_statistics.pt")
 
 
+def torch_wrapped_file(folder):
+    """A patched norm whose `forward` accelerate has wrapped, so that the pickle holds ours."""
+    import torch
+    from accelerate.hooks import ModelHook, add_hook_to_module
+    from torch import nn
+
+    import normkit.torch as nk
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3)
+    norm = add_hook_to_module(nk.patch(nn.GroupNorm(2, 4)), ModelHook())
+    # Without accelerate's own parts, the file opens whatever its version.
+    del norm.forward, norm._hf_hook
+    with torch.no_grad():
+        torch.save((norm, (x,), norm._old_forward(x)), folder / "torch_wrapped.pt")
+
+
+def torch_parametrization_files(folder):
+    """A parametrized module cannot be pickled, but its parts can, and so can what is left of it."""
+    import torch
+    from torch import nn
+    from torch.nn.utils import parametrize
+
+    import normkit.torch as nk
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3)
+    model = nn.Sequential(
+        nk.parametrizations.weight_norm(nn.Conv2d(4, 4, 1)),
+        nk.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)),
+    ).eval()
+    with torch.no_grad():
+        parts = [(layer.parametrizations.weight, layer.weight) for layer in model]
+        torch.save(parts, folder / "torch_parametrizations.pt")
+        for layer in model:
+            parametrize.remove_parametrizations(layer, "weight")
+        torch.save((model, (x,), model(x)), folder / "torch_unparametrized.pt")
+
+
 def numpy_files(folder):
     import normkit.numpy as nk
 
@@ -87,8 +127,42 @@ def paddle_files(folder):
     paddle.save(model.state_dict(), str(folder / "paddle_model.pdparams"))
 
 
+def paddle_options_file(folder):
+    """Layers with normkit's own options, and a `Sequential` in which `patch` fuses a pair."""
+    import paddle
+    from paddle import nn
+
+    import normkit.paddle as nk
+
+    paddle.seed(0)
+    model = nn.Sequential(
+        nk.patch(nn.Sequential(nn.GroupNorm(2, 4), nn.Silu())),
+        nk.BatchNorm2D(4, activation="gelu"),
+        nk.InstanceNorm2D(4, activation=("leaky_relu", 0.2)),
+        nk.BatchNorm(4, act="relu"),
+        nk.LayerNorm(4, channel_axis=1),
+    )
+    x = paddle.randn([2, 4, 3, 3])
+    with paddle.no_grad():
+        model(x)
+        model.eval()
+        y = model(x)
+    (folder / "paddle_options.pickle").write_bytes(pickle.dumps((model, x.numpy(), y.numpy())))
+
+
+WRITERS = (
+    numpy_files,
+    torch_files,
+    torch_wrapped_file,
+    torch_parametrization_files,
+    paddle_files,
+    paddle_options_file,
+)
+
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir()
-    for write in numpy_files, torch_files, paddle_files:
-        write(target)
+    chosen = sys.argv[2:]
+    for write in WRITERS:
+        if not chosen or write.__name__ in chosen:
+            write(target)

@@ -1,1 +1,1 @@
-"""What every layer shares: slots, folds, chains, problems, the cache and the call."""
+"""What every layer shares: slots, shapes, expressions, problems, the cache and the call."""

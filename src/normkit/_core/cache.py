@@ -6,7 +6,7 @@ from typing import Any
 _CACHED_CALLS = 1024
 
 
-def entries_for(*key: Any) -> list[Any]:
+def entries_for(*key: object) -> list[Any]:
     """The place for a key's calls, empty until their arguments have been checked.
 
     Keys compare by type as well as value, so the call for 2 does not answer for 2.0.
@@ -18,7 +18,7 @@ def entries_for(*key: Any) -> list[Any]:
 
 
 @functools.lru_cache(_CACHED_CALLS, typed=True)
-def _entries(*key: Any) -> list[Any]:
+def _entries(*key: object) -> list[Any]:
     return []
 
 

@@ -1,249 +1,182 @@
-"""Runs a problem: allocates results, brings inputs into its form, and launches the kernels."""
+"""Runs a problem: allocates the results, conforms the inputs, and launches the kernels."""
 
-import math
+import copy
+import functools
 import operator
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Generic, Self
 
-from normkit._core.interfaces import BackEnd, Memory, Program
-from normkit._core.layout import Shape
-from normkit._core.problem import Join, Moments, Operand, Problem, Stage
-from normkit._core.slots import ELEMENTS, ITEM_BYTES, Array, Arrays
-
-Named = dict[str, Array]
-
-_FORWARD, _BACKWARD = Stage.FORWARD, Stage.BACKWARD
-_MOST_TRANSPOSITIONS = 8
+from normkit._core.arrays import ArrayT
+from normkit._core.conforming import Conformer
+from normkit._core.interfaces import Device, Memory, Program, ScheduleT
+from normkit._core.picking import picker
+from normkit._core.problem import Operand, Problem, Stage
+from normkit._core.slots import ELEMENTS
 
 
-class Call:
+class Programs(Generic[ArrayT, ScheduleT]):
+    """A problem's program for each stage, built when it is first asked for."""
+
+    def __init__(self, problem: Problem, memory: Memory[ArrayT], device: Device[ScheduleT]) -> None:
+        self.problem, self._memory, self._device = problem, memory, device
+        self.new_results = allocators(memory, {**problem.results, "statistics": problem.statistics})
+        self._built: dict[str, Program[ArrayT]] = {}
+
+    def __getitem__(self, stage: Stage) -> Program[ArrayT]:
+        # By name, which hashes faster than an Enum. A lock could be inherited held by a fork.
+        if (program := self._built.get(stage._name_)) is None:
+            schedule = self._device.schedule(self.problem, stage)
+            program = self._built[stage.name] = self._device.bind(schedule, self._memory)
+        return program
+
+    def with_result_from(self, new_y: Callable[[Operand], ArrayT]) -> Self:
+        twin, own = copy.copy(self), functools.partial(new_y, self.problem.results["y"])
+        twin.new_results = [(name, own if name == "y" else new) for name, new in self.new_results]
+        return twin
+
+
+class Call(Generic[ArrayT]):
     """A problem bound to one framework's memory and one device's kernels.
 
-    `examples` are inputs laid out as those of every later `forward`, which so need no second look.
+    Arrays travel in dictionaries by name, and the gradient of `name` is `d<name>`. `examples` are
+    inputs laid out as those of every later `forward`, which so need no second look.
     """
 
     def __init__(
-        self, problem: Problem, memory: Memory, back_end: BackEnd, examples: Arrays
+        self,
+        problem: Problem,
+        memory: Memory[ArrayT],
+        device: Device[ScheduleT],
+        examples: Mapping[str, ArrayT],
     ) -> None:
-        self.problem, self.memory = problem, memory
+        self.problem, self.memory, self.device = problem, memory, device
         self.results = operator.itemgetter(*problem.results)
         """Takes the result from what `forward` returns, or the pair of results."""
-        self.kept = picker(problem.tape.kept.values())
-        """Takes from it what `backward` needs beside the statistics, as `tape.kept` names them."""
-        self._back_end = back_end
-        self._has_elements = problem.size > 0
-        self._needs_dx = problem.needs_dx
-        self._programs: dict[str, Program] = {}
-        self._transpositions: dict[Any, Program | None] = {}
-        self._new_results = self._allocators({**problem.results, "statistics": problem.statistics})
-        self._new_dx = memory.allocator(*problem.x.form)
-        self._new_gradients = self._allocators(
-            {f"d{name}": problem.inputs[name] for name in problem.tape.computed}
-        )
-        sources = {"x": "dx", **{name: f"d{name}" for name in problem.tape.computed}}
-        self._gradient_sources = list((sources | dict(problem.tape.shared)).items())
-        turned = problem.x.strides != problem.output_strides and back_end.turned(problem)
-        is_new = turned and turned != problem
-        self._turned = Call(turned, memory, back_end, examples) if turned and is_new else None
-        self._is_direct = (
-            self._has_elements
-            and problem.results["y"].strides == problem.output_strides
-            and self._are_readable(examples, problem.inputs)
-        )
+        self.kept = picker(problem.backward_plan.kept.values())
+        """Takes from it what `backward` needs beside the statistics."""
+        self.conformer = Conformer(memory, device)
+        self.programs = Programs(problem, memory, device)
+        """These write the result in the input's layout. The caller may want another."""
+        transposing = device.transposing(problem) if problem.changes_layout else None
+        self._transposing = None if transposing is None else Programs(transposing, memory, device)
+        """These write it in the caller's, and so save a copy."""
+        self._has_elements, self._needs_dx = problem.size > 0, problem.needs_dx
+        self._inputs_are_readable = self.conformer.are_readable(examples, problem.inputs)
+        self._changes_layout = problem.changes_layout
+        self._new_dx = memory.allocator(*problem.dx.form)
+        self._new_gradients = allocators(memory, problem.gradients)
+        self._by_input = problem.backward_plan.by_input
 
-    def forward(self, arrays: Arrays, out: Array = None) -> Named:
+    @functools.cached_property
+    def is_direct(self) -> bool:
+        """Whether kernels run on the caller's arrays as they lie, without any copy."""
+        return self._has_elements and self._inputs_are_readable and not self._changes_layout
+
+    def with_result_from(self, new_y: Callable[[Operand], ArrayT]) -> Self:
+        """A twin that shares the programs, and whose kernels write to arrays from `new_y`."""
+        twin = copy.copy(self)
+        twin.programs = self.programs.with_result_from(new_y)
+        if self._transposing is not None:
+            twin._transposing = self._transposing.with_result_from(new_y)
+        return twin
+
+    def forward(self, arrays: Mapping[str, ArrayT], out: ArrayT | None = None) -> dict[str, ArrayT]:
         """The arrays, with the results and the statistics added. `out` may be the input itself."""
-        if self._turned and out is None:
-            return self._turned.forward(arrays)
-        named = {**arrays}
-        is_written = out is not None and self._can_write(out, arrays)
-        for name, new in self._new_results:
-            named[name] = out if is_written and name == "y" else new()
-        if self._is_direct:
-            (self._programs.get("FORWARD") or self._program(_FORWARD))(named)
-        else:
-            if self._has_elements:
-                read = self._read(named, self.problem.inputs)
-                self._program(_FORWARD)(read)
-                self._write_back(arrays, read, self.problem.updated)
-            if out is None:
-                self._lay_out(named)
-        if out is not None and not is_written:
-            if self._has_elements:
-                self.memory.assign(out, named["y"])
-            named["y"] = out
+        if out is not None:
+            return self._forward_into(out, arrays)
+        programs, named = self._transposing or self.programs, {**arrays}
+        for name, new in programs.new_results:
+            named[name] = new()
+        self._launch_forward(programs, named)
+        if self._changes_layout and self._transposing is None:
+            self.lay_out_results(named)
         return named
 
-    def backward(self, named: Named, needs_dx: bool, are_readable: bool = False) -> Named:
-        """The trained arrays' gradients, some of which may be one array.
+    def _forward_into(self, out: ArrayT, arrays: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
+        named = {**arrays}
+        is_direct = self._has_elements and self.conformer.can_write(
+            out, arrays, self.problem, self._inputs_are_readable
+        )
+        for name, new in self.programs.new_results:
+            named[name] = out if is_direct and name == "y" else new()
+        self._launch_forward(self.programs, named)
+        if self._has_elements and not is_direct:
+            self.memory.assign(out, named["y"])
+        named["y"] = out
+        return named
+
+    def _launch_forward(
+        self, programs: Programs[ArrayT, ScheduleT], named: Mapping[str, ArrayT]
+    ) -> None:
+        if not self._has_elements:
+            return
+        if self._inputs_are_readable:
+            programs[Stage.FORWARD](named)
+            return
+        conformed = self.conformer.conform_all(named, self.problem.inputs)
+        programs[Stage.FORWARD](conformed)
+        self.conformer.write_back(named, conformed, self.problem.updated)
+
+    def backward(
+        self, named: dict[str, ArrayT], needs_dx: bool, are_readable: bool = False
+    ) -> dict[str, ArrayT]:
+        """The gradients by the names of the inputs. Some may be one array.
 
         `named` has what was kept, "statistics", "dy" and perhaps "dtotal". It is added to.
         """
         needs_dx = needs_dx or self._needs_dx
-        turned = self._turned if needs_dx else None  # It puts dy in the place of dx.
-        if turned and self.memory.is_readable(named["dy"], *turned.problem.results["y"].form):
-            return turned.backward(named, needs_dx)
-        found = {"dy": named["dy"], "dx": self._new_dx() if needs_dx else None}
-        if not self._has_elements:
-            found |= self._zeros()
-        elif needs_dx or self._new_gradients:
-            for name, new in self._new_gradients:
-                found[name] = new()
-            stage = _BACKWARD if needs_dx else Stage.PARAMETERS
-            stage = Stage.BACKWARD_FROM_BOTH if "dtotal" in named else stage
-            named.update(found)
-            self._program(stage)(named if are_readable else self._read_for(stage, named))
-        return {name: found[source] for name, source in self._gradient_sources}
+        self.add_gradients(named, needs_dx, zeros=not self._has_elements)
+        if self._has_elements and (needs_dx or self._new_gradients):
+            programs, transposing = self.programs, self._transposing
+            # Those kernels transpose dy into the place of dx, so they need one.
+            if transposing and needs_dx and self._has_layout_of_result(named["dy"], transposing):
+                programs, are_readable = transposing, False
+            if "dtotal" in named:
+                stage = Stage.BACKWARD_FROM_BOTH
+            else:
+                stage = Stage.BACKWARD if needs_dx else Stage.PARAMETERS
+            if are_readable:
+                programs[stage](named)
+            else:
+                programs[stage](self.conformer.conform_all(named, programs.problem.arrays(stage)))
+        return self._by_input(named)
 
-    def reads_in_place(self, named: Arrays) -> bool:
+    def _has_layout_of_result(self, dy: ArrayT, programs: Programs[ArrayT, ScheduleT]) -> bool:
+        return self.memory.is_readable(dy, *programs.problem.results["y"].form)
+
+    def reads_in_place(self, named: Mapping[str, ArrayT]) -> bool:
         """Whether `backward` may be told `are_readable` for arrays laid out as these."""
-        return self._are_readable(named, self.problem.arrays(Stage.BACKWARD_FROM_BOTH))
+        return self.conformer.are_readable(named, self.problem.arrays(Stage.BACKWARD_FROM_BOTH))
 
-    def rebuild(self, kept: Arrays) -> Array:
+    def rebuild(self, kept: Mapping[str, ArrayT]) -> ArrayT:
         """The result again, bit for bit, from what was kept and the statistics."""
-        if self._turned:
-            return self._turned.rebuild(kept)
-        named = {**kept, "y": self._new_results[0][1]()}
-        self._run(Stage.REBUILD, named)
-        return self._lay_out(named)["y"]
-
-    def measure(self, arrays: Arrays, statistics: Array = None) -> Array:
-        """The first half of `forward`: each group's mean and variance, zero where it is empty."""
-        statistics = self._zeros_like(self.problem.statistics) if statistics is None else statistics
-        self._run(Stage.MEASURE, {**arrays, "statistics": statistics})
-        return statistics
-
-    def join(self, parts: Array, ranks: int, running: Arrays) -> Array:
-        """As `Join` says, with the arrays to update."""
-        problem, key = self.problem, f"{ranks} ranks {len(running)}"
-        assert isinstance(problem.reduction, Moments)
-        operands = {name: problem.inputs[name] for name in running}
-        if key not in self._programs:
-            join = Join(
-                ranks, problem.statistics.shape[0] // 2, problem.reduction.momentum, operands
-            )
-            self._programs[key] = self._back_end.bind(self._back_end.joining(join), self.memory)
-        whole = self.memory.allocator((len(parts) // ranks,), (1,), "float64")()
-        read = self._read(running, operands)
-        self._programs[key](read | {"statistics": whole, "parts": parts})
-        self._write_back(running, read, running)
-        return whole
-
-    def apply(self, arrays: Arrays, statistics: Array) -> Named:
-        named = {**arrays, "y": self._new_results[0][1](), "statistics": statistics}
-        self._run(Stage.APPLY, named)
-        return self._lay_out(named)
-
-    def backward_in_halves(
-        self, named: Arrays, join: Callable[[Array], Array], needs_dx: bool
-    ) -> Named:
-        """As `backward`. `join` turns this part's slopes into those of the whole tensor."""
-        found = {"dy": named["dy"], "dx": self._new_dx() if needs_dx or self._needs_dx else None}
-        found |= self._zeros() | {"slopes": self._zeros_like(self.problem.statistics)}
-        read = self._run(Stage.MEASURE_GRADIENT, {**named, **found})
-        slopes = join(found["slopes"])
-        if found["dx"] is not None:
-            self._run(Stage.APPLY_GRADIENT, {**read, "slopes": slopes})
-        return {name: found[source] for name, source in self._gradient_sources}
-
-    def _program(self, stage: Stage) -> Program:
-        # By name, which hashes faster than an Enum. A lock could be inherited held by a fork.
-        if not (program := self._programs.get(stage._name_)):
-            schedule = self._back_end.schedule(self.problem, stage)
-            program = self._programs[stage.name] = self._back_end.bind(schedule, self.memory)
-        return program
-
-    def _run(self, stage: Stage, named: Named) -> Named:
+        programs = self._transposing or self.programs
+        named = {**kept, "y": dict(programs.new_results)["y"]()}
         if self._has_elements:
-            self._program(stage)(named := self._read_for(stage, named))
-        return named
+            operands = programs.problem.arrays(Stage.REBUILD)
+            programs[Stage.REBUILD](self.conformer.conform_all(named, operands))
+        self.lay_out_results(named)
+        return named["y"]
 
-    def _allocators(self, operands: Mapping[str, Operand]) -> list[tuple[str, Callable[[], Array]]]:
-        return [(name, self.memory.allocator(*each.form)) for name, each in operands.items()]
+    def add_gradients(self, named: dict[str, ArrayT], needs_dx: bool, zeros: bool) -> None:
+        """New arrays for them. With `zeros`, sums over the elements start at zero."""
+        if needs_dx:
+            named["dx"] = self._new_dx()
+        for name, new in self._new_gradients:
+            named[name] = new()
+        if zeros:
+            for name, operand in self.problem.gradients.items():
+                if operand.role != ELEMENTS:
+                    named[name] = self.memory.full(operand.shape, 0.0, operand.dtype)
 
-    def _zeros(self) -> Named:
-        """Gradients for a part without elements. Kernels overwrite them, in their own strides."""
-        return {
-            f"d{name}": new() if each.role == ELEMENTS else self._zeros_like(each)
-            for name, (_, new) in zip(self.problem.tape.computed, self._new_gradients, strict=True)
-            for each in [self.problem.inputs[name]]
-        }
-
-    def _zeros_like(self, operand: Operand) -> Array:
-        return self.memory.full(operand.shape, 0.0, operand.dtype)
-
-    def _are_readable(self, arrays: Arrays, operands: Mapping[str, Operand]) -> bool:
-        return all(
-            self.memory.is_readable(arrays[name], *operand.form)
-            for name, operand in operands.items()
-            if name in arrays
-        )
-
-    def _can_write(self, out: Array, arrays: Arrays) -> bool:
-        """Whether kernels can write there: it has their form, and shifts over no input."""
-        memory, y = self.memory, self.problem.results["y"]
-        if not self._has_elements or not memory.is_readable(out, *y.form):
-            return False
-        start, width = memory.address(out), ITEM_BYTES[y.dtype]
-        end = start + self.problem.size * width
-        for name, (role, shape, strides, dtype) in self.problem.inputs.items():
-            array = arrays[name]
-            if self._is_direct or memory.is_readable(array, shape, strides, dtype):  # else copied
-                first, item = memory.address(array), ITEM_BYTES[dtype]
-                is_same = role == ELEMENTS and (first, item) == (start, width)
-                if not is_same and first < end and start < first + math.prod(shape) * item:
-                    return False
-        return True
-
-    def _read_for(self, stage: Stage, named: Arrays) -> Named:
-        return self._read(named, self.problem.arrays(stage))
-
-    def _read(self, named: Arrays, operands: Mapping[str, Operand]) -> Named:
-        conformed = {name: self._conform(named[name], *o.form) for name, o in operands.items()}
-        return {**named, **conformed}
-
-    def _write_back(self, arrays: Arrays, read: Arrays, updated: Collection[str]) -> None:
-        for name in updated:
-            if read[name] is not arrays[name]:
-                self.memory.assign(arrays[name], read[name])
-
-    def _lay_out(self, named: Named) -> Named:
-        problem = self.problem
-        for name, (_, shape, strides, dtype) in problem.results.items():
-            if strides != problem.output_strides and name in named:
-                named[name] = self._conform(named[name], shape, problem.output_strides, dtype)
-        return named
-
-    def _conform(self, array: Array, shape: Shape, strides: Shape, dtype: str) -> Array:
-        """The array itself if kernels can read it in this form, else a copy."""
-        memory = self.memory
-        if memory.is_readable(array, shape, strides, dtype):
-            return array
-        if tuple(array.shape) != shape:  # It can be resized between the two passes.
-            raise RuntimeError(
-                f"an array's shape changed from {shape} to {tuple(array.shape)} in place"
-            )
-        found = memory.strides(array)
-        is_transposed = memory.is_readable(array, shape, found, dtype)
-        if not is_transposed or not (
-            transpose := self._transposition(shape, found, strides, dtype)
-        ):
-            return memory.copy(array, shape, strides, dtype)
-        copy = memory.allocator(shape, strides, dtype)()
-        transpose({"y": copy, "x": array})
-        return copy
-
-    def _transposition(self, *key: Any) -> Program | None:
-        known = self._transpositions
-        if (program := known.get(key, key)) is key:
-            schedule = self._back_end.transposition(*key)
-            program = schedule and self._back_end.bind(schedule, self.memory)
-            if len(known) < _MOST_TRANSPOSITIONS:
-                known[key] = program
-        return program  # type: ignore[return-value]
+    def lay_out_results(self, named: dict[str, ArrayT]) -> None:
+        """Replace them by copies in the caller's strides, where they have others."""
+        for name in self.problem.results:
+            if name in named:
+                named[name] = self.conformer.conform(named[name], self.problem.as_returned(name))
 
 
-def picker(names: Collection[str]) -> Callable[[Arrays], tuple[Array, ...]]:
-    """Takes the arrays of these names, as a tuple even if there is one."""
-    pick = operator.itemgetter(*names)
-    return pick if len(names) > 1 else lambda arrays: (pick(arrays),)
+def allocators(
+    memory: Memory[ArrayT], operands: Mapping[str, Operand]
+) -> list[tuple[str, Callable[[], ArrayT]]]:
+    return [(name, memory.allocator(*operand.form)) for name, operand in operands.items()]

@@ -1,4 +1,7 @@
-"""Strides, axis orders and folds. Strides count elements; an order starts at the slowest axis."""
+"""Strides, axis orders and collapsed shapes.
+
+Strides count elements, and an order starts at the slowest axis.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +11,11 @@ Shape = tuple[int, ...]
 Order = tuple[int, ...]
 
 
-class Fold(NamedTuple):
-    """A dense tensor of any rank, seen as four axes in memory order."""
+class CollapsedShape(NamedTuple):
+    """A dense tensor of any rank, seen as four axes in memory order.
+
+    Positions lie in `inner` if it is planar, and in `outer` if it is channels-last.
+    """
 
     batch: int
     outer: int
@@ -17,12 +23,12 @@ class Fold(NamedTuple):
     inner: int
 
 
-def fold_around(shape: Shape, order: Order, axis: int | None) -> Fold:
+def collapse_around(shape: Shape, order: Order, axis: int | None) -> CollapsedShape:
     """With `axis` as the channels and a batch of one. None makes the tensor one channel."""
     if axis is None or shape[axis] == 1:
-        return Fold(1, 1, 1, math.prod(shape))
+        return CollapsedShape(1, 1, 1, math.prod(shape))
     sizes, place = [shape[a] for a in order], order.index(axis)
-    return Fold(1, math.prod(sizes[:place]), shape[axis], math.prod(sizes[place + 1 :]))
+    return CollapsedShape(1, math.prod(sizes[:place]), shape[axis], math.prod(sizes[place + 1 :]))
 
 
 def contiguous_order(shape: Shape) -> Order:
@@ -57,8 +63,14 @@ def is_dense(shape: Shape, strides: Sequence[int], order: Order) -> bool:
     return same_layout(shape, strides, dense_strides(shape, order))
 
 
-def transposition(shape: Shape, source: Order, target: Order) -> tuple[int, int, int] | None:
-    """(batch, rows, columns) if the target order is the source's with two runs of axes swapped."""
+class Matrices(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+
+
+def transposition(shape: Shape, source: Order, target: Order) -> Matrices | None:
+    """What to transpose, if the target order is the source's with two runs of axes swapped."""
     old, new = ([axis for axis in order if shape[axis] != 1] for order in (source, target))
     if old == new:
         return None
@@ -69,4 +81,4 @@ def transposition(shape: Shape, source: Order, target: Order) -> tuple[int, int,
     batch, rows, columns = (
         math.prod(shape[axis] for axis in axes) for axes in (old[:first], old[first:cut], old[cut:])
     )
-    return batch, rows, columns
+    return Matrices(batch, rows, columns)

@@ -1,26 +1,29 @@
 """Arrays have names and roles. Checks, gradients, sharding and kernels all follow from those."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Array = Any
-"""A framework's tensor."""
+_FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_INTEGER_BYTES = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
+ITEM_BYTES = _FLOAT_BYTES | _INTEGER_BYTES
+FLOAT_DTYPES = tuple(_FLOAT_BYTES)
+INTEGER_DTYPES = tuple(_INTEGER_BYTES)
+"""CPU kernels read an input of these too. It counts as float32."""
+WIDE_DTYPES = "float64", "int32", "uint32", "int64", "uint64"
+"""Float32 cannot hold their values, so kernels compute in float64."""
 
-Arrays = Mapping[str, Array]
-"""A call's arrays by name. The input is always "x"."""
 
-Namespace = Any
-"""The primitives that a formula is written in: a framework's, or a device's."""
+def as_float(dtype: str) -> str:
+    """The float dtype that an input of this dtype counts as."""
+    return "float32" if dtype in INTEGER_DTYPES else dtype
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-FLOAT_DTYPES = tuple(ITEM_BYTES)
 
 # The roles: an array has one value for each...
 ELEMENTS = "elements"  # of the input
 CHANNELS = "channels"
-CELLS = "cells"  # pair of a sample and a channel
+SAMPLE_CHANNELS = "sample_channels"  # pair of a sample and a channel
 SAMPLES = "samples"
-POSITIONS = "positions"
+POSITIONS = "positions"  # of each sample
 GROUPS = "groups"  # of values that share a statistic
 
 
@@ -41,7 +44,3 @@ class ArraySpec(NamedTuple):
 
 
 Specs = Mapping[str, ArraySpec]
-
-
-def present(arrays: Arrays) -> dict[str, Array]:
-    return {name: array for name, array in arrays.items() if array is not None}

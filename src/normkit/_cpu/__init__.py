@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from normkit._core.problem import Bilinear, Moments, Problem, Rows, Slices, Stage, Window
+from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Stage, Window
+from normkit._cpu.gathered import bind_gathered
 from normkit._cpu.program import bind
 from normkit._cpu.run import Schedule
-from normkit._cpu.schedules import moments, rows, slices, spectral, window
-from normkit._cpu.schedules.moments import joining, turned
-from normkit._cpu.schedules.transpose import transposition
+from normkit._cpu.schedules import elementwise, moments, rows, slices, spectral, window
+from normkit._cpu.schedules.moments import schedule_join, transposing
+from normkit._cpu.schedules.transpose import schedule_transposition
 
-__all__ = ["bind", "joining", "schedule", "transposition", "turned"]
+__all__ = [
+    "bind",
+    "bind_gathered",
+    "schedule",
+    "schedule_join",
+    "schedule_transposition",
+    "transposing",
+]
 
 _SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
     Moments: moments.schedule,
@@ -18,6 +26,7 @@ _SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
     Slices: slices.schedule,
     Bilinear: spectral.schedule,
     Window: window.schedule,
+    NoNorm: elementwise.schedule,
 }
 
 

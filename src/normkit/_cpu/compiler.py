@@ -1,7 +1,8 @@
 """Builds a variant from units that many variants share, and loads their machine code.
 
-A kernel's control code knows neither the dtypes nor the layout nor the chain, so Numba translates
-it once. Each sweep is emitted as LLVM IR, and control code calls it through a pointer.
+A kernel's control code knows neither the dtypes nor the layout nor the fusion, so Numba translates
+it once. Each sweep is emitted as LLVM IR, and control code calls it through a pointer. The driver
+shares out the tasks, and is the same for all kernels.
 """
 
 import functools
@@ -11,17 +12,19 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from normkit._cpu import cache, target
-from normkit._cpu.control import driver, entry
-from normkit._cpu.layout import Variant
-from normkit._cpu.simd.frame import SYMBOL
+from normkit._cpu.control import driver, gathering
+from normkit._cpu.layout import Field, Variant
+from normkit._cpu.run import Kernel
+from normkit._cpu.simd.frame import RAISES, SYMBOL
 
-_NOTICE_AFTER = 2.0
+_NOTICE_AFTER = 2.0  # seconds of compiling, after which the user is told why
 # llvmlite's memory manager ends the process if it has reserved too little: it leaves out each
 # section's padding and a table of imports. Widely aligned sections make it reserve more.
 _SLACK = "@constants = constant i8 1, align 512\n@data = global i8 1, align 512"
@@ -46,39 +49,63 @@ class Unit(NamedTuple):
 
     name: str
     emit: Callable[[], llvm.ModuleRef]
-    passes: str  # "loops" to vectorize, or "clean-up" for code that is vectors already
+    needs_vectorizing: bool  # Sweeps are vector code already.
 
 
-def _unit(label: str, key: Any, emit: Callable[[], llvm.ModuleRef], passes: str) -> Unit:
-    return Unit(f"{label}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}", emit, passes)
+def _unit(
+    label: str, key: object, emit: Callable[[], llvm.ModuleRef], needs_vectorizing: bool = False
+) -> Unit:
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    return Unit(f"{label}-{digest}", emit, needs_vectorizing)
+
+
+def _parsed(define: Callable[[], ir.Module]) -> llvm.ModuleRef:
+    return llvm.parse_assembly(str(define()))
+
+
+def _translate(kernel: Kernel, fields: Mapping[str, Field]) -> llvm.ModuleRef:
+    from normkit._cpu.control import entry  # Numba takes 70 MiB, and a warm cache needs none of it.
+
+    return entry.translate_kernel(kernel, fields)
+
+
+DRIVER = _unit("driver", (), functools.partial(_parsed, driver.define))
+GATHERING = _unit("gathering", (), functools.partial(_parsed, gathering.define))
 
 
 def units(variant: Variant) -> list[Unit | None]:
     """The driver, the control code, and each sweep, or None for one that has nothing to do."""
-    kernel, (seen, fields) = variant.kernel, variant.fields()
+    kernel, fields = variant.kernel, variant.fields()
+    translate = functools.partial(_translate, kernel, fields.for_control)
     found: list[Unit | None] = [
-        _unit("driver", (), lambda: llvm.parse_assembly(str(driver.define())), "clean-up"),
-        _unit(kernel.name, seen, functools.partial(entry.translate_kernel, kernel, seen), "loops"),
+        DRIVER,
+        _unit(kernel.name, fields.for_control, translate, needs_vectorizing=True),
     ]
     for sweep in kernel.sweeps:
-        key, define = sweep.prepare(variant, fields)
-        emit = functools.partial(lambda define: llvm.parse_assembly(str(define())), define)
-        found.append(key and _unit(f"{kernel.name}.{sweep.name.strip('_')}", key, emit, "clean-up"))
+        key, define = sweep.prepare(variant, fields.for_sweeps)
+        label = f"{kernel.name}.{sweep.name.strip('_')}"
+        emit = functools.partial(_parsed, define)
+        found.append(None if key is None else _unit(label, key, emit))
     return found
 
 
 @functools.cache
 def addresses(variant: Variant) -> list[int]:
-    """Of the variant's units, with 0 for None."""
+    """Where the code of each of the variant's units is loaded, or 0 for a sweep without any."""
     with _compiling:
         return [_load(unit) if unit else 0 for unit in units(variant)]
+
+
+def address_of(unit: Unit) -> int:
+    with _compiling:
+        return _load(unit)
 
 
 def _load(unit: Unit) -> int:
     if unit.name not in _engines:
         code = cache.read(unit.name) or _wait_for(unit)
-        # llvmlite's memory manager keeps code and constants together, as the small model needs.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(), use_lmm=True)
+        # llvmlite's memory manager keeps constants near the code, for LLVM's small code model.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine(), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines[unit.name] = engine
@@ -106,27 +133,18 @@ def _wait_for(unit: Unit) -> bytes:
 
 
 def store(unit: Unit) -> bytes:
-    return cache.fill(unit.name, lambda: machine().emit_object(optimized(unit)))
+    return cache.fill(unit.name, lambda: target.machine().emit_object(optimized(unit)))
 
 
 def optimized(unit: Unit) -> llvm.ModuleRef:
-    module, processor = unit.emit(), machine()
+    module, processor = unit.emit(), target.machine()
     module.triple, module.data_layout = target.TRIPLE, str(processor.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_interleaving = False  # The sweeps do their own.
-    options.loop_vectorization = unit.passes == "loops"
+    options.loop_vectorization = unit.needs_vectorizing
     passes = llvm.create_pass_builder(processor, options)
     passes.getModulePassManager().run(module, passes)
     # A later process loads this code without Numba's runtime, which exceptions need.
-    assert all(f.name != entry.RAISES for f in module.functions), f"{unit.name} can raise"
+    assert all(f.name != RAISES for f in module.functions), f"{unit.name} can raise"
     module.link_in(llvm.parse_assembly(_SLACK))
     return module
-
-
-def machine() -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # In the JIT's own code model, every constant costs a register or a 64-bit address load.
-    return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
-        target.CPU, target.FEATURES, opt=3, reloc="pic", codemodel="small", jit=True
-    )

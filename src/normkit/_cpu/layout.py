@@ -1,28 +1,52 @@
 """Where each argument of a run stands, among the 64-bit words that a kernel receives."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from normkit._core.fusion import MOST_NUMBERS
 from normkit._core.slots import GROUPS, SAMPLES
 from normkit._cpu.run import COMPUTE, Kernel, Run
 
 # The caller puts the number of threads in the first word, and kernels find the workspace there.
-WORKSPACE, PRIVATE_BYTES, HEADER_WORDS = range(3)
+# A kernel sets the word `OUT_OF_RANGE` to have the run repeated in float64.
+WORKSPACE, PRIVATE_BYTES, OUT_OF_RANGE, ATTEMPT, HEADER_WORDS = range(5)
 
-NUMBER_WORDS = 1
-"""Kept for the chain's numbers, so that their presence moves no array."""
+# The values of `job.attempt`. Only the first looks for statistics that float32 cannot serve. The
+# last takes only the tasks that the first has left, since the others have overwritten their input.
+IN_FLOAT32, IN_FLOAT64, REST_IN_FLOAT64 = range(3)
 
-CONTROL_ARRAYS = {"statistics": GROUPS, "slopes": GROUPS, "parts": GROUPS, "lengths": SAMPLES}
+NUMBER_WORDS = MOST_NUMBERS
+"""Kept for a fusion's numbers, so that their presence moves no array."""
+
+CONTROL_ARRAYS = {
+    "statistics": GROUPS,
+    "gradient_means": GROUPS,
+    "parts": GROUPS,
+    "lengths": SAMPLES,
+}
 """The arrays that control code can read. They are float64, and null where absent."""
-# These have fixed places too, so that a sweep that reads no other serves every chain.
+# These have fixed places too, so that a sweep that reads no other serves every fusion.
 _FIXED = *CONTROL_ARRAYS, "x", "y", "dy", "dx"
 
 
 class Field(NamedTuple):
-    kind: str  # "sweep", "int", "float", "array", or "table": an offset, then a stride per thread
+    """A table takes two words: an offset, then a stride per thread."""
+
+    kind: str  # "sweep", "int", "float", "flag", "array" or "table"
     word: int
     dtype: str = "float64"
     role: str | None = None
+
+
+class ArrayKind(NamedTuple):
+    name: str
+    dtype: str
+    role: str
+
+
+class Fields(NamedTuple):
+    for_control: dict[str, Field]  # the same for every dtype and set of arrays
+    for_sweeps: dict[str, Field]
 
 
 class Variant(NamedTuple):
@@ -30,36 +54,46 @@ class Variant(NamedTuple):
 
     kernel: Kernel
     compute_dtype: str
-    arrays: tuple[tuple[str, str, str], ...]  # name, dtype and role
+    arrays: tuple[ArrayKind, ...]
     settings: tuple[tuple[str, type], ...]
-    constants: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[str, object], ...]
     numbers: tuple[str, ...]
 
     @property
     def array_order(self) -> list[str]:
-        return [*_FIXED, *(name for name, _, _ in self.arrays if name not in _FIXED)]
+        return [*_FIXED, *(array.name for array in self.arrays if array.name not in _FIXED)]
 
-    def fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
-        """Those that control code sees, and those that sweeps do."""
-        fields, word = {}, HEADER_WORDS
-        kinds = {sweep.name: "sweep" for sweep in self.kernel.sweeps}
-        kinds |= {name: "float" if kind is float else "int" for name, kind in self.settings}
-        for name, kind in kinds.items():
-            fields[name], word = Field(kind, word), word + 1
+    def fields(self) -> Fields:
+        """After the header come the sweeps' addresses, settings, tables, numbers and arrays."""
+        common = {"out_of_range": Field("flag", OUT_OF_RANGE), "attempt": Field("int", ATTEMPT)}
+        word = HEADER_WORDS
+        for sweep in self.kernel.sweeps:
+            common[sweep.name] = Field("sweep", word)
+            word += 1
+        for name, kind in self.settings:
+            common[name] = Field("float" if kind is float else "int", word)
+            word += 1
         for name, table in self.kernel.tables.items():
             dtype = self.compute_dtype if table.dtype == COMPUTE else table.dtype
-            fields[name], word = Field("table", word, dtype), word + 2
-        numbers = {name: Field("float", word + i) for i, name in enumerate(self.numbers)}
+            common[name] = Field("table", word, dtype)
+            word += 2
         words = {name: word + NUMBER_WORDS + i for i, name in enumerate(self.array_order)}
-        control = fields | {name: Field("array", words[name]) for name in CONTROL_ARRAYS}
-        fields |= {name: Field("array", words[name], *rest) for name, *rest in self.arrays}
+        for_control = common | {name: Field("array", words[name]) for name in CONTROL_ARRAYS}
+        for_control |= {f"{name}_address": Field("int", words[name]) for name in ("x", "y")}
+
+        for_sweeps = common | {
+            name: Field("float", word + i) for i, name in enumerate(self.numbers)
+        }
+        for array in self.arrays:
+            for_sweeps[array.name] = Field("array", words[array.name], array.dtype, array.role)
         for name, table in self.kernel.tables.items():
             if table.stored_as:
-                fields[name] = fields[name]._replace(dtype=fields[table.stored_as].dtype)
-        return control, fields | numbers
+                for_sweeps[name] = common[name]._replace(dtype=for_sweeps[table.stored_as].dtype)
+        return Fields(for_control, for_sweeps)
 
 
 def settings_of(run: Run) -> Mapping[str, float]:
+    """Control code is built once for all variants, so the boolean constants are arguments."""
     flags = {name: value for name, value in run.constants.items() if isinstance(value, bool)}
     return {**run.settings, **flags}
 
@@ -68,7 +102,7 @@ def variant_of(run: Run) -> Variant:
     return Variant(
         run.kernel,
         run.compute_dtype,
-        tuple((name, array.dtype, array.role) for name, array in run.arrays.items()),
+        tuple(ArrayKind(name, array.dtype, array.role) for name, array in run.arrays.items()),
         tuple((name, type(value)) for name, value in settings_of(run).items()),
         tuple(run.constants.items()),
         tuple(run.numbers),

@@ -5,79 +5,122 @@ import functools
 import mmap
 import struct
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple
 
 from normkit import _threads
-from normkit._core.call import picker
+from normkit._core.arrays import ArrayT
 from normkit._core.interfaces import Memory
-from normkit._core.slots import ELEMENTS, ITEM_BYTES, Arrays
+from normkit._core.picking import picker
+from normkit._core.slots import ELEMENTS, ITEM_BYTES
 from normkit._cpu import compiler, layout, pool
 from normkit._cpu.control import driver
+from normkit._cpu.control.threads import OpenMP
 from normkit._cpu.run import COMPUTE, Run, Schedule
+from normkit._cpu.steps import APPLY
 from normkit._cpu.target import CACHE_LINE
 
 # Waking a thread costs about as much as this many elements.
 _ELEMENTS_PER_THREAD = 16384
+# The threads of normkit's own pool sleep sooner than OpenMP's, and then cost more to wake.
+_ELEMENTS_PER_POOL_THREAD = 65536
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
-_Driver = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+Driver = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 
 
-def bind(schedule: Schedule, memory: Memory) -> Callable[[Arrays], None]:
+def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, ArrayT]], None]:
     programs = [Program(run, memory) for run in schedule]
 
-    def each(arrays: Arrays) -> None:
+    def each(arrays: Mapping[str, ArrayT]) -> None:
         for program in programs:
             program(arrays)
 
     return programs[0] if len(programs) == 1 else each
 
 
-class Program:
-    def __init__(self, run: Run, memory: Memory) -> None:
+class Program(Generic[ArrayT]):
+    """One run. All but the threads and the arrays' addresses is packed once, for the driver."""
+
+    def __init__(self, run: Run, memory: Memory[ArrayT], resumes: bool = False) -> None:
         self.run, self._memory = run, memory
+        self._in_float64: dict[bool, Program[ArrayT]] = {}
         variant = layout.variant_of(run)
         run_address, entry, *sweeps = compiler.addresses(variant)
-        self._run = _Driver(run_address)
-        tasks = max(tasks for _, tasks in run.launches)
-        self._most_threads = min(max(1, run.size // _ELEMENTS_PER_THREAD), tasks)
+        self._run = Driver(run_address)
+        tasks = max(launch.tasks for launch in run.launches)
+        openmp = pool.openmp(memory.openmp_libraries)
+        self._most_threads = min(useful_threads(run.size, openmp), tasks)
         names = [name for name in variant.array_order if name in run.arrays]
         self._pick = picker(names)
-        self._huge_outputs = [
-            (index, length)
-            for index, name in enumerate(names)
-            if run.arrays[name].role == ELEMENTS and name in _written(run)
-            if (length := run.size * ITEM_BYTES[run.arrays[name].dtype]) >= _HUGE_PAGES_FROM
-            if sys.platform == "linux"
-        ]
-        tables, shared_bytes, private_bytes = lay_out_tables(run)
-        numbers = *run.numbers.values(), *[0] * (layout.NUMBER_WORDS - len(run.numbers))
-        words = private_bytes, *sweeps, *layout.settings_of(run).values(), *tables, *numbers
-        kinds = "".join("d" if isinstance(word, float) else "q" for word in words)
-        self._fixed = struct.pack(kinds, *words)
+        self._huge_outputs = huge_outputs(run, names)
+        workspace = lay_out_tables(run)
+        self._fixed = fixed_arguments(run, sweeps, workspace, resumes)
         places = "".join("Q" if name in run.arrays else "8x" for name in variant.array_order)
         packing = struct.Struct(f"q{len(self._fixed)}s{places}")
         self._pack = packing.pack
-        threading = pool.parallel_for(), pool.team(memory.threaded_library)
-        functions = entry, *threading, *allocation_functions()
-        plan = driver.Plan(packing.size, shared_bytes, len(run.launches), *functions)
-        self._plan = plan.pack(run.launches)
+        sizes = packing.size, workspace.shared_bytes, len(run.launches), self._most_threads
+        plan = driver.Plan(*sizes, entry, *allocation_functions())
+        self._plan = plan.pack(openmp, run.launches)
 
-    def __call__(self, arrays: Arrays) -> None:
-        threads = self._most_threads
-        if threads > 1:
-            threads = 1 if _threads.forked else min(self._memory.threads(), threads)
+    def __call__(self, arrays: Mapping[str, ArrayT]) -> None:
+        threads = available = 1
+        if self._most_threads > 1 and not _threads.forked:
+            available = self._memory.threads()
+            threads = min(available, self._most_threads)
         addresses = [*map(self._memory.address, self._pick(arrays))]
         for index, length in self._huge_outputs:
-            _advise_huge_pages(addresses[index], length)
-        self.launch(threads, self._pack(threads, self._fixed, *addresses))
-
-    def launch(self, threads: int, arguments: bytes) -> None:
-        """The GIL is released meanwhile."""
-        if not self._run(arguments, self._plan):
+            advise_huge_pages(addresses[index], length)
+        status = self.launch(threads, self._pack(available, self._fixed, *addresses))
+        if status == driver.NO_MEMORY:
             raise OutOfMemory(f"can't allocate memory for the workspace of {threads} threads")
+        if status != driver.DONE:
+            self._repeat_in_float64(arrays, addresses, stopped_at=status)
+
+    def launch(self, threads: int, arguments: bytes) -> int:
+        """The GIL is released meanwhile."""
+        return self._run(arguments, self._plan)
+
+    def _repeat_in_float64(
+        self, arrays: Mapping[str, ArrayT], addresses: list[int], stopped_at: int
+    ) -> None:
+        """Float64 holds the square of any float32. Its kernels are built when first needed."""
+        is_forward = "dy" not in self.run.arrays and "y" in self.run.arrays
+        is_in_place = is_forward and addresses.count(self._memory.address(arrays["y"])) > 1
+        resumes = is_in_place and bool(stopped_at & APPLY)
+        if resumes not in self._in_float64:
+            run = self.run._replace(compute_dtype="float64")
+            self._in_float64[resumes] = Program(run, self._memory, resumes)
+        self._in_float64[resumes](arrays)
+
+
+def useful_threads(elements: int, openmp: OpenMP) -> int:
+    grain = _ELEMENTS_PER_THREAD if any(openmp) else _ELEMENTS_PER_POOL_THREAD
+    return min(max(1, elements // grain), _threads.MOST_THREADS)
+
+
+def fixed_arguments(
+    run: Run, sweeps: Sequence[int], workspace: "Workspace", resumes: bool = False
+) -> bytes:
+    """The words between the first, which is the workspace, and the arrays' addresses."""
+    numbers = *run.numbers.values(), *[0] * (layout.NUMBER_WORDS - len(run.numbers))
+    attempt = layout.IN_FLOAT32 if run.compute_dtype == "float32" else layout.IN_FLOAT64
+    header = workspace.private_bytes, 0, layout.REST_IN_FLOAT64 if resumes else attempt
+    words = *header, *sweeps, *layout.settings_of(run).values(), *workspace.words, *numbers
+    kinds = "".join("d" if isinstance(word, float) else "q" for word in words)
+    return struct.pack(kinds, *words)
+
+
+def huge_outputs(run: Run, names: Sequence[str]) -> list[tuple[int, int]]:
+    """For each output that should lie on huge pages, its place among the names and its bytes."""
+    return [
+        (index, length)
+        for index, name in enumerate(names)
+        if run.arrays[name].role == ELEMENTS and name in _written(run)
+        if (length := run.size * ITEM_BYTES[run.arrays[name].dtype]) >= _HUGE_PAGES_FROM
+        if sys.platform == "linux"
+    ]
 
 
 def _written(run: Run) -> list[str]:
@@ -87,25 +130,36 @@ def _written(run: Run) -> list[str]:
 
 
 def table_bytes(run: Run) -> dict[str, int]:
-    return {
-        name: run.lengths.get(name, 0)
-        * ITEM_BYTES[run.compute_dtype if dtype == COMPUTE else dtype]
-        for name, (_, dtype, *_) in run.kernel.tables.items()
-    }
+    sizes = {}
+    for name, table in run.kernel.tables.items():
+        dtype = run.compute_dtype if table.dtype == COMPUTE else table.dtype
+        sizes[name] = run.lengths[table.length] * ITEM_BYTES[dtype]
+    return sizes
 
 
-def lay_out_tables(run: Run) -> tuple[list[int], int, int]:
-    """Each table's offset and stride per thread; the shared tables' bytes; and a thread's own."""
+class Workspace(NamedTuple):
+    """The shared tables come first, and then each thread's own."""
+
+    words: list[int]  # each table's offset, and its stride from one thread to the next
+    shared_bytes: int
+    private_bytes: int
+
+
+def lay_out_tables(run: Run) -> Workspace:
     sizes = {name: -(-size // CACHE_LINE) * CACHE_LINE for name, size in table_bytes(run).items()}
-    shared = sum(size for name, size in sizes.items() if name in run.shared)
-    private = sum(sizes.values()) - shared
+    shared = run.shared
+    shared_bytes = sum(sizes[name] for name in shared)
+    private_bytes = sum(sizes.values()) - shared_bytes
     words: list[int] = []
-    ends = {True: 0, False: shared}
+    shared_end, private_end = 0, shared_bytes
     for name, size in sizes.items():
-        is_shared = name in run.shared
-        words += ends[is_shared], 0 if is_shared else private
-        ends[is_shared] += size
-    return words, shared, private
+        if name in shared:
+            words += shared_end, 0
+            shared_end += size
+        else:
+            words += private_end, private_bytes
+            private_end += size
+    return Workspace(words, shared_bytes, private_bytes)
 
 
 @functools.cache
@@ -118,7 +172,7 @@ class OutOfMemory(MemoryError, RuntimeError):
     """NumPy raises the first, and PyTorch the second."""
 
 
-def _advise_huge_pages(address: int, length: int) -> None:
+def advise_huge_pages(address: int, length: int) -> None:
     """Only fresh memory, judged by its middle page. Pages that are in use cost no faults."""
     advise, look_up = _paging()
     skipped, is_resident = -address % mmap.PAGESIZE, ctypes.c_ubyte()
@@ -130,5 +184,7 @@ def _advise_huge_pages(address: int, length: int) -> None:
 @functools.cache
 def _paging() -> tuple[Callable[..., int], ...]:
     span = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-    last: dict[str, Any] = {"madvise": ctypes.c_int, "mincore": ctypes.POINTER(ctypes.c_ubyte)}
-    return tuple(ctypes.CFUNCTYPE(*span, last[name])((name, ctypes.CDLL(None))) for name in last)
+    library = ctypes.CDLL(None)
+    advise = ctypes.CFUNCTYPE(*span, ctypes.c_int)(("madvise", library))
+    look_up = ctypes.CFUNCTYPE(*span, ctypes.POINTER(ctypes.c_ubyte))(("mincore", library))
+    return advise, look_up

@@ -1,1 +1,1 @@
-"""What `explain` needs in every framework: timing in turns, and its tables."""
+"""What `explain` needs in both PyTorch and Paddle: interleaved timing, and the tables."""

@@ -1,35 +1,56 @@
-"""The report."""
+"""The tables that `explain` prints: one for the whole model, and one for its norms.
+
+A front end measures, and passes plain numbers here, so that both frameworks print the same report.
+"""
 
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from normkit._explain import timing
 
-EAGER, PATCH = "eager", "patch"
+EAGER = "eager"
+PATCH = "patch"
+# A norm is timed alone, on data in the cache. In a model it may take this many times as long.
+_COLD_CACHES = 1.5
+
+
+class _Operator(Protocol):
+    """A checked operator. It may also have an `activation`."""
+
+    name: ClassVar[str]
 
 
 class Kind(NamedTuple):
     """Norm calls that differ only in their data."""
 
-    op: Any
-    place: str
+    op: _Operator
+    place: str  # the module that makes the first of them
     shape: Sequence[int]
     dtype: str
     layout: str
-    path: str
+    path: str  # what runs them: a kernel, a formula or the framework's operator
     calls: int
     seconds: Mapping[str, float]  # for all of them, "before" and "after"
 
 
-def show(parts: Iterable[Any]) -> str:
-    console = Console(file=(file := io.StringIO()), width=160, highlight=False, markup=False)
-    console.print(*parts, sep="\n")
-    print(text := "\n".join(line.rstrip() for line in file.getvalue().splitlines()))
+class Footprint(NamedTuple):
+    """The bytes that one way of training takes."""
+
+    kept: int  # between the two passes
+    peak: int
+
+
+def show(parts: Iterable[object]) -> str:
+    """Prints the parts of a report, and returns the text."""
+    file = io.StringIO()
+    Console(file=file, width=160, highlight=False, markup=False).print(*parts, sep="\n")
+    text = "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+    print(text)
     return text
 
 
@@ -42,30 +63,57 @@ def _table(*texts: str, numbers: Sequence[str]) -> Table:
 
 
 def whole_model(
-    samples: Mapping[str, Sequence[float]], has_backward: bool, kept: Mapping[str, Sequence[int]]
-) -> Iterator[Any]:
-    """`kept` may have each way's bytes between the passes, and those with `recompute`."""
+    samples: Mapping[str, Sequence[float]],
+    has_backward: bool,
+    kinds: Sequence[Kind] | None = None,
+) -> Iterator[RenderableType]:
+    """`kinds` may have all the norms that `patch` changes, whose time then bounds its gain."""
     yield f"The whole model, {'forward and backward' if has_backward else 'forward'}:"
-    memory = ("MiB kept for backward", "with recompute()") * bool(kept)
-    table = _table("way", numbers=("ms", "against eager", *memory))
+    table = _table("way", numbers=["ms", "against eager"])
     for way, seconds in timing.medians(samples).items():
         compared = "" if way == EAGER else timing.verdict(samples[EAGER], samples[way])
-        sizes = (f"{size / 2**20:.1f}" for size in kept.get(way, ()))
-        table.add_row(way, f"{seconds * 1e3:.2f}", compared, *sizes)
+        if way == PATCH and kinds is not None and _is_beyond_the_norms(samples, kinds):
+            compared = "noise: more than the norms take"
+        table.add_row(way, f"{seconds * 1e3:.2f}", compared)
     yield table
+
+
+def memory(ways: Mapping[str, Footprint], is_of_process: bool) -> Iterator[RenderableType]:
+    yield "Memory in training, in MiB above what was held before:"
+    peak = "peak of the process" if is_of_process else "peak of the tensors"
+    table = _table("way", numbers=["kept for backward", peak])
+    for way, sizes in ways.items():
+        table.add_row(way, *(f"{size / 2**20:.1f}" for size in sizes))
+    yield table
+
+
+def _is_beyond_the_norms(samples: Mapping[str, Sequence[float]], kinds: Sequence[Kind]) -> bool:
+    """Whether `patch` seems to save more time than the norms took."""
+    seconds = timing.medians(samples)
+    is_faster = "faster" in timing.verdict(samples[EAGER], samples[PATCH])
+    in_norms = sum(kind.seconds["before"] for kind in kinds)
+    return is_faster and seconds[EAGER] - seconds[PATCH] > _COLD_CACHES * in_norms
+
+
+def _label(op: _Operator) -> str:
+    activation = getattr(op, "activation", None)
+    if isinstance(activation, tuple):
+        activation, _parameter = activation
+    return f"{op.name} + {activation}" if activation else op.name
 
 
 def norms(
     kinds: Sequence[Kind], whole: float, left: Mapping[tuple[str, str], int]
-) -> Iterator[Any]:
-    """`left` counts the modules that `patch` leaves, by class and reason."""
+) -> Iterator[RenderableType]:
+    """`whole` is the eager model's seconds.
+
+    `left` counts the modules that `patch` leaves, by class and reason.
+    """
     numbers = "calls", "before ms", "after ms", "share"
     table = _table("norm", "first in", "shape", "layout", "path", numbers=numbers)
     for kind in sorted(kinds, key=lambda kind: -kind.seconds["before"]):
-        activation = getattr(kind.op, "activation", None)
-        name = activation[0] if isinstance(activation, tuple) else activation
         table.add_row(
-            kind.op.name + (f" + {name}" if name else ""),
+            _label(kind.op),
             kind.place,
             f"{'x'.join(map(str, kind.shape))} {kind.dtype}",
             kind.layout,
@@ -74,10 +122,13 @@ def norms(
             *(f"{kind.seconds[when] * 1e3:.3f}" for when in ("before", "after")),
             f"{kind.seconds['before'] / whole:.1%}",
         )
-    share = sum(kind.seconds["before"] for kind in kinds) / whole
-    reached = (
-        f"The norms that patch reaches are {share:.1%} of eager's time. Each kind, timed alone:"
-    )
-    yield from (reached, table) if kinds else ["patch reaches no norm call."]
+    if kinds:
+        share = sum(kind.seconds["before"] for kind in kinds) / whole
+        yield (
+            f"The norms that patch reaches are {share:.1%} of eager's time. Each kind, timed alone:"
+        )
+        yield table
+    else:
+        yield "patch reaches no norm call."
     for (name, why), count in left.items():
         yield f"patch leaves {count} × {name}: {why}."

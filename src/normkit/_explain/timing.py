@@ -1,38 +1,53 @@
-"""Times calls in turns, and tells a difference from noise."""
+"""Times calls in interleaved rounds, and tells a difference from noise.
+
+A machine's speed changes from second to second, so only times from the same round are compared.
+"""
 
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 # Each contender runs for this many seconds and rounds at least.
-_BUDGET, _FEWEST_ROUNDS = 0.05, 3
+_BUDGET = 0.05
+_FEWEST_ROUNDS = 3
 _SMALLEST_DIFFERENCE = 0.03
 
 
+def _balanced_orders(names: Sequence[str]) -> list[list[str]]:
+    """Orders in which each name follows every other equally often: a balanced Latin square.
+
+    What a call finds in the heap and in the caches depends on the call before it.
+    """
+    count = len(names)
+    zigzag = [(i + 1) // 2 if i % 2 else -(i // 2) for i in range(count)]  # 0, 1, -1, 2, -2, ...
+    rotations = [[names[(first + step) % count] for step in zigzag] for first in range(count)]
+    return rotations + [order[::-1] for order in rotations]
+
+
 def interleaved(
-    seconds_of: Callable[[Callable[[], Any]], float],
-    calls: Mapping[str, Callable[[], Any]],
+    seconds_of: Callable[[Callable[[], object]], float],
+    calls: Mapping[str, Callable[[], object]],
     rounds: int = _FEWEST_ROUNDS,
     budget: float = _BUDGET,
-    before_each: Callable[[str], Any] = lambda name: None,
+    before_each: Callable[[str], object] = lambda name: None,
 ) -> dict[str, list[float]]:
     """Each call's seconds in each round, after one that warms up."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    # What a call finds in the heap and in the caches depends on the one before it.
-    names, count = list(calls), len(calls)
-    # Rotations of a zigzag, and their reverses, put each call after every other equally often.
-    zigzag = [(i + 1) // 2 * (1 if i % 2 else -1) for i in range(count)]
-    rows = [[names[(first + step) % count] for step in zigzag] for first in range(count)]
-    orders = itertools.cycle([*rows, *(row[::-1] for row in rows)])
-    done = spent = 0.0
-    while done <= rounds or spent < budget * len(calls):
+    orders = itertools.cycle(_balanced_orders(list(calls)))
+
+    def one_round() -> dict[str, float]:
+        seconds = {}
         for name in next(orders):
             before_each(name)
-            samples[name].append(seconds_of(calls[name]))
-            spent += samples[name][-1] if done else 0
-        done += 1
-    return {name: times[1:] for name, times in samples.items()}
+            seconds[name] = seconds_of(calls[name])
+        return seconds
+
+    one_round()
+    measured: list[dict[str, float]] = []
+    spent = 0.0
+    while len(measured) < rounds or spent < budget * len(calls):
+        measured.append(one_round())
+        spent += sum(measured[-1].values())
+    return {name: [seconds[name] for seconds in measured] for name in calls}
 
 
 def medians(samples: Mapping[str, Sequence[float]]) -> dict[str, float]:
@@ -40,9 +55,11 @@ def medians(samples: Mapping[str, Sequence[float]]) -> dict[str, float]:
 
 
 def verdict(before: Sequence[float], after: Sequence[float]) -> str:
-    """Compares times that were taken in turns. Noise is what the rounds disagree on."""
+    """Compares the times from `interleaved`. Noise is what the rounds disagree on."""
     ratios = sorted(old / new for old, new in zip(before, after, strict=True))
-    ratio, trimmed = statistics.median(ratios), len(ratios) // 8
-    if ratios[trimmed] <= 1 <= ratios[-1 - trimmed] or abs(ratio - 1) < _SMALLEST_DIFFERENCE:
+    ratio = statistics.median(ratios)
+    outliers = len(ratios) // 8  # at each end
+    rounds_disagree = ratios[outliers] <= 1 <= ratios[-1 - outliers]
+    if rounds_disagree or abs(ratio - 1) < _SMALLEST_DIFFERENCE:
         return "no difference"
     return f"{ratio:.2f}× faster" if ratio > 1 else f"{1 / ratio:.2f}× slower"

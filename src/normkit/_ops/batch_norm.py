@@ -1,24 +1,26 @@
 """Instance norm and batch norm: statistics for each channel, and running averages of them."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from normkit._core import layout
 from normkit._core.activations import Choice
-from normkit._core.layout import Fold, Order
+from normkit._core.layout import CollapsedShape, Order
 from normkit._core.problem import Moments
-from normkit._core.slots import CHANNELS, ELEMENTS, Array, Arrays, Namespace, Slot, Specs
+from normkit._core.slots import CHANNELS, ELEMENTS, Slot, Specs
 from normkit._ops import checks, group_norm
 from normkit._ops.chained import AFFINE, Standardized
-from normkit._ops.checks import Refusal
+from normkit._ops.checks import ArgumentError
 from normkit._ops.moments import OverPositions, check_lengths
+from normkit._ops.namespace import Namespace, TensorT
 from normkit._ops.operator import INPUT
 
 RUNNING = dict.fromkeys(("running_mean", "running_var"), Slot(CHANNELS, trained=False, state=True))
 
 
-def check_layer(num_features: Any, eps: Any, momentum: Any, activation: Any) -> None:
+def check_layer(num_features: object, eps: object, momentum: object, activation: object) -> None:
     """What a layer can check when it is built."""
     checks.integer("num_features", num_features, minimum=0)
     checks.finite("eps", eps)
@@ -28,6 +30,8 @@ def check_layer(num_features: Any, eps: Any, momentum: Any, activation: Any) -> 
 
 @dataclass(frozen=True)
 class InstanceNorm(OverPositions):
+    """Statistics for each sample and channel. In evaluation, the running ones stand in."""
+
     training: bool
     momentum: float  # the weight of the new value
     eps: float
@@ -42,60 +46,73 @@ class InstanceNorm(OverPositions):
     def check(
         cls,
         arrays: Specs,
-        training: Any,
-        momentum: Any,
-        eps: Any,
-        channel_axis: Any,
-        activation: Any,
-        unbiased: bool,
+        *,
+        training: object,
+        momentum: object,
+        eps: object,
+        channel_axis: object = 1,
+        activation: object = None,
+        unbiased: bool = True,
     ) -> Self:
         x = checks.float_array("x", arrays.get("x"), lowest_rank=2)
         op = cls(
-            checks.flag("training", training),
-            checks.finite("momentum", momentum),
-            checks.finite("eps", eps, minimum=0 if cls.pooled else -math.inf),
-            checks.axis("channel_axis", channel_axis, len(x.shape), first=1),
-            checks.activation(activation),
-            unbiased,
+            training=checks.flag("training", training),
+            momentum=checks.finite("momentum", momentum),
+            eps=checks.finite("eps", eps, minimum=0 if cls.pooled else -math.inf),
+            channel_axis=checks.axis("channel_axis", channel_axis, len(x.shape), first=1),
+            activation=checks.activation(activation),
+            unbiased=unbiased,
         )
         op.check_arrays(arrays)
         check_lengths(arrays.get("lengths"), x)
         missing = [name for name in RUNNING if name not in arrays]
         if len(missing) == 1 or (missing and not op.training):
             when = "beside the other running statistic" if op.training else "in evaluation"
-            raise Refusal(missing[0], "is None", f"an array {when}")
-        axis = op.channel_axis
-        reduced = [size for a, size in enumerate(x.shape) if a != axis and (a or cls.pooled)]
-        if op.training and unbiased and "lengths" not in arrays and all(n == 1 for n in reduced):
+            raise ArgumentError(missing[0], "is None", f"an array {when}")
+        reduced = [a for a in range(0 if cls.pooled else 1, len(x.shape)) if a != op.channel_axis]
+        needs_two_values = op.training and unbiased and "lengths" not in arrays
+        if needs_two_values and all(x.shape[axis] == 1 for axis in reduced):
             expected = "more than 1 " + ("value per channel" if cls.pooled else "position")
-            raise Refusal("x", f"has shape {x.shape}", f"{expected} in training")
+            raise ArgumentError("x", f"has shape {x.shape}", f"{expected} in training")
         return op
 
     def group_count(self, channels: int) -> int:
         return channels
 
-    def reduction(self, arrays: Specs, fold: Fold) -> Moments:
-        frozen = not self.training
-        return Moments(fold.channels, self.eps, self.pooled, frozen, self.momentum, self.unbiased)
+    def reduction(self, arrays: Specs, collapsed: CollapsedShape) -> Moments:
+        return Moments(
+            groups=collapsed.channels,
+            eps=self.eps,
+            pooled=self.pooled,
+            frozen=not self.training,
+            momentum=self.momentum,
+            unbiased=self.unbiased,
+        )
 
-    def updated(self, arrays: Arrays) -> tuple[str, ...]:
+    def updated(self, arrays: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name in RUNNING if self.training and name in arrays)
 
-    def standardize(self, xp: Namespace, h: Array, arrays: Arrays) -> Standardized:
+    def standardize(
+        self, xp: Namespace[TensorT], h: TensorT, arrays: Mapping[str, TensorT]
+    ) -> Standardized[TensorT]:
         if self.training:
             return super().standardize(xp, h, arrays)
         if "statistics" not in arrays:
-            return self._given(xp, h, *(xp.constant(arrays[name]) for name in RUNNING))
+            mean, variance = xp.constant(arrays["running_mean"]), xp.constant(arrays["running_var"])
+            return self._given(xp, h, mean, variance)
         # The running statistics may have moved on since the forward pass.
-        first = arrays["statistics"].reshape([-1, h.shape[self.channel_axis], 2])[0]
-        return self._given(xp, h, first[:, 0], first[:, 1])
+        kept = arrays["statistics"].reshape([-1, h.shape[self.channel_axis], 2])[0]
+        return self._given(xp, h, mean=kept[:, 0], variance=kept[:, 1])
 
-    def update(self, xp: Namespace, h: Array, arrays: Arrays) -> dict[str, Array]:
+    def update(
+        self, xp: Namespace[TensorT], h: TensorT, arrays: Mapping[str, TensorT]
+    ) -> dict[str, TensorT]:
         if not self.updated(arrays):
             return {}
         mask = self._mask(xp, arrays)
-        _, mean, variance = self._center(xp, xp.constant(h), mask)
-        mean, variance = (m.reshape([-1, h.shape[self.channel_axis]]) for m in (mean, variance))
+        mean, variance = self._moments(xp, xp.constant(h), mask)
+        by_channel = [-1, h.shape[self.channel_axis]]
+        mean, variance = mean.reshape(by_channel), variance.reshape(by_channel)
         if mask is None:
             count = xp.count(h) / xp.count(mean)
         else:
@@ -103,26 +120,42 @@ class InstanceNorm(OverPositions):
         return self.blend(xp, mean, variance, count, arrays)
 
     def blend(
-        self, xp: Namespace, mean: Array, variance: Array, count: Array, arrays: Arrays
-    ) -> dict[str, Array]:
-        """Move the running statistics towards the average of the rows of two values or more."""
-        count = xp.zeros_like(mean) + count
-        counts, divisor = count > 1, count - int(self.unbiased)
-        rows = xp.sum(xp.cast_like(counts, mean), [0])
+        self,
+        xp: Namespace[TensorT],
+        mean: TensorT,
+        variance: TensorT,
+        count: TensorT | float,
+        arrays: Mapping[str, TensorT],
+    ) -> dict[str, TensorT]:
+        """running = (1 − momentum) · running + momentum · average, for the mean and the variance.
+
+        Both are (samples or 1, channels). The average is over the rows whose `count` is above 1.
+        """
+        counts = xp.zeros_like(mean) + count
+        is_used = counts > 1
+        divisor = counts - (1 if self.unbiased else 0)
+        used_rows = xp.sum(xp.cast_like(is_used, mean), [0])
+        measured = {"running_mean": mean, "running_var": variance * counts / divisor}
         blended = {}
-        for name, new in zip(RUNNING, (mean, variance * count / divisor), strict=True):
-            average, old = xp.sum(xp.where(counts, new, 0.0), [0]) / rows, xp.constant(arrays[name])
-            moved = (1 - self.momentum) * old + self.momentum * average
-            blended[name] = xp.where(rows[0] > 0, moved[0], old)
+        for name, new in measured.items():
+            average = xp.sum(xp.where(is_used, new, 0.0), [0]) / used_rows
+            running = xp.constant(arrays[name])
+            moved = (1 - self.momentum) * running + self.momentum * average
+            blended[name] = xp.where(used_rows[0] > 0, moved[0], running)
         return blended
 
 
 @dataclass(frozen=True)
 class BatchNorm(InstanceNorm):
+    """Statistics for each channel, which all samples share."""
+
     name = "batch_norm"
     slots = INPUT | AFFINE | {"shortcut": Slot(ELEMENTS)} | RUNNING
     pooled = True
 
-    def fold(self, arrays: Specs, order: Order) -> Fold:
-        _, outer, channels, inner = layout.fold_around(arrays["x"].shape, order, self.channel_axis)
-        return Fold(outer, 1, channels, inner) if inner != 1 else Fold(1, outer, channels, 1)
+    def collapse(self, arrays: Specs, order: Order) -> CollapsedShape:
+        around = layout.collapse_around(arrays["x"].shape, order, self.channel_axis)
+        if around.inner == 1:
+            return around
+        # With positions inside the channels, whatever lies outside them counts as samples.
+        return around._replace(batch=around.outer, outer=1)

@@ -1,21 +1,29 @@
-"""The vocabulary of argument checks. They see shapes, dtypes and attributes, never data."""
+"""Checks of single arguments, which all front ends share. They never see an array's data.
+
+Each takes the argument's name for its message, and most return the value in a plain type.
+"""
 
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy
 
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
 from normkit._core.slots import FLOAT_DTYPES, ArraySpec
 
+OptionT = TypeVar("OptionT", bound=str | None)
 
-class Refusal(Exception):
+
+class ArgumentError(Exception):
     """A bad argument. A front end words it in its own argument names and exception classes."""
 
     def __init__(self, name: str, found: str, expected: str, wrong_type: bool = False) -> None:
-        self.name, self.found, self.expected, self.wrong_type = name, found, expected, wrong_type
+        self.name = name
+        self.found = found
+        self.expected = expected
+        self.wrong_type = wrong_type
 
     def message(self, function: str, names: Mapping[str, str]) -> str:
         return (
@@ -26,76 +34,87 @@ class Refusal(Exception):
         return (TypeError if self.wrong_type else ValueError)(self.message(function, names))
 
 
-def integer(name: str, value: Any, minimum: int | None = None) -> int:
+def integer(name: str, value: object, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise Refusal(name, f"is {value!r}", "an integer", wrong_type=True)
+        raise ArgumentError(name, f"is {value!r}", "an integer", wrong_type=True)
     if minimum is not None and not minimum <= int(value) < 2**63:
-        raise Refusal(name, f"is {value}", f"a 64-bit integer of at least {minimum}")
+        raise ArgumentError(name, f"is {value}", f"a 64-bit integer of at least {minimum}")
     return int(value)
 
 
-def size(name: str, value: Any) -> Any:
+def size(name: str, value: object) -> int:
     """A compiler's symbolic size passes as it is, since making it an int would fix its value."""
-    return value if type(value).__name__ == "SymInt" else integer(name, value, minimum=0)
+    if type(value).__name__ == "SymInt":
+        return cast("int", value)
+    return integer(name, value, minimum=0)
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise Refusal(name, f"is {value!r}", "a number", wrong_type=True)
+        raise ArgumentError(name, f"is {value!r}", "a number", wrong_type=True)
     try:
         return float(value)
     except OverflowError:
-        raise Refusal(name, f"is {value}", "a number that fits in a float") from None
+        raise ArgumentError(name, f"is {value}", "a number that fits in a float") from None
 
 
-def finite(name: str, value: Any, minimum: float = -math.inf) -> float:
+def finite(name: str, value: object, minimum: float = -math.inf) -> float:
     number = real(name, value)
     if not -math.inf < number < math.inf:
-        raise Refusal(name, f"is {value}", "a finite number")
+        raise ArgumentError(name, f"is {value}", "a finite number")
     if number < minimum:
-        raise Refusal(name, f"is {value}", f"a number of at least {minimum}")
+        raise ArgumentError(name, f"is {value}", f"a number of at least {minimum}")
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | numpy.bool_):
-        raise Refusal(name, f"is {value!r}", "True or False", wrong_type=True)
+        raise ArgumentError(name, f"is {value!r}", "True or False", wrong_type=True)
     return bool(value)
 
 
-def exclusive(**arguments: Any) -> None:
+def exclusive(**arguments: object) -> None:
+    """At most one of them is given."""
     given = [name for name, value in arguments.items() if value is not None]
     if len(given) > 1:
-        raise Refusal(given[1], "is given", f"None beside {given[0]}")
+        raise ArgumentError(given[1], "is given", f"None beside {given[0]}")
 
 
-def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
+def choice(name: str, value: object, options: Collection[OptionT]) -> OptionT:
     is_text = value is None or isinstance(value, str)
     if not is_text or value not in options:
         expected = "one of " + ", ".join(repr(option) for option in options)
-        raise Refusal(name, f"is {value!r}", expected, wrong_type=not is_text)
-    return value
+        raise ArgumentError(name, f"is {value!r}", expected, wrong_type=not is_text)
+    return cast("OptionT", value)
 
 
-def activation(value: Any, offered: Collection[str] = OFFERED) -> Choice:
+def activation(value: object, offered: Collection[str] = OFFERED) -> Choice:
+    """None, a name, or a pair of a name and a slope for an activation that takes one."""
     if value is None:
         return None
-    name, *number = value if isinstance(value, tuple | list) and value else [value]
-    is_text = isinstance(name, str)
-    if not is_text or name not in offered or len(number) != bool(ACTIVATIONS[name].parameter):
-        spellings = [f"({n!r}, slope)" if ACTIVATIONS[n].parameter else repr(n) for n in OFFERED]
-        expected = "one of None, " + ", ".join(spellings)
-        raise Refusal("activation", f"is {value!r}", expected, wrong_type=not is_text)
-    return (name, finite("activation's slope", number[0])) if number else name
+    name, *slopes = value if isinstance(value, tuple | list) and value else [value]
+    if isinstance(name, str) and name in offered:
+        takes_slope = ACTIVATIONS[name].parameter is not None
+        if takes_slope and len(slopes) == 1:
+            return name, finite("activation's slope", slopes[0])
+        if not takes_slope and not slopes:
+            return name
+    forms = [f"({n!r}, slope)" if ACTIVATIONS[n].parameter else repr(n) for n in OFFERED]
+    expected = "one of None, " + ", ".join(forms)
+    raise ArgumentError(
+        "activation", f"is {value!r}", expected, wrong_type=not isinstance(name, str)
+    )
 
 
-def result(x: ArraySpec, out_dtype: str | None, inplace: Any) -> str:
+def result(x: ArraySpec, out_dtype: str | None, inplace: object) -> str:
     """The result's dtype."""
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         expected = "float16, bfloat16, float32 or float64"
-        raise Refusal("out_dtype", f"is {out_dtype}", expected, wrong_type=True)
+        raise ArgumentError("out_dtype", f"is {out_dtype}", expected, wrong_type=True)
     if flag("inplace", inplace) and out_dtype not in (None, x.dtype):
-        raise Refusal("out_dtype", f"is {out_dtype}", f"the input's {x.dtype} beside inplace=True")
+        raise ArgumentError(
+            "out_dtype", f"is {out_dtype}", f"the input's {x.dtype} beside inplace=True"
+        )
     return out_dtype or x.dtype
 
 
@@ -107,27 +126,31 @@ def distinct_elements(
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < span and 0 not in shape:
             found = f"has shape {tuple(shape)} and strides {tuple(strides)}"
-            raise Refusal(name, found, "an array to write in place, whose elements do not overlap")
+            raise ArgumentError(
+                name, found, "an array to write in place, whose elements do not overlap"
+            )
         span += stride * (size - 1)
 
 
-def axis(name: str, value: Any, rank: int, first: int = 0) -> int:
+def axis(name: str, value: object, rank: int, first: int = 0) -> int:
     """An axis from `first` on, counted from the front."""
     index = integer(name, value)
     if not (first <= index < rank or first - rank <= index < 0):
         expected = f"{first} to {rank - 1} or {first - rank} to -1 for an input of rank {rank}"
-        raise Refusal(name, f"is {index}", expected if rank else "no axis for an input of rank 0")
+        raise ArgumentError(
+            name, f"is {index}", expected if rank else "no axis for an input of rank 0"
+        )
     return index % rank
 
 
 def float_array(name: str, array: ArraySpec | None, lowest_rank: int = 0) -> ArraySpec:
     if array is None:
-        raise Refusal(name, "is None", "an array", wrong_type=True)
+        raise ArgumentError(name, "is None", "an array", wrong_type=True)
     if array.dtype not in FLOAT_DTYPES:
         expected = "float16, bfloat16, float32 or float64"
-        raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
+        raise ArgumentError(name, f"has dtype {array.dtype}", expected, wrong_type=True)
     if len(array.shape) < lowest_rank:
-        raise Refusal(name, f"has shape {array.shape}", f"at least {lowest_rank} dimensions")
+        raise ArgumentError(name, f"has shape {array.shape}", f"at least {lowest_rank} dimensions")
     return array
 
 
@@ -137,19 +160,22 @@ def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...
     dtypes = (x.dtype, "float32") if x.dtype in ("float16", "bfloat16") else (x.dtype,)
     if array.dtype not in dtypes:
         expected = f"{' or '.join(dtypes)} for a {x.dtype} input"
-        raise Refusal(name, f"has dtype {array.dtype}", expected, wrong_type=True)
+        raise ArgumentError(name, f"has dtype {array.dtype}", expected, wrong_type=True)
 
 
 def beside(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
     """It has one of the shapes, and the input's device."""
     if not any(matches(array.shape, shape) for shape in shapes):
         expected = " or ".join(dict.fromkeys(str(shape) for shape in shapes))
-        raise Refusal(name, f"has shape {array.shape}", f"{expected} for an input of {x.shape}")
+        raise ArgumentError(
+            name, f"has shape {array.shape}", f"{expected} for an input of {x.shape}"
+        )
     if array.device != x.device:
-        raise Refusal(name, f"is on {array.device}", f"the input's device, {x.device}")
+        raise ArgumentError(name, f"is on {array.device}", f"the input's device, {x.device}")
 
 
-def matches(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+def matches(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    """A negative size is one that a static graph does not know yet, and matches any."""
     return len(shape) == len(expected) and all(
         size == wanted or size < 0 or wanted < 0
         for size, wanted in zip(shape, expected, strict=True)

@@ -1,16 +1,26 @@
-"""From a checked operator and its arrays' strides to a problem."""
+"""Lowers a checked operator to a `Problem`, which is all that a device is told.
 
-from collections.abc import Sequence
+It decides the layout in which kernels read the input, and what the backward pass keeps.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from normkit._core import layout
-from normkit._core.activations import ACTIVATIONS
-from normkit._core.chain import Chain, Step, inputs_of
-from normkit._core.layout import Order
-from normkit._core.problem import Operand, Problem, Tape
-from normkit._core.slots import ELEMENTS, FLOAT_DTYPES, Arrays, Specs
+from normkit._core.arrays import Typed
+from normkit._core.fusion import (
+    DY,
+    Fusion,
+    differentiate,
+    ends_in_sign_keeping_activation,
+    needs_x,
+)
+from normkit._core.layout import CollapsedShape, Order
+from normkit._core.problem import BackwardPlan, Operand, Problem
+from normkit._core.slots import ELEMENTS, FLOAT_DTYPES, POSITIONS, Specs, as_float
 from normkit._ops.operator import Operator
 
-_SHORTEST_RUN = 8
+# Kernels are slow on a layout whose fastest axis is shorter than this.
+_SHORTEST_FAST_AXIS = 8
 
 
 def lower(
@@ -22,74 +32,107 @@ def lower(
     may_keep_result: bool = True,
 ) -> Problem:
     """Read the input where it lies if kernels can. Otherwise it is copied, once."""
-    shape, dtype, _ = arrays["x"]
-    order = layout.memory_order(shape, strides)
-    # If a copy is due anyway, kernels should get the side of it whose runs are not tiny.
-    run = next((shape[axis] for axis in reversed(order) if shape[axis] != 1), 1)
-    stays = layout.is_dense(shape, strides, order) and (
-        order == output_order or run >= _SHORTEST_RUN
-    )
-    for candidate in (order if stays else output_order, output_order, op.readable_order(shape)):
-        if (fold := op.fold(arrays, candidate)) is not None:
-            break
-    assert fold is not None
-    kernel_strides = layout.dense_strides(shape, candidate)
+    shape, dtype = arrays["x"].shape, arrays["x"].dtype
+    kernel_order, collapsed = _kernel_layout(op, arrays, strides, output_order)
+    kernel_strides = layout.dense_strides(shape, kernel_order)
     output_strides = layout.dense_strides(shape, output_order)
     if layout.same_layout(shape, kernel_strides, output_strides):
         kernel_strides = output_strides
 
-    def operand(name: str) -> Operand:
-        role, (own, own_dtype, _) = op.role(name, arrays), arrays[name]
-        dense = layout.dense_strides(own, layout.contiguous_order(own))
-        # Kernels read only floats, and a float64 holds any length.
-        own_dtype = own_dtype if own_dtype in FLOAT_DTYPES else "float64"
-        return Operand(role, own, kernel_strides if role == ELEMENTS else dense, own_dtype)
+    def laid_out(role: str, own_shape: layout.Shape, own_dtype: str) -> Operand:
+        if role == ELEMENTS:
+            return Operand(role, own_shape, kernel_strides, own_dtype)
+        # Kernels count positions as they lie in memory. A flat array has them in that order.
+        follows_x = role == POSITIONS and len(own_shape) == len(shape)
+        order = kernel_order if follows_x else layout.contiguous_order(own_shape)
+        return Operand(role, own_shape, layout.dense_strides(own_shape, order), own_dtype)
 
-    chain = op.chain(arrays, dtype)
+    def operand(name: str) -> Operand:
+        array = arrays[name]
+        kernel_dtype = array.dtype
+        if name != "x" and array.dtype not in FLOAT_DTYPES:
+            kernel_dtype = "float64"  # Control code reads only that, and it holds any length.
+        return laid_out(op.role(name, arrays), array.shape, kernel_dtype)
+
+    fusion = op.fusion(arrays, as_float(dtype))
     inputs = {name: operand(name) for name in op.slots if name in arrays}
-    results = {"y": inputs["x"]._replace(dtype=output_dtype)}
+    results = {"y": laid_out(op.result_role, op.result_shape(shape), output_dtype)}
+    if fusion.stores:
+        results["total"] = inputs["x"]._replace(dtype=as_float(dtype))
     return Problem(
-        op.reduction(arrays, fold),
-        fold,
-        op.compute_dtype(dtype),
-        chain,
-        op.numbers,
-        inputs,
-        results | ({chain.stores: inputs["x"]} if chain.stores else {}),
-        output_strides,
-        op.updated(arrays),
-        make_tape(op, arrays, chain, may_keep_result),
+        reduction=op.reduction(arrays, collapsed),
+        collapsed=collapsed,
+        compute_dtype=op.compute_dtype(dtype),
+        fusion=fusion,
+        numbers=op.numbers,
+        inputs=inputs,
+        results=results,
+        output_strides=output_strides,
+        updated=op.updated(arrays),
+        backward_plan=plan_backward(op, arrays, fusion, may_keep_result),
     )
 
 
-def make_tape(op: Operator, arrays: Arrays, chain: Chain, may_keep_result: bool = True) -> Tape:
+def _kernel_layout(
+    op: Operator, arrays: Specs, strides: Sequence[int], output_order: Order
+) -> tuple[Order, CollapsedShape]:
+    """Tries the input's order of axes, then the result's, then one that kernels can always read."""
+    shape = arrays["x"].shape
+    order = layout.memory_order(shape, strides)
+    candidates = [output_order, op.readable_order(shape)]
+    sizes = [shape[axis] for axis in order if shape[axis] != 1]
+    fastest_axis = sizes[-1] if sizes else 1
+    # Two orders cost one copy either way, so a slow input is copied in place of the result.
+    is_worth_keeping = order == output_order or fastest_axis >= _SHORTEST_FAST_AXIS
+    if layout.is_dense(shape, strides, order) and is_worth_keeping:
+        candidates.insert(0, order)
+    for candidate in candidates:
+        if (collapsed := op.collapse(arrays, candidate)) is not None:
+            return candidate, collapsed
+    raise AssertionError(f"{op.name} cannot collapse its own readable order")
+
+
+def plan_backward(
+    op: Operator, arrays: Mapping[str, Typed], fusion: Fusion, may_keep_result: bool = True
+) -> BackwardPlan:
     """Keep no array with elements that the gradients do not depend on."""
-    names = [name for name in op.slots if name in arrays]
-    kept = {name: name for name in names if not op.slots[name].state}
-    shared = {}
-    if chain.stores:  # The sum stands for its terms, and they share its gradient.
-        shared = dict.fromkeys(inputs_of(chain.before), "dx")
-        kept["x"], chain = chain.stores, Chain((), chain.after)
+    plan = _plan(op, arrays, fusion, keeps_y=False)
+    # A sum's result says nothing about the signs of its terms.
+    can_keep_result = may_keep_result and op.result_role == ELEMENTS
+    if can_keep_result and ends_in_sign_keeping_activation(fusion, op.numbers):
+        # The next layer keeps the result anyway, so it pays if it replaces any other array.
+        from_result = _plan(op, arrays, fusion, keeps_y=True)
+        if len(from_result.kept) <= len(plan.kept):
+            return from_result
+    return plan
 
-    def adds_elements(step: Step) -> bool:
-        return step.kind == "add" and op.role(step.inputs[0], arrays) == ELEMENTS
 
-    unread = list(shared)
-    match chain.after:
-        case (*_, last) if adds_elements(last):
-            unread += last.inputs
-            shared |= {} if "lengths" in arrays else {last.inputs[0]: "dy"}
-        case (*early, added, Step("activate", numbers, str(name))) if adds_elements(added):
-            # The next layer keeps the result anyway.
-            if (
-                may_keep_result
-                and ACTIVATIONS[name].keeps_sign
-                and min([1, *op.numbers.values()]) > 0
-            ):
-                unread += added.inputs
-                kept["y"] = "y"
-                after = *early, added, Step("activated", ("y", *numbers), name)
-                chain = Chain(chain.before, after)
-    computed = [name for name in names if op.slots[name].trained and name not in ("x", *shared)]
-    kept = {name: source for name, source in kept.items() if name not in unread}
-    return Tape(chain, kept, tuple(computed), shared)
+def _plan(op: Operator, arrays: Mapping[str, Typed], fusion: Fusion, keeps_y: bool) -> BackwardPlan:
+    names = [name for name in op.slots if name in arrays and not op.slots[name].state]
+    trained = tuple(name for name in names if name != "x" and op.is_trained(name))
+    keeps_h = fusion.stores and not needs_x(fusion, trained, keeps_y)
+    derivative = differentiate(fusion, trained, keeps_h, keeps_y)
+    with_elements = [
+        name for name in fusion.operands if name in names and op.role(name, arrays) == ELEMENTS
+    ]
+
+    unread = set(with_elements) - {"x", *derivative.operands}
+    kept = {name: name for name in names if name not in unread}
+    if keeps_h:
+        kept["x"] = "total"
+    if keeps_y:
+        kept["y"] = "y"
+
+    shared = {}  # the arrays whose gradient is dy or dx itself, as a residual's is
+    # Past `lengths` a gradient is zero, and a sum's dy has another shape.
+    can_share_dy = "lengths" not in arrays and op.result_role == ELEMENTS
+    for name in trained:
+        if name not in with_elements:
+            continue
+        term = derivative.terms[name]
+        if term == DY and can_share_dy:
+            shared[name] = "dy"
+        elif term == derivative.terms["x"] and arrays[name].dtype == arrays["x"].dtype:
+            shared[name] = "dx"
+    computed = tuple(name for name in trained if name not in shared)
+    return BackwardPlan(fusion=fusion, kept=kept, computed=computed, shared=shared)

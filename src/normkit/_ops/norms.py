@@ -2,7 +2,8 @@
 
 import math
 
-from normkit._core.slots import Array, Namespace
+from normkit._core.slots import WIDE_DTYPES
+from normkit._ops.namespace import BasicNamespace, TensorT
 
 # Outside this range of p, a power or a root magnifies float32's rounding beyond the error bound.
 _LOWEST_FLOAT32_P, _HIGHEST_FLOAT32_P = 0.5, 4.0
@@ -10,10 +11,11 @@ _LOWEST_FLOAT32_P, _HIGHEST_FLOAT32_P = 0.5, 4.0
 
 def compute_dtype(p: float, dtype: str) -> str:
     is_mild = _LOWEST_FLOAT32_P <= p <= _HIGHEST_FLOAT32_P or p == math.inf
-    return "float32" if is_mild and dtype != "float64" else "float64"
+    return "float32" if is_mild and dtype not in WIDE_DTYPES else "float64"
 
 
-def norm(xp: Namespace, x: Array, p: float, axes: list[int]) -> Array:
+def norm(xp: BasicNamespace[TensorT], x: TensorT, p: float, axes: list[int]) -> TensorT:
+    """(Σ magnitude^p)^(1/p). It is a count of nonzeros for p = 0, and an extreme for p = ±inf."""
     magnitude = x * xp.sign(xp.constant(x))
     if p == 0:
         return xp.sum(xp.cast_like(x != 0, x), axes)
@@ -31,8 +33,10 @@ def norm(xp: Namespace, x: Array, p: float, axes: list[int]) -> Array:
     )
 
 
-def direction(xp: Namespace, x: Array, norm: Array, p: float, axes: list[int]) -> Array:
-    """The gradient of a norm that is not zero. Ties share it."""
+def direction(
+    xp: BasicNamespace[TensorT], x: TensorT, norm: TensorT, p: float, axes: list[int]
+) -> TensorT:
+    """The gradient of a norm that is not zero: sign · (|x| / norm)^(p − 1). Ties share it."""
     if p == 2:
         return x / norm
     sign = xp.sign(xp.constant(x))
@@ -44,10 +48,11 @@ def direction(xp: Namespace, x: Array, norm: Array, p: float, axes: list[int]) -
     return sign * xp.power(xp.where(x != 0, x * sign / norm, 1.0), p - 1)
 
 
-def _extreme(xp: Namespace, magnitude: Array, p: float, axes: list[int]) -> Array:
+def _extreme(xp: BasicNamespace[TensorT], magnitude: TensorT, p: float, axes: list[int]) -> TensorT:
     fixed = xp.constant(magnitude)
     return xp.max(fixed, axes) if p > 0 else -xp.max(-fixed, axes)
 
 
-def _ties(xp: Namespace, magnitude: Array, p: float, axes: list[int]) -> Array:
+def _ties(xp: BasicNamespace[TensorT], magnitude: TensorT, p: float, axes: list[int]) -> TensorT:
+    """1 where the magnitude is the extreme one, and 0 elsewhere."""
     return xp.cast_like(magnitude == _extreme(xp, magnitude, p, axes), magnitude)

@@ -2,15 +2,19 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from normkit._core.layout import Fold, Order, Shape
-from normkit._core.slots import CELLS, CHANNELS, ELEMENTS, Array, Arrays, Specs
+from normkit._core.arrays import Shaped
+from normkit._core.layout import CollapsedShape, Order, Shape
+from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, Specs
 from normkit._ops import checks
 from normkit._ops.chained import Chained
+from normkit._ops.namespace import TensorT
 
 
 class OverChannels(Chained):
+    """A norm with statistics for each position, over some axes that count as its channels."""
+
     @abstractmethod
     def axes(self, rank: int) -> list[int]:
         """Those that are reduced, rising. To the kernels they are the channels."""
@@ -20,41 +24,51 @@ class OverChannels(Chained):
         sizes = tuple(x[axis] for axis in axes)
         if role == CHANNELS:
             return [sizes]
-        kept = tuple(size if a in (0, *axes) else 1 for a, size in enumerate(x))
-        return [x] if 0 in axes else [(x[0], *sizes), kept, x]
+        # A modulation is (N, *sizes), that with ones for the positions, or as large as the input.
+        if 0 in axes:
+            return [x]
+        with_ones = tuple(size if a in (0, *axes) else 1 for a, size in enumerate(x))
+        return [(x[0], *sizes), with_ones, x]
 
-    def role(self, name: str, arrays: Arrays) -> str:
+    def role(self, name: str, arrays: Mapping[str, Shaped]) -> str:
         role = self.slots[name].role
-        has_elements = role == CELLS and checks.matches(arrays[name].shape, arrays["x"].shape)
-        return ELEMENTS if has_elements else role
+        if role == SAMPLE_CHANNELS and checks.matches(arrays[name].shape, arrays["x"].shape):
+            return ELEMENTS
+        return role
 
-    def broadcast(self, role: str, array: Array, rank: int) -> Array:
+    def broadcast(self, role: str, array: TensorT, rank: int) -> TensorT:
         if array.ndim == rank:
             return array
-        shape, kept = [1] * rank, [0] * (role == CELLS) + self.axes(rank)
-        for axis, size in zip(kept, array.shape, strict=True):
+        own_axes = [0, *self.axes(rank)] if role == SAMPLE_CHANNELS else self.axes(rank)
+        shape = [1] * rank
+        for axis, size in zip(own_axes, array.shape, strict=True):
             shape[axis] = size
         return array.reshape(shape)
 
-    def fold(self, arrays: Specs, order: Order) -> Fold | None:
+    def collapse(self, arrays: Specs, order: Order) -> CollapsedShape | None:
         shape = arrays["x"].shape
         axes = [axis for axis in self.axes(len(shape)) if shape[axis] != 1]
         moving = [axis for axis in order if shape[axis] != 1]
         first = moving.index(axes[0]) if axes else len(moving)
-        if moving[first : first + len(axes)] != axes:
+        end = first + len(axes)
+        if moving[first:end] != axes:  # The reduced axes must be adjacent, and in order.
             return None
-        before, within, after = (
-            math.prod([shape[axis] for axis in part])
-            for part in (moving[:first], axes, moving[first + len(axes) :])
-        )
-        if all(self.role(name, arrays) != CELLS for name in arrays):
-            return Fold(before, 1, within, after) if after != 1 else Fold(1, before, within, 1)
+        before = math.prod([shape[axis] for axis in moving[:first]])
+        channels = math.prod([shape[axis] for axis in axes])
+        after = math.prod([shape[axis] for axis in moving[end:]])
+        planar = CollapsedShape(batch=before, outer=1, channels=channels, inner=after)
+        if not self.varies_by_sample(arrays):
+            if after != 1:
+                return planar
+            return CollapsedShape(batch=1, outer=before, channels=channels, inner=1)
         # Each sample has coefficients of its own, so it must be one run of memory.
-        if shape[0] != 1 and moving[0] != 0:
+        samples = shape[0]
+        if samples != 1 and moving[0] != 0:
             return None
         if after != 1:
-            return Fold(before, 1, within, after) if before == shape[0] else None
-        return Fold(shape[0], before // shape[0] if shape[0] != 0 else 0, within, 1)
+            return planar if before == samples else None
+        positions = before // samples if samples != 0 else 0
+        return CollapsedShape(batch=samples, outer=positions, channels=channels, inner=1)
 
     def readable_order(self, shape: Shape) -> Order:
         axes = self.axes(len(shape))

@@ -1,41 +1,55 @@
 """Spectral norm: y = W / sigma, where sigma = u · W v estimates the largest singular value."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from normkit._core import layout
-from normkit._core.chain import Chain
-from normkit._core.layout import Fold, Order
-from normkit._core.problem import Bilinear, Tape
-from normkit._core.slots import CHANNELS, POSITIONS, Array, Arrays, Namespace, Slot, Specs
+from normkit._core.fusion import Fusion
+from normkit._core.layout import CollapsedShape, Order
+from normkit._core.problem import BackwardPlan, Bilinear
+from normkit._core.slots import CHANNELS, POSITIONS, Slot, Specs
 from normkit._ops import checks
+from normkit._ops.namespace import BasicNamespace, Namespace, TensorT, absolute
 from normkit._ops.operator import INPUT, Operator
+from normkit._ops.rescaling import unit_for
 
 # Power iteration converges within hundreds of steps, so more than this is a mistake.
 MOST_ITERATIONS = 100_000
 
 
-def check_iteration(n_power_iterations: Any, eps: Any, fewest: int) -> None:
+def check_iteration(n_power_iterations: object, eps: object, fewest: int) -> None:
     if checks.integer("n_power_iterations", n_power_iterations, minimum=fewest) > MOST_ITERATIONS:
         expected = f"at most {MOST_ITERATIONS:,}"
-        raise checks.Refusal("n_power_iterations", f"is {n_power_iterations}", expected)
+        raise checks.ArgumentError("n_power_iterations", f"is {n_power_iterations}", expected)
     checks.finite("eps", eps, minimum=0)
 
 
 def iterate(
-    xp: Namespace, matrix: Array, u: Array, v: Array, count: int, eps: float
-) -> tuple[Array, Array]:
-    """Power iteration, u first. Pass the transpose and swap the vectors for v first."""
+    xp: BasicNamespace[TensorT], matrix: TensorT, u: TensorT, v: TensorT, count: int, eps: float
+) -> tuple[TensorT, TensorT]:
+    """Power iteration: u = normalize(matrix v) and then v = normalize(matrixᵀ u), `count` times.
 
-    def step(product: Array, previous: Array) -> Array:
+    For v first, pass the transpose and swap the vectors.
+    """
+    # Room for the sum of a row that is near the largest float32. Float16 sums in float32.
+    room = 1.0 if xp.dtype_name(matrix) == "float16" else 2.0**-12
+
+    def step(matrix: TensorT, vector: TensorT, previous: TensorT) -> TensorT:
+        product = xp.mv(matrix, vector * room)
+        peak = absolute(product).max()
+        relative = product / xp.where(peak > 0, peak, 1.0)  # Its squares stay in range.
+        norm = xp.vector_norm(relative)
         # A vector of zeros would stay so, and a weight that starts at zero would never recover.
-        norm = xp.vector_norm(product)
-        return xp.where(norm > eps, product / xp.where(norm > eps, norm, 1.0), previous)
+        is_usable = norm * peak > eps * room
+        return xp.where(is_usable, relative / xp.where(is_usable, norm, 1.0), previous)
 
+    if min(matrix.shape) == 0:
+        return u, v
     for _ in range(count):
-        u = step(xp.mv(matrix, v), u)
-        v = step(xp.mv(matrix.T, u), v)
+        u = step(matrix, v, u)
+        v = step(matrix.T, u, v)
     return u, v
 
 
@@ -50,35 +64,53 @@ class SpectralNorm(Operator):
     argument_names = {"x": "weight"}  # noqa: RUF012
 
     @classmethod
-    def check(cls, arrays: Specs, axis: Any) -> Self:
+    def check(cls, arrays: Specs, *, axis: object) -> Self:
         weight = checks.float_array("x", arrays.get("x"), lowest_rank=1)
-        shape, axis = weight.shape, checks.axis("axis", axis, len(weight.shape))
+        shape = weight.shape
+        axis = checks.axis("axis", axis, len(shape))
         columns = math.prod(shape[:axis] + shape[axis + 1 :])
         for name, size in ("u", shape[axis]), ("v", columns):
             checks.parameter(name, checks.float_array(name, arrays.get(name)), weight, (size,))
         return cls(axis)
 
-    def fold(self, arrays: Specs, order: Order) -> Fold | None:
+    def collapse(self, arrays: Specs, order: Order) -> CollapsedShape | None:
         shape = arrays["x"].shape
         columns = [axis for axis in order if axis != self.axis and shape[axis] != 1]
         is_in_order = columns == sorted(columns)  # as v is
-        return layout.fold_around(shape, order, self.axis) if is_in_order else None
+        return layout.collapse_around(shape, order, self.axis) if is_in_order else None
 
-    def reduction(self, arrays: Specs, fold: Fold) -> Bilinear:
+    def reduction(self, arrays: Specs, collapsed: CollapsedShape) -> Bilinear:
         return Bilinear()
 
-    def formula(self, xp: Namespace, arrays: Arrays, chain: Chain) -> dict[str, Array]:
-        return {"y": arrays["x"] / self._sigma(xp, arrays)[0]}
+    def formula(
+        self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], fusion: Fusion
+    ) -> dict[str, TensorT]:
+        """y = x / sigma, where sigma = Σ (x · outer), and outer is the outer product of u and v."""
+        x, unit = self._rescaled(xp, arrays["x"])
+        sigma, _ = self._sigma(xp, x, unit, arrays)
+        return {"y": x / sigma}
 
-    def gradient_formula(self, xp: Namespace, arrays: Arrays, tape: Tape) -> dict[str, Array]:
-        x, dy, (sigma, slope) = arrays["x"], arrays["dy"], self._sigma(xp, arrays)
-        return {"x": (dy - (dy * x).sum() / sigma * slope) / sigma}
+    def gradient_formula(
+        self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], backward_plan: BackwardPlan
+    ) -> dict[str, TensorT]:
+        """dx = (dy − Σ (dy · x) / sigma · outer) / sigma. The vectors count as constants."""
+        dy = arrays["dy"]
+        x, unit = self._rescaled(xp, arrays["x"])
+        sigma, outer = self._sigma(xp, x, unit, arrays)
+        return {"x": (dy - (dy * x).sum() / sigma * outer) * (unit / sigma)}
 
-    def _sigma(self, xp: Namespace, arrays: Arrays) -> tuple[Array, Array]:
-        """Sigma and its gradient. Where it is zero, the weight passes through."""
-        x, u, v = arrays["x"], arrays["u"], arrays["v"]
+    def _rescaled(self, xp: Namespace[TensorT], x: TensorT) -> tuple[TensorT, TensorT]:
+        """x · unit, whose products stay in range, and that unit."""
+        unit = unit_for(xp, xp.max(absolute(xp.constant(x)), list(range(x.ndim))))
+        return x * unit, unit
+
+    def _sigma(
+        self, xp: Namespace[TensorT], x: TensorT, unit: TensorT, arrays: Mapping[str, TensorT]
+    ) -> tuple[TensorT, TensorT]:
+        """Sigma, and its gradient `outer`. Where sigma is zero, the weight passes through."""
+        u, v = arrays["u"], arrays["v"]
         rows = [size if a == self.axis else 1 for a, size in enumerate(x.shape)]
         columns = [1 if a == self.axis else size for a, size in enumerate(x.shape)]
         outer = xp.constant(u).reshape(rows) * xp.constant(v).reshape(columns)
         sigma = (x * outer).sum()
-        return xp.where(sigma != 0, sigma, 1.0), xp.where(sigma != 0, outer, 0.0)
+        return xp.where(sigma != 0, sigma + 0 * unit, unit), xp.where(sigma != 0, outer, 0.0)

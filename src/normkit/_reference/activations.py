@@ -1,36 +1,42 @@
 """Each activation's value and slope, as PyTorch defines them."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
+
+from normkit._reference.arrays import Floats
+
+Activation = str | tuple[str, float] | None
+ValueAndSlope = tuple[Floats, Floats | NDArray[np.bool_] | float]
 
 
-def _sigmoid(z: Any) -> Any:
+def _sigmoid(z: Floats) -> Floats:
     return (1 + np.tanh(z / 2)) / 2
 
 
-def _gated(z: Any, gate: Any, gate_slope: Any) -> tuple[Any, Any]:
+def _gated(z: Floats, gate: Floats, gate_slope: Floats | float) -> ValueAndSlope:
     return z * gate, gate + z * gate_slope
 
 
-def _gelu(z: Any) -> tuple[Any, Any]:
+def _gelu(z: Floats) -> ValueAndSlope:
     gate = np.vectorize(math.erfc, otypes="d")(-z / math.sqrt(2)) / 2
     return _gated(z, gate, np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
 
 
-def _gelu_tanh(z: Any) -> tuple[Any, Any]:
+def _gelu_tanh(z: Floats) -> ValueAndSlope:
     tanh = np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))
     slope = (1 - tanh**2) / 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * z**2)
     return _gated(z, (1 + tanh) / 2, slope)
 
 
-def _mish(z: Any) -> tuple[Any, Any]:
+def _mish(z: Floats) -> ValueAndSlope:
     gate = np.tanh(np.logaddexp(0, z))
     return _gated(z, gate, (1 - gate**2) * _sigmoid(z))
 
 
-_BY_NAME: dict[str | None, Any] = {
+_BY_NAME: dict[str | None, Callable[..., ValueAndSlope]] = {
     None: lambda z: (z, 1.0),
     "relu": lambda z: (np.maximum(z, 0), z > 0),
     "silu": lambda z: _gated(z, _sigmoid(z), _sigmoid(z) * (1 - _sigmoid(z))),
@@ -43,18 +49,9 @@ _BY_NAME: dict[str | None, Any] = {
 }
 
 
-def activate(z: Any, activation: Any) -> tuple[Any, Any]:
-    name, *numbers = activation if isinstance(activation, tuple) else [activation]
+def activate(z: Floats, activation: Activation) -> ValueAndSlope:
+    name = activation[0] if isinstance(activation, tuple) else activation
+    numbers = activation[1:] if isinstance(activation, tuple) else ()
     if name not in _BY_NAME:
         raise ValueError(f"activation is {activation!r}, expected one of {list(_BY_NAME)}")
     return _BY_NAME[name](z, *numbers)
-
-
-class Gradients(tuple[Any, ...]):
-    """Those of keyword arrays are attributes."""
-
-    @classmethod
-    def of(cls, *positional: Any, **keywords: Any) -> Any:
-        gradients = cls(positional)
-        vars(gradients).update(keywords)
-        return gradients

@@ -1,11 +1,12 @@
 """Local response norm."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
+
+from normkit._reference.arrays import Floats, Pullback, doubles
 
 
-def _window_sums(values: Any, axis: int, before: int, after: int) -> Any:
+def _window_sums(values: Floats, axis: int, before: int, after: int) -> Floats:
     channels = np.moveaxis(values, axis, 0)
     sums = np.empty_like(channels)
     for c in range(len(channels)):
@@ -14,7 +15,7 @@ def _window_sums(values: Any, axis: int, before: int, after: int) -> Any:
 
 
 def local_response_norm(
-    x: Any,
+    x: ArrayLike,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
@@ -22,17 +23,17 @@ def local_response_norm(
     *,
     channel_axis: int = 1,
     convention: str = "torch",
-) -> tuple[Any, Any]:
-    x = np.asarray(x, np.float64)
+) -> tuple[Floats, Pullback]:
+    x = doubles(x)
     before = size // 2 if convention == "torch" else (size - 1) // 2
     after = size - 1 - before
-    a = alpha if convention == "alexnet" else alpha / size
-    base = k + a * _window_sums(x**2, channel_axis, before, after)
+    scale = alpha if convention == "alexnet" else alpha / size
+    base = k + scale * _window_sums(x**2, channel_axis, before, after)
     damping = base**-beta
 
-    def pullback(dy: Any) -> tuple[Any, ...]:
-        direct = np.asarray(dy, np.float64) * damping
+    def pullback(dy: ArrayLike) -> tuple[Floats]:
+        direct = doubles(dy) * damping
         cross = _window_sums(direct * x / base, channel_axis, after, before)
-        return (direct - 2 * a * beta * x * cross,)
+        return (direct - 2 * scale * beta * x * cross,)
 
     return x * damping, pullback

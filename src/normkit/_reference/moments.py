@@ -2,121 +2,145 @@
 
 import functools
 import math
-from typing import Any
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from normkit._reference.activations import Gradients, activate
+from normkit._reference.activations import Activation, activate
+from normkit._reference.arrays import Floats, Gradients, Pair, Pullback, doubles
+
+
+class _Options(TypedDict, total=False):
+    channel_axis: int
+    activation: Activation
+    lengths: ArrayLike | None
+    modulation: Pair | None
+    offset: ArrayLike | None
+    shortcut: ArrayLike | None
+    pooled: bool  # whether all samples share their statistics
+
+
+class _Normalized(NamedTuple):
+    y: Floats
+    pullback: Pullback
+    mean: Floats
+    variance: Floats
+    size: NDArray[np.int64]  # the number of values behind each mean
 
 
 def _normalize(
-    x: Any,
+    x: ArrayLike,
     groups: int | None,
-    affine: tuple[Any, Any],
+    weight: ArrayLike | None,
+    bias: ArrayLike | None,
     eps: float,
+    given: Pair | None,
+    *,
     channel_axis: int = 1,
-    activation: Any = None,
-    lengths: Any = None,
-    modulation: Any = None,
-    offset: Any = None,
-    shortcut: Any = None,
-    axes: tuple[int, ...] = (2, 3),
-    given: Any = None,
-) -> tuple[Any, Any, Any]:
-    """The result, its pullback, and the statistics with their counts.
+    activation: Activation = None,
+    lengths: ArrayLike | None = None,
+    modulation: Pair | None = None,
+    offset: ArrayLike | None = None,
+    shortcut: ArrayLike | None = None,
+    pooled: bool = False,
+) -> _Normalized:
+    """y = activation((x_hat · weight + bias) · (1 + scale) + shift + shortcut).
 
-    Arrays are (sample, group, channel, position), and statistics are taken over `axes`.
+    x_hat standardizes x + offset, with its own mean and variance or the `given` ones. Arrays are
+    (sample, group, channel, position), and without `groups` each channel is a group.
     """
-    planar = np.moveaxis(np.asarray(x, np.float64), channel_axis, 1)
+    planar = np.moveaxis(doubles(x), channel_axis, 1)
     batch, channels = planar.shape[:2]
     split = (channels, 1) if groups is None else (groups, channels // groups)
     grouped = batch, *split, math.prod(planar.shape[2:])
+    axes = (0, 2, 3) if pooled else (2, 3)
     valid = np.ones(grouped, bool)
     if lengths is not None:
         valid &= np.arange(grouped[3]) < np.reshape(lengths, (batch, 1, 1, 1))
     count = valid.sum(axes, keepdims=True)
 
-    def shaped(values: Any, default: float) -> Any:
+    def per_channel(values: ArrayLike | None, default: float = 0.0) -> Floats:
         if values is None:
-            return default
-        return np.asarray(values, np.float64).reshape(*np.shape(values)[:-1], *split, 1)
+            return doubles(default)
+        return doubles(values).reshape(*np.shape(values)[:-1], *split, 1)
 
-    def mean(values: Any) -> Any:
+    def mean(values: Floats) -> Floats:
         return values.sum(axes, keepdims=True, where=valid) / np.maximum(count, 1)
 
-    def restore(values: Any) -> Any:
+    def sum_over_positions(terms: Floats) -> Floats:
+        return terms.sum(3, where=valid).reshape(batch, channels)
+
+    def restore(values: Floats) -> Floats:
         return np.moveaxis(np.where(valid, values, 0).reshape(planar.shape), 1, channel_axis)
 
-    def laid_out(array: Any) -> Any:
-        planar = np.moveaxis(np.asarray(array, np.float64), channel_axis, 1)
-        return np.where(valid, planar.reshape(grouped), 0)
+    def laid_out(array: ArrayLike) -> Floats:
+        return np.where(valid, np.moveaxis(doubles(array), channel_axis, 1).reshape(grouped), 0)
 
-    given_terms = *affine, *(modulation or (None, None))
-    weight, bias, scale, shift = map(shaped, given_terms, (1.0, 0.0, 0.0, 0.0))
-    values = np.where(valid, laid_out(x) + shaped(offset, 0.0), 0)
-    center = mean(values) if given is None else shaped(given[0], 0)
-    variance = mean((values - center) ** 2) if given is None else shaped(given[1], 0)
+    factor = per_channel(weight, 1.0)
+    scale, shift = map(per_channel, modulation or (None, None))
+    h = np.where(valid, laid_out(x) + per_channel(offset), 0)
+    center = mean(h) if given is None else per_channel(given[0])
+    variance = mean((h - center) ** 2) if given is None else per_channel(given[1])
     std = np.sqrt(variance + eps)
-    standard = (values - center) / std
-    normalized = standard * weight + bias
+    x_hat = (h - center) / std
+    affine = x_hat * factor + per_channel(bias)
     added = 0.0 if shortcut is None else laid_out(shortcut)
-    y, slope = activate(normalized * (1 + scale) + shift + added, activation)
+    y, slope = activate(affine * (1 + scale) + shift + added, activation)
 
-    def pullback(dy: Any) -> Any:
-        outer = laid_out(dy) * slope
-        inner = outer * (1 + scale)
-        g = inner * weight
-        if given is None:
-            g = g - mean(g) - standard * mean(g * standard)
-        dweight = None if affine[0] is None else (inner * standard).sum((0, 3)).ravel()
-        dbias = None if affine[1] is None else inner.sum((0, 3)).ravel()
-        sums = [
-            t.sum(3, where=valid).reshape(batch, channels)
-            for t in (outer * normalized, outer, g / std)
-        ]
+    def pullback(dy: ArrayLike) -> Gradients:
+        dz = laid_out(dy) * slope  # at the activation's input
+        daffine = dz * (1 + scale)
+        g = daffine * factor
+        dh = (g - mean(g) - x_hat * mean(g * x_hat) if given is None else g) / std
+        dscale, dshift = sum_over_positions(dz * affine), sum_over_positions(dz)
         return Gradients.of(
-            *(restore(g / std), dweight, dbias),
-            modulation=modulation and tuple(sums[:2]),
-            offset=None if offset is None else sums[2],
-            shortcut=None if shortcut is None else restore(outer),
+            restore(dh),
+            None if weight is None else (daffine * x_hat).sum((0, 3)).ravel(),
+            None if bias is None else daffine.sum((0, 3)).ravel(),
+            modulation=None if modulation is None else (dscale, dshift),
+            offset=None if offset is None else sum_over_positions(dh),
+            shortcut=None if shortcut is None else restore(dz),
         )
 
-    return restore(y), pullback, (center, variance, count)
+    return _Normalized(restore(y), pullback, center, variance, count)
 
 
 def group_norm(
-    x: Any,
+    x: ArrayLike,
     num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     eps: float = 1e-5,
-    **steps: Any,
-) -> tuple[Any, Any]:
-    return _normalize(x, num_groups, (weight, bias), eps, **steps)[:2]
+    **options: Unpack[_Options],
+) -> tuple[Floats, Pullback]:
+    found = _normalize(x, num_groups, weight, bias, eps, given=None, **options)
+    return found.y, found.pullback
 
 
 def instance_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     eps: float = 1e-5,
     *,
-    running_mean: Any = None,
-    running_var: Any = None,
+    running_mean: NDArray[np.floating] | None = None,
+    running_var: NDArray[np.floating] | None = None,
     training: bool = True,
     momentum: float = 0.1,
-    **steps: Any,
-) -> tuple[Any, Any]:
-    given = None if training else (running_mean, running_var)
-    y, pullback, (mean, variance, count) = _normalize(
-        x, None, (weight, bias), eps, given=given, **steps
-    )
-    if training and running_mean is not None and (counted := (count > 1).all((1, 2, 3))).any():
-        unbiased = variance[counted] * count[counted] / (count[counted] - 1)
-        for running, new in (running_mean, mean[counted]), (running_var, unbiased):
-            old = running.astype(np.float64)
-            running[...] = (1 - momentum) * old + momentum * new.mean(0).ravel()
-    return y, pullback
+    **options: Unpack[_Options],
+) -> tuple[Floats, Pullback]:
+    running = None if running_mean is None or running_var is None else (running_mean, running_var)
+    if not training and running is None:
+        raise ValueError("training is False, expected True without running statistics")
+    found = _normalize(x, None, weight, bias, eps, given=None if training else running, **options)
+    is_used = (found.size > 1).all((1, 2, 3))
+    if training and running is not None and is_used.any():
+        count = found.size[is_used]
+        unbiased = found.variance[is_used] * count / (count - 1)
+        for old, new in zip(running, (found.mean[is_used], unbiased), strict=True):
+            old[...] = (1 - momentum) * doubles(old) + momentum * new.mean(0).ravel()
+    return found.y, found.pullback
 
 
-batch_norm = functools.partial(instance_norm, axes=(0, 2, 3))
+batch_norm = functools.partial(instance_norm, pooled=True)

@@ -1,34 +1,40 @@
 """Turns normkit's own keyword arguments into arrays for a record's check."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from normkit._ops import checks
 from normkit._ops.chained import unpack_modulation
-from normkit._ops.checks import Refusal
+from normkit._ops.checks import ArgumentError
 from normkit._ops.moments import check_length_list, check_length_values
 from normkit.torch._kernels import routes
 from normkit.torch._operators import arguments
+from normkit.torch._operators.aliases import Lengths, Modulation
 
 
 def gather(
-    function: str, x: Any, modulation: Any, lengths: Any = None, **others: Any
-) -> dict[str, Any]:
+    function: str,
+    x: Tensor,
+    modulation: Modulation | None,
+    lengths: Lengths | None = None,
+    **others: Tensor | None,
+) -> dict[str, Tensor | None]:
     try:
-        others |= {} if modulation is None else unpack_modulation(modulation)
-        return others if lengths is None else others | {"lengths": _lengths(lengths, x)}
-    except Refusal as refusal:
-        raise arguments.error(refusal, function) from None
+        if modulation is not None:
+            others |= unpack_modulation(modulation)
+        if lengths is not None:
+            others["lengths"] = _lengths(lengths, x)
+        return others
+    except ArgumentError as argument_error:
+        raise arguments.error(argument_error, function) from None
 
 
-def exclusive(**given: Any) -> None:
-    with arguments.refusals("group_norm"):
+def exclusive(**given: object) -> None:
+    with arguments.argument_errors("group_norm"):
         checks.exclusive(**given)
 
 
-def _lengths(values: Any, x: Any) -> Any:
+def _lengths(values: Lengths, x: Tensor) -> Tensor:
     """On the input's device. Values that are on the CPU are checked first."""
     if not isinstance(values, Tensor):
         values = torch.tensor(check_length_list(values), dtype=torch.int64, device="cpu")

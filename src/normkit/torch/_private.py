@@ -4,12 +4,15 @@ Subclasses of PyTorch's modules also override or call the protected methods of t
 """
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 NAMES: list[tuple[str, str]] = []
 """Each module and path that was looked up."""
@@ -44,9 +47,13 @@ is_tracing: Callable[[], bool] = _find("torch", "_C._is_tracing") or torch.jit.i
 _function_base = _find("torch", "_C._FunctionBase.apply")
 
 
-def fast_apply(function: Any) -> Callable[..., Any]:
+def fast_apply(
+    function: type[torch.autograd.Function],
+) -> Callable[..., Tensor | tuple[Tensor, ...]]:
     """`Function.apply` would look for torch.func's wrappers again, at 5 µs a call."""
-    return super(torch.autograd.Function, function).apply if _function_base else function.apply
+    if _function_base is None:
+        return function.apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def _can_address(tensor: Tensor) -> bool:
@@ -61,12 +68,16 @@ has_storage: Callable[[Tensor], bool] = _find("torch", "_C._has_storage") or _ca
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch", "Tensor._is_zerotensor") or (
     lambda tensor: not tensor.data_ptr() and tensor.untyped_storage().nbytes() > 0
 )
-disable_compiler = _find("torch", "_disable_dynamo") or torch.compiler.disable
+_disable_dynamo = _find("torch", "_disable_dynamo") or torch.compiler.disable
 
 
-def constant(function: Any) -> Any:
+def disable_compiler(function: _Function) -> _Function:
+    return _disable_dynamo(function)
+
+
+def constant(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result` would import Dynamo. If this goes, graphs break."""
-    function._dynamo_marked_constant = True
+    vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
@@ -78,15 +89,66 @@ _AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "mti
 def autocast_widens(operators: tuple[str, ...], device: str) -> bool:
     """Whether it has a rule for one of these, which for all that norms use is float32."""
     if not _has_kernel or device not in _AUTOCAST_KEYS:
-        return "avg_pool3d" in operators if device == "cpu" else bool({*operators} - {"batch_norm"})
+        if device == "cpu":
+            return "avg_pool3d" in operators
+        return any(name != "batch_norm" for name in operators)
     key = f"Autocast{_AUTOCAST_KEYS[device]}"
     return any(_has_kernel(f"aten::{name}", key) for name in operators)
 
 
-def inductor(graph: Any, example_inputs: list[Any]) -> Any:
+def inductor(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[object],
+    mode: str,
+    options: Mapping[str, Any],
+) -> Callable[..., object]:
     """Publicly, a graph can only be captured again."""
-    compile_graph = _find("torch._inductor.compile_fx", "compile_fx")
-    return compile_graph(graph, example_inputs) if compile_graph else torch.compile(graph)
+    if (wrapper := _find("torch", "_TorchCompileInductorWrapper")) is None:
+        return (
+            torch.compile(graph, options=dict(options))
+            if options
+            else torch.compile(graph, mode=mode)
+        )
+    return wrapper(mode, dict(options), None)(graph, example_inputs)
+
+
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    """Whether this input of a captured graph is a module's. If these marks go, none is frozen."""
+    is_static = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
+    return is_static and "_buffers_" in str(placeholder.target)
+
+
+def is_gathered_by_fsdp(placeholder: torch.fx.Node) -> bool:
+    """FSDP refills such a parameter without a trace. If this mark goes, none is frozen."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    is_fsdp_module = getattr(getattr(source, "guard_source", None), "is_fsdp_module", None)
+    return is_fsdp_module is None or bool(is_fsdp_module())
+
+
+class _OneDnn:
+    """The operators behind Inductor's freezing. Without any one, the public convolution runs."""
+
+    def __init__(self) -> None:
+        names = "_reorder_convolution_weight", "_convolution_pointwise", "_convolution_pointwise_"
+        pack, convolve, convolve_into = (_find("torch", f"ops.mkldnn.{name}") for name in names)
+        self.pack: Callable[..., Tensor] = pack
+        self.convolve: Any = getattr(convolve, "default", None)
+        self.convolve_and_add: Any = getattr(convolve, "binary", None)
+        self.convolve_into: Any = getattr(convolve_into, "binary", None)
+        operators = pack, self.convolve, self.convolve_and_add, self.convolve_into
+        self.is_complete = None not in operators and torch.backends.mkldnn.is_available()
+        self._questions = {
+            torch.bfloat16: _find("torch", "ops.mkldnn._is_mkldnn_bf16_supported"),
+            torch.float16: _find("torch", "ops.mkldnn._is_mkldnn_fp16_supported"),
+        }
+
+    def computes_in(self, dtype: torch.dtype) -> bool:
+        """For the 16-bit dtypes, which depend on the processor."""
+        question = self._questions.get(dtype)
+        return question is not None and bool(question())
+
+
+onednn = _OneDnn()
 
 
 CHECKPOINT_NODE, CHECKPOINT_CONTEXT = "tag_activation_checkpoint", "_checkpoint_context_fn"
@@ -120,7 +182,7 @@ is_transformed: Callable[[], bool] = (
 _knows_level = _find("torch.autograd.forward_ad", "_current_level") is not None
 
 
-def has_tangents(tensors: Iterable[Any]) -> bool:
+def has_tangents(tensors: Iterable[object]) -> bool:
     if _knows_level:
         return forward_ad._current_level >= 0
     return any(
@@ -132,7 +194,7 @@ _mode_count = _find("torch", "_C._len_torch_dispatch_stack")
 _mode_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 DispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
 """Without it, `patch` cannot see what a hand-written norm computes, and leaves it."""
-may_have_modes: Callable[[], Any] = _mode_count or (lambda: True)
+may_have_modes: Callable[[], int] = _mode_count or (lambda: True)
 
 
 def modes_take_custom_operators() -> bool:
@@ -153,24 +215,52 @@ def may_profile() -> bool:
 
 _top_hooks = _find("torch", "_C._autograd._top_saved_tensors_default_hooks")
 _knows_views = None not in (_find("torch", "Tensor._version"), _find("torch", "Tensor._base"))
+_storage_users = _find("torch", "_C._storage_Use_Count")
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The innermost pair. Without it, an inner pair stands in for the outer one."""
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost pair. Without it, `recompute()` keeps everything, and says so."""
     return _top_hooks(False) if _top_hooks else None
 
 
-def version_and_base(tensor: Tensor) -> tuple[int, Tensor] | None:
-    """None: changes in place cannot be seen, so leave the tensor to PyTorch."""
+def version(tensor: Tensor) -> int | None:
+    return tensor._version if _knows_views else None
+
+
+_GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_knows_gradient_hooks = None not in [_find("torch", f"Tensor.{name}") for name in _GRADIENT_HOOKS]
+_gradient_hooks = [operator.attrgetter(name) for name in _GRADIENT_HOOKS]
+
+
+def may_have_gradient_hooks(tensors: Sequence[Tensor]) -> bool:
+    """If nobody can tell, or see a change in place, each weight norm has its own autograd node."""
+    if not (_knows_gradient_hooks and _knows_views):
+        return True
+    return any(any(map(hooks_of, tensors)) for hooks_of in _gradient_hooks)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Quicker for many. Call it only if `may_have_gradient_hooks` could tell."""
+    return [tensor._version for tensor in tensors]
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    """What it is a view of, or itself. None: changes in place cannot be seen either."""
     if not _knows_views:
         return None
-    return tensor._version, tensor if tensor._base is None else tensor._base
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """Without it, `recompute()` misses a write through `.data` to what has been saved already."""
+    return bool(_storage_users) and _storage_users(storage._cdata) > 1
 
 
 # Modules.
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_every_module: Any = nn.modules.module
 _global_hooks = [_find("torch.nn.modules.module", f"_global{name}") for name in _HOOKS]
 _call_impl = _find("torch.nn", "Module._call_impl")
 _knows_hooks = None not in (*_global_hooks, _call_impl) and set(_HOOKS) <= set(vars(nn.Module()))
@@ -190,7 +280,7 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def pre_hooks(module: nn.Module) -> Sequence[Any]:
+def pre_hooks(module: nn.Module) -> Sequence[object]:
     """Without them, the older weight and spectral norms stay PyTorch's."""
     return list(vars(module).get("_forward_pre_hooks", {}).values())
 
@@ -203,17 +293,24 @@ fused_weight_norm = _find("torch", "_weight_norm") or (
 )
 
 
-def _parametrization(name: str, apply: Callable[[nn.Module], Any]) -> Any:
+def _parametrization(name: str, apply: Callable[[nn.Module], nn.Module]) -> Any:
     if found := _find("torch.nn.utils.parametrizations", name):
         return found
-    return type(apply(nn.Linear(1, 1, device="meta")).parametrizations.weight[0])
+    return type(apply(nn.Linear(1, 1, device="meta")).parametrizations.weight[0])  # type: ignore[union-attr, index]
 
 
 WeightNorm = _parametrization("_WeightNorm", nn.utils.parametrizations.weight_norm)
 SpectralNorm = _parametrization("_SpectralNorm", nn.utils.parametrizations.spectral_norm)
 # These have private names, and public subclasses.
-BatchNorm: Any = nn.BatchNorm1d.__base__
-InstanceNorm: Any = nn.InstanceNorm1d.__base__
-ConvTranspose: Any = nn.ConvTranspose1d.__base__
+if TYPE_CHECKING:
+    BatchNorm = nn.modules.batchnorm._BatchNorm
+    InstanceNorm = nn.modules.instancenorm._InstanceNorm
+    NormBase = nn.modules.batchnorm._NormBase
+    ConvTranspose = nn.modules.conv._ConvTransposeNd
+else:
+    BatchNorm = nn.BatchNorm1d.__base__
+    InstanceNorm = nn.InstanceNorm1d.__base__
+    NormBase = BatchNorm.__base__
+    ConvTranspose = nn.ConvTranspose1d.__base__
 check_sync_input = _find("torch.nn", "SyncBatchNorm._check_input_dim") or (lambda self, input: None)
 """Without it, batch norm's own check refuses an input of too few dimensions."""

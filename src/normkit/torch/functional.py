@@ -11,7 +11,6 @@ The result is rounded once, to `out_dtype`. With `inplace` it overwrites the inp
 """
 
 from collections.abc import Sequence as _Sequence
-from typing import Any as _Any
 
 from torch import Tensor
 from torch import dtype as _dtype
@@ -24,6 +23,7 @@ from normkit._ops.parts import GroupStatistics
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
 from normkit.torch import _extras
 from normkit.torch._dispatch import apply as _apply
+from normkit.torch._operators.aliases import ProcessGroup as _ProcessGroup
 from normkit.torch._sharding import parts as _parts
 from normkit.torch._sharding import ranks as _ranks
 
@@ -57,8 +57,8 @@ def group_norm(
     activation: _Choice = None,
     lengths: Tensor | _Sequence[int] | None = None,
     modulation: tuple[Tensor, Tensor] | None = None,
-    process_group: _Any = None,
-    statistics: GroupStatistics | None = None,
+    process_group: _ProcessGroup | None = None,
+    statistics: GroupStatistics[Tensor] | None = None,
     offset: Tensor | None = None,
     shortcut: Tensor | None = None,
     inplace: bool = False,
@@ -70,10 +70,8 @@ def group_norm(
     zero. Where the input is one part of an image, the other parts are on the ranks of
     `process_group`, or `statistics` are those of the whole, from `group_statistics`.
     """
-    arrays, attributes = (
-        {"x": input, "weight": weight, "bias": bias},
-        (num_groups, eps, 1, activation),
-    )
+    arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
+    attributes = {"groups": num_groups, "eps": eps, "activation": activation}
     if not (modulation is None and lengths is None and offset is None and shortcut is None):
         arrays |= _extras.gather(
             "group_norm", input, modulation, lengths, offset=offset, shortcut=shortcut
@@ -83,6 +81,7 @@ def group_norm(
     _extras.exclusive(process_group=process_group, statistics=statistics, lengths=lengths)
     if statistics is not None:
         return _parts.normalize(arrays, attributes, statistics, out_dtype, inplace)
+    assert process_group is not None
     return _ranks.normalize(
         _GroupNormOfPart, arrays, attributes, [process_group], out_dtype, inplace
     )
@@ -91,10 +90,10 @@ def group_norm(
 def group_statistics(
     input: Tensor,
     num_groups: int,
-    previous: GroupStatistics | None = None,
+    previous: GroupStatistics[Tensor] | None = None,
     *,
     offset: Tensor | None = None,
-) -> GroupStatistics:
+) -> GroupStatistics[Tensor]:
     """A part's statistics, merged with those of the parts before, for `group_norm(statistics=)`."""
     return _parts.accumulate({"x": input, "offset": offset}, num_groups, previous)
 
@@ -129,7 +128,12 @@ def instance_norm(
         arrays |= _extras.gather(
             "instance_norm", input, modulation, lengths, offset=offset, shortcut=shortcut
         )
-    attributes = use_input_stats, momentum, eps, 1, activation, True
+    attributes = {
+        "training": use_input_stats,
+        "momentum": momentum,
+        "eps": eps,
+        "activation": activation,
+    }
     return _apply(_ops.InstanceNorm, arrays, attributes, out_dtype, inplace)
 
 
@@ -159,7 +163,7 @@ def batch_norm(
         "running_mean": running_mean,
         "running_var": running_var,
     }
-    attributes = training, momentum, eps, 1, activation, True
+    attributes = {"training": training, "momentum": momentum, "eps": eps, "activation": activation}
     return _apply(_ops.BatchNorm, arrays, attributes, out_dtype, inplace)
 
 
@@ -179,10 +183,16 @@ def layer_norm(
     out_dtype: _dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
-    arrays = {"x": input, "weight": weight, "bias": bias}
+    arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
     if modulation is not None or gate is not None:
         arrays |= _extras.gather("layer_norm", input, modulation, gate=gate)
-    attributes = _as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    attributes = {
+        "normalized_shape": _as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "gate_first": gate_first,
+    }
     return _apply(_ops.LayerNorm, arrays, attributes, out_dtype, inplace)
 
 
@@ -201,10 +211,16 @@ def rms_norm(
     out_dtype: _dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
-    arrays = {"x": input, "weight": weight}
+    arrays: dict[str, Tensor | None] = {"x": input, "weight": weight}
     if modulation is not None or gate is not None:
         arrays |= _extras.gather("rms_norm", input, modulation, gate=gate)
-    attributes = _as_shape(normalized_shape), eps, channel_axis, activation, gate_first
+    attributes = {
+        "normalized_shape": _as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "gate_first": gate_first,
+    }
     return _apply(_ops.RMSNorm, arrays, attributes, out_dtype, inplace)
 
 
@@ -221,12 +237,20 @@ def add_layer_norm(
     out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(input + residual)` and `input + residual`, in one pass."""
-    arrays = {"x": input, "weight": weight, "bias": bias, "residual": residual}
+    arrays: dict[str, Tensor | None] = {
+        "x": input,
+        "weight": weight,
+        "bias": bias,
+        "residual": residual,
+    }
     if modulation is not None:
         arrays |= _extras.gather("add_layer_norm", input, modulation)
-    return _apply(
-        _ops.AddLayerNorm, arrays, (_as_shape(normalized_shape), eps, channel_axis), out_dtype
-    )
+    attributes = {
+        "normalized_shape": _as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+    }
+    return _apply(_ops.AddLayerNorm, arrays, attributes, out_dtype)
 
 
 def add_rms_norm(
@@ -241,12 +265,15 @@ def add_rms_norm(
     out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(input + residual)` and `input + residual`, in one pass."""
-    arrays = {"x": input, "weight": weight, "residual": residual}
+    arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "residual": residual}
     if modulation is not None:
         arrays |= _extras.gather("add_rms_norm", input, modulation)
-    return _apply(
-        _ops.AddRMSNorm, arrays, (_as_shape(normalized_shape), eps, channel_axis), out_dtype
-    )
+    attributes = {
+        "normalized_shape": _as_shape(normalized_shape),
+        "eps": eps,
+        "channel_axis": channel_axis,
+    }
+    return _apply(_ops.AddRMSNorm, arrays, attributes, out_dtype)
 
 
 def normalize(
@@ -262,22 +289,28 @@ def normalize(
     out_dtype: _dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.normalize`. `weight` and `bias` have the length of `dim`."""
-    arrays = {"x": input, "weight": weight, "bias": bias}
-    return _apply(_ops.Normalize, arrays, (p, _as_shape(dim), eps, activation), out_dtype, inplace)
+    arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
+    attributes = {"p": p, "axis": _as_shape(dim), "eps": eps, "activation": activation}
+    return _apply(_ops.Normalize, arrays, attributes, out_dtype, inplace)
 
 
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     """`torch.nn.functional.local_response_norm`."""
-    return _apply(_ops.LocalResponseNorm, {"x": input}, (size, alpha, beta, k, 1, "torch"))
+    attributes = {"size": size, "alpha": alpha, "beta": beta, "k": k}
+    return _apply(_ops.LocalResponseNorm, {"x": input}, attributes)
 
 
-def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    """`torch.renorm`: scale each slice along `dim` whose p-norm exceeds `maxnorm` down to it."""
-    return _apply(_ops.Renorm, {"x": input}, (p, dim, maxnorm, _RENORM_EPS))
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float, *, inplace: bool = False) -> Tensor:
+    """`torch.renorm`: scale each slice along `dim` whose p-norm exceeds `maxnorm` down to it.
+
+    With `inplace` it is `Tensor.renorm_` for a tensor that needs no gradient, or under `no_grad`.
+    """
+    attributes = {"p": p, "axis": dim, "max_norm": maxnorm, "eps": _RENORM_EPS}
+    return _apply(_ops.Renorm, {"x": input}, attributes, inplace=inplace)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0) -> Tensor:
     """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
-    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, (_axis_for_dim(dim),))
+    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, {"axis": _axis_for_dim(dim)})

@@ -1,7 +1,7 @@
 """As `torch.nn.utils.parametrizations`, with the same checkpoints."""
 
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class _WeightNorm(_private.WeightNorm):
     def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         op = WeightNorm(None if self.dim == -1 else self.dim % weight.ndim)
         widened = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        norm = op.squared_norm(primitives, widened).sqrt().to(weight.dtype)
+        norm = op.norm(primitives, widened).to(weight.dtype)
         return norm.reshape(()) if op.axis is None else norm, weight
 
 
@@ -46,12 +46,12 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0) -> _
 
     The norm is over every axis but `dim`, or over the whole tensor for None and -1.
     """
-    with arguments.refusals("weight_norm"):
+    with arguments.argument_errors("weight_norm"):
         weight = _weight(module, name)
         if axis_for_dim(dim) is not None:
             checks.axis("dim", dim, weight.ndim)
     parametrize.register_parametrization(module, name, _WeightNorm(dim), unsafe=True)
-    module.register_load_state_dict_pre_hook(functools.partial(_rename, _OLD_KEYS, name))
+    module.register_load_state_dict_pre_hook(functools.partial(_rename, _WEIGHT_NORM_KEYS, name))
     return module
 
 
@@ -66,42 +66,41 @@ def spectral_norm(
 
     `dim` is the axis of the matrix's rows: by default 1 for a transposed convolution, else 0.
     """
-    with arguments.refusals("spectral_norm"):
+    with arguments.argument_errors("spectral_norm"):
         weight = _weight(module, name)
         is_transposed = isinstance(module, _private.ConvTranspose)
-        dim = checks.axis("dim", int(is_transposed) if dim is None else dim, weight.ndim)
+        if dim is None:
+            dim = 1 if is_transposed else 0
+        dim = checks.axis("dim", dim, weight.ndim)
         check_iteration(n_power_iterations, eps, fewest=1)
     parametrization = _SpectralNorm(weight, n_power_iterations, dim, eps)
     parametrize.register_parametrization(module, name, parametrization)
-    module.register_load_state_dict_pre_hook(functools.partial(_rename, _OLD_SPECTRAL_KEYS, name))
+    module.register_load_state_dict_pre_hook(functools.partial(_rename, _SPECTRAL_NORM_KEYS, name))
     return module
 
 
-def _weight(module: nn.Module, name: Any) -> Tensor:
+def _weight(module: nn.Module, name: str) -> Tensor:
     weight = getattr(module, name, None) if isinstance(name, str) else None
     if not isinstance(weight, Tensor):
-        raise checks.Refusal("name", f"is {name!r}", f"a tensor of {type(module).__name__}")
+        raise checks.ArgumentError("name", f"is {name!r}", f"a tensor of {type(module).__name__}")
     checks.float_array(name, arguments.describe(name, weight))
     return weight
 
 
 # The suffixes in the checkpoints of `torch.nn.utils.weight_norm` and `spectral_norm`, and ours.
-_OLD_KEYS = {"g": "original0", "v": "original1"}
-_OLD_SPECTRAL_KEYS = {"orig": "original", "u": "0._u", "v": "0._v"}
+_WEIGHT_NORM_KEYS = {"g": "original0", "v": "original1"}
+_SPECTRAL_NORM_KEYS = {"orig": "original", "u": "0._u", "v": "0._v"}
 
 
 def _rename(
-    suffixes: dict[str, str], name: str, _: Any, state: dict[str, Any], prefix: str, *rest: Any
+    suffixes: dict[str, str],
+    name: str,
+    module: nn.Module | None,
+    state: dict[str, Tensor],
+    prefix: str,
+    *_: object,
 ) -> None:
+    """A pre-hook of `load_state_dict`, which so takes the checkpoints of PyTorch's hooks too."""
     if all(f"{prefix}{name}_{old}" in state for old in suffixes):
         for old, new in suffixes.items():
             state[f"{prefix}parametrizations.{name}.{new}"] = state.pop(f"{prefix}{name}_{old}")
-
-
-# Pickles of format 1 name these two, where a parametrization has been removed.
-def _rename_old_keys(name: str, *arguments: Any) -> None:
-    _rename(_OLD_KEYS, name, None, *arguments)
-
-
-def _rename_old_spectral_keys(name: str, *arguments: Any) -> None:
-    _rename(_OLD_SPECTRAL_KEYS, name, None, *arguments)

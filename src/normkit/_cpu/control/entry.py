@@ -9,33 +9,28 @@ from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from normkit._cpu.control.inlining import Library, translate
-from normkit._cpu.control.job import JobType
+from normkit._cpu.control.job_types import JobType
+from normkit._cpu.control.threads import ENTRY
+from normkit._cpu.control.translation import Library, register_declared, translate
 from normkit._cpu.layout import Field
 from normkit._cpu.run import Kernel
-from normkit._cpu.simd.frame import SYMBOL, WORDS, loop
+from normkit._cpu.simd.frame import RAISES, SYMBOL, loop
 from normkit._cpu.simd.vector import I64
-
-RAISES = "normkit_raises"
-
-# A launch runs one step, or FUSED: the first three back to back, on a block that stays in cache.
-REDUCE, MERGE, APPLY, CHANNEL_TOTALS, CELL_TOTALS, RUNNING = 1, 2, 4, 8, 16, 32
-FUSED = REDUCE | MERGE | APPLY
+from normkit._cpu.steps import APPLY
 
 
 @global_compiler_lock
 def translate_kernel(kernel: Kernel, fields: Mapping[str, Field]) -> llvm.ModuleRef:
-    """The signature is that of a ufunc's inner loop, which is what Numba's thread pool calls."""
+    """An `ENTRY`, which runs the control code on each task of one share."""
+    register_declared()
     job_type = JobType(fields, f"{kernel.name}{hash(tuple(fields.items()))}")
-    translated: Any = translate(kernel.control.__wrapped__, (job_type, types.int64, types.int64))
+    translated: Any = translate(kernel.control.implementation, (job_type, types.int64, types.int64))
     context = translated.target_context
     library = Library(context.codegen(), SYMBOL)
     module = library.create_ir_module(SYMBOL)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORDS] * 4), SYMBOL)
+    function = ir.Function(module, ENTRY, SYMBOL)
     builder = ir.IRBuilder(function.append_basic_block())
-    position, launch, _, arguments = function.args
-    thread = builder.load(position)
-    threads, step, tasks = (builder.load(builder.gep(launch, [I64(i)])) for i in (1, 2, 3))
+    thread, threads, step, tasks, arguments = function.args
     first, end = (
         builder.udiv(builder.mul(tasks, index), threads)
         for index in (thread, builder.add(thread, I64(1)))

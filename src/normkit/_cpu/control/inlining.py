@@ -1,103 +1,28 @@
-"""Turns kernels' Python functions into LLVM IR, and leaves all optimizing to one final pass.
+"""Declares what control code may call. Numba hears of them only if it must compile."""
 
-With `njit`, every helper is optimized and assembled on its own and again inside each caller,
-which makes a first call take twice as long.
-"""
-
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
-from numba.core import codegen, compiler, typed_passes, untyped_passes
-from numba.core.compiler_machinery import PassManager
-from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin
+declared: list[Any] = []
+"""Stand-ins that `translation` has yet to register. Each has an `implementation`."""
 
 
-class Library(codegen.CPUCodeLibrary):
-    """Only links."""
+def stand_in(name: str, implementation: object) -> Any:
+    """Control code names this. It calls a Python function, a sweep, or a comparison's choice."""
 
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout  # type: ignore[attr-defined]
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-class _Pipeline(compiler.CompilerBase):
-    """Control code has no closures, literals or exceptions, so most passes would find nothing."""
-
-    def define_pipelines(self) -> list[PassManager]:
-        manager = PassManager("control")
-        for each in (
-            *(untyped_passes.TranslateByteCode, untyped_passes.FixupArgs),
-            *(untyped_passes.IRProcessing, typed_passes.NopythonTypeInference),
-            *(
-                typed_passes.IRLegalization,
-                typed_passes.NativeLowering,
-                typed_passes.NoPythonBackend,
-            ),
-        ):
-            manager.add_pass(each)
-        manager.finalize()
-        return [manager]
-
-
-@functools.cache
-def translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
-    """Numba's result for these argument types: a signature, a description and a library."""
-    flags: Any = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
-    flags.no_rewrites, flags.nrt, flags.error_model = True, False, "numpy"
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    library = Library(contexts[1].codegen(), function.__name__)
-    return compiler.compile_extra(
-        *contexts, function, arguments, None, flags, {}, library, _Pipeline
-    )
-
-
-def primitive(name: str, signature_for: Callable[..., Any], codegen: Callable[..., Any]) -> Any:
-    """A function that control code can call. `intrinsic` takes longer to type each call."""
-
-    def function(*arguments: Any) -> None:
+    def function(*arguments: object) -> None:
         raise TypeError(f"{name} can be called only from control code")
 
-    class Typing(AbstractTemplate):
-        key = staticmethod(function)
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            return signature_for(*map(types.unliteral, arguments))
-
     function.__name__ = name
-    infer_global(function, types.Function(Typing))
-    lower_builtin(function, types.VarArg(types.Any))(codegen)
+    vars(function)["implementation"] = implementation
+    declared.append(function)
     return function
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Make a function callable from control code. `__wrapped__` is the function itself."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        translated = translate(function, signature.args)
-        context.add_linking_libs([translated.library])
-        return context.call_internal(builder, translated.fndesc, signature, values)
-
-    found = primitive(function.__name__, lambda *each: translate(function, each).signature, codegen)
-    found.__wrapped__ = function
-    return found
+    """Make a function callable from control code."""
+    return stand_in(function.__name__, function)
 
 
-def _choosing(name: str, symbol: str) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(builder.icmp_signed(symbol, *values), *values)
-
-    return primitive(name, lambda *_: types.int64(types.int64, types.int64), codegen)
-
-
-least, most = _choosing("least", "<"), _choosing("most", ">")
+least, most = stand_in("least", "<"), stand_in("most", ">")
 """Of two integers. Numba would compile `min` and `max` anew in every process."""

@@ -1,31 +1,63 @@
-"""Finds a task's block of a (batch, channels, positions) tensor, planar or channels-last."""
+"""Finds a task's block of a (batch, channels, positions) tensor, planar or channels-last.
+
+Channels are cut into bands, and positions into pieces. A block is one band of one piece of one
+sample. Its tile is the same elements as they lie in memory: rows of adjacent elements.
+"""
 
 from typing import NamedTuple
 
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.steps import MERGE
+
+
+class BlockSettings(NamedTuple):
+    """How the tensor is cut. Every kernel that calls `locate` gets these."""
+
+    channels: int
+    positions: int
+    channel_step: int  # the channels in a band
+    position_step: int  # the positions in a piece
+    bands: int
+    pieces: int
+    groups: int
+    group_size: int  # the adjacent channels that share a statistic
+    merge_step: int  # the channels that a merging task takes
+    pool: int  # the samples that share a statistic
+    fused: int  # 1 if one task does all the steps of a block
+    lookahead: int  # the elements from a block to the one to prefetch, or 0
+
+
+class Layout(NamedTuple):
+    """Compiled into the sweeps over a tile."""
+
+    planar: bool  # whether a tile's rows are channels, and not positions
+    tiny: bool  # whether its rows are shorter than two registers
+    joins_rows: bool = False  # whether they are narrow, adjacent and many: see `simd/joining.py`
 
 
 class Block(NamedTuple):
-    """Where a tile lies. The last four are where it starts in tables of each shape."""
+    """Where a tile lies. Each `_index` says where its values start in a table of some shape."""
 
     sample: int
-    first: int  # channel
+    first_channel: int
     channels: int
-    start: int  # position
+    first_position: int
     positions: int
-    cell: int  # (batch, channels)
-    position: int  # (batch, groups, positions)
-    partial: int  # (batch, pieces, channels)
-    scratch: int  # the same, or with `job.local` a task's own (pool, channel_step)
+    sample_channel_index: int  # (batch, channels)
+    position_index: int  # (batch, groups, positions)
+    sample_position_index: int  # (batch, positions)
+    band_position_index: int  # (batch, bands, positions)
+    partial_index: int  # (batch, pieces, channels)
+    scratch_index: int  # the same, or in a fused task its own (pool, channel_step)
 
 
 @inline
 def locate(
     job: Job, task: int, channels: int, positions: int, channel_step: int, position_step: int
 ) -> tuple[Tile, Block]:
-    """A `position_step` of 0 takes all positions, at the first piece's place in the tables."""
+    """A `position_step` of 0 is for merging: a block without elements, at the first piece."""
     pieces = (positions + position_step - 1) // position_step if position_step else 1
     bands = (channels + channel_step - 1) // channel_step
     sample = task // (pieces * bands)
@@ -36,25 +68,74 @@ def locate(
     else:
         piece = within // bands
         band = within - piece * bands
-    first, start = band * channel_step, piece * position_step
-    height, length = least(channel_step, channels - first), least(position_step, positions - start)
-    cell = sample * channels + first
+    first_channel = band * channel_step
+    first_position = piece * position_step
+    own_channels = least(channel_step, channels - first_channel)
+    own_positions = least(position_step, positions - first_position)
+    sample_channel = sample * channels + first_channel
     if job.planar:
-        tile = Tile(height, length, cell * positions + start, positions)
+        offset = sample_channel * positions + first_position
+        tile = Tile(own_channels, own_positions, offset, positions)
     else:
-        tile = Tile(length, height, (sample * positions + start) * channels + first, channels)
-    position = (sample * job.groups + first // job.group_size) * positions + start
-    partial = (sample * (pieces if position_step else job.pieces) + piece) * channels + first
-    scratch = sample % job.pool * channel_step if job.local else partial
-    return tile, Block(sample, first, height, start, length, cell, position, partial, scratch)
+        offset = (sample * positions + first_position) * channels + first_channel
+        tile = Tile(own_positions, own_channels, offset, channels)
+    group = sample * job.groups + first_channel // job.group_size
+    partial_row = sample * (pieces if position_step else job.pieces) + piece
+    partial = partial_row * channels + first_channel
+    block = Block(
+        sample=sample,
+        first_channel=first_channel,
+        channels=own_channels,
+        first_position=first_position,
+        positions=own_positions,
+        sample_channel_index=sample_channel,
+        position_index=group * positions + first_position,
+        sample_position_index=sample * positions + first_position,
+        band_position_index=(sample * bands + band) * positions + first_position,
+        partial_index=partial,
+        scratch_index=sample % job.pool * channel_step if job.fused else partial,
+    )
+    return tile, block
+
+
+@inline
+def locate_task(job: Job, steps: int, task: int) -> tuple[Tile, Block]:
+    """A task that only merges takes whole groups, and no elements."""
+    channel_step = job.merge_step if steps == MERGE else job.channel_step
+    position_step = 0 if steps == MERGE else job.position_step
+    return locate(job, task, job.channels, job.positions, channel_step, position_step)
 
 
 @inline
 def row_of(count: int) -> Tile:
+    """For a formula on tables."""
     return Tile(1, count, 0, 0)
 
 
 @inline
-def band_at(first: int, cell: int) -> Block:
+def band_at(first_channel: int, sample_channel_index: int) -> Block:
     """For a formula on tables that have a value for each channel, or for each group."""
-    return Block(0, first, 0, 0, 0, cell, 0, 0, 0)
+    return Block(0, first_channel, 0, 0, 0, sample_channel_index, 0, 0, 0, 0, 0)
+
+
+@inline
+def positions_at(sample_position_index: int) -> Block:
+    """For a formula on tables that have a value for each position."""
+    return Block(0, 0, 0, 0, 0, 0, 0, sample_position_index, 0, 0, 0)
+
+
+@inline
+def with_partial_index(block: Block, partial_index: int) -> Block:
+    return Block(
+        block.sample,
+        block.first_channel,
+        block.channels,
+        block.first_position,
+        block.positions,
+        block.sample_channel_index,
+        block.position_index,
+        block.sample_position_index,
+        block.band_position_index,
+        partial_index,
+        block.scratch_index,
+    )

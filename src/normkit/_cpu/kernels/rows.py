@@ -1,154 +1,262 @@
-"""Layer norm, RMS norm and their kin: statistics for each position.
+"""Layer norm, RMS norm and their kin: statistics for each position, over its channels.
 
-Statistics vary along one side of a tile and parameters along the other, so the whole chain works
-on elements. `job.statistics` has two planes of (sample, group, position): the mean, or without
-one the sum of squares, and what multiplies the deviation.
+    x_hat = (h − mean) · rstd,  y = after(x_hat),  where h = before(x)
+    dh = rstd · (g − mean(g) − x_hat · mean(g · x_hat)),  where g is the gradient of x_hat
+
+Without `centered`, both means of one factor are zero. With `clamped`, rstd is 1 / max(‖h‖, eps).
+Statistics vary along one side of a tile and parameters along the other, so nothing is hoisted
+into coefficients. `job.statistics` has two planes of (sample, group, position): the mean, or
+without one the sum of squares, and rstd.
 """
 
-from normkit._core import chain
+from typing import NamedTuple
+
+from normkit._core.expression import Expression
+from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._core.slots import ELEMENTS, POSITIONS
-from normkit._cpu.control.entry import APPLY, CELL_TOTALS, CHANNEL_TOTALS, REDUCE
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job
 from normkit._cpu.kernels import swept, tabulated, totals
-from normkit._cpu.kernels.blocks import Block, locate, row_of
+from normkit._cpu.kernels.blocks import Block, locate, row_of, with_partial_index
+from normkit._cpu.kernels.float_range import leaves_to_float64
 from normkit._cpu.kernels.statistics import deviations, measure
-from normkit._cpu.kernels.totals import add_up
+from normkit._cpu.kernels.totals import Terms, add_up
+from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.operands import View
 from normkit._cpu.simd.vector import Vector, where
+from normkit._cpu.steps import APPLY, REDUCE, TOTALS
 
-_FIRST, _FACTOR = (View("statistics", POSITIONS, "position", plane=(i, "count")) for i in (0, 1))
+
+class Settings(NamedTuple):
+    eps: float
+    share: float  # 1 / the channels in a group
+    statistics_plane: int
 
 
-def _coefficients(job: Job, first: Vector, factor: Vector) -> dict[str, Vector]:
-    """Make (h - center) * a + b the standardized value."""
+class BackwardSettings(NamedTuple):
+    """A task takes one band from consecutive pieces, and sums them into one row of partials."""
+
+    pieces_per_task: int
+    pieces_per_section: int  # which no task crosses: a sample's, or all of them
+
+
+class Constants(NamedTuple):
+    centered: bool
+    clamped: bool
+    reduces: bool  # whether the forward pass measures, or is given its statistics
+
+
+class ForwardConstants(NamedTuple):
+    staged_h: Expression  # where the second sweep finds h
+    y: Expression
+
+
+class BackwardConstants(NamedTuple):
+    h: Expression
+    g: Expression
+    element_terms: Terms
+    channel_terms: Terms
+    position_terms: Terms
+
+
+class Lengths(NamedTuple):
+    piece_length: int
+    staged_block: int = 0
+
+
+_STORED_MEAN = View("statistics", POSITIONS, "position_index", plane=(0, "statistics_plane"))
+_STORED_RSTD = _STORED_MEAN._replace(plane=(1, "statistics_plane"))
+
+
+def _coefficients(job: Job, mean: Vector, rstd: Vector) -> dict[str, Vector]:
+    """x_hat = (h − center) · a + b, where b takes up the rounding of the center."""
     if not job.centered:
-        return {"a": factor}
-    center = functions.rounded(first, job.compute)
-    return {"center": center, "a": factor, "b": (center - first) * factor}
+        return {"a": rstd}
+    center = functions.rounded(mean, job.compute)
+    return {"center": center, "a": rstd, "b": (center - mean) * rstd}
 
 
-def _standardized(job: Job, at: At, h: Vector) -> Vector:
+def _x_hat(job: Job, at: At, h: Vector) -> Vector:
     return (h - at.center) * at.a + at.b if job.centered else h * at.a
 
 
 @tabulated
-def _conclude(job: Job, at: At) -> Outputs:
+def _store_statistics(job: Job, at: At) -> Outputs:
+    if not job.reduces:
+        return _coefficients(job, at[_STORED_MEAN], at[_STORED_RSTD])
     if job.clamped:
         norm = functions.sqrt(at.squares)
-        factor = 1 / where(norm < at.eps, at.eps, norm)
+        rstd = 1 / where(norm < at.eps, at.eps, norm)
     else:
-        factor = 1 / functions.sqrt(at.squares * at.share + at.eps)
-    first = at.means if job.centered else at.squares
-    return _coefficients(job, first, factor) | {_FIRST: first, _FACTOR: factor}
+        rstd = 1 / functions.sqrt(at.squares * at.share + at.eps)
+    mean = at.means if job.centered else at.squares
+    return {**_coefficients(job, mean, rstd), _STORED_MEAN: mean, _STORED_RSTD: rstd}
 
 
 @swept(rereads=True)
 def _normalize(job: Job, at: At) -> Outputs:
-    standard = _standardized(job, at, at[job.staging if job.early else "x"])
-    return {"y": chain.forward(functions, job.late, standard, at.read)}
+    x_hat = _x_hat(job, at, at.evaluate(job.staged_h))
+    return {"y": at.evaluate(job.y, normalized=lambda: x_hat)}
 
 
 @inline
-def forward(job: Job, step: int, task: int) -> None:
+def _is_out_of_range(job: Job, block: Block) -> bool:
+    rstds = job.statistics + (job.statistics_plane + block.position_index)
+    found = False
+    for i in range(block.positions):
+        found |= (rstds[i] < 1 / LARGEST_SPREAD) | (rstds[i] > 1 / SMALLEST_SPREAD)
+    return found
+
+
+@inline
+def _forward(job: Job, steps: int, task: int) -> None:
     tile, block = locate(job, task, job.channels, job.positions, job.group_size, job.position_step)
-    measure(job, tile, block, job.means, job.squares, block.positions, block.channels)
-    _conclude(job, row_of(block.positions), block)
-    _normalize(job, tile, block)
+    if job.attempt == REST_IN_FLOAT64 and not _is_out_of_range(job, block):
+        return
+    if job.reduces:
+        measure(job, tile, block, job.means, job.squares, block.positions, block.channels)
+    else:
+        deviations(job, tile, block)  # It only stages h.
+    _store_statistics(job, row_of(block.positions), block)
+    if not leaves_to_float64(job, _is_out_of_range(job, block)):
+        _normalize(job, tile, block)
 
 
-def _upstream(job: Job, at: At) -> tuple[Vector, Vector, dict[str, Vector]]:
-    """The standardized input, its gradient, and those of the later steps' arrays."""
-    standard = _standardized(job, at, chain.forward(functions, job.early, at.x, at.read))
-    return standard, *chain.backward(functions, job.late, standard, at.read, at.dy)
+def _x_hat_and_g(job: Job, at: At) -> tuple[Vector, Vector]:
+    x_hat = _x_hat(job, at, at.evaluate(job.h))
+    return x_hat, x_hat.like(at.evaluate(job.g, normalized=lambda: x_hat))
+
+
+def _gradients(job: Job, at: At, terms: Terms) -> Outputs:
+    """LLVM computes once what these expressions share with g."""
+    if not terms:
+        return {}
+    x_hat, g = _x_hat_and_g(job, at)
+
+    def dh() -> Vector:
+        through_statistics = at.mean_g_x_hat * x_hat
+        if job.centered:
+            through_statistics += at.mean_g
+        through_norm = at.a * (g - through_statistics)
+        return through_norm + at.dtotal if "dtotal" in at else through_norm
+
+    values = at.evaluate_all(terms, normalized=lambda: x_hat, dh=dh)
+    return totals.routed(job, values, "partial_index")
 
 
 @tabulated
-def _recall(job: Job, at: At) -> Outputs:
-    return _coefficients(job, at[_FIRST], at[_FACTOR])
+def _load_statistics(job: Job, at: At) -> Outputs:
+    return _coefficients(job, at[_STORED_MEAN], at[_STORED_RSTD])
+
+
+@swept()
+def _gradient_sums(job: Job, at: At) -> Outputs:
+    if "dx" not in at:
+        return {}
+    x_hat, g = _x_hat_and_g(job, at)
+    return {"products": g * x_hat, "sums": g} if job.centered else {"products": g * x_hat}
+
+
+@tabulated
+def _gradient_means(job: Job, at: At) -> Outputs:
+    if job.clamped:  # A norm under eps is a constant.
+        is_constant = functions.sqrt(at[_STORED_MEAN]) < at.eps
+        return {"mean_g_x_hat": where(is_constant, 0, at.products)}
+    if not job.centered:
+        return {"mean_g_x_hat": at.products * at.share}
+    return {"mean_g_x_hat": at.products * at.share, "mean_g": at.sums * at.share}
+
+
+@swept()
+def _element_gradients(job: Job, at: At) -> Outputs:
+    return _gradients(job, at, job.element_terms)
 
 
 @swept()
 def _position_sums(job: Job, at: At) -> Outputs:
-    if "dx" not in at:
-        return {}
-    standard, g, _ = _upstream(job, at)
-    return {"products": g * standard} | ({"sums": g} if job.centered else {})
-
-
-@tabulated
-def _pulls(job: Job, at: At) -> Outputs:
-    if job.clamped:  # A norm under eps is a constant.
-        return {"p": where(functions.sqrt(at[_FIRST]) < at.eps, 0, at.products)}
-    return {"p": at.products * at.share} | ({"q": at.sums * at.share} if job.centered else {})
-
-
-@swept()
-def _input_gradient(job: Job, at: At) -> Outputs:
-    if "dx" not in at:
-        return {}
-    standard, g, terms = _upstream(job, at)
-    dh = at.a * (g - (at.p * standard + at.q if job.centered else at.p * standard))
-    dx, early_terms = chain.backward(functions, job.early, at.x, at.read, dh)
-    stored = {f"d{name}": (terms | early_terms)[name] for name in job.per_element}
-    return stored | {"dx": dx + at.dtotal if "dtotal" in at else dx}
+    return _gradients(job, at, job.position_terms)
 
 
 @swept(afresh=False)
 def _parameter_sums(job: Job, at: At) -> Outputs:
-    return totals.into_totals(job, _upstream(job, at)[2], "partial")
+    return _gradients(job, at, job.channel_terms)
 
 
 @inline
-def backward(job: Job, step: int, task: int) -> None:
-    """A task takes one band of channels from `job.run` consecutive pieces, into one partial row.
-
-    A run stays within a section of `job.span` pieces: a sample's, or all of them.
-    """
-    if step & (CHANNEL_TOTALS | CELL_TOTALS):
-        add_up(job, step, task)
+def _backward(job: Job, steps: int, task: int) -> None:
+    """Here APPLY finds dh and the gradients by element and position, and REDUCE sums the others."""
+    if steps & TOTALS:
+        add_up(job, steps, task)
         return
     row, band = task // job.bands, task % job.bands
-    section, start = row // job.cell_rows * job.span, row % job.cell_rows * job.run
-    partial = row * job.channels + band * job.channel_step
+    section_start = row // job.sample_rows * job.pieces_per_section
+    first_piece = row % job.sample_rows * job.pieces_per_task
+    end_piece = least(first_piece + job.pieces_per_task, job.pieces_per_section)
+    partial_index = row * job.channels + band * job.channel_step
     channels = least(job.channel_step, job.channels - band * job.channel_step)
-    for plane in range(job.channel_planes + job.cell_planes):
-        sums = job.totals + (plane * job.plane + partial)
+    for plane in range(job.channel_planes + job.sample_channel_planes):
+        sums = job.totals + (plane * job.plane_size + partial_index)
         for c in range(channels):
             sums[c] = 0.0
-    for piece in range(section + start, section + least(start + job.run, job.span)):
-        index = piece * job.bands + band
+    for piece in range(section_start + first_piece, section_start + end_piece):
         if job.planar:
             index = (piece // job.pieces * job.bands + band) * job.pieces + piece % job.pieces
-        tile, at = locate(
+        else:
+            index = piece * job.bands + band
+        tile, located = locate(
             job, index, job.channels, job.positions, job.channel_step, job.position_step
         )
-        block = Block(0, at.first, 0, 0, 0, at.cell, at.position, partial, 0)
-        _recall(job, row_of(at.positions), block)
-        if step & APPLY:
+        block = with_partial_index(located, partial_index)
+        if leaves_to_float64(job, _is_out_of_range(job, block)):
+            return
+        _load_statistics(job, row_of(block.positions), block)
+        if steps & APPLY:
+            _gradient_sums(job, tile, block)
+            _gradient_means(job, row_of(block.positions), block)
+            _element_gradients(job, tile, block)
             _position_sums(job, tile, block)
-            _pulls(job, row_of(at.positions), block)
-            _input_gradient(job, tile, block)
-        if step & REDUCE:
+        if steps & REDUCE:
             _parameter_sums(job, tile, block)
 
 
-_EXACT, _ROUNDED = Table(POSITIONS), Table(POSITIONS, COMPUTE)
-_COEFFICIENTS = dict(center=_ROUNDED, a=_ROUNDED, b=_ROUNDED)
+_SUM = Table(POSITIONS, "piece_length")
+_COEFFICIENT = Table(POSITIONS, "piece_length", COMPUTE)
+_COEFFICIENTS = dict.fromkeys(("center", "a", "b"), _COEFFICIENT)
 
 FORWARD = Kernel(
-    forward,
-    (deviations, _conclude, _normalize),
-    _COEFFICIENTS
-    | dict(means=_EXACT, squares=_EXACT, staged=Table(ELEMENTS, COMPUTE, stride="width")),
-    Block,
+    "rows.forward",
+    _forward,
+    sweeps=(deviations, _store_statistics, _normalize),
+    tables={
+        **_COEFFICIENTS,
+        "means": _SUM,
+        "squares": _SUM,
+        "staged": Table(ELEMENTS, "staged_block", COMPUTE, stride="width"),
+    },
+    site=Block,
 )
 BACKWARD = Kernel(
-    backward,
-    (_recall, _position_sums, _pulls, _input_gradient, _parameter_sums, *totals.SWEEPS),
-    _COEFFICIENTS | dict(p=_ROUNDED, q=_ROUNDED, sums=_EXACT, products=_EXACT) | totals.TABLES,
-    Block,
+    "rows.backward",
+    _backward,
+    sweeps=(
+        _load_statistics,
+        _gradient_sums,
+        _gradient_means,
+        _element_gradients,
+        _position_sums,
+        _parameter_sums,
+        *totals.SWEEPS,
+    ),
+    tables={
+        **_COEFFICIENTS,
+        **totals.TABLES,
+        "sums": _SUM,
+        "products": _SUM,
+        "mean_g": _COEFFICIENT,
+        "mean_g_x_hat": _COEFFICIENT,
+    },
+    site=Block,
 )

@@ -1,4 +1,9 @@
-"""Moves running statistics towards `job.mean` and `job.inverse`, and joins ranks' statistics."""
+"""Updates running statistics, and joins the statistics of several ranks.
+
+running = (1 − momentum) · running + momentum · new
+"""
+
+from typing import NamedTuple
 
 from normkit._core.slots import CHANNELS
 from normkit._cpu.control.inlining import inline, least
@@ -12,29 +17,52 @@ BAND = 1024
 """The groups that one task takes."""
 
 
+class JoinSettings(NamedTuple):
+    ranks: int
+    groups: int
+    momentum: float
+
+
+class JoinConstants(NamedTuple):
+    updates_running: bool
+
+
+class Lengths(NamedTuple):
+    running_band: int = BAND
+
+
+TABLES = dict.fromkeys(("new_mean", "new_variance"), Table(CHANNELS, "running_band"))
+
+
 @tabulated
 def blend_running(job: Job, at: At) -> Outputs:
-    if not job.tracks:
+    if not job.updates_running:
         return {}
-    pairs = ("running_mean", at.mean), ("running_var", at.inverse)
-    return {name: (1 - at.momentum) * at[name] + at.momentum * new for name, new in pairs}
+    return {
+        "running_mean": (1 - at.momentum) * at.running_mean + at.momentum * at.new_mean,
+        "running_var": (1 - at.momentum) * at.running_var + at.momentum * at.new_variance,
+    }
 
 
 @inline
-def join(job: Job, step: int, task: int) -> None:
-    first, means, variances = task * BAND, job.mean, job.inverse
-    groups, count = least(BAND, job.groups - first), 0.0
+def _join(job: Job, steps: int, task: int) -> None:
+    """Takes in one rank after another, each by its share of the values so far."""
+    first = task * BAND
+    groups = least(BAND, job.groups - first)
+    means, variances = job.new_mean, job.new_variance
     for c in range(groups):
         means[c] = variances[c] = 0.0
+    count = 0.0
     for rank in range(job.ranks):
         part = job.parts + rank * (2 * job.groups + 1)
-        count += part[2 * job.groups]
-        share = part[2 * job.groups] / count if count else 0.0
+        own_count = part[2 * job.groups]
+        count += own_count
+        share = own_count / count if count else 0.0
         for c in range(groups):
             distance = part[2 * (first + c)] - means[c]
             means[c] += share * distance
-            kept = (1 - share) * (variances[c] + share * distance * distance)
-            variances[c] = kept + share * part[2 * (first + c) + 1]
+            earlier = (1 - share) * (variances[c] + share * distance * distance)
+            variances[c] = earlier + share * part[2 * (first + c) + 1]
     for c in range(groups):
         job.statistics[2 * (first + c)] = means[c]
         job.statistics[2 * (first + c) + 1] = variances[c]
@@ -45,4 +73,4 @@ def join(job: Job, step: int, task: int) -> None:
         blend_running(job, row_of(groups), band_at(first, 0))
 
 
-JOIN = Kernel(join, (blend_running,), dict.fromkeys(("mean", "inverse"), Table(CHANNELS)), Block)
+JOIN = Kernel("running.join", _join, (blend_running,), TABLES, Block)

@@ -1,23 +1,57 @@
 """Renorm and weight norm: reduce each slice to its norm, then scale it.
 
+    y = x · scale,  where scale is gain / norm, or min(1, max_norm / (norm + eps))
+    dx = scale · dy − coefficient · direction
+
+`direction` is the norm's gradient, or a multiple of it that is cheaper, and `coefficient` the
+matching multiple of scale · Σ(dy · x) / (norm + eps).
+
 A slice is `job.group_size` adjacent channels of every sample. `job.statistics` holds its norm.
 """
 
 import functools
 import math
 import operator
+from typing import NamedTuple
 
 from normkit._core.slots import CHANNELS
-from normkit._cpu.control.entry import APPLY, MERGE, REDUCE
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept, tabulated
-from normkit._cpu.kernels.blocks import Block, band_at, locate, row_of
-from normkit._cpu.run import COMPUTE, Kernel, Table
+from normkit._cpu.kernels.blocks import Block, band_at, locate_task, row_of
+from normkit._cpu.kernels.float_range import (
+    SMALLEST_FACTOR,
+    is_extreme,
+    leaves_to_float64,
+    require_float32_range,
+)
+from normkit._cpu.layout import REST_IN_FLOAT64
+from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs, larger
 from normkit._cpu.simd.frame import Tile
 from normkit._cpu.simd.functions import power, with_sign_of
 from normkit._cpu.simd.vector import Vector, where
+from normkit._cpu.steps import APPLY, MERGE, REDUCE
+
+
+class Settings(NamedTuple):
+    p: float
+    max_norm: float
+    eps: float
+    partial_rows: int
+
+
+class Constants(NamedTuple):
+    norm: str  # a whole p up to 4, "max" or "general"
+    needs_peak: bool  # the largest magnitude
+    needs_sum: bool  # of powers
+
+
+class Lengths(NamedTuple):
+    partial_sums: int
+    partial_peaks: int
+    slices: int
+    band_length: int
 
 
 def _raised(job: Job, base: Vector, p: Vector, less: int = 0) -> Vector:
@@ -52,7 +86,10 @@ def _scale_of(at: At) -> tuple[Vector, Vector]:
 
 @tabulated
 def _scales(job: Job, at: At) -> Outputs:
-    return {"scales": _scale_of(at)[0]}
+    scale, _ = _scale_of(at)
+    if "gain" in at:  # Renorm may be in place, so its control code looks before it writes.
+        require_float32_range(job, at, scale)
+    return {"scales": scale}
 
 
 @swept(rereads=True)
@@ -70,13 +107,19 @@ def _gradient_sums(job: Job, at: At) -> Outputs:
 
 
 @tabulated
-def _pulls(job: Job, at: At) -> Outputs:
-    """`pulls` comes holding each slice's sum of dy * x, and `scales` its ties."""
-    norm, dot, (scale, is_constant) = at.statistics, at.pulls, _scale_of(at)
-    pull = scale * dot / (norm + at.eps)
-    pull = pull / norm if job.norm == "2" else pull if job.needs_sum else pull / at.scales
+def _dx_coefficients(job: Job, at: At) -> Outputs:
+    """`coefficients` comes holding each slice's sum of dy * x, and `scales` its ties."""
+    norm, dot = at.statistics, at.coefficients
+    scale, is_constant = _scale_of(at)
+    coefficient = scale * dot / (norm + at.eps)
+    if job.norm == "2":  # The direction is x, and not x / norm.
+        coefficient = coefficient / norm
+    elif job.norm == "max":  # Ties share the gradient.
+        coefficient = coefficient / at.scales
+    coefficient = where(is_constant, 0, coefficient)
+    require_float32_range(job, at, scale, coefficient, where(is_constant, 0, dot))
     gain = {"dgain": where(is_constant, 0, dot / norm)} if "gain" in at else {}
-    return gain | {"scales": scale, "pulls": where(is_constant, 0, pull)}
+    return gain | {"scales": scale, "coefficients": coefficient}
 
 
 @swept()
@@ -93,7 +136,7 @@ def _input_gradient(job: Job, at: At) -> Outputs:
     else:
         direction = with_sign_of(x, _raised(job, abs(x) / at.norms, at.p, less=1))
     # A slice that passed through ignores x, even a NaN in it.
-    return {"dx": at.scale * at.dy - at.pull * where(at.pull.equals(0), 0, direction)}
+    return {"dx": at.scale * at.dy - at.coefficient * where(at.coefficient.equals(0), 0, direction)}
 
 
 @inline
@@ -131,12 +174,12 @@ def _merge(job: Job, index: int) -> None:
 @inline
 def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) -> None:
     size, channels = job.group_size, block.channels
-    values = per_slice + block.first // size
+    values = per_slice + block.first_channel // size
     if size == 1:
         for c in range(channels):
             per_channel[c] = values[c]
         return
-    start = -(block.first % size)
+    start = -(block.first_channel % size)
     while start < channels:
         for c in range(most(start, 0), least(start + size, channels)):
             per_channel[c] = values[0]
@@ -144,52 +187,98 @@ def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) ->
 
 
 @inline
-def _find(job: Job, step: int, task: int) -> tuple[Tile, Block, int, int]:
-    """The block, and the first and the number of its slices."""
-    size = job.merge_step if step == MERGE else job.channel_step
-    length = 0 if step == MERGE else job.position_step
-    tile, block = locate(job, task, job.channels, job.positions, size, length)
-    return tile, block, block.first // job.group_size, block.channels // job.group_size
+def _is_out_of_range(job: Job, first: int, count: int) -> bool:
+    """A norm under the limit leaves its slice as it is, however small it is."""
+    found = False
+    for index in range(first, first + count):
+        norm = job.statistics[index]
+        found |= is_extreme(norm) & ((norm > job.max_norm) | is_extreme(job.max_norm))
+        found |= (job.max_norm > 0) & (job.max_norm < SMALLEST_FACTOR * (norm + job.eps))
+    return found
 
 
 @inline
-def forward(job: Job, step: int, task: int) -> None:
-    tile, block, first, count = _find(job, step, task)
-    if step & REDUCE:
-        _peaks(job, tile, block)
-        _powers(job, tile, block)
-    if step & MERGE:
-        for index in range(first, first + count):
-            _merge(job, index)
-        _scales(job, row_of(count), band_at(first, 0))
-    if step & APPLY:
-        _spread(job, block, job.scales, job.scale)
+def _scale_in_place(job: Job, tile: Tile, block: Block) -> None:
+    """Writes only the rows whose scale is not 1. Slices that are columns share all their rows."""
+    scale = job.scale
+    if job.planar:
+        for row in range(tile.rows):
+            if scale[row] != 1:
+                scale[0] = scale[row]  # where a tile of one row finds it
+                _scale(
+                    job, Tile(1, tile.width, tile.offset + row * tile.stride, tile.stride), block
+                )
+        return
+    is_clipped = False
+    for column in range(tile.width):
+        is_clipped |= scale[column] != 1
+    if is_clipped:
         _scale(job, tile, block)
 
 
 @inline
-def backward(job: Job, step: int, task: int) -> None:
-    tile, block, first, count = _find(job, step, task)
-    if step != MERGE and job.needs_peak:
-        _spread(job, block, job.statistics, job.norms)
-    if step & REDUCE:
-        _gradient_sums(job, tile, block)
-    if step & MERGE:
+def _forward(job: Job, steps: int, task: int) -> None:
+    tile, block = locate_task(job, steps, task)
+    first = block.first_channel // job.group_size
+    count = block.channels // job.group_size
+    if job.attempt == REST_IN_FLOAT64 and not _is_out_of_range(job, first, count):
+        return
+    if steps & REDUCE:
+        _peaks(job, tile, block)
+        _powers(job, tile, block)
+    if steps & MERGE:
         for index in range(first, first + count):
-            job.pulls[index] = _total(job, job.sums, index)
+            _merge(job, index)
+        if leaves_to_float64(job, _is_out_of_range(job, first, count)):
+            return
+        _scales(job, row_of(count), band_at(first, 0))
+    if steps & APPLY:
+        _spread(job, block, job.scales, job.scale)
+        if job.x_address == job.y_address:
+            _scale_in_place(job, tile, block)
+        else:
+            _scale(job, tile, block)
+
+
+@inline
+def _backward(job: Job, steps: int, task: int) -> None:
+    tile, block = locate_task(job, steps, task)
+    first = block.first_channel // job.group_size
+    count = block.channels // job.group_size
+    if steps != MERGE and job.needs_peak:
+        _spread(job, block, job.statistics, job.norms)
+    if steps & REDUCE:
+        _gradient_sums(job, tile, block)
+    if steps & MERGE:
+        if leaves_to_float64(job, _is_out_of_range(job, first, count)):
+            return
+        for index in range(first, first + count):
+            job.coefficients[index] = _total(job, job.sums, index)
             if not job.needs_sum:
                 job.scales[index] = _total(job, job.peaks, index)
-        _pulls(job, row_of(count), band_at(first, 0))
-    if step & APPLY:
+        _dx_coefficients(job, row_of(count), band_at(first, 0))
+    if steps & APPLY:
         _spread(job, block, job.scales, job.scale)
-        _spread(job, block, job.pulls, job.pull)
+        _spread(job, block, job.coefficients, job.coefficient)
         _input_gradient(job, tile, block)
 
 
+_PER_SLICE = Table(CHANNELS, "slices", sharing=Sharing.SHARED, start="first_channel")
+_PER_CHANNEL = Table(CHANNELS, "band_length", COMPUTE)
 _TABLES = {
-    **dict.fromkeys(("sums", "peaks"), Table(CHANNELS, start="partial")),
-    **dict.fromkeys(("scales", "pulls"), Table(CHANNELS, start="first")),
-    **dict.fromkeys(("scale", "pull", "norms"), Table(CHANNELS, COMPUTE)),
+    "sums": Table(CHANNELS, "partial_sums", sharing=Sharing.SHARED, start="partial_index"),
+    "peaks": Table(CHANNELS, "partial_peaks", sharing=Sharing.SHARED, start="partial_index"),
+    "scales": _PER_SLICE,
+    "coefficients": _PER_SLICE,
+    "scale": _PER_CHANNEL,
+    "coefficient": _PER_CHANNEL,
+    "norms": _PER_CHANNEL,
 }
-FORWARD = Kernel(forward, (_peaks, _powers, _scales, _scale), _TABLES, Block)
-BACKWARD = Kernel(backward, (_gradient_sums, _pulls, _input_gradient), _TABLES, Block)
+FORWARD = Kernel("slices.forward", _forward, (_peaks, _powers, _scales, _scale), _TABLES, Block)
+BACKWARD = Kernel(
+    "slices.backward",
+    _backward,
+    (_gradient_sums, _dx_coefficients, _input_gradient),
+    _TABLES,
+    Block,
+)

@@ -1,13 +1,14 @@
 """The means and variances along one side of a tile, without cancellation."""
 
 import math
+from typing import NamedTuple
 
-from normkit._core import chain
+from normkit._core.expression import Expression
 from normkit._cpu.control.inlining import inline, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept
 from normkit._cpu.kernels.blocks import Block
-from normkit._cpu.simd import functions
+from normkit._cpu.layout import IN_FLOAT32
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
 
@@ -17,13 +18,22 @@ _MOST_CANCELLED = 1 / 2
 _MOST_PASSES = 3
 
 
-@swept(tiny="tiny_cells")
+class Measuring(NamedTuple):
+    """Compiled into `deviations`."""
+
+    centered: bool  # False for RMS norm, which takes the mean to be zero
+    tiny_runs: bool  # as `tiny`, for the tile that is measured
+    h: Expression  # the norm's input
+    staging: str = ""  # the array or table that keeps it for the next sweep, if any
+
+
+@swept(tiny="tiny_runs")
 def deviations(job: Job, at: At) -> Outputs:
-    """Of the input after `job.early`, the steps on its elements. `job.staging` gets that."""
-    if not job.measures:
-        return {}
-    h = chain.forward(functions, job.early, at.x, at.read)
-    staged = {job.staging: h} if job.early else {}
+    """The sums of h - center, and of its square, where h is the norm's input."""
+    if not job.reduces:
+        return {job.staging: at.evaluate(job.h)} if job.staging else {}
+    h = at.evaluate(job.h)
+    staged = {job.staging: h} if job.staging else {}
     if not job.centered:
         return staged | {"squares": h * h}
     deviation = h - at.center
@@ -32,26 +42,30 @@ def deviations(job: Job, at: At) -> Outputs:
 
 @inline
 def measure(
-    job: Job, tile: Tile, block: Block, means: Pointer, squares: Pointer, cells: int, count: int
+    job: Job, tile: Tile, block: Block, means: Pointer, squares: Pointer, sets: int, count: int
 ) -> None:
-    """Write the mean and the sum of squared deviations of `cells` sets of `count` values.
+    """Write the mean and the sum of squared deviations of `sets` sets of `count` values.
 
     One pass around zero is enough for most activations. Where it would cancel, the tile, now
     in cache, is summed again around the mean just found.
     """
-    share, center = 1 / most(count, 1), job.center
-    for c in range(cells):
-        center[c] = 0.0
+    share = 1 / most(count, 1)
+    center = job.center
+    for i in range(sets):
+        center[i] = 0.0
     for _ in range(_MOST_PASSES):
         deviations(job, tile, block)
         if not job.centered:
             return
-        accurate = True
-        for c in range(cells):
-            total, square = means[c], squares[c]
+        is_accurate = True
+        for i in range(sets):  # `&` and not `and`, so that LLVM can vectorize this loop.
+            square = squares[i]
+            # An overflow must show as an infinite variance, where a NaN in the data gives NaN.
+            total = 0.0 if (square == math.inf) & (job.attempt == IN_FLOAT32) else means[i]
             cancelled = total * total * share
-            accurate &= (cancelled <= _MOST_CANCELLED * square) & (square < math.inf)
-            squares[c], means[c] = square - cancelled, center[c] + total * share
-            center[c] = means[c]
-        if accurate:
+            is_accurate &= (cancelled <= _MOST_CANCELLED * square) & (square < math.inf)
+            squares[i] = 0.0 if square < cancelled else square - cancelled
+            means[i] = center[i] + total * share
+            center[i] = means[i]
+        if is_accurate:
             return

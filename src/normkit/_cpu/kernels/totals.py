@@ -1,40 +1,81 @@
-"""The last steps of a backward pass: adding up partial gradients, and storing them.
+"""The last steps of a kernel that sums: adding up rows of partial sums, and storing the totals.
 
-`job.totals` has a plane for each array in `job.per_channel`, and then for each in `job.per_cell`.
+Tasks leave such rows in the table `totals`. It has a plane of them for each array in
+`job.per_channel`, and then one for each in `job.per_sample_channel`. `position_totals` has a plane
+for each array in `job.per_position`, with a row for each band of each sample.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-from normkit._core.slots import CHANNELS
-from normkit._cpu.control.entry import CELL_TOTALS
+from normkit._core.expression import Expression
+from normkit._core.slots import CHANNELS, POSITIONS
 from normkit._cpu.control.inlining import inline, least
-from normkit._cpu.control.job import Job
+from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import tabulated
-from normkit._cpu.kernels.blocks import band_at, row_of
-from normkit._cpu.run import Table
+from normkit._cpu.kernels.blocks import band_at, positions_at, row_of
+from normkit._cpu.run import Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.operands import View
+from normkit._cpu.simd.vector import Vector
+from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS
 
 BAND = 256
-"""The channels that one task takes."""
+"""The sums that one task finishes."""
 
-TABLES = {"totals": Table(CHANNELS), "finished": Table(CHANNELS)}
+Terms = tuple[tuple[str, Expression], ...]
+"""Among a kernel's constants: the arrays that a sweep writes or sums, each with its expression."""
 
 
-def into_totals(job: Job, terms: Mapping[str, Any], start: str) -> dict[Any, Any]:
-    """The terms that have a plane, as outputs."""
-    planes = enumerate(job.per_channel + job.per_cell)
-    return {
-        View("totals", CHANNELS, start, plane=(index, "plane")): terms[name]
-        for index, name in planes
-        if name in terms
-    }
+class Settings(NamedTuple):
+    parameters: int  # the sums in a row
+    spacing: int  # between them
+    row_pitch: int
+    channel_rows: int  # in the plane of an array per channel
+    sample_rows: int  # for each sample, in the plane of an array per sample and channel
+    channel_planes: int
+    sample_channel_planes: int
+    plane_size: int
+    position_planes: int
+    position_plane_size: int
+    band: int = BAND
+
+
+class Constants(NamedTuple):
+    per_channel: tuple[str, ...]
+    per_sample_channel: tuple[str, ...]
+    per_position: tuple[str, ...]
+
+
+class Lengths(NamedTuple):
+    all_planes: int
+    all_position_planes: int
+    band_of_each_plane: int
+
+
+TABLES = {
+    "totals": Table(CHANNELS, "all_planes", sharing=Sharing.SHARED),
+    "position_totals": Table(POSITIONS, "all_position_planes", sharing=Sharing.SHARED),
+    "finished": Table(CHANNELS, "band_of_each_plane"),
+}
+
+
+def routed(job: Job, values: Mapping[str, Vector | float], start: str) -> Outputs:
+    """As a sweep's outputs. An array that has a plane gets its value there, and others directly."""
+    places: dict[str, View] = {}
+    for index, name in enumerate(job.per_channel + job.per_sample_channel):
+        places[name] = View("totals", CHANNELS, start, plane=(index, "plane_size"))
+    for index, name in enumerate(job.per_position):
+        plane = index, "position_plane_size"
+        places[name] = View("position_totals", POSITIONS, "band_position_index", plane=plane)
+    return {places.get(name, name): value for name, value in values.items()}
 
 
 def _finished(at: At, names: tuple[str, ...]) -> Outputs:
-    views = (View("finished", CHANNELS, plane=(index, "band")) for index in range(len(names)))
-    return {f"d{name}": at[view] for name, view in zip(names, views, strict=True)}
+    return {
+        name: at[View("finished", CHANNELS, plane=(index, "band"))]
+        for index, name in enumerate(names)
+    }
 
 
 @tabulated
@@ -43,31 +84,48 @@ def _store_channels(job: Job, at: At) -> Outputs:
 
 
 @tabulated
-def _store_cells(job: Job, at: At) -> Outputs:
-    return _finished(at, job.per_cell)
+def _store_sample_channels(job: Job, at: At) -> Outputs:
+    return _finished(at, job.per_sample_channel)
 
 
-SWEEPS = _store_channels, _store_cells
+@tabulated
+def _store_positions(job: Job, at: At) -> Outputs:
+    return _finished(at, job.per_position)
+
+
+SWEEPS = _store_channels, _store_sample_channels, _store_positions
 
 
 @inline
-def add_up(job: Job, step: int, task: int) -> None:
-    """A row has `job.parameters` sums, `job.spacing` apart."""
-    size, is_per_cell = job.parameters, step == CELL_TOTALS
-    bands = (size + BAND - 1) // BAND
-    sample, first = task // bands, task % bands * BAND
-    count, rows = least(BAND, size - first), job.cell_rows if is_per_cell else job.channel_rows
-    source = job.totals + (job.channel_planes * job.plane if is_per_cell else 0)
-    source = source + (sample * rows * size + first * job.spacing)
-    for plane in range(job.cell_planes if is_per_cell else job.channel_planes):
+def add_up(job: Job, steps: int, task: int) -> None:
+    """A task takes `BAND` sums of every plane of one role, in one sample."""
+    length = job.positions if steps == POSITION_TOTALS else job.parameters
+    bands = (length + BAND - 1) // BAND
+    sample = task // bands
+    first = task % bands * BAND
+    count = least(BAND, length - first)
+    source: Pointer = job.totals
+    plane_size, pitch, spacing = job.plane_size, job.row_pitch, job.spacing
+    if steps == CHANNEL_TOTALS:
+        planes, rows = job.channel_planes, job.channel_rows
+    elif steps == POSITION_TOTALS:
+        source, planes, rows = job.position_totals, job.position_planes, job.bands
+        plane_size, pitch, spacing = job.position_plane_size, length, 1
+    else:
+        source = source + job.channel_planes * plane_size
+        planes, rows = job.sample_channel_planes, job.sample_rows
+    source = source + (sample * rows * length + first * spacing)
+    for plane in range(planes):
         finished = job.finished + plane * BAND
         for c in range(count):
             finished[c] = 0.0
         for row in range(rows):
-            sums = source + (plane * job.plane + row * job.row_pitch)
+            sums = source + (plane * plane_size + row * pitch)
             for c in range(count):
-                finished[c] += sums[c * job.spacing]
-    if is_per_cell:
-        _store_cells(job, row_of(count), band_at(first, sample * size + first))
-    else:
+                finished[c] += sums[c * spacing]
+    if steps == CHANNEL_TOTALS:
         _store_channels(job, row_of(count), band_at(first, 0))
+    elif steps == POSITION_TOTALS:
+        _store_positions(job, row_of(count), positions_at(sample * length + first))
+    else:
+        _store_sample_channels(job, row_of(count), band_at(first, sample * length + first))

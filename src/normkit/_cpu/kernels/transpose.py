@@ -1,41 +1,60 @@
-"""Copies (batch, rows, columns) to (batch, columns, rows), bit for bit."""
+"""Copies (batch, rows, columns) to (batch, columns, rows), bit for bit, one block in each task."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.run import Kernel
 from normkit._cpu.simd.frame import Frame, Tile
-from normkit._cpu.simd.squares import Matrix, Transposing
+from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 
 
-def _locate(frame: Frame) -> tuple[Any, Any, Matrix, Matrix]:
-    builder, (height, width, offset, columns) = frame.builder, frame.tile
-    top, left, rows = map(frame.value, ("top", "left", "all_rows"))
+class Settings(NamedTuple):
+    all_rows: int  # of a matrix, where `rows` are those of a tile
+    columns: int
+    row_step: int  # the rows in a block
+    column_step: int  # the columns in a block
+    blocks_down: int
+    blocks_across: int
 
-    def matrix(row: Any, column: Any, stride: Any) -> Matrix:
-        return Matrix(builder.add(offset, builder.add(builder.mul(row, stride), column)), stride)
 
-    return height, width, matrix(top, left, columns), matrix(left, top, rows)
-
-
-_transposing = callable_from_control(Transposing("transposing", "x", "y", _locate))
+class Constants(NamedTuple):
+    square_side: int  # of the squares that are transposed in registers
 
 
 class _Corner(NamedTuple):
+    """A block's first row and column in its matrix."""
+
     top: int
     left: int
 
 
+def _place(frame: Frame) -> Placement:
+    """Emits the code that finds a block in x, and its mirror image in y."""
+    builder, tile = frame.builder, frame.tile
+    top, left = frame.value("top"), frame.value("left")
+
+    def matrix(row: ir.Value, column: ir.Value, stride: ir.Value) -> Matrix:
+        within = builder.add(builder.mul(row, stride), column)
+        return Matrix(builder.add(tile.offset, within), stride)
+
+    source, target = matrix(top, left, tile.stride), matrix(left, top, frame.value("all_rows"))
+    return Placement(tile.rows, tile.width, source, target)
+
+
+_transposing = callable_from_control(Transposing("transposing", "x", "y", _place))
+
+
 @inline
-def copy(job: Job, step: int, task: int) -> None:
+def _copy(job: Job, steps: int, task: int) -> None:
     rows, columns = job.all_rows, job.columns
-    offset = task // (job.down * job.across) * rows * columns
-    top, left = task // job.across % job.down * job.row_step, task % job.across * job.column_step
-    tile = Tile(
-        least(job.row_step, rows - top), least(job.column_step, columns - left), offset, columns
-    )
-    _transposing(job, tile, _Corner(top, left))
+    matrix = task // (job.blocks_down * job.blocks_across)
+    top = task // job.blocks_across % job.blocks_down * job.row_step
+    left = task % job.blocks_across * job.column_step
+    height, width = least(job.row_step, rows - top), least(job.column_step, columns - left)
+    _transposing(job, Tile(height, width, matrix * rows * columns, columns), _Corner(top, left))
 
 
-KERNEL = Kernel(copy, (_transposing,), {}, _Corner)
+KERNEL = Kernel("transpose.copy", _copy, (_transposing,), {}, _Corner)

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
-from normkit._cpu.control.entry import APPLY, FUSED, MERGE, REDUCE
-from normkit._cpu.simd.sweeps import TERMS_DOWN_COLUMN
+from normkit._cpu.kernels.blocks import BlockSettings, Layout
+from normkit._cpu.run import Launch
+from normkit._cpu.simd import joining
+from normkit._cpu.simd.sweeps import TERMS_DOWN_COLUMN, is_tiny
+from normkit._cpu.steps import APPLY, FUSED, MERGE, REDUCE
 
 # Sizes in elements. A block of whole groups grows to the first, which fits in L1 or L2.
 _SMALL_BLOCK = 1 << 13
@@ -18,6 +21,10 @@ _WIDEST = 1024
 _NARROWEST = 256
 # A channels-last block has at least this many rows, to outweigh its row of partial sums.
 _FEWEST_ROWS = 128
+# So has a planar one, if it leaves a row of partial sums for its positions.
+_FEWEST_CHANNELS = 32
+# Joining narrow rows pays where it leaves at least this many.
+_FEWEST_JOINED = 8
 # A cut along a row falls on a multiple of this, so that only the last piece has a tail.
 WHOLE_VECTORS = 64
 # A merging task takes whole groups of about this many channels, where there are that many.
@@ -35,12 +42,15 @@ def even_step(count: int, limit: int, multiple: int = 1) -> int:
 
 
 class Grid(NamedTuple):
+    """Each sample is cut into bands of channels and pieces of positions."""
+
     batch: int
     channels: int
     positions: int
     channel_step: int
     position_step: int
     fused: bool  # whether each block holds whole groups
+    planar: bool
 
     @property
     def pieces(self) -> int:
@@ -61,36 +71,47 @@ class Grid(NamedTuple):
     def merge_step(self, group_size: int) -> int:
         return min(divide_up(_MERGED, group_size) * group_size, self.channels)
 
-    def launches(self, group_size: int, steps: int = FUSED, pool: int = 1) -> list[tuple[int, int]]:
+    @property
+    def block_size(self) -> int:
+        return self.channel_step * self.position_step
+
+    def launches(self, group_size: int, steps: int = FUSED, pool: int = 1) -> list[Launch]:
         """Of these steps. A fused or merging task takes its block from `pool` samples."""
         if self.fused:
-            return [(steps, self.tasks // pool)]
+            return [Launch(steps, self.tasks // pool)]
         merges = self.batch // pool * divide_up(self.channels, self.merge_step(group_size))
-        every = (REDUCE, self.tasks), (MERGE, merges), (APPLY, self.tasks)
-        return [(step, tasks) for step, tasks in every if step & steps]
+        every = Launch(REDUCE, self.tasks), Launch(MERGE, merges), Launch(APPLY, self.tasks)
+        return [launch for launch in every if launch.steps & steps]
 
-    def width(self, planar: bool) -> int:
-        """Of a tile's rows, at most."""
-        return self.position_step if planar else self.channel_step
+    def layout(self, compute_dtype: str) -> Layout:
+        width = self.position_step if self.planar else self.channel_step
+        is_narrow = not self.planar and self.bands == 1 and width < joining.NARROW
+        joins = is_narrow and self.position_step >= _FEWEST_JOINED * joining.rows_joined(width)
+        return Layout(self.planar, is_tiny(width, compute_dtype), joins)
 
-    def lookahead(self, planar: bool) -> int:
+    def settings(self, group_size: int, pool: int = 1) -> BlockSettings:
+        return BlockSettings(
+            channels=self.channels,
+            positions=self.positions,
+            channel_step=self.channel_step,
+            position_step=self.position_step,
+            bands=self.bands,
+            pieces=self.pieces,
+            groups=self.channels // group_size,
+            group_size=group_size,
+            merge_step=self.merge_step(group_size),
+            pool=pool,
+            fused=int(self.fused),
+            lookahead=self._lookahead(),
+        )
+
+    def _lookahead(self) -> int:
         """The elements from a block that is read twice to the next, if L2 can hold both."""
-        if not self.fused or self.channel_step * self.position_step > 2 * BLOCK:
+        if not self.fused or self.block_size > 2 * BLOCK:
             return 0
-        if planar:
+        if self.planar:
             return self.position_step if self.pieces > 1 else self.channel_step * self.positions
         return self.channel_step if self.bands > 1 else self.channels * self.position_step
-
-    def settings(self, group_size: int, pool: int = 1, local: bool = False) -> dict[str, int]:
-        """What `locate` reads."""
-        names = "channels", "positions", "channel_step", "position_step", "pieces", "bands"
-        return {name: getattr(self, name) for name in names} | {
-            "groups": self.channels // group_size,
-            "group_size": group_size,
-            "merge_step": self.merge_step(group_size),
-            "pool": pool,
-            "local": int(local),
-        }
 
 
 def stays_in_cache(elements: int, tasks: int) -> bool:
@@ -98,24 +119,44 @@ def stays_in_cache(elements: int, tasks: int) -> bool:
     return elements <= (_CACHED_GROUP if tasks >= _ENOUGH_TASKS else BLOCK)
 
 
-def cut(batch: int, channels: int, positions: int, group_size: int, planar: bool) -> Grid:
+def cut(
+    batch: int,
+    channels: int,
+    positions: int,
+    group_size: int,
+    planar: bool,
+    small_block: int = _SMALL_BLOCK,
+) -> Grid:
     """Blocks of whole groups where those fit in cache and fill the cores, else plain blocks."""
-    groups, group_elements = channels // group_size, group_size * positions
+    groups = channels // group_size
     if planar:
-        wanted = _SMALL_BLOCK // group_elements
+        wanted = small_block // (group_size * positions)
     elif batch >= _ENOUGH_TASKS and channels <= 2 * _WIDEST and channels * positions <= 2 * BLOCK:
         wanted = groups  # A whole sample is one run of memory, and still fits in L2.
     else:
         wanted = min(max(BLOCK // positions, _NARROWEST), _WIDEST) // group_size
     step = even_step(groups, wanted) * group_size
-    whole = Grid(batch, channels, positions, step, positions, True)
+    whole = Grid(batch, channels, positions, step, positions, fused=True, planar=planar)
     if stays_in_cache(step * positions, whole.tasks):
         return whole
+    return plain_blocks(batch, channels, positions, planar)
+
+
+def plain_blocks(
+    batch: int,
+    channels: int,
+    positions: int,
+    planar: bool,
+    size: int = BLOCK,
+    sums_positions: bool = False,
+) -> Grid:
+    """Of about this size. Each band of channels costs a row of sums for the positions, if any."""
     if planar:
-        position_step = even_step(positions, BLOCK, WHOLE_VECTORS)
-        channel_step = even_step(channels, BLOCK // position_step)
+        fewest_channels = min(channels, _FEWEST_CHANNELS) if sums_positions else 1
+        position_step = even_step(positions, size // fewest_channels, WHOLE_VECTORS)
+        channel_step = even_step(channels, max(size // position_step, fewest_channels))
     else:
         channel_step = even_step(channels, _WIDEST, WHOLE_VECTORS)
-        rows = max(BLOCK // channel_step, _FEWEST_ROWS)
+        rows = max(size // channel_step, _FEWEST_ROWS)
         position_step = even_step(positions, rows, TERMS_DOWN_COLUMN)
-    return Grid(batch, channels, positions, channel_step, position_step, False)
+    return Grid(batch, channels, positions, channel_step, position_step, fused=False, planar=planar)

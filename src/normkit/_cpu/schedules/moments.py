@@ -1,24 +1,18 @@
-"""Schedules for moments: group, instance and batch norm."""
+"""Schedules for moments: group, instance and batch norm.
 
-from typing import Any
+The records that these fill in are defined, and explained, beside the kernels that read them.
+"""
 
-from normkit._core import layout
-from normkit._core.activations import ACTIVATIONS
-from normkit._core.chain import inputs_of
+from normkit._core import expression, layout
+from normkit._core.expression import ZERO, Expression
+from normkit._core.formulas import formulas_for
 from normkit._core.problem import Join, Moments, Problem, Stage
-from normkit._core.slots import CHANNELS, ELEMENTS
-from normkit._cpu.control.entry import (
-    APPLY,
-    CELL_TOTALS,
-    CHANNEL_TOTALS,
-    FUSED,
-    MERGE,
-    REDUCE,
-    RUNNING,
-)
-from normkit._cpu.kernels import moments
-from normkit._cpu.kernels.running import BAND, JOIN
-from normkit._cpu.run import Run, Schedule
+from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
+from normkit._cpu.kernels import running
+from normkit._cpu.kernels.moments import backward, common, forward
+from normkit._cpu.kernels.statistics import Measuring
+from normkit._cpu.run import Launch, Run, Schedule, fields_of
+from normkit._cpu.schedules.gradient_sweeps import BUFFERED, GradientSweeps
 from normkit._cpu.schedules.grid import (
     BLOCK,
     WHOLE_VECTORS,
@@ -26,227 +20,285 @@ from normkit._cpu.schedules.grid import (
     cut,
     divide_up,
     even_step,
+    plain_blocks,
     stays_in_cache,
 )
-from normkit._cpu.schedules.totals import Totals
+from normkit._cpu.schedules.totals import Totals, with_roles
 from normkit._cpu.simd.squares import side_for
-from normkit._cpu.simd.sweeps import is_tiny
+from normkit._cpu.steps import (
+    APPLY,
+    CHANNEL_TOTALS,
+    FUSED,
+    MERGE,
+    REDUCE,
+    RUNNING,
+    SAMPLE_CHANNEL_TOTALS,
+    TOTALS,
+)
 
 # Batch norm takes about this many adjacent elements from each sample, to keep the prefetcher fed.
 _POOLED_RUN = 2048
 # Its shorter rows are summed down the batch, as columns, if that makes fewer sums.
 _SHORTEST_ROW = 128
-# In a block up to this size, keeping an activation's slope in cache beats computing it again.
-_MOST_KEPT = 1 << 17
-# A result is turned in bands of about this many elements, which stay in L1, and of whole lines.
-_TURNED_BAND, _FEWEST_TURNED_ROWS = 1 << 12, 32
-
+# In a block up to this size, keeping dz in cache beats computing an activation's slope again.
+_MOST_BUFFERED = 1 << 17
+# A result is transposed in parts of about this many elements, which stay in L1, and of whole lines.
+_TRANSPOSED_PART, _FEWEST_TRANSPOSED_ROWS = 1 << 12, 32
 # With fewer channels or positions, the transposition is better done apart.
-_FEWEST_TURNED = 8
+_SHORTEST_TRANSPOSED_SIDE = 8
 
 _STEPS = {
     Stage.FORWARD: FUSED,
-    Stage.BACKWARD: FUSED | CHANNEL_TOTALS | CELL_TOTALS,
-    Stage.PARAMETERS: REDUCE | MERGE | CHANNEL_TOTALS,
+    Stage.BACKWARD: FUSED | TOTALS,
+    Stage.BACKWARD_FROM_BOTH: FUSED | TOTALS,
+    Stage.PARAMETERS: REDUCE | MERGE | TOTALS,
     Stage.REBUILD: APPLY,
     Stage.MEASURE: REDUCE | MERGE,
     Stage.APPLY: APPLY,
     Stage.MEASURE_GRADIENT: REDUCE | MERGE | CHANNEL_TOTALS,
-    Stage.APPLY_GRADIENT: APPLY | CELL_TOTALS,
+    Stage.APPLY_GRADIENT: APPLY | SAMPLE_CHANNEL_TOTALS,
 }
 
 
 def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
-    rules = _Rules(problem, reduction, stage)
-    return (rules.forward() if stage.is_forward else rules.backward(),)
+    planner = _Planner(problem, reduction, stage)
+    return (planner.forward_run() if stage.is_forward else planner.backward_run(),)
 
 
-def turned(problem: Problem) -> Problem | None:
-    """With the result in the caller's strides, if kernels can transpose it on their way."""
-    (_, outer, channels, _), x, y = problem.fold, problem.x, problem.results["y"]
-    orders = (layout.memory_order(x.shape, each) for each in (x.strides, problem.output_strides))
-    is_plain = "lengths" not in problem.inputs and "y" not in problem.tape.kept
-    if not isinstance(problem.reduction, Moments) or problem.reduction.pooled or not is_plain:
+def transposing(problem: Problem) -> Problem | None:
+    """With the result in the caller's planar strides, if kernels can transpose it on their way."""
+    x, y, collapsed = problem.x, problem.results["y"], problem.collapsed
+    if not isinstance(problem.reduction, Moments):
         return None
-    if x.dtype != y.dtype or min(outer, channels) < _FEWEST_TURNED or problem.size < BLOCK // 2:
+    if "lengths" in problem.inputs or "y" in problem.backward_plan.kept or x.dtype != y.dtype:
         return None
-    if (*(layout.transposition(x.shape, *orders) or ()), 1) != problem.fold:
+    if problem.fusion.stores or any(a.role == POSITIONS for a in problem.inputs.values()):
         return None
-    return problem._replace(results={"y": y._replace(strides=problem.output_strides)})
-
-
-def joining(join: Join) -> Schedule:
-    settings = {"ranks": join.ranks, "groups": join.groups, "momentum": float(join.momentum)}
-    launches, lengths = (
-        [(0, max(divide_up(join.groups, BAND), 1))],
-        dict.fromkeys(JOIN.tables, BAND),
+    source = layout.memory_order(x.shape, x.strides)
+    sides = layout.transposition(
+        x.shape, source, layout.memory_order(x.shape, problem.output_strides)
     )
-    sizes, constants = (join.ranks * join.groups, "float64"), {"tracks": bool(join.running)}
-    return (Run(JOIN, launches, *sizes, join.arrays, lengths, (), settings, constants),)
+    if sides is None or collapsed.inner != 1 or sides.columns != collapsed.channels:
+        return None
+    if min(sides.rows, sides.columns) < _SHORTEST_TRANSPOSED_SIDE or problem.size < BLOCK // 2:
+        return None
+    # Batch norm takes all its samples for one, and must now tell them apart.
+    varies_by_sample = any(array.role == SAMPLE_CHANNELS for array in problem.inputs.values())
+    may_split = problem.reduction.pooled and not varies_by_sample
+    if sides.batch != collapsed.batch and not may_split:
+        return None
+    return problem._replace(
+        collapsed=collapsed._replace(batch=sides.batch, outer=sides.rows),
+        results={"y": y._replace(strides=problem.output_strides)},
+    )
+
+
+def schedule_join(join: Join) -> Schedule:
+    run = Run(
+        running.JOIN,
+        [Launch(0, max(divide_up(join.groups, running.BAND), 1))],
+        size=join.ranks * join.groups,
+        compute_dtype="float64",
+        arrays=join.arrays,
+        settings=fields_of(running.JoinSettings(join.ranks, join.groups, float(join.momentum))),
+        constants=fields_of(running.JoinConstants(updates_running=bool(join.running))),
+        lengths=fields_of(running.Lengths()),
+    )
+    return (run,)
 
 
 def _cut_pooled(batch: int, channels: int, positions: int) -> Grid:
+    """For planar batch norm: a task takes a few channels of every sample, if those fit in cache."""
     step = even_step(channels, _POOLED_RUN // positions)
     if stays_in_cache(batch * step * positions, divide_up(channels, step)):
-        return Grid(batch, channels, positions, step, positions, True)
+        return Grid(batch, channels, positions, step, positions, fused=True, planar=True)
     return cut(batch, channels, positions, 1, planar=True)._replace(fused=False)
 
 
-def _runs(grid: Grid, groups: int) -> Grid:
+def _groups_as_runs(grid: Grid, groups: int) -> Grid:
     """Blocks in which each group of planar memory is one long row."""
-    size = grid.channels // groups
-    length = size * grid.positions
+    group_size = grid.channels // groups
+    length = group_size * grid.positions
+    runs = grid._replace(channels=groups, positions=length)
     if grid.fused:
-        return Grid(grid.batch, groups, length, grid.channel_step // size, length, True)
-    return Grid(grid.batch, groups, length, 1, even_step(length, BLOCK, WHOLE_VECTORS), False)
+        return runs._replace(channel_step=grid.channel_step // group_size, position_step=length)
+    return runs._replace(channel_step=1, position_step=even_step(length, BLOCK, WHOLE_VECTORS))
 
 
-class _Rules:
+class _Planner:
     def __init__(self, problem: Problem, reduction: Moments, stage: Stage) -> None:
-        batch, outer, channels, inner = problem.fold
         self.problem, self.reduction, self.stage = problem, reduction, stage
-        self.arrays, self.steps = problem.arrays(stage), _STEPS[stage]
-        sums_columns = reduction.pooled and inner < min(batch, _SHORTEST_ROW)
-        self.repeat = inner if sums_columns else 1
-        if sums_columns:
+        self.arrays = problem.arrays(stage)
+        self.formulas = formulas_for(problem, stage)
+        self.reads_running = reduction.frozen and stage is Stage.FORWARD
+        self.steps = APPLY if self.reads_running else _STEPS[stage]
+        self.transposes = problem.results["y"].strides != problem.x.strides
+
+        batch, outer, channels, inner = problem.collapsed
+        self.repeat = 1
+        has_short_rows = outer == 1 and inner < min(batch, _SHORTEST_ROW)
+        if reduction.pooled and has_short_rows and self._reads_only_elements():
+            # Each sample becomes one row, in which a channel has `inner` columns.
+            self.repeat = inner
             batch, outer, channels, inner = 1, batch, channels * inner, 1
-        self.planar, self.size = outer == 1, channels // reduction.groups
+        self.group_size = channels // reduction.groups
         self.pool = batch if reduction.pooled else 1
-        if self.pool > 1:
-            self.grid = _cut_pooled(batch, channels, inner)
+        positions, planar = outer * inner, outer == 1
+        if with_roles(self.formulas.outputs, self.arrays, [POSITIONS]):
+            self.grid = plain_blocks(batch, channels, positions, planar, sums_positions=True)
+        elif self.pool == 1:
+            self.grid = cut(batch, channels, positions, self.group_size, planar)
+        elif planar:
+            self.grid = _cut_pooled(batch, channels, positions)
         else:
-            self.grid = cut(batch, channels, outer * inner, self.size, self.planar)
-        self.turns = problem.results["y"].strides != problem.x.strides
-        self.adopts = reduction.frozen and stage is Stage.FORWARD
-        if self.adopts:
-            self.steps = APPLY
-        if "slopes" in self.arrays or not self.steps & REDUCE:  # No task has all that it needs.
-            self.grid = self.grid._replace(fused=False)
-        self.chain = problem.chain_in(stage)
-        count = problem.coefficient_steps(stage)
-        self.affine, self.late = self.chain.after[:count], self.chain.after[count:]
+            self.grid = plain_blocks(batch, channels, positions, planar)
+        if "gradient_means" in self.arrays or not self.steps & REDUCE:
+            self.grid = self.grid._replace(fused=False)  # No task has all that it needs.
 
-    def forward(self) -> Run:
-        grid, reduction, launches = self.grid, self.reduction, self._launches()
-        has_runs = self.planar and self.size > 1 and "lengths" not in self.arrays
-        cells = _runs(grid, reduction.groups) if has_runs and not self.chain.before else grid
+    def _has_only_elements(self, *expressions: Expression) -> bool:
+        """Whether these can be evaluated without knowing an element's channel or position."""
+        read = [self.arrays.get(name) for name in expression.operands(*expressions)]
+        return all(array is None or array.role == ELEMENTS for array in read)
+
+    def _reads_only_elements(self) -> bool:
+        """Whether all that varies by channel has been hoisted, in this stage."""
+        outputs = self.formulas.outputs
+        if any(self.arrays[name].role != ELEMENTS for name in outputs):
+            return False
+        return self._has_only_elements(self.formulas.h, self.formulas.g, *outputs.values())
+
+    def forward_run(self) -> Run:
+        grid, reduction, problem = self.grid, self.reduction, self.problem
+        runs = grid
+        groups_are_runs = grid.planar and self.group_size > 1 and "lengths" not in self.arrays
+        h, offset = self.formulas.h, self.formulas.hoisted.offset
+        if groups_are_runs and offset == ZERO and self._has_only_elements(h):
+            runs = _groups_as_runs(grid, reduction.groups)
+
+        launches = self._block_launches()
         if not grid.fused and self.steps & REDUCE:
-            launches[0] = REDUCE, cells.tasks
-        tracks = self.stage is Stage.FORWARD and bool(self.problem.updated)
-        running = [(RUNNING, divide_up(reduction.groups, BAND))]
-        partials = self.pool * cells.channel_step if grid.fused else cells.partials
-        lengths = dict.fromkeys(("center", "a", "b"), grid.channel_step)
-        lengths |= dict.fromkeys(("mean", "inverse"), max(grid.channel_step, BAND))
-        lengths |= dict.fromkeys(("means", "squares"), partials if self.steps & REDUCE else 0)
-        rows = max(grid.channel_step, grid.position_step)
-        if self.turns:
-            rows = (
-                divide_up(_TURNED_BAND, grid.channel_step * _FEWEST_TURNED_ROWS)
-                * _FEWEST_TURNED_ROWS
-            )
-            lengths["unturned"] = rows * grid.channel_step
-        settings = {
-            "turned_rows": rows,
-            "momentum": float(reduction.momentum),
-            "correction": int(reduction.unbiased),
-            "pools": grid.batch // self.pool,
-            "cells": cells.channels,
-            "group_cells": cells.channels // reduction.groups,
-            "cell_length": cells.positions,
-            "cell_step": cells.channel_step,
-            "cell_position_step": cells.position_step,
-            "cell_pieces": cells.pieces,
-            "cell_pitch": cells.channel_step if grid.fused else cells.channels,
-        }
-        constants = {
-            "tiny_cells": is_tiny(cells.width(self.planar), self.problem.compute_dtype),
-            "early": (),
-            "centered": True,
-            "adopts": self.adopts,
-            "tracks": tracks,
-            "padded": ("y",) * ("lengths" in self.arrays),
-        }
-        launches = running * self.adopts + launches + running * tracks
-        shared = () if grid.fused else ("means", "squares")
-        return self._run(moments.FORWARD, launches, lengths, shared, settings, constants)
+            launches[0] = Launch(REDUCE, runs.tasks)
+        updates_running = self.stage is Stage.FORWARD and bool(problem.updated)
+        use_running = Launch(RUNNING, divide_up(reduction.groups, running.BAND))
+        if self.reads_running:
+            launches.insert(0, use_running)
+        if updates_running:
+            launches.append(use_running)
 
-    def backward(self) -> Run:
-        grid, problem, pools = self.grid, self.problem, self.grid.batch // self.pool
-        is_direct = pools == self.repeat == 1  # One task has a channel's whole gradient.
-        early = inputs_of(self.chain.before)
-        per_channel = [] if is_direct else problem.with_role(CHANNELS)
-        totals = Totals(
-            per_channel, early, grid.channels, pools, grid.batch, grid.pieces, self.repeat
+        rows_at_once = max(grid.channel_step, grid.position_step)
+        if self.transposes:
+            multiples = divide_up(_TRANSPOSED_PART, grid.channel_step * _FEWEST_TRANSPOSED_ROWS)
+            rows_at_once = multiples * _FEWEST_TRANSPOSED_ROWS
+        settings = forward.Settings(
+            rows_at_once=rows_at_once,
+            pools=grid.batch // self.pool,
+            momentum=float(reduction.momentum),
+            correction=int(reduction.unbiased),
+            runs=runs.channels,
+            runs_per_group=runs.channels // reduction.groups,
+            run_length=runs.positions,
+            run_step=runs.channel_step,
+            run_position_step=runs.position_step,
+            run_pieces=runs.pieces,
+            run_pitch=runs.channel_step if grid.fused else runs.channels,
         )
-        holder, block = self._holder(), grid.channel_step * grid.position_step
-        widest = (
-            grid.channel_step if grid.fused else max(grid.channel_step, grid.merge_step(self.size))
+        results = dict(self.formulas.outputs)
+        if self.transposes:
+            results = {"untransposed": results["y"]}
+        lengths = forward.Lengths(
+            band_length=grid.channel_step,
+            partial_sums=self._partial_sums(runs),
+            rows_to_transpose=rows_at_once * grid.channel_step if self.transposes else 0,
         )
-        partials = self.pool * grid.channel_step if grid.fused else grid.partials
-        slopes = 2 * widest if grid.fused else problem.statistics.shape[0]
-        lengths = dict.fromkeys(("center", "a", "b", "p", "q"), widest)
-        lengths |= dict.fromkeys(("mean", "inverse", "drift", "correlation"), widest)
-        lengths |= dict.fromkeys(("sums", "products"), partials if self.steps & REDUCE else 0)
-        lengths |= {"own_slopes": slopes, "kept": block * (holder == "kept"), **totals.lengths()}
-        written = ["dx"] * ("dx" in self.arrays) + [f"d{n}" for n in problem.with_role(ELEMENTS)]
-        constants = {
-            "frozen": self.reduction.frozen,
-            "holder": holder,
-            "needs_values": any(step.kind not in ("add", "activated") for step in self.late),
-            "padded": tuple(written) * ("lengths" in self.arrays),
-            **totals.constants(),
-        }
-        launches = self._launches() + totals.launches(self.steps)
-        shared = "totals", *(() if grid.fused else ("sums", "products", "own_slopes"))
-        return self._run(moments.BACKWARD, launches, lengths, shared, totals.settings(), constants)
-
-    def _holder(self) -> str | None:
-        """Where the gradient before the late steps can wait for the input's, if anywhere."""
-        grid, late = self.grid, self.late
-        if not late or not self.steps & APPLY or not self.steps & REDUCE:
-            return None
-        if late[0].kind == "add" and (stored := self.arrays.get(f"d{late[0].inputs[0]}")):
-            # That array's gradient is the very one, unless storing it rounds.
-            only_masks = all(s.kind == "activated" and len(s.inputs) == 1 for s in late[1:])
-            exact = self.problem.compute_dtype, self.arrays["dy"].dtype * only_masks
-            if stored.dtype in exact:
-                return f"d{late[0].inputs[0]}"
-        is_costly = any(s.option and not ACTIVATIONS[s.option].keeps_sign for s in late)
-        fits = (
-            grid.fused and self.pool == 1 and grid.channel_step * grid.position_step <= _MOST_KEPT
-        )
-        return "kept" if is_costly and fits else None
-
-    def _launches(self) -> list[tuple[int, int]]:
-        return self.grid.launches(self.size, self.steps & FUSED, self.pool)
-
-    def _run(
-        self, kernel: Any, launches: Any, lengths: Any, shared: Any, settings: Any, constants: Any
-    ) -> Run:
-        grid, problem = self.grid, self.problem
-        settings |= grid.settings(self.size, self.pool, grid.fused) | {
-            "eps": float(self.reduction.eps),
-            "lookahead": grid.lookahead(self.planar),
-        }
-        constants |= {
-            "planar": self.planar,
-            "tiny": is_tiny(grid.width(self.planar), problem.compute_dtype),
-            "measures": bool(self.steps & REDUCE),
-            "side": side_for(grid.position_step, grid.channel_step) if self.turns else 0,
-            "repeats": self.repeat > 1,
-            "before": self.chain.before,
-            "affine": self.affine,
-            "late": self.late,
-        }
-        sizes = problem.size, problem.compute_dtype
         return Run(
-            kernel,
+            forward.KERNEL,
             launches,
-            *sizes,
+            problem.size,
+            problem.compute_dtype,
             self.arrays,
-            lengths,
-            shared,
-            settings,
-            constants,
-            problem.numbers,
+            settings=self._common_settings() | fields_of(settings),
+            constants=self._common_constants(written=["y"])
+            | fields_of(
+                forward.Constants(self.reads_running, updates_running, tuple(results.items())),
+                Measuring(centered=True, tiny_runs=runs.layout(problem.compute_dtype).tiny, h=h),
+            ),
+            lengths=fields_of(lengths, running.Lengths()),
+            numbers=problem.numbers,
         )
+
+    def backward_run(self) -> Run:
+        grid, problem = self.grid, self.problem
+        totals = self._totals()
+        can_buffer = grid.fused and self.pool == 1 and grid.block_size <= _MOST_BUFFERED
+        sweeps = GradientSweeps(self.formulas, self.arrays, self.steps, problem.compute_dtype)
+        constants = sweeps.constants(self.reduction.frozen, self.transposes, can_buffer)
+        widest = grid.channel_step
+        if not grid.fused:
+            widest = max(widest, grid.merge_step(self.group_size))
+        lengths = backward.Lengths(
+            band_length=widest,
+            partial_sums=self._partial_sums(grid),
+            gradient_mean_pairs=2 * widest if grid.fused else problem.statistics.shape[0],
+            buffered_block=grid.block_size if constants.dz_again == BUFFERED else 0,
+        )
+        written = [f"d{name}" for name in ("x", *problem.with_role(ELEMENTS))]
+        return Run(
+            backward.KERNEL,
+            self._block_launches() + totals.launches(self.steps),
+            problem.size,
+            problem.compute_dtype,
+            self.arrays,
+            settings=self._common_settings() | fields_of(totals.settings()),
+            constants=self._common_constants(written) | fields_of(constants, totals.constants()),
+            lengths=fields_of(lengths, totals.lengths()),
+            numbers=problem.numbers,
+        )
+
+    def _totals(self) -> Totals:
+        grid, formulas = self.grid, self.formulas
+        per_channel = list(with_roles(formulas.outputs, self.arrays, [CHANNELS]))
+        channel_rows = grid.batch * grid.pieces
+        if not per_channel:  # `hoist` has left all such gradients to the coefficients, or none.
+            channel_rows = grid.batch // self.pool
+            if channel_rows > 1 or self.repeat > 1:  # Otherwise one task has a whole gradient.
+                hoisted = formulas.coefficient_gradients
+                per_channel = list(with_roles(hoisted, self.arrays, [CHANNELS]))
+        return Totals(
+            per_channel=per_channel,
+            per_sample_channel=list(with_roles(formulas.outputs, self.arrays, [SAMPLE_CHANNELS])),
+            per_position=list(with_roles(formulas.outputs, self.arrays, [POSITIONS])),
+            grid=grid,
+            channel_rows=channel_rows,
+            sample_rows=grid.pieces,
+            repeat=self.repeat,
+        )
+
+    def _block_launches(self) -> list[Launch]:
+        return self.grid.launches(self.group_size, self.steps & FUSED, self.pool)
+
+    def _partial_sums(self, grid: Grid) -> int:
+        if not self.steps & REDUCE:
+            return 0
+        return self.pool * grid.channel_step if grid.fused else grid.partials
+
+    def _common_settings(self) -> dict[str, float]:
+        return fields_of(
+            self.grid.settings(self.group_size, self.pool),
+            common.Settings(eps=float(self.reduction.eps)),
+        )
+
+    def _common_constants(self, written: list[str]) -> dict[str, object]:
+        grid = self.grid
+        padded = [name for name in written if name in self.arrays and "lengths" in self.arrays]
+        constants = common.Constants(
+            reduces=bool(self.steps & REDUCE),
+            h=self.formulas.h,
+            hoisted=self.formulas.hoisted,
+            repeats=self.repeat > 1,
+            padded=tuple(padded),
+            square_side=side_for(grid.position_step, grid.channel_step) if self.transposes else 0,
+        )
+        tiles = grid.layout(self.problem.compute_dtype)
+        if self.transposes:  # It takes too few rows at once.
+            tiles = tiles._replace(joins_rows=False)
+        return fields_of(tiles, constants)

@@ -1,15 +1,17 @@
 """Schedules for rows: layer norm, RMS norm, `normalize`, and group norm without positions."""
 
-from typing import Any
-
+from normkit._core.expression import operand, replace
+from normkit._core.formulas import formulas_for, reads_dh
+from normkit._core.fusion import X
 from normkit._core.problem import Problem, Rows, Stage
-from normkit._core.slots import CELLS, CHANNELS, ELEMENTS
-from normkit._cpu.control.entry import APPLY, FUSED, REDUCE
+from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._cpu.kernels import rows
-from normkit._cpu.run import Run, Schedule
+from normkit._cpu.kernels.statistics import Measuring
+from normkit._cpu.kernels.totals import Terms
+from normkit._cpu.run import Launch, Run, Schedule, fields_of
 from normkit._cpu.schedules.grid import WHOLE_VECTORS, Grid, divide_up, even_step
-from normkit._cpu.schedules.totals import Totals
-from normkit._cpu.simd.sweeps import is_tiny
+from normkit._cpu.schedules.totals import Totals, with_roles
+from normkit._cpu.steps import APPLY, FUSED, REDUCE
 
 # Elements in a block. Forward reads it again from L1, and backward twice from L2.
 _FORWARD_BLOCK, _BACKWARD_BLOCK = 1 << 12, 1 << 15
@@ -24,97 +26,122 @@ _ENOUGH_TASKS, _LARGE, _BAND = 4, 1 << 16, 1024
 
 
 def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
-    rules = _Rules(problem, reduction, stage)
+    planner = _Planner(problem, reduction, stage)
     if stage.is_forward:
-        return (rules.forward(),)
-    sums = REDUCE * bool(problem.with_role(CHANNELS) or problem.with_role(CELLS))
-    applies = APPLY * (stage is not Stage.PARAMETERS)
-    is_enough = reduction.groups > 1 or rules.partial_rows >= _ENOUGH_TASKS or problem.size < _LARGE
-    if is_enough or not sums:
-        return (rules.backward(sums | applies, rules.size),)
-    return (rules.backward(APPLY, rules.size),) * bool(applies) + (rules.backward(REDUCE, _BAND),)
+        return (planner.forward(),)
+    steps = 0 if stage is Stage.PARAMETERS else APPLY
+    sums = planner.terms(CHANNELS, SAMPLE_CHANNELS)
+    if sums:
+        steps |= REDUCE
+    has_enough_tasks = (
+        reduction.groups > 1 or planner.partial_rows >= _ENOUGH_TASKS or problem.size < _LARGE
+    )
+    if has_enough_tasks or not sums or any(reads_dh(term) for _, term in sums):
+        return (planner.backward(steps, planner.group_size),)
+    parameters = planner.backward(REDUCE, _BAND)
+    if not steps & APPLY:
+        return (parameters,)
+    return planner.backward(APPLY, planner.group_size), parameters
 
 
-class _Rules:
+class _Planner:
     def __init__(self, problem: Problem, reduction: Rows, stage: Stage) -> None:
-        batch, outer, self.channels, inner = problem.fold
-        self.problem, self.reduction, self.planar = problem, reduction, inner > 1
-        self.arrays, self.chain = problem.arrays(stage), problem.chain_in(stage)
-        self.has_cells = any(array.role == CELLS for array in problem.inputs.values())
-        self.samples = batch if self.planar or self.has_cells else 1
+        batch, outer, self.channels, inner = problem.collapsed
+        self.problem, self.reduction, self.stage = problem, reduction, stage
+        self.arrays, self.formulas = problem.arrays(stage), formulas_for(problem, stage)
+        self.planar = inner > 1
+        self.varies_by_sample = any(a.role == SAMPLE_CHANNELS for a in problem.inputs.values())
+        self.samples = batch if self.planar or self.varies_by_sample else 1
         self.positions = batch * outer * inner // self.samples
-        self.size = self.channels // reduction.groups
+        self.group_size = self.channels // reduction.groups
         wanted = self.samples * self.positions // _POSITIONS_PER_PARTIAL
         self.partial_rows = min(max(wanted, 1), _MOST_PARTIALS)
 
+    def terms(self, *roles: str) -> Terms:
+        return tuple(with_roles(self.formulas.outputs, self.arrays, roles).items())
+
     def forward(self) -> Run:
-        grid = self._grid(self.size, _FORWARD_BLOCK // self.size)
-        lengths = dict.fromkeys(("center", "a", "b", "means", "squares"), grid.position_step)
-        staging = self.chain.stores or "staged"
-        if self.chain.before:
-            lengths[staging] = grid.position_step * self.size
-        tiny = is_tiny(grid.width(self.planar), self.problem.compute_dtype)
-        constants = {"measures": True, "staging": staging, "tiny_cells": tiny}
-        return self._run(
-            rows.FORWARD, grid, [(FUSED, grid.tasks)], self.arrays, lengths, {}, constants
+        problem, h = self.problem, self.formulas.h
+        grid = self._grid(self.group_size, _FORWARD_BLOCK // self.group_size)
+        layout = grid.layout(problem.compute_dtype)
+        staging = "" if h == X else "staged"
+        if "total" in self.arrays:
+            staging = "total"
+        measuring = Measuring(self.reduction.centered, layout.tiny, h, staging)
+        staged_h = operand(staging) if staging else X
+        own = rows.ForwardConstants(staged_h, replace(self.formulas.outputs["y"], h, staged_h))
+        lengths = rows.Lengths(grid.position_step, grid.block_size if staging == "staged" else 0)
+        return Run(
+            rows.FORWARD,
+            [Launch(FUSED, grid.tasks)],
+            problem.size,
+            problem.compute_dtype,
+            self.arrays,
+            settings=self._settings(grid),
+            constants=fields_of(layout, self._constants(), own, measuring),
+            lengths=fields_of(lengths),
+            numbers=problem.numbers,
         )
 
     def backward(self, steps: int, band: int) -> Run:
-        problem, grid = self.problem, self._grid(band, _BACKWARD_BLOCK // min(band, self.size))
-        sections = self.samples if self.has_cells else 1
-        span = self.samples * grid.pieces // sections
-        run = divide_up(span, divide_up(self.partial_rows, sections)) if steps & REDUCE else 1
-        each = divide_up(span, run)
-        channels, cells = (
-            problem.with_role(r) if steps & REDUCE else [] for r in (CHANNELS, CELLS)
+        problem = self.problem
+        grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
+        sections = self.samples if self.varies_by_sample else 1
+        pieces_per_section = self.samples * grid.pieces // sections
+        pieces_per_task = 1
+        if steps & REDUCE:
+            pieces_per_task = divide_up(pieces_per_section, divide_up(self.partial_rows, sections))
+        rows_per_section = divide_up(pieces_per_section, pieces_per_task)
+        own = rows.BackwardConstants(
+            h=self.formulas.h,
+            g=self.formulas.g,
+            element_terms=self.terms(ELEMENTS) if steps & APPLY else (),
+            channel_terms=self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else (),
+            position_terms=self.terms(POSITIONS) if steps & APPLY else (),
         )
-        totals = Totals(channels, cells, self.channels, sections * each, sections, each)
-        launches = [(steps, sections * each * grid.bands), *totals.launches()]
-        arrays = {name: a for name, a in self.arrays.items() if name != "dx" or steps & APPLY}
-        tables = "center", "a", "b", "p", "q", "sums", "products"
-        lengths = dict.fromkeys(tables, grid.position_step) | totals.lengths()
-        settings = {"span": span, "run": run, **totals.settings()}
-        constants = {"per_element": tuple(problem.with_role(ELEMENTS)), **totals.constants()}
-        return self._run(rows.BACKWARD, grid, launches, arrays, lengths, settings, constants)
-
-    def _grid(self, band: int, wanted: int) -> Grid:
-        if self.planar:
-            step = even_step(self.positions, max(wanted, _SHORTEST_RUN), WHOLE_VECTORS)
-        else:
-            step = even_step(self.positions, min(wanted, _MOST_ROWS))
-        return Grid(self.samples, self.channels, self.positions, band, step, True)
-
-    def _run(
-        self,
-        kernel: Any,
-        grid: Grid,
-        launches: Any,
-        arrays: Any,
-        lengths: Any,
-        settings: Any,
-        constants: Any,
-    ) -> Run:
-        problem, reduction = self.problem, self.reduction
-        count = problem.statistics.shape[0] // 2
-        settings |= {"eps": float(reduction.eps), "share": 1 / self.size, "count": count}
-        settings["lookahead"] = grid.lookahead(self.planar)
-        constants |= {
-            "planar": self.planar,
-            "tiny": is_tiny(grid.width(self.planar), problem.compute_dtype),
-            "centered": reduction.centered,
-            "clamped": reduction.clamped,
-            "early": self.chain.before,
-            "late": self.chain.after,
-        }
-        sizes, settings = (problem.size, problem.compute_dtype), settings | grid.settings(self.size)
+        summed = dict(own.channel_terms)
+        totals = Totals(
+            per_channel=list(with_roles(summed, self.arrays, [CHANNELS])),
+            per_sample_channel=list(with_roles(summed, self.arrays, [SAMPLE_CHANNELS])),
+            per_position=list(dict(own.position_terms)),
+            grid=grid,
+            channel_rows=sections * rows_per_section,
+            sample_rows=rows_per_section,
+        )
+        walk = rows.BackwardSettings(pieces_per_task, pieces_per_section)
+        layout = grid.layout(problem.compute_dtype)
         return Run(
-            kernel,
-            launches,
-            *sizes,
-            arrays,
-            lengths,
-            ("totals",),
-            settings,
-            constants,
-            problem.numbers,
+            rows.BACKWARD,
+            [Launch(steps, totals.channel_rows * grid.bands), *totals.launches()],
+            problem.size,
+            problem.compute_dtype,
+            {name: array for name, array in self.arrays.items() if name != "dx" or steps & APPLY},
+            settings=self._settings(grid) | fields_of(walk, totals.settings()),
+            constants=fields_of(layout, self._constants(), own, totals.constants()),
+            lengths=fields_of(rows.Lengths(grid.position_step), totals.lengths()),
+            numbers=problem.numbers,
+        )
+
+    def _grid(self, band: int, wanted_positions: int) -> Grid:
+        if self.planar:
+            step = even_step(self.positions, max(wanted_positions, _SHORTEST_RUN), WHOLE_VECTORS)
+        else:
+            step = even_step(self.positions, min(wanted_positions, _MOST_ROWS))
+        return Grid(
+            self.samples, self.channels, self.positions, band, step, fused=True, planar=self.planar
+        )
+
+    def _settings(self, grid: Grid) -> dict[str, float]:
+        own = rows.Settings(
+            eps=float(self.reduction.eps),
+            share=1 / self.group_size,
+            statistics_plane=self.problem.statistics.shape[0] // 2,
+        )
+        return fields_of(grid.settings(self.group_size), own)
+
+    def _constants(self) -> rows.Constants:
+        return rows.Constants(
+            centered=self.reduction.centered,
+            clamped=self.reduction.clamped,
+            reduces=self.stage is not Stage.REBUILD,
         )

@@ -1,28 +1,28 @@
-"""Schedules for spectral norm."""
+"""Schedules for spectral norm. The whole matrix is one group, so no task does all the steps."""
 
 from normkit._core.problem import Bilinear, Problem, Stage
 from normkit._cpu.kernels import spectral
-from normkit._cpu.run import Run, Schedule
+from normkit._cpu.run import Run, Schedule, fields_of
 from normkit._cpu.schedules.grid import cut
-from normkit._cpu.simd.sweeps import is_tiny
 
 
 def schedule(problem: Problem, reduction: Bilinear, stage: Stage) -> Schedule:
-    _, outer, channels, inner = problem.fold
-    planar = inner > 1
-    sides = (outer, channels, inner) if planar else (1, channels, outer)
-    grid = cut(*sides, 1, planar)._replace(fused=False)
-    lengths = {"sums": grid.partials, "scale": grid.channel_step, "pull": grid.channel_step}
-    settings = {"partials": grid.partials, **grid.settings(channels)}
-    tiny = is_tiny(grid.width(planar), problem.compute_dtype)
-    constants = {"planar": planar, "tiny": tiny, "is_forward": stage.is_forward}
-    launches, sizes = (
-        grid.launches(channels, pool=grid.batch),
-        (problem.size, problem.compute_dtype),
-    )
-    arrays = problem.arrays(stage)
-    return (
-        Run(
-            spectral.KERNEL, launches, *sizes, arrays, lengths, tuple(lengths), settings, constants
+    _, outer, channels, inner = problem.collapsed
+    if inner > 1:
+        grid = cut(outer, channels, inner, 1, planar=True)
+    else:
+        grid = cut(1, channels, outer, 1, planar=False)
+    grid = grid._replace(fused=False)
+    run = Run(
+        spectral.KERNEL,
+        grid.launches(group_size=channels, pool=grid.batch),
+        problem.size,
+        problem.compute_dtype,
+        problem.arrays(stage),
+        settings=fields_of(grid.settings(channels), spectral.Settings(partials=grid.partials)),
+        constants=fields_of(
+            grid.layout(problem.compute_dtype), spectral.Constants(is_forward=stage.is_forward)
         ),
+        lengths=fields_of(spectral.Lengths(grid.partials, band_length=grid.channel_step)),
     )
+    return (run,)

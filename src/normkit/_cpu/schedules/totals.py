@@ -1,50 +1,80 @@
-"""The launches that add up partial gradients."""
+"""The launches that add up partial sums."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from normkit._cpu.control.entry import CELL_TOTALS, CHANNEL_TOTALS
-from normkit._cpu.kernels.totals import BAND
-from normkit._cpu.schedules.grid import divide_up
+from normkit._core.expression import Expression
+from normkit._core.problem import Operand
+from normkit._cpu.kernels import totals
+from normkit._cpu.run import Launch
+from normkit._cpu.schedules.grid import Grid, divide_up
+from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS, SAMPLE_CHANNEL_TOTALS, TOTALS
+
+
+def with_roles(
+    terms: Mapping[str, Expression], arrays: Mapping[str, Operand], roles: Collection[str]
+) -> dict[str, Expression]:
+    return {name: term for name, term in terms.items() if arrays[name].role in roles}
 
 
 class Totals(NamedTuple):
+    """The arrays that a kernel leaves as rows of partial sums."""
+
     per_channel: Sequence[str]
-    per_cell: Sequence[str]
-    channels: int
-    rows: int  # for each array per channel
-    samples: int
-    cell_rows: int  # for each sample of an array per cell
+    per_sample_channel: Sequence[str]
+    per_position: Sequence[str]
+    grid: Grid
+    channel_rows: int  # for each array per channel
+    sample_rows: int  # for each sample of an array per sample and channel
     repeat: int = 1  # the adjacent channels that are one parameter's columns
 
     @property
-    def _plane(self) -> int:
-        return max(self.rows, self.samples * self.cell_rows * bool(self.per_cell)) * self.channels
+    def _plane_size(self) -> int:
+        rows = self.channel_rows
+        if self.per_sample_channel:
+            rows = max(rows, self.grid.batch * self.sample_rows)
+        return rows * self.grid.channels
 
-    def launches(self, steps: int = CHANNEL_TOTALS | CELL_TOTALS) -> list[tuple[int, int]]:
-        bands = divide_up(self.channels // self.repeat, BAND)
-        every = (
-            (CHANNEL_TOTALS, self.per_channel, bands),
-            (CELL_TOTALS, self.per_cell, self.samples * bands),
+    @property
+    def _position_plane_size(self) -> int:
+        return self.grid.batch * self.grid.bands * self.grid.positions
+
+    def launches(self, steps: int = TOTALS) -> list[Launch]:
+        grid = self.grid
+        bands = divide_up(grid.channels // self.repeat, totals.BAND)
+        launches = []
+        if self.per_channel:
+            launches.append(Launch(CHANNEL_TOTALS, bands))
+        if self.per_sample_channel:
+            launches.append(Launch(SAMPLE_CHANNEL_TOTALS, grid.batch * bands))
+        if self.per_position:
+            tasks = grid.batch * divide_up(grid.positions, totals.BAND)
+            launches.append(Launch(POSITION_TOTALS, tasks))
+        return [launch for launch in launches if launch.steps & steps]
+
+    def lengths(self) -> totals.Lengths:
+        planes = len(self.per_channel) + len(self.per_sample_channel)
+        return totals.Lengths(
+            all_planes=planes * self._plane_size,
+            all_position_planes=len(self.per_position) * self._position_plane_size,
+            band_of_each_plane=max(planes, len(self.per_position)) * totals.BAND,
         )
-        return [(step, tasks) for step, names, tasks in every if names and step & steps]
 
-    def lengths(self) -> dict[str, int]:
-        planes = len(self.per_channel) + len(self.per_cell)
-        return {"totals": planes * self._plane, "finished": planes * BAND}
+    def settings(self) -> totals.Settings:
+        return totals.Settings(
+            parameters=self.grid.channels // self.repeat,
+            spacing=self.repeat,
+            row_pitch=self.grid.channels if self.repeat == 1 else 1,
+            channel_rows=self.channel_rows * self.repeat,
+            sample_rows=self.sample_rows,
+            channel_planes=len(self.per_channel),
+            sample_channel_planes=len(self.per_sample_channel),
+            plane_size=self._plane_size,
+            position_planes=len(self.per_position),
+            position_plane_size=self._position_plane_size,
+        )
 
-    def settings(self) -> dict[str, int]:
-        return {
-            "parameters": self.channels // self.repeat,
-            "spacing": self.repeat,
-            "row_pitch": self.channels if self.repeat == 1 else 1,
-            "channel_rows": self.rows * self.repeat,
-            "cell_rows": self.cell_rows,
-            "channel_planes": len(self.per_channel),
-            "cell_planes": len(self.per_cell),
-            "plane": self._plane,
-            "band": BAND,
-        }
-
-    def constants(self) -> dict[str, tuple[str, ...]]:
-        return {"per_channel": tuple(self.per_channel), "per_cell": tuple(self.per_cell)}
+    def constants(self) -> totals.Constants:
+        return totals.Constants(
+            tuple(self.per_channel), tuple(self.per_sample_channel), tuple(self.per_position)
+        )

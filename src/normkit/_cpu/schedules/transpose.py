@@ -7,7 +7,7 @@ from normkit._core.layout import Shape
 from normkit._core.problem import Operand
 from normkit._core.slots import ELEMENTS
 from normkit._cpu.kernels import transpose
-from normkit._cpu.run import Run, Schedule
+from normkit._cpu.run import Launch, Run, Schedule, fields_of
 from normkit._cpu.schedules.grid import divide_up, even_step
 from normkit._cpu.simd.squares import BAND, side_for
 
@@ -17,7 +17,9 @@ _SMALLEST = 1 << 15
 _BLOCK, _SHORTEST = 1 << 15, 128
 
 
-def transposition(shape: Shape, source: Shape, target: Shape, dtype: str) -> Schedule | None:
+def schedule_transposition(
+    shape: Shape, source: Shape, target: Shape, dtype: str
+) -> Schedule | None:
     """From the source's strides to the target's, if that is a large transposition."""
     order = layout.memory_order(shape, source)
     if not layout.is_dense(shape, source, order):
@@ -33,8 +35,14 @@ def transposition(shape: Shape, source: Shape, target: Shape, dtype: str) -> Sch
         "x": Operand(ELEMENTS, shape, source, dtype),
         "y": Operand(ELEMENTS, shape, target, dtype),
     }
-    settings = dict(all_rows=rows, columns=columns, down=down, across=across)
-    settings |= dict(row_step=row_step, column_step=column_step)
-    constants = {"side": side_for(rows, columns)}
-    launches, size = [(0, batch * down * across)], math.prod(shape)
-    return (Run(transpose.KERNEL, launches, size, "float32", arrays, {}, (), settings, constants),)
+    settings = transpose.Settings(rows, columns, row_step, column_step, down, across)
+    run = Run(
+        transpose.KERNEL,
+        [Launch(0, batch * down * across)],
+        size=math.prod(shape),
+        compute_dtype="float32",  # It computes nothing.
+        arrays=arrays,
+        settings=fields_of(settings),
+        constants=fields_of(transpose.Constants(square_side=side_for(rows, columns))),
+    )
+    return (run,)

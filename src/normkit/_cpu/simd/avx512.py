@@ -4,10 +4,10 @@ import functools
 import operator
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from normkit._cpu import target
-from normkit._cpu.simd.vector import F32, I32, Vector
+from normkit._cpu.simd import instructions
+from normkit._cpu.simd.vector import BFLOAT16, F32, I32, Vector
 
 _LANES = 16
 _EVERY_LANE = ir.IntType(_LANES)(-1)
@@ -16,21 +16,12 @@ _CURRENT_ROUNDING = I32(4)
 _SUBNORMAL_CLASS = I32(1 << 5)
 
 
-class _BFloat16(ir.Type):
-    """LLVM has this type, and llvmlite does not."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 def serves(x: Vector) -> bool:
     return target.HAS_AVX512 and x.element == F32
 
 
 def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> Vector:
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
-    return Vector(builder, builder.call(function, operands))
+    return Vector(builder, instructions.call(builder, f"llvm.x86.{name}", result, *operands))
 
 
 def _by_register(name: str, vectors: list[Vector], *rest: ir.Value) -> Vector:
@@ -56,6 +47,11 @@ def scaled(x: Vector, exponent: Vector) -> Vector:
     return _by_register("avx512.mask.scalef.ps.512", [x, exponent], *rest)
 
 
+def estimated_rsqrt(x: Vector) -> Vector:
+    """Good to 14 bits, at a tenth of the time of a root."""
+    return _by_register("avx512.rsqrt14.ps.512", [x], _UNDEFINED, _EVERY_LANE)
+
+
 def has_subnormal(x: Vector) -> ir.Value:
     """For whole registers."""
     builder, mask = x.builder, ir.VectorType(ir.IntType(1), _LANES)
@@ -64,13 +60,13 @@ def has_subnormal(x: Vector) -> ir.Value:
         for register in x.unstack(x.lanes // _LANES)
     ]
     either = functools.reduce(operator.or_, found).value
-    return cgutils.is_not_null(builder, builder.bitcast(either, _EVERY_LANE.type))
+    return instructions.is_nonzero(builder, builder.bitcast(either, _EVERY_LANE.type))
 
 
 def to_bfloat16(x: Vector) -> Vector:
     """For whole registers. Rounds to nearest with ties to even, but takes subnormals for zero."""
     name, lanes = ("cvtneps2bf16", _LANES) if x.lanes == _LANES else ("cvtne2ps2bf16", 2 * _LANES)
-    result, parts = ir.VectorType(_BFloat16(), lanes), []
+    result, parts = ir.VectorType(BFLOAT16, lanes), []
     for part in x.unstack(x.lanes // lanes):
         high_first = [register.value for register in part.unstack(lanes // _LANES)[::-1]]
         rounded = _call(x.builder, f"avx512bf16.{name}.512", result, *high_first)

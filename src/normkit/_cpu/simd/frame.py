@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from normkit._cpu.layout import WORKSPACE, Field, Variant
+from normkit._cpu.simd import instructions
 from normkit._cpu.simd.storage import STORED_AS
 from normkit._cpu.simd.vector import F64, I32, I64
 
 SYMBOL = "normkit_unit"
+RAISES = "normkit_raises"  # called where control code would raise an exception
 WORDS = I64.as_pointer()
 SWEEP = ir.FunctionType(ir.VoidType(), [WORDS, I64, WORDS])
 """It takes the job's arguments, the thread, and the integers of a tile and a site."""
@@ -32,6 +33,8 @@ def read_field(builder: ir.IRBuilder, arguments: Any, thread: Any, field: Field)
         value.set_metadata("invariant.load", builder.module.add_metadata([]))
         return value
 
+    if field.kind == "flag":
+        return builder.bitcast(builder.gep(arguments, [I64(field.word)]), F64.as_pointer())
     value = word(field.word)
     if field.kind in ("int", "sweep", "float"):
         return builder.bitcast(value, F64 if field.kind == "float" else I64)
@@ -66,14 +69,23 @@ class Frame:
 @contextmanager
 def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
     """A loop that LLVM leaves as it is written. Unrolling it again only costs compile time."""
-    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
-        yield index
-        latch = builder.block
+    before = builder.block
+    test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, end)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    back = builder.branch(test)
+    builder.position_at_end(end)
     module = builder.module
     hints = module.add_metadata(["llvm.loop.disable_nonforced"])
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = identity, hints
-    latch.terminator.set_metadata("llvm.loop", identity)
+    back.set_metadata("llvm.loop", identity)
 
 
 def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value) -> ir.Value:
@@ -83,7 +95,6 @@ def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value)
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Ask for the cache line here, which may be anywhere: a prefetch never faults."""
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    address = builder.bitcast(address, cgutils.voidptr_t)
-    builder.call(function, [address, I32(0), I32(3), I32(1)])  # read, into L1, data
+    address = builder.bitcast(address, instructions.BYTES)
+    hints = I32(0), I32(3), I32(1)  # read, into L1, data
+    instructions.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)

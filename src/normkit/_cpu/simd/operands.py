@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from normkit._core.slots import CELLS, CHANNELS, ELEMENTS, GROUPS, ITEM_BYTES, POSITIONS
-from normkit._cpu.simd import storage
+from normkit._core.slots import CHANNELS, ELEMENTS, GROUPS, ITEM_BYTES, POSITIONS, SAMPLE_CHANNELS
+from normkit._cpu.simd import instructions, storage
 from normkit._cpu.simd.frame import Frame, loop, prefetch
 from normkit._cpu.simd.vector import F64, I64, Vector
 from normkit._cpu.target import CACHE_LINE
@@ -39,12 +38,13 @@ class View(NamedTuple):
     repeat: str | None = None  # each value serves this many columns
 
 
-_BY_ROLE: dict[str, Any] = {
-    ELEMENTS: (ELEMENTS, "offset", "stride"),
-    CHANNELS: (CHANNELS, "first"),
-    GROUPS: (CHANNELS, "first"),
-    CELLS: (CHANNELS, "cell"),
-    POSITIONS: (POSITIONS, "position"),
+# How an array of each role lies over a tile. `view_of` fills in its name.
+_BY_ROLE = {
+    ELEMENTS: View("", ELEMENTS, start="offset", stride="stride"),
+    CHANNELS: View("", CHANNELS, start="first_channel"),
+    GROUPS: View("", CHANNELS, start="first_channel"),
+    SAMPLE_CHANNELS: View("", CHANNELS, start="sample_channel_index"),
+    POSITIONS: View("", POSITIONS, start="sample_position_index"),
 }
 
 
@@ -53,7 +53,9 @@ def view_of(frame: Frame, name: str) -> View:
     if table := frame.variant.kernel.tables.get(name):
         return View(name, table.along, table.start, table.stride)
     field = frame.fields.get(name)
-    return View(name, *_BY_ROLE[field.role]) if field and field.role else View(name, NUMBER)
+    if field is None or field.role is None:
+        return View(name, NUMBER)
+    return _BY_ROLE[field.role]._replace(name=name)
 
 
 class Neighbours(NamedTuple):
@@ -74,7 +76,7 @@ class Variable:
 
     def __init__(self, initial: Vector) -> None:
         self.builder = initial.builder
-        self._slot = cgutils.alloca_once(self.builder, initial.value.type)
+        self._slot = instructions.reserve(self.builder, initial.value.type)
         self.set(initial)
 
     def get(self) -> Vector:
@@ -94,7 +96,8 @@ class Operand:
         if view.along == NUMBER:
             value = value if value.type == F64 else builder.sitofp(value, F64)
             self.kind, self.dtype, self.is_streamed = PER_ROW, "float64", False
-            self.start, self.stride = cgutils.alloca_once_value(builder, value), I64(0)
+            self.start, self.stride = instructions.reserve(builder, F64), I64(0)
+            builder.store(value, self.start)
             return
         field, first = frame.fields[view.name], frame.value(view.start)
         if view.plane:
@@ -116,7 +119,7 @@ class Operand:
     def look_ahead(self, distance: ir.Value) -> None:
         """Fetch the next task's block while this one is written, as a copy overlaps the two."""
         if self.is_streamed:
-            is_given = cgutils.is_not_null(self.builder, distance)
+            is_given = instructions.is_nonzero(self.builder, distance)
             self._ahead = self.builder.select(is_given, distance, self._ahead)
 
     def address(self, row: ir.Value, column: ir.Value) -> ir.Value:

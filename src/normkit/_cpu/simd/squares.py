@@ -1,7 +1,7 @@
-"""Transposes a matrix, in small squares that are turned in registers."""
+"""Transposes a matrix, in small squares that are transposed in registers."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -27,30 +27,34 @@ class Matrix(NamedTuple):
     stride: ir.Value
 
 
-class Transposing(NamedTuple):
-    """A sweep that copies bit for bit, unless the variant's `side` is zero.
+class Placement(NamedTuple):
+    rows: ir.Value  # of the source
+    columns: ir.Value
+    source: Matrix
+    target: Matrix
 
-    `locate(frame)` gives the source's rows and columns, and where it and the target lie.
-    """
+
+class Transposing(NamedTuple):
+    """A sweep that copies bit for bit, unless the variant's `square_side` is zero."""
 
     name: str
     source: str
     target: str
-    locate: Callable[[Frame], tuple[ir.Value, ir.Value, Matrix, Matrix]]
+    place: Callable[[Frame], Placement]
 
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
-    ) -> tuple[Any, Callable[[], Any]]:
-        side = dict(variant.constants)["side"]
+    ) -> tuple[object, Callable[[], ir.Module]]:
+        side = dict(variant.constants)["square_side"]
+        assert isinstance(side, int)
         key = (side, fields[self.source], fields[self.target]) if side else None
         return key, lambda: self._define(Frame(variant, fields), side)
 
     def _define(self, frame: Frame, side: int) -> ir.Module:
-        builder, (rows, columns, *matrices) = frame.builder, self.locate(frame)
-        source, result = (
-            Matrix(builder.gep(frame.field(name), [first]), stride)
-            for name, (first, stride) in zip((self.source, self.target), matrices, strict=True)
-        )
+        builder = frame.builder
+        rows, columns, source, result = self.place(frame)
+        source = source._replace(first=builder.gep(frame.field(self.source), [source.first]))
+        result = result._replace(first=builder.gep(frame.field(self.target), [result.first]))
         fits = builder.and_(*(builder.icmp_signed(">=", n, I64(side)) for n in (rows, columns)))
         with builder.if_else(fits) as branches:
             for branch, length in zip(branches, (side, 1), strict=True):
@@ -61,7 +65,12 @@ class Transposing(NamedTuple):
 
 
 def _cover(
-    builder: ir.IRBuilder, side: int, rows: Any, columns: Any, source: Matrix, result: Matrix
+    builder: ir.IRBuilder,
+    side: int,
+    rows: ir.Value,
+    columns: ir.Value,
+    source: Matrix,
+    result: Matrix,
 ) -> None:
     def at(matrix: Matrix, row: ir.Value, column: ir.Value) -> Matrix:
         index = builder.add(builder.mul(row, matrix.stride), column)
@@ -72,10 +81,10 @@ def _cover(
         column = builder.sub(end_of(builder, start, side, columns), I64(side))
         with loop(builder, band, end_of(builder, band, BAND, rows), side) as first:
             row = builder.sub(end_of(builder, first, side, rows), I64(side))
-            _turn(builder, side, at(source, row, column), at(result, column, row))
+            _transpose_square(builder, side, at(source, row, column), at(result, column, row))
 
 
-def _turn(builder: ir.IRBuilder, side: int, source: Matrix, result: Matrix) -> None:
+def _transpose_square(builder: ir.IRBuilder, side: int, source: Matrix, result: Matrix) -> None:
     vector = ir.VectorType(source.first.type.pointee, side)
 
     def row(matrix: Matrix, index: int) -> ir.Value:
@@ -98,5 +107,5 @@ def _turn(builder: ir.IRBuilder, side: int, source: Matrix, result: Matrix) -> N
             upper = [side + lane - size if lane & size else lane for lane in range(side)]
             halves = upper, [lane + size for lane in upper]
             rows = [shuffle((i & ~size, i | size), halves[i // size % 2]) for i in range(side)]
-    for index, turned in enumerate(rows):
-        builder.store(turned, row(result, index), align=1)
+    for index, transposed in enumerate(rows):
+        builder.store(transposed, row(result, index), align=1)

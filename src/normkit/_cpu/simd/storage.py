@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
+from normkit._core.slots import INTEGER_DTYPES, ITEM_BYTES, WIDE_DTYPES
 from normkit._cpu import target
-from normkit._cpu.simd import avx512
-from normkit._cpu.simd.vector import F32, F64, I32, Vector, where
+from normkit._cpu.simd import avx512, neon
+from normkit._cpu.simd.vector import F32, F64, I32, Vector, unless, where
 
 I16 = ir.IntType(16)
 STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16}
+STORED_AS |= {name: ir.IntType(8 * ITEM_BYTES[name]) for name in INTEGER_DTYPES}
 
 _FLOAT16_REBIAS = (127 - 15) << 23
 
 
 def load(builder: ir.IRBuilder, addresses: Sequence[ir.Value], dtype: str, lanes: int) -> Vector:
-    """Read `lanes` values at each address as float32, or as float64 if that is what they are."""
+    """Read `lanes` values at each address as float32, or as float64 if float32 cannot hold them."""
     return _widen(_stored(builder, addresses, dtype, lanes), dtype)
 
 
@@ -45,6 +47,11 @@ def rounded(vector: Vector, dtype: str) -> Vector:
 
 
 def _widen(vector: Vector, dtype: str) -> Vector:
+    if dtype in INTEGER_DTYPES:
+        conversion = "uitofp" if dtype.startswith("u") else "sitofp"
+        return vector.cast(conversion, F64 if dtype in WIDE_DTYPES else F32)
+    if dtype == "bfloat16" and target.IS_ARM:
+        return neon.widen_bfloat16(vector)
     if dtype == "bfloat16":
         return (vector.cast("zext", I32) << 16).from_bits()
     return _widen_float16(vector) if dtype == "float16" else vector
@@ -63,16 +70,12 @@ def _round_off(bits: Vector, dropped: int) -> Vector:
 
 
 def _round_to_bfloat16(vector: Vector) -> Vector:
+    if neon.converts_bfloat16():
+        return neon.to_bfloat16(vector)
     if not target.CONVERTS_BFLOAT16 or vector.lanes < 16:
         return _round_bits_to_bfloat16(vector)
-    builder, converted = vector.builder, avx512.to_bfloat16(vector).value
-    usual = builder.block
-    with builder.if_then(avx512.has_subnormal(vector), likely=False):
-        exact, rare = _round_bits_to_bfloat16(vector).value, builder.block
-    result = builder.phi(exact.type)
-    result.add_incoming(converted, usual)
-    result.add_incoming(exact, rare)
-    return vector.wrap(result)
+    converted = avx512.to_bfloat16(vector)
+    return unless(avx512.has_subnormal(vector), converted, lambda: _round_bits_to_bfloat16(vector))
 
 
 def _round_bits_to_bfloat16(vector: Vector) -> Vector:

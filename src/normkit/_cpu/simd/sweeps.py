@@ -6,14 +6,14 @@ in smaller steps. So nothing outside the tile is touched, without masked loads, 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from normkit._cpu import target
-from normkit._cpu.simd.frame import Frame, end_of, loop
+from normkit._cpu.simd import instructions
+from normkit._cpu.simd.frame import Tile, end_of, loop
 from normkit._cpu.simd.operands import PER_ELEMENT, PER_ROW, Operand, Rows, Variable
 from normkit._cpu.simd.vector import F64, I32, I64, Vector, where
 
@@ -27,16 +27,16 @@ _NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
 _TERMS_ALONG_ROW = 32
 TERMS_DOWN_COLUMN = 16
-# Up to this many vectors, one accumulator is quicker than setting up and folding several.
+# Up to this many vectors, one accumulator is quicker than setting up and combining several.
 _TERMS_IN_BRIEF_ROW = 8
 
 
 def is_tiny(width: int, compute_dtype: str) -> bool:
-    """Whether rows are under two registers. Those share vectors, and so their loops and folds."""
+    """Whether rows are under two registers. Those share vectors, loops and final sums."""
     return width < 2 * target.VECTOR_BITS // (64 if compute_dtype == "float64" else 32)
 
 
-def _fold(vector: Vector, lanes: int, combine: Combine, rows: int = 1) -> Vector:
+def _combine_lanes(vector: Vector, lanes: int, combine: Combine, rows: int = 1) -> Vector:
     """Combine halves until each of the rows that share the vector has `lanes` lanes."""
     while (half := vector.lanes // rows // 2) >= lanes:
         low = [lane for lane in range(vector.lanes) if not lane & half]
@@ -49,13 +49,13 @@ class Loops:
 
     def __init__(
         self,
-        frame: Frame,
-        evaluate: Callable[..., Sequence[Any]],
+        tile: Tile,
+        evaluate: Callable[..., Sequence[Vector | float]],
         inputs: list[Operand],
         outputs: list[Operand],
         is_tiny: bool,
     ) -> None:
-        self.builder, self.tile, self.evaluate = frame.builder, frame.tile, evaluate
+        self.builder, self.tile, self.evaluate = outputs[0].builder, tile, evaluate
         self.inputs, self.outputs, self.is_tiny = inputs, outputs, is_tiny
         self.tables = [output for output in outputs if output.kind is not PER_ELEMENT]
         self.compute = outputs[0].compute
@@ -143,22 +143,24 @@ class Loops:
 
         def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
             self._prefetch(rows, column, lanes)
-            for total, term in zip(totals[lanes], evaluate(column, lanes, None), strict=True):
+            for total, term in zip(totals[lanes], evaluate(column, lanes, repeated), strict=True):
                 total.set(combine(total.get(), self._without(repeated, term, lanes)))
 
         def join(wider: Vector, narrower: Vector) -> Vector:
-            return combine(_fold(wider, narrower.lanes // depth, combine, depth), narrower)
+            return combine(_combine_lanes(wider, narrower.lanes // depth, combine, depth), narrower)
 
         self._cover(start, stop, visit, widths)
         return [
-            _fold(functools.reduce(join, (total.get() for total in by_width)), 1, combine, depth)
+            _combine_lanes(
+                functools.reduce(join, (total.get() for total in by_width)), 1, combine, depth
+            )
             for by_width in zip(*totals.values(), strict=True)
         ]
 
     def _reduce_columns(self, combine: Combine, afresh: bool) -> None:
         builder, width = self.builder, self.tile.width
         for table in self.tables if afresh else ():
-            cgutils.memset(builder, table.start, builder.mul(width, I64(8)), 0)
+            instructions.zero(builder, table.start, builder.mul(width, I64(8)))
         with loop(builder, I64(0), self.tile.rows, TERMS_DOWN_COLUMN) as start:
             stop = end_of(builder, start, TERMS_DOWN_COLUMN, self.tile.rows)
 
@@ -166,9 +168,8 @@ class Loops:
                 totals = [Variable(self._zeros(lanes)) for _ in self.tables]
                 with loop(builder, start, stop) as row:
                     self._prefetch_next_band(start, stop, row, column, lanes)
-                    for total, term in zip(
-                        totals, self._on([row])(column, lanes, None), strict=True
-                    ):
+                    terms = self._on([row])(column, lanes, repeated)
+                    for total, term in zip(totals, terms, strict=True):
                         total.set(combine(total.get(), term))
                 for table, total in zip(self.tables, totals, strict=True):
                     fresh = self._without(repeated, total.get(), lanes)
@@ -229,7 +230,7 @@ class Loops:
                         column = builder.sub(end_of(builder, start, _NARROW, width), I64(_NARROW))
                         visit(column, _NARROW, builder.sub(start, column))
 
-    def _on(self, rows: Rows) -> Callable[[ir.Value, int, Any], list[Vector]]:
+    def _on(self, rows: Rows) -> Callable[[ir.Value, int, ir.Value | None], list[Vector]]:
         """A function that stores the formula's values at a column, and returns those for tables."""
         readers = {operand.view: operand.reader(rows) for operand in self.inputs}
 
@@ -245,22 +246,33 @@ class Loops:
         return evaluate
 
     def _write(
-        self, output: Operand, rows: Rows, column: ir.Value, vector: Vector, repeated: Any
+        self,
+        output: Operand,
+        rows: Rows,
+        column: ir.Value,
+        vector: Vector,
+        repeated: ir.Value | None,
     ) -> None:
-        """Written over an input, the lanes that a vector repeats have been read too late."""
+        """If any output overwrites an input, the lanes that a vector repeats are read too late."""
         builder = self.builder
         if repeated is None or not output.is_streamed:
             output.store(rows, column, vector)
             return
-        start, is_in_place = builder.ptrtoint(output.start, I64), cgutils.false_bit
-        for operand in filter(lambda operand: operand.is_streamed, self.inputs):
-            is_same = builder.icmp_signed("==", builder.ptrtoint(operand.start, I64), start)
-            is_in_place = builder.or_(is_in_place, is_same)
-        with builder.if_else(is_in_place) as (in_place, apart):
+        with builder.if_else(self._overwrites_an_input()) as (in_place, apart):
             with in_place:
                 output.store(rows, column, vector, self._seen(repeated, vector, len(rows)))
             with apart:
                 output.store(rows, column, vector)
+
+    def _overwrites_an_input(self) -> ir.Value:
+        builder, found = self.builder, instructions.FALSE
+
+        def starts(operands: list[Operand]) -> list[ir.Value]:
+            return [builder.ptrtoint(each.start, I64) for each in operands if each.is_streamed]
+
+        for written, read in itertools.product(starts(self.outputs), starts(self.inputs)):
+            found = builder.or_(found, builder.icmp_signed("==", written, read))
+        return found
 
     def _without(self, repeated: ir.Value | None, vector: Vector, lanes: int) -> Vector:
         if repeated is None:

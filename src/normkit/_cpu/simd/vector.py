@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
-from numba.core import cgutils
+
+from normkit._cpu.simd import instructions
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -15,6 +16,16 @@ F64 = ir.DoubleType()
 
 # Fuses a multiply and an add where the processor can. `llvm.fma` would call libm where it cannot.
 _CONTRACT = ("contract",)
+
+
+class _BFloat16(ir.Type):
+    """LLVM has this type, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT16 = _BFloat16()
 
 
 class _Splat(ir.FormattedConstant):
@@ -106,10 +117,8 @@ class Vector:
     def call(self, name: str, *others: Vector) -> Vector:
         """Apply the LLVM intrinsic `name` lane by lane."""
         operands = [self.value, *(other.value for other in others)]
-        signature = ir.FunctionType(self.value.type, [self.value.type] * len(operands))
         full_name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
-        return self.wrap(self.builder.call(function, operands))
+        return self.wrap(instructions.call(self.builder, full_name, self.value.type, *operands))
 
     def is_nan(self) -> Vector:
         return self.wrap(self.builder.fcmp_unordered("uno", self.value, self.value))
@@ -120,6 +129,7 @@ class Vector:
     __truediv__ = _arithmetic("fdiv", "sdiv")
     __and__ = _arithmetic("", "and_")
     __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
     __lshift__ = _arithmetic("", "shl")
     __rshift__ = _arithmetic("", "lshr")
     __lt__ = _comparison("<")
@@ -137,8 +147,36 @@ class Vector:
     def __neg__(self) -> Vector:
         return self.wrap(self.builder.fneg(self.value))
 
+    def __invert__(self) -> Vector:
+        return self.wrap(self.builder.not_(self.value))
+
+    def any(self) -> ir.Value:
+        """Of booleans, as one boolean."""
+        lanes = self.builder.bitcast(self.value, ir.IntType(self.lanes))
+        return self.builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
     def __abs__(self) -> Vector:
         return self.call("fabs")
+
+
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """From the constant term up."""
+    result = x.like(float(coefficients[-1]))
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + float(coefficient)
+    return result
+
+
+def unless(is_rare: ir.Value, usual: Vector, rare: Callable[[], Vector]) -> Vector:
+    """`usual`, or else what `rare` computes on a branch that is seldom taken."""
+    builder = usual.builder
+    before = builder.block
+    with builder.if_then(is_rare, likely=False):
+        other, branch = rare().value, builder.block
+    result = builder.phi(other.type)
+    result.add_incoming(usual.value, before)
+    result.add_incoming(other, branch)
+    return usual.wrap(result)
 
 
 def where(condition: Vector, chosen: Vector | float, otherwise: Vector | float) -> Vector:

@@ -3,32 +3,34 @@
 Reading each tensor's attributes from Python costs more than a small kernel.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
+from torch import Tensor
 
-from normkit._core.call import picker
-from normkit._core.slots import Arrays, present
+from normkit._core.arrays import present
+from normkit._core.picking import picker
 from normkit.torch import _private
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.memory import has_data
+from normkit.torch._operators.aliases import OptionalTensors
 
-Guard = Callable[[Arrays], bool]
+Guard = Callable[[OptionalTensors], bool]
+_Picker = Callable[[OptionalTensors], tuple[Tensor, ...]]
 
 _STRIDED, _WIDEST_ITEM = torch.strided, 8
 
 
-def guard_for(arrays: Arrays) -> Guard:
+def guard_for(arrays: OptionalTensors) -> Guard:
     """Passes tensors that kernels can read just as they can these, and that take the same route.
 
     It does not look at the names for which `arrays` has None.
     """
-    pick = picker(present(arrays))
+    pick: _Picker = picker(present(arrays))  # type: ignore[assignment]
     return _native_guard(pick, arrays) or _python_guard(pick, arrays)
 
 
-def _native_guard(pick: Any, arrays: Arrays) -> Guard | None:
+def _native_guard(pick: _Picker, arrays: OptionalTensors) -> Guard | None:
     """None if it would not pass these tensors: it refuses one that is given twice, or empty.
 
     It compares class, dtype, device, shape, strides, `requires_grad` and dispatch keys. Those
@@ -39,7 +41,7 @@ def _native_guard(pick: Any, arrays: Arrays) -> Guard | None:
     sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
     matches = _private.TensorGuards(*pick(arrays), **sizes).check
 
-    def guard(candidates: Arrays) -> bool:
+    def guard(candidates: OptionalTensors) -> bool:
         tensors = pick(candidates)
         for tensor in tensors:
             # `matches` ends the process on a tensor that has no strides.
@@ -56,8 +58,8 @@ def _native_guard(pick: Any, arrays: Arrays) -> Guard | None:
     return guard if guard(arrays) else None
 
 
-def _python_guard(pick: Any, arrays: Arrays) -> Guard:
-    def forms(tensors: Any) -> list[Any]:
+def _python_guard(pick: _Picker, arrays: OptionalTensors) -> Guard:
+    def forms(tensors: Iterable[Tensor]) -> list[object]:
         return [
             (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), has_data(t))
             for t in tensors

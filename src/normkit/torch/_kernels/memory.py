@@ -4,15 +4,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from normkit._core import layout
 from normkit._core.layout import Shape
+from normkit._core.slots import ArraySpec
 from normkit.torch import _private
-from normkit.torch._operators.arguments import DTYPES
+from normkit.torch._operators.arguments import DTYPES, describe
+
+# In the loader's order, so that a runtime in LD_PRELOAD serves normkit as it does PyTorch.
+OPENMP_LIBRARIES = None, *map(str, Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))
 
 
 def has_data(tensor: Tensor) -> bool:
@@ -25,24 +31,37 @@ class TorchMemory:
     _device: torch.device
 
     threads = staticmethod(torch.get_num_threads)
-    threaded_library: str | None = None
+    openmp_libraries = OPENMP_LIBRARIES
     strides = staticmethod(Tensor.stride)
     address = staticmethod(Tensor.data_ptr)
 
     def __post_init__(self) -> None:
         self._is_cpu, self.index = self._device.type == "cpu", self._device.index or 0
 
+    def describe(self, array: Tensor) -> ArraySpec:
+        return describe("an array", array)
+
     def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], Tensor]:
         if self._is_cpu:
             return partial(_private.empty_strided_cpu, shape, strides, DTYPES[dtype])
-        place: dict[str, Any] = {"dtype": DTYPES[dtype], "device": self._device}
-        return partial(torch.empty_strided, shape, strides, **place)
+        return partial(
+            torch.empty_strided, shape, strides, dtype=DTYPES[dtype], device=self._device
+        )
 
-    def on_device(self) -> AbstractContextManager[Any]:
+    def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing
 
     def stream(self) -> int:
         return _private.current_stream(self.index)
+
+    def is_capturing(self) -> bool:
+        return not self._is_cpu and torch.cuda.is_current_stream_capturing()
+
+    def from_numpy(self, values: NDArray[np.float64]) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def to_host(self, array: Tensor) -> Tensor:
+        return array.detach().to("cpu", copy=True)
 
     def full(self, shape: Shape, value: float, dtype: str) -> Tensor:
         return torch.full(shape, value, dtype=DTYPES[dtype], device=self._device)

@@ -1,12 +1,12 @@
 """Which way a call goes, and why."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from normkit._backend import BACKEND, gpu_obstacle
+from normkit._devices import BACKEND, why_gpu_unsupported
 from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._private import (
     constant,
@@ -25,7 +25,7 @@ UNCOVERED = "formula: no kernel for these arguments"
 RECORDED = "PyTorch: being exported or traced"
 SHARDED = "across ranks: a DTensor"
 SUBCLASS = "PyTorch: a tensor subclass"
-_CHOSEN = "NORMKIT_BACKEND is framework"
+_KERNELS_ARE_OFF = "NORMKIT_BACKEND is framework"
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _is_compiling = torch.compiler.is_compiling
@@ -37,39 +37,42 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def choose(x: Any, tensors: Collection[Any]) -> str:
+def choose(x: Tensor, tensors: Collection[Tensor]) -> str:
     if type(x).__name__ == "DTensor":  # Importing the class would take a second.
         return SHARDED
     if is_transformed() or has_tangents(tensors):
         return TRANSFORMED
     compiling = _is_compiling()
     has_modes = not compiling and may_have_modes()
-    if _is_exporting() if compiling else is_tracing():
+    is_recorded = _is_exporting() if compiling else is_tracing()
+    if is_recorded:
         return RECORDED
     if has_modes and not modes_take_custom_operators():
         return RECORDED
-    if x is None or not are_plain(tensors, compiling):
+    if not are_plain(tensors, compiling):
         return SUBCLASS
-    if reason := obstacle(x):
+    if reason := why_unsupported(x):
         return f"PyTorch: {reason}"
     return COMPILED if compiling or has_modes else KERNEL
 
 
-def obstacle(x: Tensor) -> str | None:
+def why_unsupported(x: Tensor) -> str | None:
     """Why there are no kernels for its device, if there are none."""
     if x.is_cuda:
-        return obstacle_on_gpu(x.device.index)
-    return _CHOSEN if BACKEND == "framework" else None if x.is_cpu else "no kernel for this device"
+        return why_gpu_index_unsupported(x.device.index)
+    if BACKEND == "framework":
+        return _KERNELS_ARE_OFF
+    return None if x.is_cpu else "no kernel for this device"
 
 
 @constant
-def obstacle_on_gpu(index: int) -> str | None:
+def why_gpu_index_unsupported(index: int) -> str | None:
     if BACKEND == "framework":
-        return _CHOSEN
-    return gpu_obstacle(TorchMemory(torch.device("cuda", index)))
+        return _KERNELS_ARE_OFF
+    return why_gpu_unsupported(TorchMemory(torch.device("cuda", index)))
 
 
-def guards_suffice(x: Any, tensors: Iterable[Any]) -> bool:
+def guards_suffice(x: object, tensors: Iterable[object]) -> TypeGuard[Tensor]:
     """Whether nothing is on that could change the route without changing a tensor's guard."""
     if _is_compiling() or is_tracing() or may_have_modes() or has_tangents(tensors):
         return False
@@ -81,7 +84,7 @@ def is_traced() -> bool:
     return bool(may_have_modes()) or is_tracing()
 
 
-def are_plain(tensors: Iterable[Any], compiling: bool = False) -> bool:
+def are_plain(tensors: Iterable[Tensor], compiling: bool = False) -> bool:
     """A subclass may hold no data, or give operators a meaning of its own."""
     for tensor in tensors:
         if type(tensor) not in PLAIN or tensor.is_nested or tensor.layout != torch.strided:
@@ -93,4 +96,4 @@ def are_plain(tensors: Iterable[Any], compiling: bool = False) -> bool:
 
 def has_values(x: Tensor) -> bool:
     """Whether Python can read a CPU tensor: no compiler, tracer or transform stands in for it."""
-    return choose(x, [x]) in (KERNEL, f"PyTorch: {obstacle(x)}")
+    return choose(x, [x]) in (KERNEL, f"PyTorch: {why_unsupported(x)}")

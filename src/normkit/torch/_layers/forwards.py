@@ -1,104 +1,149 @@
-"""The forward passes of PyTorch's norm modules, for normkit's subclasses and for `patch`."""
+"""The forward passes of PyTorch's norm modules, for `patch` and for normkit's subclasses.
 
-from typing import Any
+`patch` passes a call's keywords on, so the input has the name that PyTorch gives it.
+"""
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from normkit import _ops
 from normkit._core.activations import Choice
-from normkit.torch import functional
+from normkit.torch import _private, functional
+from normkit.torch._layers.guard import eps_of
+from normkit.torch._operators.aliases import Lengths, Modulation, ProcessGroup
 from normkit.torch._operators.arguments import ArgumentTypeError, ArgumentValueError
 from normkit.torch._sharding import ranks
 
 
-def group_norm(self: Any, input: Tensor, activation: Choice = None, **extras: Any) -> Tensor:
+def group_norm(module: nn.GroupNorm, input: Tensor, activation: Choice = None) -> Tensor:
     return functional.group_norm(
-        input, self.num_groups, self.weight, self.bias, self.eps, activation=activation, **extras
+        input, module.num_groups, module.weight, module.bias, eps_of(module), activation=activation
     )
 
 
-def local_response_norm(self: Any, input: Tensor) -> Tensor:
-    return functional.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+def local_response_norm(module: nn.LocalResponseNorm, input: Tensor) -> Tensor:
+    return functional.local_response_norm(input, module.size, module.alpha, module.beta, module.k)
 
 
-def layer_norm(self: Any, input: Tensor, axis: int | None = None, **extras: Any) -> Tensor:
-    shape = self.normalized_shape
+def layer_norm(module: nn.LayerNorm, input: Tensor) -> Tensor:
     return functional.layer_norm(
-        input, shape, self.weight, self.bias, self.eps, channel_axis=axis, **extras
+        input, module.normalized_shape, module.weight, module.bias, eps_of(module)
     )
 
 
-def rms_norm(self: Any, x: Tensor, axis: int | None = None, **extras: Any) -> Tensor:
-    return functional.rms_norm(
-        x, self.normalized_shape, self.weight, self.eps, channel_axis=axis, **extras
-    )
+def rms_norm(module: nn.RMSNorm, x: Tensor) -> Tensor:
+    return functional.rms_norm(x, module.normalized_shape, module.weight, eps_of(module))
 
 
 def batch_norm(
-    self: Any,
+    module: _private.NormBase,
     input: Tensor,
     activation: Choice = None,
-    function: Any = functional.batch_norm,
-    **extras: Any,
+    *,
+    shortcut: Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: torch.dtype | None = None,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
-    self._check_input_dim(input)
-    running = self.running_mean, self.running_var
-    batches = self.num_batches_tracked if self.training and self.track_running_stats else None
+    """With `process_group`, the batch is spread over its ranks."""
+    module._check_input_dim(input)
+    mean, variance = module.running_mean, module.running_var
+    batches = module.num_batches_tracked if module.training and module.track_running_stats else None
     if batches is not None:  # First, since checkpointing may stop its second run inside the call.
         batches.add_(1)
-    momentum = self.momentum
+    momentum = module.momentum
     if momentum is None:  # a plain average
         momentum = 0.0 if batches is None else 1 / float(batches)
-    if self.training and not self.track_running_stats:
-        running = None, None
-    training = self.training or (running[0] is None and running[1] is None)
-    arguments = input, *running, self.weight, self.bias, training, momentum, self.eps
+    if module.training and not module.track_running_stats:
+        mean = variance = None
+    training = module.training or (mean is None and variance is None)
+    weight, bias, eps = module.weight, module.bias, eps_of(module)
     try:
-        return function(*arguments, activation=activation, **extras)
+        if process_group is None:
+            return functional.batch_norm(
+                input,
+                mean,
+                variance,
+                weight,
+                bias,
+                training,
+                momentum,
+                eps,
+                activation=activation,
+                shortcut=shortcut,
+                inplace=inplace,
+                out_dtype=out_dtype,
+            )
+        arrays = {
+            "x": input,
+            "running_mean": mean,
+            "running_var": variance,
+            "weight": weight,
+            "bias": bias,
+            "shortcut": shortcut,
+        }
+        attributes = {
+            "training": training,
+            "momentum": momentum,
+            "eps": eps,
+            "activation": activation,
+            "unbiased": False,
+        }
+        return ranks.normalize(
+            _ops.BatchNorm, arrays, attributes, [process_group], out_dtype, inplace
+        )
     except (ArgumentTypeError, ArgumentValueError):
-        if batches is not None:  # A refused call is not counted.
+        if batches is not None:  # A call with an argument error is not counted.
             batches.sub_(1)
         raise
 
 
-def sync_batch_norm(self: Any, input: Tensor, activation: Choice = None, **extras: Any) -> Tensor:
-    if not (self.training and dist.is_available() and dist.is_initialized()):
-        return batch_norm(self, input, activation, **extras)
-    group = dist.group.WORLD if self.process_group is None else self.process_group
-    if isinstance(group, dist.ProcessGroup) and group.size() == 1:
-        return batch_norm(self, input, activation, **extras)
-
-    def across_ranks(
-        *arguments: Any,
-        activation: Choice,
-        shortcut: Any = None,
-        inplace: Any = False,
-        out_dtype: Any = None,
-    ) -> Any:
-        names = "x", "running_mean", "running_var", "weight", "bias"
-        arrays = dict(zip(names, arguments, strict=False), shortcut=shortcut)
-        attributes = *arguments[len(names) :], 1, activation, False
-        return ranks.normalize(_ops.BatchNorm, arrays, attributes, [group], out_dtype, inplace)
-
-    return batch_norm(self, input, activation, across_ranks, **extras)
+def sync_batch_norm(module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    return batch_norm(module, input, process_group=group_to_sync(module, module.process_group))
 
 
-def instance_norm(self: Any, input: Tensor, activation: Choice = None, **extras: Any) -> Tensor:
-    self._check_input_dim(input)
-    is_batched = input.dim() != self._get_no_batch_dim()
-    if not is_batched and extras.get("shortcut") is not None:
-        extras["shortcut"] = extras["shortcut"].unsqueeze(0)
+def group_to_sync(module: nn.Module, group: ProcessGroup | None) -> ProcessGroup | None:
+    """The ranks that share the statistics of a synchronized batch norm, unless it is on its own."""
+    if not (module.training and dist.is_available() and dist.is_initialized()):
+        return None
+    if group is None:
+        group = dist.group.WORLD
+    is_alone = isinstance(group, dist.ProcessGroup) and group.size() == 1
+    return None if is_alone else group
+
+
+def instance_norm(
+    module: _private.NormBase,
+    input: Tensor,
+    activation: Choice = None,
+    *,
+    lengths: Lengths | None = None,
+    modulation: Modulation | None = None,
+    offset: Tensor | None = None,
+    shortcut: Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    module._check_input_dim(input)
+    is_batched = input.dim() != module._get_no_batch_dim()  # type: ignore[operator]
+    if not is_batched and shortcut is not None:
+        shortcut = shortcut.unsqueeze(0)
     y = functional.instance_norm(
         input if is_batched else input.unsqueeze(0),
-        self.running_mean,
-        self.running_var,
-        self.weight,
-        self.bias,
-        self.training or not self.track_running_stats,
-        self.momentum or 0.0,
-        self.eps,
+        module.running_mean,
+        module.running_var,
+        module.weight,
+        module.bias,
+        module.training or not module.track_running_stats,
+        module.momentum or 0.0,
+        eps_of(module),
         activation=activation,
-        **extras,
+        lengths=lengths,
+        modulation=modulation,
+        offset=offset,
+        shortcut=shortcut,
+        inplace=inplace,
+        out_dtype=out_dtype,
     )
     return y if is_batched else y.squeeze(0)

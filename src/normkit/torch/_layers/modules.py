@@ -1,26 +1,42 @@
 """Subclasses of PyTorch's modules, with the same parameters and checkpoints."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from normkit._core.activations import Choice
 from normkit._ops import batch_norm, group_norm, layer_norm, local_response_norm
-from normkit.torch import _private
+from normkit._ops.parts import GroupStatistics
+from normkit.torch import _private, functional
 from normkit.torch._layers import forwards
-from normkit.torch._operators.arguments import refusals
+from normkit.torch._layers.guard import GuardsEps, eps_of
+from normkit.torch._operators.aliases import Lengths, Modulation, ProcessGroup
+from normkit.torch._operators.arguments import argument_errors
 
 
-def _extra(module: nn.Module, name: str) -> str:
+def _repr_of_option(module: nn.Module, name: str) -> str:
     value = getattr(module, name)
     return "" if value is None else f", {name}={value!r}"
 
 
-class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm`, and then `activation` in the same pass."""
-
+class _TakesActivation(GuardsEps):
     activation: Choice = None
+
+    def _extra_option(self) -> str | None:
+        return None if self.activation is None else f"activation={self.activation!r}"
+
+
+class _TakesChannelAxis(GuardsEps):
+    channel_axis: int | None = None
+
+    def _extra_option(self) -> str | None:
+        return None if self.channel_axis in (None, -1) else f"channel_axis={self.channel_axis}"
+
+
+class GroupNorm(_TakesActivation, nn.GroupNorm):
+    """`torch.nn.GroupNorm`, and then `activation` in the same pass."""
 
     def __init__(
         self,
@@ -28,32 +44,59 @@ class GroupNorm(nn.GroupNorm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         activation: Choice = None,
     ) -> None:
-        with refusals("GroupNorm"):
+        with argument_errors("GroupNorm"):
             group_norm.check_layer(num_groups, num_channels, eps, activation)
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
         self.activation = activation
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        """`extras` are the other keywords of `functional.group_norm`."""
-        return forwards.group_norm(self, input, self.activation, **extras)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        lengths: Lengths | None = None,
+        modulation: Modulation | None = None,
+        process_group: ProcessGroup | None = None,
+        statistics: GroupStatistics[Tensor] | None = None,
+        offset: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.group_norm`."""
+        return functional.group_norm(
+            input,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            self.norm_eps,
+            activation=self.activation,
+            lengths=lengths,
+            modulation=modulation,
+            process_group=process_group,
+            statistics=statistics,
+            offset=offset,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _extra(self, "activation")
+        return super().extra_repr() + _repr_of_option(self, "activation")
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):
     """`torch.nn.LocalResponseNorm`."""
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
-        with refusals("LocalResponseNorm"):
+        with argument_errors("LocalResponseNorm"):
             local_response_norm.check_window(size, alpha, beta, k)
         super().__init__(size, alpha, beta, k)
 
@@ -61,10 +104,8 @@ class LocalResponseNorm(nn.LocalResponseNorm):
         return forwards.local_response_norm(self, input)
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(_TakesChannelAxis, nn.LayerNorm):
     """`torch.nn.LayerNorm`. With `channel_axis`, over that axis and not the last."""
-
-    channel_axis: int | None = None
 
     def __init__(
         self,
@@ -72,71 +113,100 @@ class LayerNorm(nn.LayerNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         channel_axis: int | None = None,
     ) -> None:
-        with refusals("LayerNorm"):
+        with argument_errors("LayerNorm"):
             shape = layer_norm.check_layer(normalized_shape, eps, channel_axis)
         super().__init__(list(shape), eps, elementwise_affine, bias, device, dtype)
         self.channel_axis = channel_axis
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        """`extras` are the other keywords of `functional.layer_norm`."""
-        return forwards.layer_norm(self, input, self.channel_axis, **extras)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        activation: Choice = None,
+        modulation: Modulation | None = None,
+        gate: Tensor | None = None,
+        gate_first: bool = False,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.layer_norm`."""
+        return functional.layer_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.norm_eps,
+            channel_axis=self.channel_axis,
+            activation=activation,
+            modulation=modulation,
+            gate=gate,
+            gate_first=gate_first,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _extra(self, "channel_axis")
+        return super().extra_repr() + _repr_of_option(self, "channel_axis")
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # Its eps may be None.
     """`torch.nn.RMSNorm`. With `channel_axis`, over that axis and not the last."""
-
-    channel_axis: int | None = None
 
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         channel_axis: int | None = None,
     ) -> None:
-        with refusals("RMSNorm"):
+        with argument_errors("RMSNorm"):
             shape = layer_norm.check_layer(
                 normalized_shape, 0 if eps is None else eps, channel_axis
             )
         super().__init__(list(shape), eps, elementwise_affine, device, dtype)
         self.channel_axis = channel_axis
 
-    def forward(self, x: Tensor, **extras: Any) -> Tensor:
-        """`extras` are the other keywords of `functional.rms_norm`."""
-        return forwards.rms_norm(self, x, self.channel_axis, **extras)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        activation: Choice = None,
+        modulation: Modulation | None = None,
+        gate: Tensor | None = None,
+        gate_first: bool = False,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.rms_norm`."""
+        return functional.rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.norm_eps,
+            channel_axis=self.channel_axis,
+            activation=activation,
+            modulation=modulation,
+            gate=gate,
+            gate_first=gate_first,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _extra(self, "channel_axis")
+        return super().extra_repr() + _repr_of_option(self, "channel_axis")
 
 
-class _WithRunningStatistics(_private.BatchNorm.__base__):
-    activation: Choice = None
+class _WithRunningStatistics(_TakesActivation, _private.NormBase):
+    """What batch and instance norm share. The defaults are batch norm's."""
 
-    def _build(self, arguments: tuple[Any, ...], bias: bool, activation: Choice) -> None:
-        """Check the arguments, and pass them on to PyTorch's class."""
-        with refusals(type(self).__name__):
-            batch_norm.check_layer(*arguments[:3], activation)  # type: ignore[call-arg]
-        super().__init__(*arguments)
-        if not bias:
-            self.register_parameter("bias", None)
-        self.activation = activation
-
-    def extra_repr(self) -> str:
-        return str(super().extra_repr()) + _extra(self, "activation")
-
-
-class _BatchNorm(_WithRunningStatistics):
     def __init__(
         self,
         num_features: int,
@@ -144,18 +214,36 @@ class _BatchNorm(_WithRunningStatistics):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         activation: Choice = None,
     ) -> None:
-        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        self._build(arguments, bias, activation)
+        with argument_errors(type(self).__name__):
+            batch_norm.check_layer(num_features, eps, momentum, activation)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.activation = activation
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        """`extras` are the other keywords of `functional.batch_norm`."""
-        return forwards.batch_norm(self, input, self.activation, **extras)
+    def extra_repr(self) -> str:
+        return str(super().extra_repr()) + _repr_of_option(self, "activation")
+
+
+class _BatchNorm(_WithRunningStatistics):
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.batch_norm`."""
+        return forwards.batch_norm(
+            self, input, self.activation, shortcut=shortcut, inplace=inplace, out_dtype=out_dtype
+        )
 
 
 class _InstanceNorm(_WithRunningStatistics):
@@ -166,18 +254,47 @@ class _InstanceNorm(_WithRunningStatistics):
         momentum: float = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         activation: Choice = None,
     ) -> None:
-        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        self._build(arguments, bias, activation)
+        super().__init__(
+            num_features,
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+            device,
+            dtype,
+            bias=bias,
+            activation=activation,
+        )
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        """`extras` are the other keywords of `functional.instance_norm`."""
-        return forwards.instance_norm(self, input, self.activation, **extras)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        lengths: Lengths | None = None,
+        modulation: Modulation | None = None,
+        offset: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.instance_norm`."""
+        return forwards.instance_norm(
+            self,
+            input,
+            self.activation,
+            lengths=lengths,
+            modulation=modulation,
+            offset=offset,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
@@ -217,30 +334,57 @@ class SyncBatchNorm(_BatchNorm, _private.BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
-        dtype: Any = None,
+        process_group: ProcessGroup | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         activation: Choice = None,
     ) -> None:
-        arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        self._build(arguments, bias, activation)
+        super().__init__(
+            num_features,
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+            device,
+            dtype,
+            bias=bias,
+            activation=activation,
+        )
         self.process_group = process_group
 
     _check_input_dim = _private.check_sync_input
 
-    def forward(self, input: Tensor, **extras: Any) -> Tensor:
-        return forwards.sync_batch_norm(self, input, self.activation, **extras)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.batch_norm`."""
+        return forwards.batch_norm(
+            self,
+            input,
+            self.activation,
+            process_group=forwards.group_to_sync(self, self.process_group),
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: ProcessGroup | None = None
+    ) -> nn.Module:
         """Replace every batch norm in `module`, keeping its parameters and buffers."""
         if not isinstance(module, _private.BatchNorm):
             for name, child in module.named_children():
                 module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
             return module
-        settings = module.eps, module.momentum, module.affine, module.track_running_stats
+        settings = eps_of(module), module.momentum, module.affine, module.track_running_stats
         activation = module.activation if isinstance(module, _BatchNorm) else None
         converted = cls(module.num_features, *settings, process_group, activation=activation)
         for name in "weight", "bias", "running_mean", "running_var", "num_batches_tracked":

@@ -11,18 +11,21 @@ from normkit.torch._operators import primitives
 def normalize(
     weight: Tensor, u: Tensor, v: Tensor, count: int, eps: float, dim: int, v_first: bool = False
 ) -> Tensor:
-    if count:
+    """After `count` power iterations. PyTorch's hook updates v first, and its parametrization u."""
+    if count > 0:
         matrix = weight.detach().movedim(dim, 0).reshape(len(u), len(v))
-        iterate(*((matrix.T, v, u) if v_first else (matrix, u, v)), count, eps)
+        if v_first:
+            iterate(matrix.T, v, u, count, eps)
+        else:
+            iterate(matrix, u, v, count, eps)
     # Copies, since a second forward pass may update the vectors before this one's backward.
     arrays = {"x": weight, "u": u.clone(), "v": v.clone()}
-    y: Tensor = _dispatch.apply(spectral_norm.SpectralNorm, arrays, (dim,))
-    return y
+    return _dispatch.apply(spectral_norm.SpectralNorm, arrays, {"axis": dim})
 
 
 @torch.no_grad()
 def iterate(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> None:
     """In place, so that the buffers of a replicated module stay shared."""
-    found = spectral_norm.iterate(primitives, matrix, u, v, count, eps)
-    u.copy_(found[0])
-    v.copy_(found[1])
+    new_u, new_v = spectral_norm.iterate(primitives, matrix, u, v, count, eps)
+    u.copy_(new_u)
+    v.copy_(new_v)

@@ -1,1 +1,1 @@
-"""What PyTorch does for each operator: its errors, strides, autocast rule and stock form."""
+"""What PyTorch does for each operator: its errors, strides, autocast rule and native form."""

@@ -1,7 +1,5 @@
 """The namespace that operators' formulas are written in. Reductions keep their axes."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,12 +8,19 @@ from normkit._core.activations import by_function
 from normkit.torch._operators import arguments
 from normkit.torch._operators.arguments import DTYPES
 
+sqrt = torch.sqrt
 exp = torch.exp
+exp2 = torch.exp2
+log = torch.log
+sin = torch.sin
+cos = torch.cos
+tanh = torch.tanh
 sigmoid = torch.sigmoid
-ones_like = torch.ones_like
+erf = torch.erf
+normal_cdf = torch.special.ndtr
+pow = torch.pow
 at_least = torch.clamp_min
 at_most = torch.clamp_max
-where = torch.where
 rsqrt = torch.rsqrt
 power = torch.pow
 sign = torch.sign
@@ -25,12 +30,16 @@ vector_norm = torch.linalg.vector_norm
 count = torch.numel
 
 
-def activate(name: str, z: Tensor, *parameter: float) -> Tensor:
+def activate(name: str, z: Tensor, *parameter: Tensor | float) -> Tensor:
     return by_function(F, name, z, *parameter)
 
 
-def normal_distribution(z: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.special.ndtr(z), torch.exp(z * z / -2) / math.sqrt(2 * math.pi)
+def where(condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+    return torch.where(condition, chosen, otherwise)
+
+
+def number_like(model: Tensor, number: float) -> Tensor:
+    return torch.full((), number, dtype=model.dtype, device=model.device)
 
 
 def dtype_name(x: Tensor) -> str:

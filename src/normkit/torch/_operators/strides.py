@@ -1,33 +1,38 @@
 """The axis order of each operator's result, given its input's shape and strides."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from normkit._core import layout
 from normkit._core.layout import Order, Shape
+from normkit._ops import LayerNorm
+from normkit._ops.operator import Operator
+
+Rule = Callable[[Operator | None, Shape, Sequence[int]], Order]
 
 
-def contiguous(op: Any, shape: Shape, strides: Sequence[int]) -> Order:
+def contiguous(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     return layout.contiguous_order(shape)
 
 
-def as_input(op: Any, shape: Shape, strides: Sequence[int]) -> Order:
+def as_input(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     order = layout.memory_order(shape, strides)
     if len(shape) not in (4, 5) or order == layout.contiguous_order(shape):
         return order
-    if _rises(shape, strides, _channels_last(shape)):
+    if _strides_follow(shape, strides, _channels_last(shape)):
         return _channels_last(shape)
     # In front, a single sample's stride would make the result pass for channels-last.
     return (*order[1:], 0) if shape[0] == 1 else order
 
 
-def either_format(op: Any, shape: Shape, strides: Sequence[int]) -> Order:
+def either_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     """Channels-last where PyTorch takes the input for that."""
-    is_last = _is_permuted_image(shape, strides) and _rises(shape, strides, _channels_last(shape))
+    is_last = _is_permuted_image(shape, strides) and _strides_follow(
+        shape, strides, _channels_last(shape)
+    )
     return _channels_last(shape) if is_last else layout.contiguous_order(shape)
 
 
-def either_dense_format(op: Any, shape: Shape, strides: Sequence[int]) -> Order:
+def either_dense_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     """Also where only the strides of axes of one say otherwise."""
     if _is_permuted_image(shape, strides) and layout.is_dense(
         shape, strides, _channels_last(shape)
@@ -36,9 +41,14 @@ def either_dense_format(op: Any, shape: Shape, strides: Sequence[int]) -> Order:
     return either_format(op, shape, strides)
 
 
-def unless_on_an_axis(rule: Any) -> Any:
+def unless_on_an_axis(rule: Rule) -> Rule:
     """With `channel_axis`, which PyTorch lacks, the result keeps the input's layout."""
-    return lambda op, *form: (rule if op.channel_axis is None else as_input)(op, *form)
+
+    def order(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
+        has_axis = isinstance(op, LayerNorm) and op.channel_axis is not None
+        return as_input(op, shape, strides) if has_axis else rule(op, shape, strides)
+
+    return order
 
 
 def _channels_last(shape: Shape) -> Order:
@@ -50,7 +60,7 @@ def _is_permuted_image(shape: Shape, strides: Sequence[int]) -> bool:
     return is_image and layout.memory_order(shape, strides) != layout.contiguous_order(shape)
 
 
-def _rises(shape: Shape, strides: Sequence[int], order: Order) -> bool:
+def _strides_follow(shape: Shape, strides: Sequence[int], order: Order) -> bool:
     """Whether each axis steps over all the faster ones, which PyTorch asks even of an axis of one.
 
     A convolution takes its format from its input, so one different answer here would change the

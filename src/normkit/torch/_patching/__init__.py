@@ -1,57 +1,17 @@
 """Converts a model in place."""
 
-import importlib
 import logging
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from normkit.torch import _private, functional
-from normkit.torch._layers import spectral
-from normkit.torch._patching import classes, forwards, hand_written, norms
-from normkit.torch._patching.norms import REFUSALS
+from normkit.torch._patching import forwards, hand_written, norms, stored, weight_hooks
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-# `torch.nn.utils` hides these two modules behind functions of the same names.
-_WeightHook: Any = importlib.import_module("torch.nn.utils.weight_norm").WeightNorm
-_SpectralHook: Any = importlib.import_module("torch.nn.utils.spectral_norm").SpectralNorm
-_REFRESHER = "_normkit_refresher"
 _log = logging.getLogger("normkit")
 
-
-class WeightHook(_WeightHook):
-    """Pickles name this class and the next."""
-
-    def compute_weight(self, module: nn.Module) -> Any:
-        v, g = (getattr(module, f"{self.name}_{suffix}") for suffix in "vg")
-        if torch.compiler.is_compiling():
-            return super().compute_weight(module)
-        try:
-            return functional.weight_norm(v, g, self.dim)
-        except REFUSALS:
-            return super().compute_weight(module)
-
-
-class SpectralHook(_SpectralHook):
-    def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        weight, u, v = (getattr(module, f"{self.name}_{suffix}") for suffix in ("orig", "u", "v"))
-        if weight.is_complex() or torch.compiler.is_compiling():
-            return super().compute_weight(module, do_power_iteration)
-        count = self.n_power_iterations if do_power_iteration else 0
-        return spectral.normalize(weight, u, v, count, self.eps, self.dim, v_first=True)
-
-
-_HOOKS = {_WeightHook: WeightHook, _SpectralHook: SpectralHook}
-
-
-@torch.no_grad()
-def refresh(module: nn.Module, _: Any) -> None:
-    """The hooks set the weight on each call, so a checkpoint leaves it stale. Pickles name this."""
-    for hook in _own_hooks(module):
-        iterates = [False] * isinstance(hook, SpectralHook)
-        setattr(module, hook.name, hook.compute_weight(module, *iterates))
+stored.register_names()
 
 
 def patch(model: _Module) -> _Module:
@@ -59,10 +19,11 @@ def patch(model: _Module) -> _Module:
     modules = modules_of("patch", model)
     for module in modules:
         convert(module)
-    converted = sum(len(_own_hooks(module)) + _is_converted_norm(module) for module in modules)
+    hooks = [hook for module in modules for hook in weight_hooks.converted(module)]
+    converted = len(hooks) + len([module for module in modules if _is_converted_norm(module)])
     left = [type(module).__name__ for module in modules if why_left(module)]
     message = f"normkit.torch.patch converted {converted} norms and left {len(left)}"
-    if left or not converted:
+    if left or converted == 0:
         names = f" ({', '.join(sorted(set(left)))})" if left else ""
         _log.warning('%s%s. torch.compile(model, backend="normkit") reaches more.', message, names)
     else:
@@ -77,7 +38,7 @@ def unpatch(model: _Module) -> _Module:
     return model
 
 
-def modules_of(function: str, model: Any) -> list[nn.Module]:
+def modules_of(function: str, model: object) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         found = type(model).__name__
         raise TypeError(f"{function}: model is a {found}, expected a torch.nn.Module")
@@ -85,20 +46,13 @@ def modules_of(function: str, model: Any) -> list[nn.Module]:
 
 
 def convert(module: nn.Module) -> None:
-    for hook in _private.pre_hooks(module):
-        if type(hook) in _HOOKS:
-            hook.__class__ = _HOOKS[type(hook)]
-    if _own_hooks(module) and _REFRESHER not in vars(module):
-        vars(module)[_REFRESHER] = module.register_load_state_dict_post_hook(refresh)
+    weight_hooks.convert(module)
     if not forwards.installed(module) and (kind := forwards.kind_of(module)) is not None:
-        forwards.Forward(module, kind, classes.restore).install()
+        forwards.Forward(module, kind, stored.restore).install()
 
 
 def revert(module: nn.Module) -> None:
-    for hook in _own_hooks(module):
-        hook.__class__ = type(hook).__base__
-    if handle := vars(module).pop(_REFRESHER, None):
-        handle.remove()
+    weight_hooks.revert(module)
     if forwards.remove(module):
         vars(module).pop(hand_written.RECIPES, None)
 
@@ -123,7 +77,3 @@ def _is_converted_norm(module: nn.Module) -> bool:
     forward = forwards.installed(module)
     is_norm = isinstance(module, norms.MODULES)
     return forward is not None and (is_norm or forward.kind in ("norm", "hand_written"))
-
-
-def _own_hooks(module: nn.Module) -> list[Any]:
-    return [hook for hook in _private.pre_hooks(module) if type(hook) in _HOOKS.values()]

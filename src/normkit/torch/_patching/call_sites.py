@@ -11,11 +11,12 @@ import functools
 import linecache
 import types
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from torch import nn
 
 from normkit.torch._patching import fusion
+from normkit.torch._patching.norms import Function
 
 # The derived function gets its helpers as keyword defaults, and so works wherever it is bound.
 _PAIR, _OWN_NORM = "_normkit_pair", "_normkit_own_norm"
@@ -24,14 +25,17 @@ _OWN_FUNCTION = "nn.functional.group_norm"
 _OWN_ARGUMENTS = ["self.num_groups", "self.weight", "self.bias", "self.eps"]
 
 
-def fused(forward: Any, norms: Collection[str], owner: Any) -> Any:
+def fused(forward: Function, norms: Collection[str], owner: type[nn.Module]) -> Function | None:
     """None if it has no such call site, or if its source is not what is running."""
     code = getattr(forward, "__code__", None)
     if code is None or code.co_varnames[:1] != ("self",):
         return None
     if "__init_subclass__" in code.co_qualname and hasattr(forward, "__wrapped__"):
         inner = fused(forward.__wrapped__, norms, owner)  # A subclass gets that wrapper anew.
-        return inner and type(owner)(owner.__name__, (owner,), {"forward": inner}).forward
+        if inner is None:
+            return None
+        subclass: type[nn.Module] = type(owner.__name__, (owner,), {"forward": inner})
+        return subclass.forward
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename, forward.__globals__)))
     except SyntaxError:
@@ -44,9 +48,10 @@ def fused(forward: Any, norms: Collection[str], owner: Any) -> Any:
             node.body = rewriter.block(node.body)
             node.args.kwonlyargs += [ast.arg(name) for name in _HELPERS]
             node.args.kw_defaults += [None] * len(_HELPERS)
-    if not rewriter.sites:
+    if rewriter.sites == 0:
         return None
-    rewritten: Any = _compiled(ast.fix_missing_locations(tree), code)
+    rewritten = _compiled(ast.fix_missing_locations(tree), code)
+    assert rewritten is not None
     defaults, closure = forward.__defaults__, forward.__closure__
     function = types.FunctionType(rewritten, forward.__globals__, None, defaults, closure)
     function.__kwdefaults__ = (forward.__kwdefaults__ or {}) | _HELPERS
@@ -72,11 +77,17 @@ def _own(name: str) -> ast.Attribute:
     return ast.Attribute(_name("self"), name, ast.Load())
 
 
-def _module_call(node: ast.expr) -> tuple[str, ast.expr] | None:
-    """The name and the argument of `self.<name>(argument)`."""
+class _ModuleCall(NamedTuple):
+    """`self.<name>(argument)`."""
+
+    name: str
+    argument: ast.expr
+
+
+def _module_call(node: ast.expr) -> _ModuleCall | None:
     match node:
         case ast.Call(ast.Attribute(ast.Name("self"), name), [argument], []):
-            return None if isinstance(argument, ast.Starred) else (name, argument)
+            return None if isinstance(argument, ast.Starred) else _ModuleCall(name, argument)
     return None
 
 
@@ -93,8 +104,8 @@ class _Rewriter:
             sites = self.sites
             match statement:
                 case ast.Assign([ast.Name(variable)], value) if call := _module_call(value):
-                    if isinstance(call[1], ast.Name) and call[1].id == variable:
-                        joined = self._joined(result, statement, variable, call[0])
+                    if isinstance(call.argument, ast.Name) and call.argument.id == variable:
+                        joined = self._joined(result, statement, variable, call.name)
             result = joined if self.sites > sites else [*result, statement]
         return result
 
@@ -113,8 +124,8 @@ class _Rewriter:
         return [*before, copy.deepcopy(statement)]
 
     def _fused_call(self, value: ast.expr, following: str) -> ast.Call | None:
-        if (call := _module_call(value)) and call[0] in self._norms:
-            return ast.Call(_name(_PAIR), [_own(call[0]), _own(following), call[1]], [])
+        if (call := _module_call(value)) and call.name in self._norms:
+            return ast.Call(_name(_PAIR), [_own(call.name), _own(following), call.argument], [])
         match value:
             case ast.Call(function, [x, *rest], []) if self._knows_nn:
                 if list(map(ast.unparse, [function, *rest])) == [_OWN_FUNCTION, *_OWN_ARGUMENTS]:

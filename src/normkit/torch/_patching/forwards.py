@@ -7,7 +7,7 @@ import functools
 import itertools
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -16,16 +16,23 @@ from normkit.torch import _private
 from normkit.torch._patching import call_sites, fusion, hand_written, norms
 
 Kind = str | tuple[str, ...]
-"""Which `forward` a module gets. A tuple names the norms whose call sites are fused."""
+"""Which `forward` a module gets. A tuple names the norms whose call sites are fused. The others are
+
+- "norm": one of PyTorch's norms;
+- "subclass": a subclass of one, with a `forward` of its own;
+- "sequential": an `nn.Sequential` in which an activation follows a norm;
+- "hand_written": an RMS norm that is written in elementwise operators.
+"""
 
 # accelerate keeps the method that it wraps under the second name.
 _PLACES = "forward", "_old_forward"
+# A converted module holds these too, so that it can be pickled, copied and replicated.
 _HELPERS = "__reduce_ex__", "__prepare_scriptable__", _private.REPLICATE
 _is_compiling = torch.compiler.is_compiling
 
 
 def kind_of(module: nn.Module) -> Kind | None:
-    cls: Any = type(module)
+    cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         return None
     if norms.replacement(cls):
@@ -47,35 +54,43 @@ def kind_of(module: nn.Module) -> Kind | None:
     return "subclass" if is_subclass else None
 
 
-@functools.cache
-def implementation(cls: Any, method: Any, kind: Kind) -> Any:
+def implementation(
+    cls: type[nn.Module], method: norms.Function, kind: Kind
+) -> norms.Function | None:
     """What stands in for the class's method, if anything can."""
+    return _derive(cls, method, kind)  # type: ignore[arg-type]  # Classes are hashable.
+
+
+@functools.cache
+def _derive(cls: type[nn.Module], method: norms.Function, kind: Kind) -> norms.Function | None:
     if isinstance(kind, tuple):
         return call_sites.fused(method, kind, cls)
     if kind == "norm":
         return norms.replacement(cls)
     if kind == "sequential":
-        return fusion.forward if norms.is_genuine(method, nn.Sequential) else None
+        return fusion.sequential if norms.is_genuine(method, nn.Sequential) else None
     return (norms.redirected if kind == "subclass" else hand_written.wrap)(method)
 
 
 class Forward:
     """`restore(cls, kind)` makes an empty module that is converted likewise."""
 
-    def __init__(self, module: Any, kind: Kind, restore: Callable[..., Any]) -> None:
+    def __init__(
+        self, module: nn.Module, kind: Kind, restore: Callable[[type[nn.Module], Kind], nn.Module]
+    ) -> None:
         self.module, self.kind, self._restore = module, kind, restore
-        cls: Any = type(module)
+        cls = type(module)
         self._method, self.function = cls.forward, implementation(cls, cls.forward, kind)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> object:
         module = self.module
         # A compiler does better with PyTorch's own operators, and normkit's back end finds them.
         if _is_compiling() or type(module).forward is not self._method:
             return type(module).forward(module, *arguments, **keywords)
-        return self.function(module, *arguments, **keywords)
+        return self.function(module, *arguments, **keywords)  # type: ignore[misc]
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> types.MethodType:
         return types.MethodType(type(self.module).forward, self.module)
 
     @property
@@ -98,7 +113,7 @@ class Forward:
                 zip(_HELPERS, (self._reduce, self._refuse_script, self._replicate), strict=True)
             )
 
-    def _reduce(self, _: int) -> Any:
+    def _reduce(self, _: int) -> tuple[object, ...]:
         """For pickles and copies. A shallow copy must not run the original's `forward`."""
         state = self.module.__getstate__()
         mine = [name for name, value in state.items() if name in _HELPERS or value is self]
@@ -107,7 +122,7 @@ class Forward:
             kept["_old_forward"] = self
         return self._restore, (type(self.module), self.kind), kept
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Forward, (self.module, self.kind, self._restore)
 
     def _replicate(self) -> nn.Module:
@@ -130,8 +145,9 @@ def installed(module: nn.Module) -> Forward | None:
 def remove(module: nn.Module) -> bool:
     """Whether there was one."""
     own, was_converted = vars(module), isinstance(installed(module), Forward)
-    for name in _HELPERS if was_converted else ():
-        del own[name]
+    if was_converted:
+        for name in _HELPERS:
+            del own[name]
     if isinstance(own.get("_old_forward"), Forward):
         own["_old_forward"] = types.MethodType(type(module).forward, module)
     if isinstance(own.get("forward"), Forward):

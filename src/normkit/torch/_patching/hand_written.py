@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from normkit._ops import RMSNorm
 from normkit.torch import _dispatch, _private
 from normkit.torch._kernels import routes
 from normkit.torch._operators import strides
+from normkit.torch._patching.norms import Function
 
 RECIPES = "_normkit_recipes"
 """Where a module keeps a `Recipe`'s fields for each dtype of its input and of its weight."""
@@ -21,52 +22,58 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Recipe(NamedTuple):
-    eps: str  # the attribute's name
-    adds_one_in: torch.dtype | None
-    rounds_twice: bool
-    widens: bool
+    """How one pair of dtypes is computed. A module stores it as a plain tuple, and pickles too."""
+
+    eps_name: str  # of the module's attribute
+    adds_one_in: torch.dtype | None  # the dtype of `1 + weight`, where that is the gain
+    rounds_x_hat: bool  # to the input's dtype, before the gain
+    returns_float32: bool
 
 
 class _Value(NamedTuple):
+    """A recorded tensor: the operator that made it, from other values and from numbers."""
+
     operator: str
     dtype: torch.dtype
     arguments: tuple[Any, ...] = ()
 
 
-def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(original: Function) -> Function:
     @functools.wraps(original)
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        x: Any
-        x, weight = arguments[0] if len(arguments) == 1 and not keywords else None, self.weight
-        if routes.choose(x, (x, weight)) is routes.KERNEL:
-            recipe = self.__dict__.get(RECIPES, {}).get((x.dtype, weight.dtype))
-            if recipe and x.shape[-1:] == weight.shape and x.device == weight.device:
-                eps, adds_one_in, rounds_twice, widens = recipe
-                weight = weight if adds_one_in is None else weight.to(adds_one_in) + 1
-                attributes = (
-                    x.shape[-1],
-                    getattr(self, eps),
-                    None,
-                    None,
-                    False,
-                    ("norm",) * rounds_twice,
-                )
-                dtype, order = (
-                    torch.float32 if widens else x.dtype,
-                    strides.as_input(None, x.shape, x.stride()),
-                )
-                return _dispatch.apply(
-                    RMSNorm, {"x": x, "weight": weight}, attributes, dtype, False, order
-                )
+    def forward(self: nn.Module, *arguments: object, **keywords: object) -> object:
+        if len(arguments) == 1 and not keywords and isinstance(arguments[0], Tensor):
+            y = _by_kernel(self, arguments[0])
+            if y is not None:
+                return y
         return original(self, *arguments, **keywords)
 
     return forward
 
 
+def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
+    weight = module.weight
+    if not isinstance(weight, Tensor) or routes.choose(x, (x, weight)) is not routes.KERNEL:
+        return None
+    recipe = vars(module).get(RECIPES, {}).get((x.dtype, weight.dtype))
+    if recipe is None or x.shape[-1:] != weight.shape or x.device != weight.device:
+        return None
+    eps_name, adds_one_in, rounds_x_hat, returns_float32 = recipe
+    if adds_one_in is not None:
+        weight = weight.to(adds_one_in) + 1
+    attributes = {
+        "normalized_shape": x.shape[-1],
+        "eps": getattr(module, eps_name),
+        "rounds_after": ("norm",) if rounds_x_hat else (),
+    }
+    dtype = torch.float32 if returns_float32 else x.dtype
+    order = strides.as_input(None, x.shape, x.stride())
+    return _dispatch.apply(RMSNorm, {"x": x, "weight": weight}, attributes, dtype, order=order)
+
+
 def recognize(module: nn.Module) -> bool:
     """Whether it is an RMS norm over the last axis. If so, it gets its recipes."""
-    weight: Any = module._parameters.get("weight")
-    has_more = module._modules or module._buffers or sum(1 for _ in module.parameters()) != 1
+    weight = module._parameters.get("weight")
+    has_more = module._modules or module._buffers or len(list(module.parameters())) != 1
     if weight is None or has_more or weight.ndim != 1 or _private.DispatchMode is object:
         return False
     others = [(rank, training) for rank in (2, 3, 4) for training in (False, True)]
@@ -86,8 +93,12 @@ class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
         self.values = {tensor: _Value(name, tensor.dtype) for name, tensor in inputs.items()}
 
     def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Any,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = function(*args, **(kwargs or {}))
         name = function.overloadpacket.__name__
         if name == "to" and result is args[0]:
@@ -104,7 +115,7 @@ class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
 def _recipe(
     module: nn.Module, dtype: torch.dtype, weight_dtype: torch.dtype, rank: int, training: bool
 ) -> Recipe | None:
-    width: Any = module._parameters["weight"].shape  # type: ignore[union-attr]
+    width = module._parameters["weight"].shape  # type: ignore[union-attr]
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         x = torch.ones((2,) * (rank - 1) + tuple(width), dtype=dtype, device="cpu")
         weight = torch.ones(width, dtype=weight_dtype, device="cpu")
@@ -119,9 +130,9 @@ def _recipe(
     product = y.arguments[0] if y.operator == "cast" and y.dtype == dtype else y
     if product.operator != "mul" or y.dtype not in (dtype, torch.float32):
         return None
-    for gain, standard in itertools.permutations(map(_unwidened, product.arguments)):
-        rounds_twice = standard.operator == "cast" and standard.dtype == dtype
-        eps = _eps_of(standard.arguments[0] if rounds_twice else standard, rank)
+    for gain, x_hat in itertools.permutations(map(_unwidened, product.arguments)):
+        rounds_x_hat = x_hat.operator == "cast" and x_hat.dtype == dtype
+        eps = _eps_of(x_hat.arguments[0] if rounds_x_hat else x_hat, rank)
         names = [
             name for name, value in vars(module).items() if type(value) is float and value == eps
         ]
@@ -129,12 +140,15 @@ def _recipe(
         is_weight = _unwidened(gain.arguments[0] if adds_one else gain).operator == "weight"
         if len(names) == 1 and is_weight and product.dtype in (y.dtype, torch.float32):
             return Recipe(
-                names[0], gain.dtype if adds_one else None, rounds_twice, y.dtype != dtype
+                eps_name=names[0],
+                adds_one_in=gain.dtype if adds_one else None,
+                rounds_x_hat=rounds_x_hat,
+                returns_float32=y.dtype != dtype,
             )
     return None
 
 
-def _unwidened(value: Any) -> Any:
+def _unwidened(value: object) -> _Value:
     """Without casts to float32, which change no value."""
     if not isinstance(value, _Value):
         return _Value("number", torch.float32)
@@ -142,10 +156,10 @@ def _unwidened(value: Any) -> Any:
     return _unwidened(value.arguments[0]) if is_widening else value
 
 
-def _eps_of(standard: _Value, rank: int) -> float | None:
+def _eps_of(x_hat: _Value, rank: int) -> float | None:
     """The eps in `x * rsqrt(mean(x ** 2) + eps)`, computed in float32. None for anything else."""
 
-    def form(value: Any) -> Any:
+    def form(value: object) -> object:
         if not isinstance(value, _Value):
             return value
         value = _unwidened(value)
@@ -155,7 +169,7 @@ def _eps_of(standard: _Value, rank: int) -> float | None:
             [value.operator, *map(form, value.arguments)] if value.dtype == torch.float32 else None
         )
 
-    match form(standard):
+    match form(x_hat):
         case ["mul", "x", ["rsqrt", ["add", mean, eps]] | ["pow", ["add", mean, eps], -0.5]]:
             squares = ["pow", "x", 2], ["mul", "x", "x"]
             means = [

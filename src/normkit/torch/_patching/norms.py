@@ -1,8 +1,7 @@
 """Replacements for the `forward` of PyTorch's own norm modules, and of their subclasses."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,10 +11,12 @@ from normkit.torch import _private, functional, parametrizations
 from normkit.torch._layers import forwards
 from normkit.torch._operators.arguments import ArgumentTypeError, ArgumentValueError
 
-REFUSALS = ArgumentValueError, ArgumentTypeError
-"""A converted module hands what normkit refuses to PyTorch, which takes nested tensors and more."""
+ARGUMENT_ERRORS = ArgumentValueError, ArgumentTypeError
+"""A converted module falls back on PyTorch after these, since that takes nested tensors too."""
 
-OURS: dict[Any, Callable[..., Tensor]] = {
+Function = Callable[..., object]
+
+OURS: dict[type[nn.Module], Callable[..., Tensor]] = {
     nn.GroupNorm: forwards.group_norm,
     nn.LocalResponseNorm: forwards.local_response_norm,
     nn.LayerNorm: forwards.layer_norm,
@@ -34,47 +35,51 @@ _FUNCTIONS = {
 }
 
 
-def is_genuine(method: Any, owner: Any) -> bool:
+def is_genuine(method: Function | None, owner: type) -> bool:
     """Whether it was written in this class, whatever has been assigned there since."""
     code = getattr(method, "__code__", None)
     is_named = code is not None and code.co_qualname.startswith(f"{owner.__qualname__}.")
-    return is_named and method.__globals__ is vars(sys.modules[owner.__module__])
+    return is_named and getattr(method, "__globals__", None) is vars(sys.modules[owner.__module__])
 
 
-def replacement(cls: Any) -> Callable[..., Tensor] | None:
+def replacement(cls: type[nn.Module]) -> Function | None:
     """None unless the class computes what PyTorch's does."""
     for base, ours in OURS.items():
         methods = [getattr(cls, name, None) for name in _METHODS if hasattr(base, name)]
         if issubclass(cls, base) and all(is_genuine(method, base) for method in methods):
-            return _guarded(ours, cls.forward)
+            return _with_fallback(ours, cls.forward)
     return None
 
 
-def _guarded(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    def function(*arguments: Any, **keywords: Any) -> Any:
+def _with_fallback(ours: Function, native: Function) -> Function:
+    def function(*arguments: object, **keywords: object) -> object:
         try:
             return ours(*arguments, **keywords)
-        except REFUSALS:
-            return theirs(*arguments, **keywords)
+        except ARGUMENT_ERRORS:
+            return native(*arguments, **keywords)
 
     return function
 
 
 class _Redirect(TorchFunctionMode):
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Function,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         keywords = dict(kwargs or {})
         if (ours := _FUNCTIONS.get(function)) and keywords.get("out") is None:
             keywords.pop("out", None)
-            function = _guarded(ours, function)
+            function = _with_fallback(ours, function)
         return function(*args, **keywords)
 
 
-def redirected(method: Callable[..., Any]) -> Callable[..., Any]:
+def redirected(method: Function) -> Function:
     """A subclass's own `forward`, whose calls of PyTorch's norm functions become normkit's."""
 
-    def forward(*arguments: Any, **keywords: Any) -> Any:
+    def forward(*arguments: object, **keywords: object) -> object:
         with _Redirect():
             return method(*arguments, **keywords)
 

@@ -5,70 +5,90 @@ import copy
 import functools
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from normkit._explain import tables
 from normkit.torch import _patching, _private
-from normkit.torch._graph import backend, rewrite
+from normkit.torch._graph import backend
+from normkit.torch._graph.report import Finding, sentences
+from normkit.torch._graph.report import findings as collecting_findings
 from normkit.torch._kernels import routes
-from normkit.torch._kernels.recompute import recompute
+from normkit.torch._kernels.recompute.region import Region
 from normkit.torch._operators.arguments import dtype_name
 from normkit.torch._tools import observing, timing
-from normkit.torch._tools.memory import allocated
+from normkit.torch._tools.checkpointing import blocks_of, checkpointing
+from normkit.torch._tools.memory import allocated, can_watch_process, process_peak
 from normkit.torch._tools.observing import Site
 from normkit.torch._tools.untouched import left_as_found
 
-_ROUNDS = 6  # every order of three contenders
+_ROUNDS_PER_WAY = 2  # Each way then follows every other equally often.
 _EAGER, _PATCH, _BACK_END = tables.EAGER, tables.PATCH, 'backend="normkit"'
-_SAVINGS = contextlib.nullcontext, recompute
+_FROZEN = "and freeze"
+_LINES = {
+    _PATCH: "normkit.torch.patch(model)",
+    _BACK_END: 'model = torch.compile(model, backend="normkit")',
+    _FROZEN: 'model = torch.compile(model, backend="normkit", options={"freeze": True})',
+}
+"""From the way that asks the least of a user."""
+
+_Saving = Callable[[], contextlib.AbstractContextManager[object]]
 
 
-def explain(*model_and_inputs: Any, **keywords: Any) -> str:
-    """`explain(model, *inputs, **keywords)` prints, and returns, what normkit gains on a model.
+def explain(model: Callable[..., object], /, *inputs: object, **keywords: object) -> str:
+    """Prints, and returns, what normkit gains on `model(*inputs, **keywords)`.
 
     The model is any callable. If it is in training mode and gradients are on, a step is its forward
     and backward pass, and otherwise its forward pass. It is left as it was, patched or not.
     """
-    model, *inputs = model_and_inputs or [keywords.pop("model", None)]
     if not callable(model):
         raise TypeError(f"explain: model is a {type(model).__name__}, expected a callable")
-    trial = _Trial(model, inputs, keywords)
+    trial = _Trial(model, _Arguments(inputs, keywords))
     with left_as_found(model, trial.first_run) as snapshots:
         modules = [module for root in snapshots.roots for module in root.modules()]
         trains = torch.is_grad_enabled() and any(module.training for module in modules)
         names = {m: name for root in snapshots.roots for name, m in root.named_modules()}
         with trial.switching(modules), torch.set_grad_enabled(trains):
-            parts = list(trial.report(names))
+            blocks = [block for root in snapshots.roots for block in blocks_of(root)]
+            parts = list(trial.report(names, blocks))
     return tables.show(parts)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    if isinstance(tree, dict | tuple | list):
-        return [
-            t
-            for each in (tree.values() if isinstance(tree, dict) else tree)
-            for t in _tensors(each)
-        ]
+def _tensors(tree: object) -> list[Tensor]:
+    if isinstance(tree, dict):
+        return _tensors(list(tree.values()))
+    if isinstance(tree, tuple | list):
+        return [tensor for each in tree for tensor in _tensors(each)]
     return [tree] if isinstance(tree, Tensor) else []
 
 
+class _Arguments(NamedTuple):
+    inputs: tuple[object, ...]
+    keywords: dict[str, object]
+
+
 class _Trial:
-    def __init__(self, model: Any, inputs: list[Any], keywords: dict[str, Any]) -> None:
-        self._model, self._given = model, (inputs, keywords)
+    """Runs one model in each way: eager, patched, and through the `torch.compile` back end."""
+
+    def __init__(self, model: Callable[..., object], given: _Arguments) -> None:
+        self._model, self._given = model, given
         self._modules: list[nn.Module] = []
         self._arguments = self._given
         self._has_backward = False
 
-        def call(*inputs: Any, **keywords: Any) -> Any:
+        def call(*inputs: object, **keywords: object) -> object:
             return model(*inputs, **keywords)
 
-        # Code of its own, so that nothing that is compiled here meets an earlier call's.
-        own = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
-        self._compiled = torch.compile(own, backend=functools.partial(backend))
+        self._compiled: dict[str, Callable[..., object]] = {}
+        for way, options in (_BACK_END, {}), (_FROZEN, {"freeze": True}):
+            # Code of its own, so that nothing that is compiled here meets an earlier call's.
+            own = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+            self._compiled[way] = torch.compile(
+                own, backend=functools.partial(backend, options=options)
+            )
 
     def first_run(self) -> None:
         with torch.compiler.set_stance("force_eager"):
@@ -88,10 +108,10 @@ class _Trial:
 
     def _refresh(self) -> None:
         """A model may change its inputs, a cache of keys and values for one."""
-        memo: dict[int, Any] = {id(t): t.detach().clone() for t in _tensors(self._given)}
+        memo: dict[int, object] = {id(t): t.detach().clone() for t in _tensors(self._given)}
         memo |= {
             id(m): m
-            for m in (*self._given[0], *self._given[1].values())
+            for m in (*self._given.inputs, *self._given.keywords.values())
             if isinstance(m, nn.Module)
         }
         self._arguments = copy.deepcopy(self._given, memo)
@@ -103,85 +123,132 @@ class _Trial:
             for parameter in module.parameters(recurse=False):
                 parameter.grad = None
 
-    def _forward(self, function: Callable[..., Any]) -> Any:
-        return function(*self._arguments[0], **self._arguments[1])
+    def _forward(self, function: Callable[..., object]) -> object:
+        return function(*self._arguments.inputs, **self._arguments.keywords)
 
-    def _run(self, way: str) -> Any:
-        if way == _BACK_END:
-            return self._forward(self._compiled)
+    def _run(self, way: str) -> object:
+        if way in self._compiled:
+            return self._forward(self._compiled[way])
         with torch.compiler.set_stance("force_eager"):
             return self._forward(self._model)
 
-    def _step(self, way: str) -> None:
-        if losses := [
-            y.float().square().mean() for y in _tensors(self._run(way)) if y.requires_grad
-        ]:
+    def _step(self, way: str, saving: _Saving = contextlib.nullcontext) -> None:
+        outputs = _tensors(self._run_within(way, saving))
+        if losses := [y.float().square().mean() for y in outputs if y.requires_grad]:
             self._has_backward = True
+            del outputs
             torch.autograd.backward(losses)
 
-    def _kept(self, way: str, saving: Any) -> int:
-        self._become(way)
-        device = next((t.device.type for t in _tensors(self._given)), "cpu")
+    def _run_within(self, way: str, saving: _Saving) -> object:
         with saving():
-            return allocated(lambda: self._run(way), device)[0]
+            return self._run(way)
 
-    def report(self, names: dict[nn.Module, str]) -> Iterator[Any]:
+    def _footprint(self, way: str, saving: _Saving, device: str) -> tables.Footprint:
+        def steps() -> None:
+            for _ in range(2):  # The second meets the holes that the first has left in the heap.
+                self._become(way)
+                self._step(way, saving)
+
+        self._become(way)
+        kept = allocated(lambda: self._run_within(way, saving), device).kept
+        peak = process_peak(steps) if can_watch_process(device) else allocated(steps, device).peak
+        return tables.Footprint(kept, peak)
+
+    def _memory(self, ways: list[str], blocks: list[nn.Module]) -> Iterator[object]:
+        device = next((t.device.type for t in _tensors(self._given)), "cpu")
+        found = {}
+        for way in ways:
+            found[way] = self._footprint(way, contextlib.nullcontext, device)
+            if way != _EAGER:
+                self._become(way)
+                self._step(way, Region)  # Compiling its kernels would count towards the peak.
+                found[f"{way} with recompute()"] = self._footprint(way, Region, device)
+        failure = None
+        if blocks:
+            try:
+                saving = functools.partial(checkpointing, blocks)
+                footprint = self._footprint(_EAGER, saving, device)
+                found[f"eager with checkpoints on {len(blocks)} blocks"] = footprint
+            except Exception as error:  # A block that changes its arguments cannot run twice.
+                failure = _first_line(error)
+        yield from tables.memory(found, can_watch_process(device))
+        if failure:
+            yield f"Checkpointing could not run: {failure}"
+
+    def report(self, names: dict[nn.Module, str], blocks: list[nn.Module]) -> Iterator[object]:
         self._become(_PATCH)
         sites = observing.observe(lambda: self._run(_PATCH))
         left = Counter(
             (type(m).__name__, why) for m in self._modules if (why := _patching.why_left(m))
         )
         is_synced = any(isinstance(module, nn.SyncBatchNorm) for module in self._modules)
-        findings, failure = self._compile()
-        ways = [_EAGER, _PATCH, _BACK_END][: 2 if failure else 3]
+        findings, failure = self._compile(_BACK_END)
+        ways = [_EAGER, _PATCH] if failure else [_EAGER, _PATCH, _BACK_END]
+        freezing_failure = None
+        if not failure and not torch.is_grad_enabled():
+            _, freezing_failure = self._compile(_FROZEN)
+            ways += [] if freezing_failure else [_FROZEN]
         steps = {way: functools.partial(self._step, way) for way in ways}
-        samples = timing.interleaved(steps, _ROUNDS, before_each=self._become)
+        rounds = _ROUNDS_PER_WAY * max(len(ways), 3)
+        samples = timing.interleaved(steps, rounds, before_each=self._become)
         seconds = timing.medians(samples)
 
-        kept = {
-            way: [self._kept(way, saving) for saving in _SAVINGS[: 1 if way == _EAGER else 2]]
-            for way in ways
-            if self._has_backward
-        }
         kinds = [_kind(site, names, self._has_backward) for site in sites]
-        yield from tables.whole_model(samples, self._has_backward, kept)
+        yield from tables.whole_model(samples, self._has_backward)
+        if self._has_backward:
+            yield from self._memory(ways, blocks)
         yield from tables.norms(kinds, seconds[_EAGER], left)
         if is_synced:
             yield "PyTorch's convert_sync_batchnorm makes new modules: call patch after it."
-        yield from [f"The back end could not run: {failure}"] if failure else _fused(findings)
+        if failure:
+            yield f"The back end could not run: {failure}"
+        else:
+            yield from sentences(findings)
+        if freezing_failure:
+            yield f"The back end could not freeze the model: {freezing_failure}"
+        yield _advice(samples)
 
-    def _compile(self) -> tuple[list[rewrite.Finding], str | None]:
-        self._become(_BACK_END)
+    def _compile(self, way: str) -> tuple[list[Finding], str | None]:
+        self._become(way)
         try:
-            with rewrite.findings() as findings:
-                self._step(_BACK_END)
+            with collecting_findings() as findings:
+                self._step(way)
         except Exception as error:  # The other ways are still worth reporting.
-            return [], f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            return [], _first_line(error)
         return findings, None
 
 
-def _kind(site: Site, names: dict[Any, str], backward: bool) -> tables.Kind:
+def _advice(samples: Mapping[str, Sequence[float]]) -> str:
+    """A way that asks more must beat the best so far, and eager mode, beyond the noise."""
+    best = _EAGER
+    for way in filter(samples.__contains__, _LINES):
+        if all("faster" in timing.verdict(samples[each], samples[way]) for each in (_EAGER, best)):
+            best = way
+    if best == _EAGER:
+        return "No way is faster than eager mode beyond the noise, so there is no line to write."
+    return f"The line to write: {_LINES[best]}"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+def _kind(site: Site, names: dict[nn.Module, str], backward: bool) -> tables.Kind:
     x = site.arrays["x"]
     path = f"{'CPU' if x.is_cpu else 'GPU'} kernel" if site.route is routes.KERNEL else site.route
-    place = names.get(site.module) or type(site.module).__name__
-    form = x.shape, dtype_name(x.dtype), _layout(x)
-    return tables.Kind(site.op, place, *form, path, site.calls, site.seconds(backward))
-
-
-def _fused(findings: list[rewrite.Finding]) -> Iterator[Any]:
-    fused = Counter(finding.name for finding in findings if not finding.problem)
-    listed = ", ".join(f"{count} × {name}" for name, count in fused.most_common())
-    yield (
-        f"The back end makes one call of each of these: {listed}."
-        if fused
-        else "The back end reaches no norm."
+    place = type(site.module).__name__
+    if site.module is not None:
+        place = names.get(site.module) or place
+    return tables.Kind(
+        site.op,
+        place,
+        x.shape,
+        dtype_name(x.dtype),
+        _layout(x),
+        path,
+        site.calls,
+        site.seconds(backward),
     )
-    left: dict[tuple[str, str], list[str]] = {}
-    for place, name, problem in findings:
-        if problem:
-            left.setdefault((name, problem), []).append(place)
-    for (name, problem), places in left.items():
-        yield f"The back end leaves {len(places)} × {name}, first in {places[0]}: {problem}."
 
 
 def _layout(x: Tensor) -> str:

@@ -5,15 +5,16 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
 
-from normkit._core.slots import Arrays
+from normkit._core.layout import Order
 from normkit._ops.operator import Operator
 from normkit.torch import _dispatch
 from normkit.torch._operators import fallback, primitives
+from normkit.torch._operators.aliases import Results, Tensors
 from normkit.torch._tools.timing import interleaved, medians
 
 
@@ -23,23 +24,23 @@ class Site:
 
     module: nn.Module | None
     op: Operator
-    arrays: Arrays
+    arrays: Tensors
     route: str
-    replay: Callable[[Arrays], Any]
+    replay: Callable[[Tensors], Tensor]
     calls: int = 0
 
     def seconds(self, backward: bool = False) -> dict[str, float]:
         """For all of the calls, "before" with PyTorch's operators and "after" with normkit's."""
         calls = {
-            "before": self._step(self._stock, backward),
+            "before": self._step(self._native, backward),
             "after": self._step(self.replay, backward),
         }
         return {name: self.calls * each for name, each in medians(interleaved(calls)).items()}
 
-    def _stock(self, arrays: Arrays) -> Any:
+    def _native(self, arrays: Tensors) -> Tensor:
         return fallback.as_written(self.op, arrays, primitives.dtype_name(arrays["x"]))["y"]
 
-    def _step(self, function: Callable[..., Any], backward: bool) -> Callable[[], Any]:
+    def _step(self, function: Callable[[Tensors], Tensor], backward: bool) -> Callable[[], object]:
         leaves = [tensor for tensor in self.arrays.values() if tensor.requires_grad]
         if not backward or not leaves:
             return torch.no_grad()(partial(function, self.arrays))
@@ -47,16 +48,18 @@ class Site:
         return lambda: torch.autograd.grad(function(self.arrays), leaves, upstream)
 
 
-def observe(run: Callable[[], Any]) -> list[Site]:
-    sites: dict[Any, Site] = {}
+def observe(run: Callable[[], object]) -> list[Site]:
+    sites: dict[object, Site] = {}
     thread = threading.get_ident()
 
-    def note(op: Operator, arrays: Arrays, route: str, dtype: Any, order: Any) -> None:
+    def note(
+        op: Operator, arrays: Tensors, route: str, dtype: torch.dtype, order: Order | None
+    ) -> None:
         if threading.get_ident() != thread:
             return
 
-        def replay(copies: Arrays) -> Any:
-            found = _dispatch.apply(type(op), copies, op.attributes, dtype, False, order)
+        def replay(copies: Tensors) -> Tensor:
+            found: Results = _dispatch.apply(type(op), copies, op.attributes, dtype, False, order)
             return found[0] if isinstance(found, tuple) else found
 
         x = arrays["x"]
@@ -80,7 +83,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _calling_module() -> nn.Module | None:
     """From the stack, because a hook would keep a module from being fused."""
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
         frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    return None if frame is None else frame.f_locals["self"]

@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from normkit._explain.timing import medians, verdict
 __all__ = ["interleaved", "medians", "seconds_of", "verdict"]
 
 
-def seconds_of(call: Callable[[], Any]) -> float:
+def seconds_of(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     if torch.cuda.is_initialized():

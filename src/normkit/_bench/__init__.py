@@ -1,1 +1,0 @@
-"""`normkit bench`: workloads, contenders, timing and the report."""

@@ -1,1 +1,0 @@
-"""`normkit check`."""

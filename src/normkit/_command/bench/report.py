@@ -1,0 +1,327 @@
+"""The tables of `normkit bench` for workloads, and helpers for the other modes' tables.
+
+The project's speed targets are here too. Verdicts on them are printed only with `--targets`.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from normkit._command.bench.contenders import BOTH, FORWARD, FROM_PADDLE, PEERS
+from normkit._command.bench.results import Row
+from normkit._command.bench.workloads import LARGE
+
+# The geometric mean to reach against PyTorch eager, forward plus backward.
+_TARGETS = {
+    "group_norm": 4,
+    "local_response_norm": 50,
+    "renorm": 30,
+    "weight_norm": 3,
+    "layer_norm": 2,
+    "rms_norm": 15,
+    "instance_norm": 3,
+    "batch_norm": 3,
+}
+_REUSED_TARGET = 1.3  # the same for every operator, with --reuse-memory
+_PADDLE_TARGET = 15  # against Paddle's native operators
+_LEAD_TARGET = 3  # against the fastest peer
+_SCALING_TARGET = 12  # the time for ten times the elements
+# Microseconds that a call on a tiny tensor may take beyond PyTorch's own.
+_OVERHEAD_TARGETS = {FORWARD: 5, BOTH: 15}
+_TINY_ELEMENTS = 512
+# 16-bit time over float32's. In cache, fewer bytes gain nothing and rounding costs a little.
+_16_BIT_TARGET = 1
+_16_BIT_CACHED_TARGET = 1.2
+_CACHED_BYTES = 16 << 20
+# On a GPU, tensors of this size should reach this share of the copy's bandwidth.
+_GPU_LARGE_BYTES = 32 << 20
+_GPU_SHARE = 0.8
+# How many times slower a row must be to count as a loss: a listed workload, and a drawn one.
+_NOISE = 1.05
+_RANDOM_MARGIN = 1.1
+# The names of the workloads that arithmetic limits more than memory does.
+_HEAVY = re.compile("act=|local_response|p=3")
+
+
+class _FloorTarget(NamedTuple):
+    """The most time over the floor, for float32 rows."""
+
+    kind: str
+    is_heavy: bool
+    mean: float
+    worst: float
+
+
+_FLOOR_TARGETS = [
+    _FloorTarget("plain", is_heavy=False, mean=1.3, worst=2.5),
+    _FloorTarget("with an activation or a power", is_heavy=True, mean=1.8, worst=3),
+]
+
+
+def _speedup(row: Row, peer: str, ours: str = "normkit") -> float:
+    return row["seconds"][peer] / row["seconds"][ours]
+
+
+def _over_floor(row: Row) -> float:
+    return row["seconds"]["normkit"] / row["floor"]
+
+
+def _lead(row: Row) -> float:
+    """The speed-up over the fastest peer."""
+    return min(_speedup(row, peer) for peer in PEERS if peer in row["seconds"])
+
+
+def table_of(title: str, first: str, *headers: str) -> Table:
+    columns = (Column(header, justify="right") for header in headers)
+    return Table(Column(first, overflow="fold"), *columns, title=title, box=box.SIMPLE_HEAD)
+
+
+def judged(table: Table, with_targets: bool) -> Table:
+    """The columns whose header has "target" are shown only with --targets."""
+    table.columns = [c for c in table.columns if with_targets or "target" not in str(c.header)]
+    return table
+
+
+def verdict(target: str, is_met: bool) -> str:
+    return f"{target} {'met' if is_met else 'missed'}"
+
+
+def times(value: float) -> str:
+    return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
+
+
+def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
+    peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
+    title = f"{name}: normkit beside a plain copy, and its speed-up over each peer"
+    counted = ["instructions"] if any("instructions" in row for row in rows) else []
+    floor = "of copy" if on_gpu else "floor"
+    table = table_of(title, "workload", "ms", "GB/s", floor, *counted, *peers)
+    for row in rows:
+        count = f"{row['instructions']:.0f}" if "instructions" in row else ""
+        table.add_row(
+            row["workload"] + ("" if row["steady"] else " (unsteady)"),
+            f"{row['seconds']['normkit'] * 1e3:.3f}",
+            f"{row['moved'] / row['seconds']['normkit'] / 1e9:.0f}",
+            f"{1 / _over_floor(row):.0%}" if on_gpu else times(_over_floor(row)),
+            *([count] if counted else []),
+            *(times(_speedup(row, peer)) if peer in row["seconds"] else "" for peer in peers),
+        )
+    return table
+
+
+def _summary(rows: Sequence[Row], is_reused: bool) -> Table:
+    title = f"{BOTH}: geometric means of the steady rows above {LARGE:,} elements"
+    table = table_of(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
+    for operator, usual in _TARGETS.items():
+        target = _REUSED_TARGET if is_reused else usual
+        own = [r for r in rows if r["operator"] == operator and "eager" in r["seconds"]]
+        if own:
+            eager = geometric_mean(_speedup(row, "eager") for row in own)
+            table.add_row(
+                operator,
+                str(len(own)),
+                times(geometric_mean(map(_over_floor, own))),
+                times(geometric_mean(map(_lead, own))),
+                times(eager),
+                verdict(f"{target}×", eager >= target),
+            )
+    return table
+
+
+def _verdicts(rows: Sequence[Row]) -> Table:
+    """The targets that span operators."""
+    table = table_of(
+        f"Steady rows above {LARGE:,} elements, both passes", "measure", "found", "target"
+    )
+
+    def add(
+        measure: str,
+        summarize: Callable[[list[float]], float],
+        values: list[float],
+        target: float,
+        at_most: bool = True,
+    ) -> None:
+        if values:
+            found = summarize(values)
+            is_met = found <= target if at_most else found >= target
+            table.add_row(measure, times(found), verdict(f"{target}×", is_met))
+
+    leads = [_lead(row) for row in rows if any(peer in row["seconds"] for peer in PEERS)]
+    add("over the fastest peer, geometric mean", geometric_mean, leads, _LEAD_TARGET, at_most=False)
+    float32 = {(row["workload"], row["pass"]): row for row in rows if row["dtype"] == "float32"}
+    for target in _FLOOR_TARGETS:
+        floors = [
+            _over_floor(row)
+            for row in float32.values()
+            if bool(_HEAVY.search(row["workload"])) == target.is_heavy
+        ]
+        measure = f"float32 over the floor, {target.kind}"
+        add(f"{measure}, geometric mean", geometric_mean, floors, target.mean)
+        add(f"{measure}, worst", max, floors, target.worst)
+
+    cached, uncached = [], []
+    for row in rows:
+        twin = float32.get((row["workload"].replace(row["dtype"], "float32"), row["pass"]))
+        if "16" in row["dtype"] and twin is not None:
+            ratio = row["seconds"]["normkit"] / twin["seconds"]["normkit"]
+            if twin["bytes"] < _CACHED_BYTES:
+                cached.append(ratio)
+            else:
+                uncached.append(ratio)
+    add("16-bit time over float32's, out of cache, worst", max, uncached, _16_BIT_TARGET)
+    add("16-bit time over float32's, in cache, worst", max, cached, _16_BIT_CACHED_TARGET)
+    return table
+
+
+def _overheads(rows: Sequence[Row]) -> Table:
+    table = table_of("Microseconds for a call", "workload", "pass", "normkit", "eager", "target")
+    for row in rows:
+        ours, eager = (row["seconds"][name] * 1e6 for name in ("normkit", "eager"))
+        margin = _OVERHEAD_TARGETS[row["pass"]]
+        judgement = verdict(f"+{margin}", ours <= eager + margin)
+        table.add_row(row["workload"], row["pass"], f"{ours:.0f}", f"{eager:.0f}", judgement)
+    return table
+
+
+def _show_paddle(rows: Sequence[Row], console: Console, with_targets: bool) -> None:
+    table = table_of(
+        "Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up"
+    )
+    counted = []
+    for row in rows:
+        seconds = row["seconds"]
+        figures = [f"{seconds[FROM_PADDLE] * 1e3:.3f}"]
+        if "paddle" in seconds:
+            speedup = _speedup(row, "paddle", FROM_PADDLE)
+            figures += [f"{seconds['paddle'] * 1e3:.3f}", times(speedup)]
+            if row["pass"] == BOTH and row["steady"] and row["elements"] > LARGE:
+                counted.append(speedup)
+        table.add_row(row["workload"], row["pass"], *figures)
+    if counted:
+        mean = geometric_mean(counted)
+        caption = f"{BOTH}, geometric mean: {times(mean)}"
+        if with_targets:
+            caption += f" (target {verdict(f'{_PADDLE_TARGET}×', mean >= _PADDLE_TARGET)})"
+        table.caption = caption
+    console.print(table)
+
+
+def _chains(rows: Sequence[Row]) -> Table:
+    """A chain should reach its target over eager, and be no slower than `torch.compile`."""
+    peers = "eager", "compile"
+    table = table_of(f"Chains, {BOTH}", "workload", *peers, "target")
+    for row in rows:
+        target = row["target"]
+        assert target is not None
+        speedups = {peer: _speedup(row, peer) for peer in peers if peer in row["seconds"]}
+        reaches_target = "eager" in speedups and speedups["eager"] >= target
+        loses_to_compile = "compile" in speedups and speedups["compile"] * _NOISE < 1
+        figures = (times(speedups[peer]) if peer in speedups else "" for peer in peers)
+        judgement = verdict(f"{target}×", reaches_target and not loses_to_compile)
+        table.add_row(row["workload"], *figures, judgement)
+    return table
+
+
+def _short_name(workload: str) -> str:
+    """From a workload's name, its operator, steps and shape."""
+    operator, shape, *details, _dtype, _layout = workload.removesuffix(" chain").split()
+    # A detail is an attribute with its value, or a step's name.
+    steps = [word for word in details if word.startswith("act=") or "=" not in word]
+    parts = [operator, *(step.removeprefix("act=") for step in steps)]
+    return f"{' + '.join(parts)} {shape}"
+
+
+def show_quick(rows: Sequence[Row], console: Console, machine: dict[str, str]) -> None:
+    title = "Milliseconds for a forward and a backward pass"
+    table = table_of(title, "operator and shape", "normkit", "PyTorch", "a copy", "speed-up")
+    for row in rows:
+        if row["pass"] != BOTH:
+            continue
+        seconds = row["seconds"]
+        has_eager = "eager" in seconds
+        table.add_row(
+            _short_name(row["workload"]),
+            f"{seconds['normkit'] * 1e3:.1f}",
+            f"{seconds['eager'] * 1e3:.1f}" if has_eager else "",
+            f"{row['floor'] * 1e3:.1f}",
+            times(_speedup(row, "eager")) if has_eager else "",
+        )
+    shown = (f"{name} {machine[name]}" for name in ("torch", "threads") if name in machine)
+    console.print(table, "A copy moves the same bytes and computes nothing: that is the limit.")
+    console.print(", ".join([rows[0]["dtype"], machine["processor"], *shown]), highlight=False)
+
+
+def show(
+    rows: Sequence[Row],
+    console: Console,
+    on_gpu: bool,
+    with_targets: bool = False,
+    is_reused: bool = False,
+) -> None:
+    for name in FORWARD, BOTH:
+        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+    if from_paddle := [row for row in rows if FROM_PADDLE in row["seconds"]]:
+        _show_paddle(from_paddle, console, with_targets)
+    steady = [row for row in rows if row["steady"] and row["elements"] > LARGE]
+    plain = [row for row in steady if not row.get("target")]
+    if with_targets and (
+        chains := [row for row in steady if row.get("target") and row["pass"] == BOTH]
+    ):
+        console.print(_chains(chains))
+    if on_gpu and with_targets:
+        large = [row for row in steady if row["bytes"] >= _GPU_LARGE_BYTES]
+        met = sum(1 / _over_floor(row) >= _GPU_SHARE for row in large)
+        console.print(f"{met} of {len(large)} large rows reach {_GPU_SHARE:.0%} of copy bandwidth.")
+    if not on_gpu:
+        tiny = [row for row in rows if row["elements"] <= _TINY_ELEMENTS]
+        tables = [
+            _summary([row for row in plain if row["pass"] == BOTH], is_reused),
+            _verdicts(plain),
+            _overheads([row for row in tiny if "eager" in row["seconds"]]),
+        ]
+        console.print(*(judged(table, with_targets) for table in tables if table.rows))
+    for row in steady:
+        if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
+            console.print(
+                f"Slower than a peer ({_lead(row):.2f}×): {row['workload']}, {row['pass']}"
+            )
+    if unsteady := sum(not row["steady"] for row in rows):
+        console.print(f"No verdict on {unsteady} rows: the copy's own timing was unsteady.")
+
+
+def show_random(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
+    for name in FORWARD, BOTH:
+        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+    steady = [r for r in rows if r["steady"] and r["elements"] > LARGE and "eager" in r["seconds"]]
+    losses = [row for row in steady if _speedup(row, "eager") * _RANDOM_MARGIN < 1]
+    for row in losses:
+        console.print(
+            f"Slower than eager ({_speedup(row, 'eager'):.2f}×): {row['workload']}, {row['pass']}"
+        )
+    if steady:
+        console.print(
+            f"{len(losses)} of {len(steady)} steady rows above {LARGE:,} elements are more than "
+            f"{_RANDOM_MARGIN - 1:.0%} slower than eager. The geometric mean is "
+            f"{times(geometric_mean(_speedup(row, 'eager') for row in steady))}."
+        )
+
+
+def show_scaling(rows: Sequence[Row], console: Console, with_targets: bool) -> None:
+    title = "The time for ten times the elements"
+    table = table_of(title, "larger workload", "pass", "normkit", "copy", "target")
+    for name in FORWARD, BOTH:
+        for small, large in itertools.pairwise(row for row in rows if row["pass"] == name):
+            if large["elements"] == 10 * small["elements"]:
+                ours = large["seconds"]["normkit"] / small["seconds"]["normkit"]
+                copy = large["seconds"]["copy"] / small["seconds"]["copy"]
+                judgement = verdict(f"{_SCALING_TARGET}×", ours <= _SCALING_TARGET)
+                if not (small["steady"] and large["steady"]):
+                    judgement = "unsteady"
+                table.add_row(large["workload"], name, f"{ours:.1f}×", f"{copy:.1f}×", judgement)
+    console.print(judged(table, with_targets))

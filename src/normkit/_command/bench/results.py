@@ -1,0 +1,103 @@
+"""The rows that the benchmark measures, and the file that `--json` writes.
+
+The rows' keys are the file's format, which other programs read, so they must not be renamed.
+"""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from typing import NotRequired, TypedDict
+
+import torch
+
+from normkit import _files
+from normkit._command import info
+
+FORMAT_VERSION = 1
+
+# One workload in one pass. This is not a class, since "pass" is a keyword.
+Row = TypedDict(
+    "Row",
+    {
+        "workload": str,
+        "source": str,
+        "operator": str,
+        "dtype": str,
+        "elements": int,
+        "bytes": int,  # of the input
+        "pass": str,
+        "moved": int,  # the bytes that any implementation must read and write
+        "seconds": dict[str, float],  # by contender
+        "floor": float,  # the seconds that a copy takes for the bytes moved
+        "steady": bool,
+        "error": float,
+        "target": float | None,  # a chain's speed-up over eager
+        "instructions": NotRequired[float],  # for each element, in a forward pass on a GPU
+    },
+)
+
+
+class ModelRow(TypedDict):
+    """One model in one mode and dtype. Paddle's rows have only the required keys."""
+
+    model: str
+    pretrained: bool
+    mode: str
+    dtype: str
+    seconds: dict[str, float]  # by contender: the median of its samples
+    samples: dict[str, list[float]]
+    difference: float  # from eager's output, over its largest value
+    norms: NotRequired[dict[str, float]]  # their seconds, "before" and "after" `patch`
+    outside: NotRequired[dict[str, float]]  # seconds outside convolutions and the like
+    fused: NotRequired[int]  # norms that the back end fused
+    left: NotRequired[int]  # and those that it did not
+    kept: NotRequired[dict[str, int]]  # bytes between the two passes
+    peak: NotRequired[dict[str, int]]
+
+
+class PeakRow(TypedDict):
+    """One model in training."""
+
+    model: str
+    process_peak: dict[str, int]  # by contender: bytes above what the process held before
+
+
+class WeightsRow(TypedDict):
+    workload: str
+    seconds: dict[str, float]  # by contender
+
+
+class ShardedRow(TypedDict):
+    """One image size, as the first rank measured it. Each dict is by contender."""
+
+    shape: Sequence[int]
+    ranks: int
+    seconds: dict[str, float]
+    sent: dict[str, int]  # bytes
+    peak: dict[str, int]
+
+
+class FirstCallRow(TypedDict):
+    call: str
+    seconds: dict[str, float]  # with an "empty" kernel cache and a "warm" one
+    further: list[float]  # the seconds of each further variant
+
+
+def machine(device: str) -> dict[str, str]:
+    if device == "cuda":
+        return {**info.versions(), "processor": torch.cuda.get_device_name()}
+    return {**info.versions(), **info.processor(), "threads": str(torch.get_num_threads())}
+
+
+def save(options: argparse.Namespace, key: str, rows: Sequence[Mapping[str, object]]) -> None:
+    """Writes the rows under `key`, if `--json` names a file."""
+    if not options.json:
+        return
+    results = {
+        "format": FORMAT_VERSION,
+        "device": options.device,
+        "machine": machine(options.device),
+        "reuse_memory": options.reuse_memory,
+        key: rows,
+    }
+    _files.save_output(options.json, f"{json.dumps(results, indent=1)}\n".encode())

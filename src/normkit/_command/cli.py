@@ -1,0 +1,120 @@
+"""The arguments of the `normkit` command.
+
+Each subcommand is imported only when it runs, so that `--help` is quick and needs no framework.
+"""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+from normkit._core.slots import FLOAT_DTYPES
+
+
+def _info(options: argparse.Namespace) -> None:
+    from normkit._command.info import describe
+
+    for name, value in describe().items():
+        print(f"{name:<14}{value}")
+
+
+def _check(options: argparse.Namespace) -> None:
+    from normkit._command.check import accuracy, devices
+
+    if options.accuracy:
+        accuracy.main()
+    else:
+        devices.main()
+
+
+def _warm(options: argparse.Namespace) -> None:
+    from normkit._command.warm import main
+
+    main(options.words, options.dtypes)
+
+
+def _bench(options: argparse.Namespace) -> None:
+    needs_models = options.models or options.memory or options.first_call
+    if options.plot and (options.memory or options.first_call or options.ranks or options.weights):
+        raise SystemExit("normkit bench: --plot draws only workloads and --models")
+    packages = ["torch"]
+    if options.plot:
+        packages.append("matplotlib")
+    if needs_models:
+        packages += ["transformers", "diffusers"]
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            raise SystemExit(f"normkit bench needs {package}: install the 'bench' extra")
+    from normkit._command.bench.run import main
+
+    main(options)
+
+
+def _output_file(text: str) -> str:
+    if not Path(text).parent.is_dir() or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return text
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    add = bench.add_argument
+    add("words", nargs="*", help="run the workloads whose name holds all of these")
+    mode = bench.add_mutually_exclusive_group().add_argument
+    mode("--quick", action="store_true", help="each operator once, on one screen, in a minute")
+    mode("--random", type=_count, metavar="N", help="draw N workloads in place of the listed ones")
+    mode("--models", action="store_true", help="time whole models, with patch and the back end")
+    mode("--weights", action="store_true", help="time many weight norms, and renorm in place")
+    mode("--memory", action="store_true", help="measure the peak of a process that trains a model")
+    mode("--ranks", type=_count, metavar="N", help="time group norm sharded over N processes")
+    mode("--scaling", action="store_true", help="time each operator at two sizes, tenfold apart")
+    mode("--first-call", action="store_true", help="time compiling, and loading from the cache")
+    add("--seed", type=int, default=0, help="for --random")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add(
+        "--dtypes",
+        nargs="+",
+        choices=FLOAT_DTYPES,
+        help="default: float32, bfloat16; on a GPU float16 too",
+    )
+    add("--peers", nargs="*", choices=["eager", "compile", "paddle", "onnxruntime"])
+    add("--full", action="store_true", help="add the slow peers and take more samples")
+    add("--targets", action="store_true", help="add verdicts on the project's own targets")
+    add("--threads", type=_count, help="default: PyTorch's")
+    add("--reuse-memory", action="store_true", help="keep freed memory (needs glibc)")
+    add("--json", type=_output_file, metavar="FILE", help="write every measurement")
+    add("--plot", type=_output_file, metavar="FILE", help="draw the workloads or the models")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("normkit", description="Fast normalization operators.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    info = commands.add_parser("info", help="show versions, vector width, threads and cache")
+    info.set_defaults(run=_info)
+
+    check = commands.add_parser("check", help="compare each device's results with the reference")
+    check.set_defaults(run=_check)
+    check.add_argument("--accuracy", action="store_true", help="show peers' errors at large means")
+
+    warm = commands.add_parser("warm", help="compile CPU kernels ahead of time")
+    warm.set_defaults(run=_warm)
+    warm.add_argument("words", nargs="*", help="only the operators whose name holds one of these")
+    warm.add_argument(
+        "--dtypes",
+        nargs="+",
+        choices=FLOAT_DTYPES,
+        default=["float32", "bfloat16"],
+        help="default: float32, bfloat16",
+    )
+
+    bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
+    bench.set_defaults(run=_bench)
+    _add_bench_arguments(bench)
+
+    options = parser.parse_args(arguments)
+    options.run(options)

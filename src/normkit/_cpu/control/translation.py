@@ -1,0 +1,109 @@
+"""Turns kernels' Python functions into LLVM IR, and leaves all optimizing to one final pass.
+
+With `njit`, every helper is optimized and assembled on its own and again inside each caller,
+which makes a first call take twice as long.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from numba import types
+from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core.compiler_machinery import PassManager
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+from normkit._cpu.control import inlining
+from normkit._cpu.control.job_types import call_sweep
+
+
+class Library(codegen.CPUCodeLibrary):
+    """Only links."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout  # type: ignore[attr-defined]
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Control code has no closures, literals or exceptions, so most passes would find nothing."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        manager = PassManager("control")
+        for each in (
+            *(untyped_passes.TranslateByteCode, untyped_passes.FixupArgs),
+            *(untyped_passes.IRProcessing, typed_passes.NopythonTypeInference),
+            *(
+                typed_passes.IRLegalization,
+                typed_passes.NativeLowering,
+                typed_passes.NoPythonBackend,
+            ),
+        ):
+            manager.add_pass(each)
+        manager.finalize()
+        return [manager]
+
+
+@functools.cache
+def translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
+    """Numba's result for these argument types: a signature, a description and a library."""
+    flags: Any = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.no_rewrites, flags.nrt, flags.error_model = True, False, "numpy"
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = Library(contexts[1].codegen(), function.__name__)
+    return compiler.compile_extra(
+        *contexts, function, arguments, None, flags, {}, library, _Pipeline
+    )
+
+
+def register_declared() -> None:
+    """Tell Numba how to type and to lower each stand-in that it does not know yet."""
+    while inlining.declared:
+        function = inlining.declared.pop()
+        match function.implementation:
+            case str(comparison):
+                _register_choice(function, comparison)
+            case FunctionType() as body:
+                _register_inlined(function, body)
+            case sweep:
+                _register(function, types.none, functools.partial(call_sweep, sweep.name))
+
+
+def _register(
+    function: Callable[..., Any], signature_for: Callable[..., Any], codegen: Callable[..., Any]
+) -> None:
+    """`intrinsic` takes longer to type each call."""
+
+    class Typing(AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            return signature_for(*map(types.unliteral, arguments))
+
+    infer_global(function, types.Function(Typing))
+    lower_builtin(function, types.VarArg(types.Any))(codegen)
+
+
+def _register_inlined(function: Callable[..., Any], body: Callable[..., Any]) -> None:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        translated = translate(body, signature.args)
+        context.add_linking_libs([translated.library])
+        return context.call_internal(builder, translated.fndesc, signature, values)
+
+    _register(function, lambda *each: translate(body, each).signature, codegen)
+
+
+def _register_choice(function: Callable[..., Any], comparison: str) -> None:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.icmp_signed(comparison, *values), *values)
+
+    _register(function, lambda *_: types.int64(types.int64, types.int64), codegen)

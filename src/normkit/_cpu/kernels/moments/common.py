@@ -1,0 +1,155 @@
+"""What both passes need: padding, and the coefficients that turn h into z."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from normkit._core import expression
+from normkit._core.expression import Expression
+from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
+from normkit._core.hoisting import Hoisted
+from normkit._core.slots import CHANNELS
+from normkit._cpu.control.inlining import inline, least, most
+from normkit._cpu.control.job import Job, Pointer
+from normkit._cpu.kernels import swept, tabulated
+from normkit._cpu.kernels.blocks import Block, row_of
+from normkit._cpu.run import COMPUTE, Table
+from normkit._cpu.simd import functions
+from normkit._cpu.simd.formulas import At, Outputs
+from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.vector import Vector, where
+
+
+class Settings(NamedTuple):
+    eps: float
+
+
+class Constants(NamedTuple):
+    reduces: bool  # whether this run sums, or is given its statistics
+    h: Expression
+    hoisted: Hoisted
+    repeats: bool  # whether a group's channels are one parameter's columns
+    padded: tuple[str, ...]  # the arrays that get zeros past `lengths`
+    square_side: int
+    """Not 0 where x is channels-last, and the result and its gradient are planar. They are then
+    transposed in squares of this side: the result from a table, and dy into the place of dx."""
+
+
+PER_CHANNEL = Table(CHANNELS, "band_length")
+COEFFICIENT = Table(CHANNELS, "band_length", COMPUTE)
+TABLES = {
+    "mean": PER_CHANNEL,
+    "rstd": PER_CHANNEL,
+    "center": COEFFICIENT,
+    "a": COEFFICIENT,
+    "b": COEFFICIENT,
+}
+
+
+def parameters(job: Job, at: At) -> dict[str, Callable[[], Vector]]:
+    """Reads the operands of the factor and the addend, where a channel has several columns."""
+    if not job.repeats:
+        return {}
+    names = expression.operands(job.hoisted.factor, job.hoisted.addend)
+    views = [at.view(name)._replace(repeat="group_size") for name in names]
+    return {view.name: functools.partial(at.__getitem__, view) for view in views}
+
+
+def deviation(job: Job, at: At) -> Vector:
+    return at.evaluate(job.h) - at.center
+
+
+def z_at(job: Job, at: At) -> Vector:
+    return deviation(job, at) * at.a + at.b
+
+
+@tabulated
+def coefficients(job: Job, at: At) -> Outputs:
+    """z = (h − center) · a + b, where center is the mean of h in the dtype of arithmetic.
+
+    b takes up what that rounding leaves of the mean, and the table `mean` keeps it for backward.
+    """
+    read = parameters(job, at)
+    factor, addend = (
+        at.evaluate(job.hoisted.factor, **read),
+        at.evaluate(job.hoisted.addend, **read),
+    )
+    mean = at.mean - at.evaluate(job.hoisted.offset)
+    center = functions.rounded(mean, job.compute)
+    a = at.rstd * factor
+    # Beside an infinite weight, that term would turn half of the infinities into NaN.
+    b = addend - where(abs(a) < math.inf, (mean - center) * a, 0)
+    return {"center": center, "a": a, "b": b, "mean": mean - center}
+
+
+@swept()
+def zero_padding(job: Job, at: At) -> Outputs:
+    return dict.fromkeys(job.padded, 0.0)
+
+
+@inline
+def valid_positions(job: Job, sample: int, positions: int) -> int:
+    """How many of a sample's positions come before the padding."""
+    if not job.lengths:
+        return positions
+    length = job.lengths[sample]
+    return 0 if length < 0 else int(length) if length < positions else positions
+
+
+@inline
+def split_off_padding(job: Job, tile: Tile, block: Block, positions: int) -> tuple[Tile, Tile]:
+    """The tile's valid part, and its padding."""
+    remaining = valid_positions(job, block.sample, positions) - block.first_position
+    valid = least(most(remaining, 0), block.positions)
+    rows, width, offset, stride = tile
+    if job.planar:
+        return Tile(rows, valid, offset, stride), Tile(rows, width - valid, offset + valid, stride)
+    padding = Tile(rows - valid, width, offset + valid * stride, stride)
+    return Tile(valid, width, offset, stride), padding
+
+
+@inline
+def first_pair(job: Job, block: Block) -> int:
+    """Where the block's first group stands, in an array of a pair for each group of each pool."""
+    return 2 * (block.sample // job.pool * job.groups + block.first_channel // job.group_size)
+
+
+@inline
+def spread_pairs(
+    job: Job, block: Block, pairs: Pointer, firsts: Pointer, seconds: Pointer, takes_rstd: bool
+) -> None:
+    """Give each channel its group's pair. With `takes_rstd`, a variance becomes rstd."""
+    size, channels, eps = job.group_size, block.channels, job.eps
+    if size == 1:  # A loop that LLVM can vectorize.
+        for c in range(channels):
+            firsts[c] = pairs[2 * c]
+            seconds[c] = 1 / math.sqrt(pairs[2 * c + 1] + eps) if takes_rstd else pairs[2 * c + 1]
+        return
+    start = -(block.first_channel % size)
+    while start < channels:
+        first = pairs[0]
+        second = 1 / math.sqrt(pairs[1] + eps) if takes_rstd else pairs[1]
+        for c in range(most(start, 0), least(start + size, channels)):
+            firsts[c] = first
+            seconds[c] = second
+        pairs = pairs + 2
+        start += size
+
+
+@inline
+def is_out_of_range(job: Job, block: Block) -> bool:
+    statistics = job.statistics + first_pair(job, block)
+    size = job.group_size
+    found = False
+    for group in range((block.first_channel % size + block.channels + size - 1) // size):
+        variance = statistics[2 * group + 1] + job.eps
+        found |= variance > LARGEST_SPREAD * LARGEST_SPREAD
+        found |= (variance < SMALLEST_SPREAD * SMALLEST_SPREAD) & (variance >= 0)
+    return found
+
+
+@inline
+def prepare_coefficients(job: Job, block: Block) -> None:
+    spread_pairs(job, block, job.statistics + first_pair(job, block), job.mean, job.rstd, True)
+    coefficients(job, row_of(block.channels), block)

@@ -1,0 +1,215 @@
+"""The forward pass: mean and variance, then y = late((h − center) · a + b).
+
+Sums are taken along runs. A run is a channel, or a whole group where that is one stretch of planar
+memory, which makes for fewer and longer rows. So the reduction has a grid of its own.
+"""
+
+from typing import NamedTuple
+
+from normkit._core.expression import ZERO
+from normkit._core.slots import CHANNELS, ELEMENTS
+from normkit._cpu.control.inlining import inline, least, most
+from normkit._cpu.control.job import Job
+from normkit._cpu.kernels import running, swept, tabulated
+from normkit._cpu.kernels.blocks import Block, band_at, locate, locate_task, row_of
+from normkit._cpu.kernels.float_range import leaves_to_float64
+from normkit._cpu.kernels.moments import common
+from normkit._cpu.kernels.moments.common import (
+    first_pair,
+    is_out_of_range,
+    prepare_coefficients,
+    split_off_padding,
+    valid_positions,
+    zero_padding,
+)
+from normkit._cpu.kernels.running import blend_running
+from normkit._cpu.kernels.statistics import deviations, measure
+from normkit._cpu.kernels.totals import Terms
+from normkit._cpu.kernels.transposed_result import transpose_result
+from normkit._cpu.layout import REST_IN_FLOAT64
+from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
+from normkit._cpu.simd.formulas import At, Outputs
+from normkit._cpu.simd.frame import Tile
+from normkit._cpu.steps import APPLY, MERGE, REDUCE, RUNNING
+
+
+class Settings(NamedTuple):
+    rows_at_once: int  # of a tile; few, where they wait in L1 to be transposed
+    pools: int
+    momentum: float
+    correction: int  # 1 if the running variance is unbiased
+    # The grid of the reduction, with runs in the place of channels.
+    runs: int
+    runs_per_group: int
+    run_length: int
+    run_step: int
+    run_position_step: int
+    run_pieces: int
+    run_pitch: int  # between two rows of partial sums
+
+
+class Constants(NamedTuple):
+    reads_running: bool  # whether the running statistics stand in for the input's
+    updates_running: bool
+    results: Terms
+
+
+class Lengths(NamedTuple):
+    band_length: int
+    partial_sums: int
+    rows_to_transpose: int
+
+
+@tabulated
+def _add_offset(job: Job, at: At) -> Outputs:
+    if job.hoisted.offset == ZERO or not job.reduces:
+        return {}
+    return {"means": at.means + at.evaluate(job.hoisted.offset)}
+
+
+@swept(rereads=True)
+def _normalize(job: Job, at: At) -> Outputs:
+    return at.evaluate_all(job.results, normalized=lambda: common.z_at(job, at))
+
+
+@tabulated
+def _read_running(job: Job, at: At) -> Outputs:
+    if not job.reads_running:
+        return {}
+    return {"new_mean": at.running_mean, "new_variance": at.running_var}
+
+
+@inline
+def _reduce(job: Job, task: int) -> None:
+    whole, block = locate(job, task, job.runs, job.run_length, job.run_step, job.run_position_step)
+    tile = split_off_padding(job, whole, block, job.run_length)[0]
+    count = tile.width if job.planar else tile.rows
+    means, squares = job.means + block.scratch_index, job.squares + block.scratch_index
+    measure(job, tile, block, means, squares, block.channels, count)
+    _add_offset(job, row_of(block.channels), block)
+
+
+@inline
+def _merge(job: Job, block: Block) -> None:
+    """variance = Σ (squares + count · (mean − anchor)²) / n − (whole mean − anchor)²."""
+    runs, piece_length = job.runs_per_group, job.run_position_step
+    length = valid_positions(job, block.sample, job.run_length)
+    share = 1 / most(job.pool * runs * length, 1)
+    statistics = job.statistics + first_pair(job, block)
+    origin = 0
+    if not job.fused:
+        first_run = block.first_channel // job.group_size * runs
+        origin = block.sample * job.run_pieces * job.run_pitch + first_run
+    means, partial_squares = job.means + origin, job.squares + origin
+    for group in range(block.channels // job.group_size):
+        start = group * runs
+        # Sums are taken around one of the means, so that a constant group comes out exact.
+        anchor = means[start]
+        distances = squares = 0.0
+        for _ in range(job.pool):
+            for piece in range(job.run_pieces):
+                count = most(least(piece_length, length - piece * piece_length), 0)
+                for run in range(start, start + runs):
+                    distance = means[run] - anchor
+                    distances += count * distance
+                    squares += partial_squares[run] + count * distance * distance
+                start += job.run_pitch
+        mean_distance = distances * share
+        variance = squares * share - mean_distance * mean_distance
+        statistics[2 * group] = anchor + mean_distance
+        statistics[2 * group + 1] = 0.0 if variance < 0 else variance
+
+
+@inline
+def _apply(job: Job, whole: Tile, block: Block) -> None:
+    tile, padding = split_off_padding(job, whole, block, job.positions)
+    row = 0
+    while row < tile.rows:
+        count = least(tile.rows - row, job.rows_at_once)
+        part = Tile(count, tile.width, tile.offset + row * tile.stride, tile.stride)
+        _normalize(job, part, block)
+        transpose_result(job, part, block)
+        row += count
+    zero_padding(job, padding, block)
+
+
+@inline
+def _use_running(job: Job, task: int) -> None:
+    """Copy the running statistics to every pool, or move them towards the pools' average."""
+    first = task * running.BAND
+    groups = least(running.BAND, job.groups - first)
+    means, variances = job.new_mean, job.new_variance
+    for c in range(groups):
+        means[c] = variances[c] = 0.0
+    _read_running(job, row_of(groups), band_at(first, 0))
+    averaged = 0
+    for pool in range(job.pools):
+        statistics = job.statistics + 2 * (pool * job.groups + first)
+        count = job.pool * job.group_size * valid_positions(job, pool, job.positions)
+        if job.reads_running:
+            for c in range(groups):
+                statistics[2 * c] = means[c]
+                statistics[2 * c + 1] = variances[c]
+        elif count > 1:
+            averaged += 1
+            share = 1 / averaged
+            unbias = count / (count - job.correction)
+            for c in range(groups):
+                means[c] = means[c] * (1 - share) + statistics[2 * c] * share
+                variances[c] = variances[c] * (1 - share) + statistics[2 * c + 1] * unbias * share
+    if averaged > 0:
+        blend_running(job, row_of(groups), band_at(first, 0))
+
+
+@inline
+def _control(job: Job, steps: int, task: int) -> None:
+    if steps == RUNNING:
+        _use_running(job, task)
+        return
+    samples = job.pool if job.fused else 1  # The same band of the next sample is `bands` tasks on.
+    whole, block = locate_task(job, steps, task)
+    if job.attempt == REST_IN_FLOAT64 and not is_out_of_range(job, block):
+        return
+    if steps & REDUCE:
+        for sample in range(samples):
+            _reduce(job, task + sample * job.bands)
+    if steps == REDUCE:
+        return
+    if steps & MERGE:
+        _merge(job, block)
+    if leaves_to_float64(job, is_out_of_range(job, block)):
+        return
+    if steps & APPLY:
+        prepare_coefficients(job, block)
+        for sample in range(samples):
+            if sample > 0:
+                whole, block = locate_task(job, steps, task + sample * job.bands)
+            _apply(job, whole, block)
+
+
+_PARTIAL = Table(CHANNELS, "partial_sums", sharing=Sharing.BETWEEN_LAUNCHES, start="scratch_index")
+
+KERNEL = Kernel(
+    "moments.forward",
+    _control,
+    sweeps=(
+        deviations,
+        _add_offset,
+        common.coefficients,
+        _normalize,
+        transpose_result,
+        zero_padding,
+        _read_running,
+        blend_running,
+    ),
+    tables={
+        **common.TABLES,
+        **running.TABLES,
+        "means": _PARTIAL,
+        "squares": _PARTIAL,
+        "untransposed": Table(
+            ELEMENTS, "rows_to_transpose", COMPUTE, stride="width", stored_as="x"
+        ),
+    },
+    site=Block,
+)

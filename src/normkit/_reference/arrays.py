@@ -1,0 +1,29 @@
+"""The types that the reference's functions take and return."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+Pair = tuple[ArrayLike, ArrayLike]
+
+
+class Gradients(tuple[Floats | None, ...]):
+    """Those of the positional arrays, in order. Those of keyword arrays are attributes."""
+
+    @classmethod
+    def of(cls, *positional: Floats | None, **keywords: Floats | Sequence[Floats] | None) -> Self:
+        gradients = cls(positional)
+        vars(gradients).update(keywords)
+        return gradients
+
+
+Pullback = Callable[[ArrayLike], tuple[Floats | None, ...]]
+"""From the result's gradient to those of the arrays."""
+
+
+def doubles(array: ArrayLike | None, default: float = 0.0) -> Floats:
+    """In float64. The default stands for an absent array."""
+    return np.asarray(default if array is None else array, np.float64)

@@ -1,0 +1,59 @@
+"""All that keeps pickled PyTorch modules loadable, wherever the code has moved since.
+
+A pickle names a class or a function by its module and its name. Those in the tables below are
+fixed. Unpickling one imports `normkit.torch` first, and that registers them. Pickles also hold
+the arguments of `Forward`, its kinds, and the fields of `hand_written.Recipe` in their order.
+"""
+
+import sys
+import types
+
+from torch import Tensor, nn
+
+from normkit.torch import parametrizations
+from normkit.torch._patching import forwards, weight_hooks
+
+
+def restore(base: type[nn.Module], kind: forwards.Kind) -> nn.Module:
+    """An empty module, converted. The base's source may have changed since it was stored."""
+    module = object.__new__(base)
+    if forwards.implementation(base, base.forward, kind) is not None:
+        forwards.Forward(module, kind, restore).install()
+    return module
+
+
+# The first release's hooks for `load_state_dict`, which outlive a removed parametrization.
+def _rename_weight_norm_keys(name: str, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    parametrizations._rename(parametrizations._WEIGHT_NORM_KEYS, name, None, state, prefix)
+
+
+def _rename_spectral_norm_keys(
+    name: str, state: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    parametrizations._rename(parametrizations._SPECTRAL_NORM_KEYS, name, None, state, prefix)
+
+
+# What pickles name today.
+_WRITTEN = {
+    ("normkit.torch._patching", "SpectralHook"): weight_hooks.SpectralHook,
+    ("normkit.torch._patching", "WeightHook"): weight_hooks.WeightHook,
+    ("normkit.torch._patching", "refresh"): weight_hooks.refresh,
+    ("normkit.torch._patching.classes", "restore"): restore,
+    ("normkit.torch._patching.forwards", "Forward"): forwards.Forward,
+    ("normkit.torch.parametrizations", "_SpectralNorm"): parametrizations._SpectralNorm,
+    ("normkit.torch.parametrizations", "_WeightNorm"): parametrizations._WeightNorm,
+    ("normkit.torch.parametrizations", "_rename"): parametrizations._rename,
+}
+# What only those of the first release name, and copies that were made of them since.
+_FROM_FIRST_RELEASE = {
+    ("normkit.torch.parametrizations", "_rename_old_keys"): _rename_weight_norm_keys,
+    ("normkit.torch.parametrizations", "_rename_old_spectral_keys"): _rename_spectral_norm_keys,
+}
+
+
+def register_names() -> None:
+    for (path, name), value in (_WRITTEN | _FROM_FIRST_RELEASE).items():
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        setattr(module, name, value)
+        value.__module__ = path
+        value.__qualname__ = name  # type: ignore[attr-defined]
