@@ -1,104 +1,134 @@
-"""The activations. CPU kernels, GPU kernels, fallbacks and model tools all read this table.
+"""The activations. Each is a primitive, whose value and gradient are expressions of the others.
 
-A formula returns the value and the slope. It may use arithmetic, comparisons, and `xp`'s
-`where`, `ones_like`, `at_least`, `at_most`, `exp`, `sigmoid` and `normal_distribution`.
+`value(xp, z)` runs in any namespace. `gradient(g, z)` builds the gradient of z from that of the
+result. Both take the activation's number last, if it has one.
 """
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from normkit._core.slots import Array, Namespace
+from normkit._core.arrays import Elementwise, ValueT
+from normkit._core.expression import SYMBOLIC, Expression
 
 Choice = str | tuple[str, float] | None
 """As users give it: a name, with a number if the activation takes one."""
 
+where = SYMBOLIC.where
+
 
 class Activation(NamedTuple):
-    formula: Callable[..., tuple[Array, Array]]
+    value: Callable[..., Any]
+    gradient: Callable[..., Expression]
     function: str  # in both frameworks' `nn.functional`
     module: str  # in both frameworks' `nn`
-    keywords: tuple[tuple[str, Any], ...] = ()  # that select it there
+    keywords: tuple[tuple[str, str], ...] = ()  # that select it there
     parameter: str | None = None  # the keyword of its number there
-    keeps_sign: bool = False  # whether its slope can be read off its result, given a number > 0
+    keeps_sign: bool = False  # whether `gradient` may get the result for z, given a number > 0
     from_right: str | None = None  # the row for frameworks that take the right slope at its kink
 
 
-def _relu(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    return xp.at_least(z, 0.0), xp.where(z > 0, xp.ones_like(z), 0.0)
+def normal_density(z: Expression) -> Expression:
+    """The CPU's `normal_cdf` has this very exponential, which is so computed once."""
+    return SYMBOLIC.exp2(z * z * (-0.5 / math.log(2))) * (1 / math.sqrt(2 * math.pi))
 
 
-def _relu6(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    value, slope = _relu(xp, z)
-    return xp.at_most(value, 6.0), xp.where(z < 6, slope, 0.0)
+def _relu6(xp: Elementwise[ValueT], z: ValueT) -> ValueT:
+    return xp.at_most(xp.at_least(z, 0.0), 6.0)
 
 
-def _hardswish(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    gate = _relu6(xp, z + 3)[0] * (1 / 6)
-    return z * gate, xp.where(z > -3, xp.where(z < 3, z * (1 / 3) + 0.5, 1.0), 0.0)
+def _silu_gradient(g: Expression, z: Expression) -> Expression:
+    gate = SYMBOLIC.sigmoid(z)
+    return g * (gate * (1 + z * (1 - gate)))
 
 
-def _leaky_relu(xp: Namespace, z: Array, leak: Array) -> tuple[Array, Array]:
-    slope = xp.where(z > 0, 1.0, xp.ones_like(z) * leak)
-    return z * slope, slope
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
 
 
-def _leaky_relu_from_right(xp: Namespace, z: Array, leak: Array) -> tuple[Array, Array]:
-    slope = xp.where(z < 0, xp.ones_like(z) * leak, 1.0)
-    return z * slope, slope
+def _gelu_tanh_gate(xp: Elementwise[ValueT], z: ValueT) -> tuple[ValueT, ValueT]:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u. It is 0 or 1 long before the square is clipped."""
+    square = xp.at_most(z * z, 1e4)
+    return xp.sigmoid(z * (_LINEAR + _CUBIC * square)), square
 
 
-def _silu(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    gate = xp.sigmoid(z)
-    return z * gate, gate * (1 + z * (1 - gate))
+def _gelu_tanh_gradient(g: Expression, z: Expression) -> Expression:
+    gate, square = _gelu_tanh_gate(SYMBOLIC, z)
+    return g * (gate + z * gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * square))
 
 
-def _gelu(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    gate, density = xp.normal_distribution(z)
-    return z * gate, gate + z * density
-
-
-def _gelu_tanh(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u. It is 0 or 1 long before the square is clipped.
-    linear, square = 2 * math.sqrt(2 / math.pi), xp.at_most(z * z, 1e4)
-    cubic = linear * 0.044715
-    gate = xp.sigmoid(z * (linear + cubic * square))
-    return z * gate, gate + z * gate * (1 - gate) * (linear + 3 * cubic * square)
-
-
-def _mish(xp: Namespace, z: Array) -> tuple[Array, Array]:
-    # tanh(softplus(z)) is n / (n + 2) with n = e^z (e^z + 2). It rounds to 1 before z is 21.
-    clipped = xp.at_most(z, 21.0)
-    growth = xp.exp(clipped)
+def _mish_parts(xp: Elementwise[ValueT], z: ValueT) -> tuple[ValueT, ValueT, ValueT]:
+    """tanh(softplus(z)) is n / (n + 2) with n = e^z (e^z + 2). It rounds to 1 before z is 21."""
+    growth = xp.exp2(xp.at_most(z, 21.0) * (1 / math.log(2)))
     n = growth * (growth + 2)
     inverse = 1 / (n + 2)
-    gate = n * inverse
-    return z * gate, gate + clipped * (growth * inverse) * (4 * (growth + 1) * inverse)
+    return n * inverse, growth, inverse
 
 
-_LEAKY = Activation(_leaky_relu, "leaky_relu", "LeakyReLU", (), "negative_slope", keeps_sign=True)
+def _mish_gradient(g: Expression, z: Expression) -> Expression:
+    gate, growth, inverse = _mish_parts(SYMBOLIC, z)
+    clipped = SYMBOLIC.at_most(z, 21.0)
+    return g * (gate + clipped * (growth * inverse) * (4 * (growth + 1) * inverse))
+
+
+_LEAKY = Activation(
+    lambda xp, z, leak: xp.where(z > 0, z, z * leak),
+    lambda g, z, leak: where(z > 0, g, g * leak),
+    function="leaky_relu",
+    module="LeakyReLU",
+    parameter="negative_slope",
+    keeps_sign=True,
+)
 
 ACTIVATIONS = {
-    "silu": Activation(_silu, "silu", "SiLU"),
-    "relu": Activation(_relu, "relu", "ReLU", keeps_sign=True),
-    "gelu": Activation(_gelu, "gelu", "GELU", (("approximate", "none"),)),
-    "gelu_tanh": Activation(_gelu_tanh, "gelu", "GELU", (("approximate", "tanh"),)),
-    "mish": Activation(_mish, "mish", "Mish"),
-    "relu6": Activation(_relu6, "relu6", "ReLU6"),
-    "hardswish": Activation(_hardswish, "hardswish", "Hardswish"),
+    "silu": Activation(lambda xp, z: z * xp.sigmoid(z), _silu_gradient, "silu", "SiLU"),
+    "relu": Activation(
+        lambda xp, z: xp.at_least(z, 0.0),
+        lambda g, z: where(z <= 0, 0.0, g),
+        function="relu",
+        module="ReLU",
+        keeps_sign=True,
+    ),
+    "gelu": Activation(
+        lambda xp, z: z * xp.normal_cdf(z),
+        lambda g, z: g * (SYMBOLIC.normal_cdf(z) + z * normal_density(z)),
+        function="gelu",
+        module="GELU",
+        keywords=(("approximate", "none"),),
+    ),
+    "gelu_tanh": Activation(
+        lambda xp, z: z * _gelu_tanh_gate(xp, z)[0],
+        _gelu_tanh_gradient,
+        function="gelu",
+        module="GELU",
+        keywords=(("approximate", "tanh"),),
+    ),
+    "mish": Activation(lambda xp, z: z * _mish_parts(xp, z)[0], _mish_gradient, "mish", "Mish"),
+    "relu6": Activation(
+        _relu6, lambda g, z: where(where(z < 6, z, 0.0) <= 0, 0.0, g), "relu6", "ReLU6"
+    ),
+    "hardswish": Activation(
+        lambda xp, z: z * (_relu6(xp, z + 3) * (1 / 6)),
+        lambda g, z: where(z <= -3, 0.0, g * where(z >= 3, 1.0, z * (1 / 3) + 0.5)),
+        function="hardswish",
+        module="Hardswish",
+    ),
     "leaky_relu": _LEAKY._replace(from_right="_leaky_relu_from_right"),
-    "_leaky_relu_from_right": _LEAKY._replace(formula=_leaky_relu_from_right),
+    "_leaky_relu_from_right": _LEAKY._replace(
+        gradient=lambda g, z, leak: where(z < 0, g * leak, g)
+    ),
 }
 
 OFFERED = [name for name in ACTIVATIONS if not name.startswith("_")]
 
 
-def by_formula(xp: Namespace, name: str, z: Array, *parameter: Array) -> Array:
+def by_formula(xp: Elementwise[ValueT], name: str, z: ValueT, *parameter: ValueT | float) -> ValueT:
     """A namespace's `activate`, where it has no function of its own."""
-    return ACTIVATIONS[name].formula(xp, z, *parameter)[0]
+    return ACTIVATIONS[name].value(xp, z, *parameter)
 
 
-def by_function(functions: Any, name: str, z: Array, *parameter: float) -> Array:
+def by_function(functions: ModuleType, name: str, z: ValueT, *parameter: ValueT | float) -> ValueT:
     """A namespace's `activate`, given its framework's `nn.functional`."""
     row = ACTIVATIONS[name]
     return getattr(functions, row.function)(z, *parameter, **dict(row.keywords))

@@ -1,13 +1,16 @@
-"""A problem: all that a back end is told about a call."""
+"""A problem: all that a device is told about a call."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from normkit._core.chain import Chain, inputs_of
-from normkit._core.layout import Fold, Shape
-from normkit._core.slots import ELEMENTS, GROUPS
+from normkit._core import expression
+from normkit._core.arrays import ArrayT
+from normkit._core.fusion import DH, Derivative, Fusion, differentiate
+from normkit._core.layout import CollapsedShape, Shape
+from normkit._core.slots import ELEMENTS, GROUPS, POSITIONS, as_float
 
 
 class Moments(NamedTuple):
@@ -20,8 +23,8 @@ class Moments(NamedTuple):
     momentum: float = 0.0
     unbiased: bool = False  # whether the running variance is
 
-    def statistics_size(self, fold: Fold) -> int:
-        return 2 * self.groups * (1 if self.pooled else fold.batch)
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
+        return 2 * self.groups * (1 if self.pooled else collapsed.batch)
 
 
 class Rows(NamedTuple):
@@ -32,9 +35,9 @@ class Rows(NamedTuple):
     groups: int = 1
     clamped: bool = False  # whether it divides by max(‖x‖, eps), and not by sqrt(variance + eps)
 
-    def statistics_size(self, fold: Fold) -> int:
-        positions = fold.batch * fold.outer * fold.inner
-        return 2 * self.groups * positions if fold.channels != 0 else 0
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
+        positions = collapsed.batch * collapsed.outer * collapsed.inner
+        return 2 * self.groups * positions if collapsed.channels != 0 else 0
 
 
 class Slices(NamedTuple):
@@ -49,8 +52,8 @@ class Slices(NamedTuple):
         """The class of p, which selects a kernel."""
         return {1: "1", 2: "2", math.inf: "max"}.get(self.p, "general")
 
-    def statistics_size(self, fold: Fold) -> int:
-        return fold.channels
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
+        return collapsed.channels
 
 
 class Window(NamedTuple):
@@ -67,34 +70,50 @@ class Window(NamedTuple):
         """The class of beta, which selects a kernel."""
         return {0.5: "half", 0.75: "three_quarters", 1: "one"}.get(self.beta, "general")
 
-    def statistics_size(self, fold: Fold) -> int:
+    @property
+    def largest_base(self) -> float:
+        """Up to here float32 serves: base ** -(beta + 1), in the gradient, does not vanish.
+
+        A general power goes through a logarithm, whose rounding error grows with it.
+        """
+        bits = 40 if self.power == "general" else 80
+        return float(2.0 ** (bits / (1 + abs(self.beta))))
+
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
         return 0
 
 
 class Bilinear(NamedTuple):
     """y = x / (u · x v), with the channels as the matrix's rows."""
 
-    def statistics_size(self, fold: Fold) -> int:
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
         return 1
 
 
-Reduction = Moments | Rows | Slices | Window | Bilinear
+class NoNorm(NamedTuple):
+    """A map, or a sum: the role of the result says which."""
+
+    def statistics_size(self, collapsed: CollapsedShape) -> int:
+        return 0
+
+
+Reduction = Moments | Rows | Slices | Window | Bilinear | NoNorm
 
 
 class Stage(Enum):
-    """What a back end can be asked to schedule."""
+    """What a device can be asked to schedule."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
     BACKWARD_FROM_BOTH = "backward, with a gradient of the second result too"
     PARAMETERS = "backward, without the input's gradient"
     REBUILD = "the result again, from what backward keeps"
-    # Moments can be cut after the merge, where the sums of other parts or ranks join. `slopes`
-    # has each group's means of the weighted gradient and of its product with the standardized.
+    # Moments can be cut after the merge, where the sums of other parts or ranks join.
+    # `gradient_means` has each group's means of g and of g · x_hat, where g is x_hat's gradient.
     MEASURE = "statistics"
     APPLY = "the result, given statistics"
-    MEASURE_GRADIENT = "slopes"
-    APPLY_GRADIENT = "the input's gradient, given slopes"
+    MEASURE_GRADIENT = "gradient_means"
+    APPLY_GRADIENT = "the input's gradient, given gradient_means"
 
     @property
     def is_forward(self) -> bool:
@@ -114,59 +133,117 @@ class Operand(NamedTuple):
         return self.shape, self.strides, self.dtype
 
 
-class Tape(NamedTuple):
+@dataclass
+class BackwardPlan:
     """What the backward pass reads and writes."""
 
-    chain: Chain
+    fusion: Fusion
     kept: Mapping[str, str]  # from its name for an array to the forward pass's
     computed: tuple[str, ...]  # the arrays beside "x" whose gradients it computes
     shared: Mapping[str, str]  # for each other trained array, "dx" or "dy", which is its gradient
 
+    def __post_init__(self) -> None:
+        own = {name: f"d{name}" for name in ("x", *self.computed)}
+        self.sources = list((own | dict(self.shared)).items())
+
+    @property
+    def shares_dx(self) -> bool:
+        """Whether the input's gradient is another array's too."""
+        return "dx" in self.shared.values()
+
+    @property
+    def keeps_h(self) -> bool:
+        """Whether "x" is the norm's input, which the forward pass returned as "total"."""
+        return self.kept["x"] == "total"
+
+    @property
+    def keeps_y(self) -> bool:
+        return "y" in self.kept
+
+    @property
+    def derivative(self) -> Derivative:
+        return differentiate(self.fusion, self.computed, self.keeps_h, self.keeps_y)
+
+    @property
+    def h_is_a_plain_sum(self) -> bool:
+        """Whether each array that h reads has h's own gradient, or none."""
+        reads_computed = set(expression.operands(self.fusion.before)) & set(self.computed)
+        return self.derivative.terms["x"] == DH and not reads_computed
+
+    def by_input(self, gradients: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
+        """From "dx", "dy" and each `d<name>`, as far as they are given: each input's gradient."""
+        return {name: gradients[source] for name, source in self.sources if source in gradients}
+
 
 class Problem(NamedTuple):
     reduction: Reduction
-    fold: Fold
+    collapsed: CollapsedShape
     compute_dtype: str
-    chain: Chain
-    numbers: Mapping[str, float]  # the chain's inputs that are no arrays
+    fusion: Fusion
+    numbers: Mapping[str, float]  # its operands that are no arrays
     inputs: Mapping[str, Operand]
     results: Mapping[str, Operand]
     output_strides: Shape  # of the results that the caller sees
     updated: tuple[str, ...]  # the inputs that the forward pass changes
-    tape: Tape
+    backward_plan: BackwardPlan
 
     @property
     def x(self) -> Operand:
         return self.inputs["x"]
 
     @property
+    def dx(self) -> Operand:
+        return self.x._replace(dtype=as_float(self.x.dtype))
+
+    @property
+    def gradients(self) -> dict[str, Operand]:
+        """Those that backward computes beside "dx"."""
+        return {f"d{name}": self.inputs[name] for name in self.backward_plan.computed}
+
+    @property
+    def changes_layout(self) -> bool:
+        return self.x.strides != self.output_strides
+
+    def as_returned(self, result: str) -> Operand:
+        """In the strides that the caller sees."""
+        found = self.results[result]
+        return found._replace(strides=self.output_strides) if found.role == ELEMENTS else found
+
+    @property
     def size(self) -> int:
-        return math.prod(self.fold)
+        return math.prod(self.collapsed)
 
     @property
     def statistics(self) -> Operand:
-        return Operand(GROUPS, (self.reduction.statistics_size(self.fold),), (1,), "float64")
+        return Operand(GROUPS, (self.reduction.statistics_size(self.collapsed),), (1,), "float64")
 
     @property
     def needs_dx(self) -> bool:
         """Whether another array's gradient is a by-product of the input's."""
-        early = inputs_of(self.tape.chain.before)
-        return bool(early or self.with_role(ELEMENTS)) or "dx" in self.tape.shared.values()
+        plan = self.backward_plan
+        if plan.shares_dx:
+            return True
+        if isinstance(self.reduction, NoNorm):
+            return False
+        terms = [plan.derivative.terms[name] for name in plan.computed]
+        waits_for_dh = DH.name in expression.operands(*terms)
+        return waits_for_dh or bool(self.with_role(ELEMENTS) or self.with_role(POSITIONS))
 
     def with_role(self, role: str) -> list[str]:
         """The arrays whose gradients are computed, of one role."""
-        return [name for name in self.tape.computed if self.inputs[name].role == role]
+        return [name for name in self.backward_plan.computed if self.inputs[name].role == role]
 
-    def chain_in(self, stage: Stage) -> Chain:
-        if stage is Stage.REBUILD and self.chain.stores:
-            return Chain((), self.chain.after)
-        return self.chain if stage.is_forward else self.tape.chain
-
-    def coefficient_steps(self, stage: Stage) -> int:
-        """How many steps after the norm change only its coefficients."""
-        arrays = self.arrays(stage) | dict(self.inputs)
-        varying = [name for name, array in arrays.items() if array.role == ELEMENTS]
-        return self.chain_in(stage).coefficient_steps(varying)
+    @property
+    def can_rebuild(self) -> bool:
+        """Whether the result follows, bit for bit, from what the backward pass keeps."""
+        plan, fusion = self.backward_plan, self.fusion
+        if plan.keeps_y or (plan.keeps_h and fusion.reads_x_after_norm):
+            return False
+        if fusion.stores and not plan.keeps_h and isinstance(self.reduction, Moments):
+            # A sweep that does not store h may fuse its last product with the centering.
+            return False
+        needed = fusion.given_h().operands if plan.keeps_h else fusion.operands
+        return set(needed) <= {*plan.kept, *self.numbers}
 
     def arrays(self, stage: Stage) -> dict[str, Operand]:
         """All that a stage reads or writes. The gradient of `name` is `d<name>`."""
@@ -176,16 +253,16 @@ class Problem(NamedTuple):
             return found | known
         if stage is Stage.MEASURE:
             return found | dict(self.inputs)
-        found |= {name: known[source] for name, source in self.tape.kept.items()}
+        found |= {name: known[source] for name, source in self.backward_plan.kept.items()}
         if stage is Stage.REBUILD:
             return found | {"y": known["y"]}
-        found |= {"dy": known["y"]} | {f"d{name}": known[name] for name in self.tape.computed}
+        found |= {"dy": known["y"]} | self.gradients
         if stage not in (Stage.PARAMETERS, Stage.MEASURE_GRADIENT):
-            found["dx"] = self.x
+            found["dx"] = self.dx
         if stage is Stage.BACKWARD_FROM_BOTH:
-            found["dtotal"] = self.x
+            found["dtotal"] = self.dx
         if stage in (Stage.MEASURE_GRADIENT, Stage.APPLY_GRADIENT):
-            found["slopes"] = self.statistics
+            found["gradient_means"] = self.statistics
         return found
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from normkit._core.activations import by_formula
 
 
 def _operator(template: str) -> Callable[..., Symbol]:
     return lambda self, *others: self.trace.emit(template, self, *others)
+
+
+def _function(template: str) -> Callable[..., Symbol]:
+    return lambda self, *arguments: self.emit(template, *arguments)
 
 
 class Symbol:
@@ -23,49 +26,68 @@ class Symbol:
     __add__ = __radd__ = _operator("{} + {}")
     __mul__ = __rmul__ = _operator("{} * {}")
     __sub__, __rsub__ = _operator("{} - {}"), _operator("{1} - {0}")
+    # In float32 this is an estimate, but within two ulps over the whole range.
     __truediv__, __rtruediv__ = _operator("{} / {}"), _operator("{1} / {0}")
     __lt__, __le__ = _operator("{} < {}"), _operator("{} <= {}")
     __gt__, __ge__ = _operator("{} > {}"), _operator("{} >= {}")
+    __and__, __or__, __invert__ = _operator("{} & {}"), _operator("{} | {}"), _operator("~{}")
+    __neg__ = _operator("{} * -1.0")  # Triton's own is 0 − x, which loses the sign of a zero.
+    __abs__ = _operator("tl.abs({})")
 
 
 class Trace:
-    """The namespace of the chain's formulas on the GPU."""
+    """The namespace in which a GPU evaluates expressions."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
         self.lines: list[str] = []
+        self._dtype = dtype
         self._known: dict[str, Symbol] = {}
 
-    def emit(self, template: str, *operands: Any) -> Symbol:
-        text = template.format(*map(repr, operands))
+    def emit(self, template: str, *operands: Symbol | float) -> Symbol:
+        text = template.format(*map(self.lifted, operands))
         if text not in self._known:
             self._known[text] = Symbol(self, f"v{len(self._known)}")
             self.lines.append(f"{self._known[text]} = {text}")
         return self._known[text]
 
-    def activate(self, name: str, z: Symbol, *parameter: Symbol) -> Symbol:
+    def lifted(self, value: Symbol | float) -> Symbol:
+        """Left to Triton, a number would be float32 in a comparison, and float64 if it is huge."""
+        if isinstance(value, Symbol):
+            return value
+        text = repr(float(value)) if math.isfinite(value) else f"float('{value}')"
+        return self.emit(f"tl.full((), {text}, tl.{self._dtype})")
+
+    def number_like(self, model: Symbol, number: float) -> Symbol:
+        return self.lifted(number)
+
+    def constant(self, z: Symbol) -> Symbol:
+        return z
+
+    def activate(self, name: str, z: Symbol, *parameter: Symbol | float) -> Symbol:
         return by_formula(self, name, z, *parameter)
 
-    def where(self, condition: Symbol, chosen: Any, otherwise: Any) -> Symbol:
-        return self.emit("tl.where({}, {}, {})", condition, chosen, otherwise)
+    where = _function("tl.where({}, {}, {})")
+    # Triton takes these from the vendor's library, which reduces a large angle exactly.
+    sin, cos = _function("tl.sin({})"), _function("tl.cos({})")
+    erf, exp2 = _function("tl.erf({})"), _function("tl.exp2({})")
+    # These are in `kernels/functions.py`.
+    exp, log, tanh = _function("exp({})"), _function("log({})"), _function("tanh({})")
+    sqrt, pow = _function("root({}, T)"), _function("narrow(power({}, {}), T)")
 
-    def ones_like(self, z: Symbol) -> Symbol:
-        return self.emit("tl.full({0}.shape, 1.0, {0}.dtype)", z)
-
-    def at_least(self, z: Symbol, limit: float) -> Symbol:
+    def at_least(self, z: Symbol, limit: Symbol | float) -> Symbol:
         return self.where(z < limit, limit, z)
 
-    def at_most(self, z: Symbol, limit: float) -> Symbol:
+    def at_most(self, z: Symbol, limit: Symbol | float) -> Symbol:
         return self.where(z > limit, limit, z)
 
-    def exp(self, z: Symbol) -> Symbol:
-        return self.emit("tl.exp({})", z)
+    def rsqrt(self, z: Symbol) -> Symbol:
+        return 1 / self.sqrt(z)
 
     def sigmoid(self, z: Symbol) -> Symbol:
-        return 1 / (1 + self.exp(z * -1.0))
+        return 1 / (1 + self.exp2(z * (-1 / math.log(2))))
 
-    def normal_distribution(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        below = 0.5 + 0.5 * self.emit("tl.erf({})", z * math.sqrt(0.5))
-        return below, self.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+    def normal_cdf(self, z: Symbol) -> Symbol:
+        return 0.5 + 0.5 * self.erf(z * math.sqrt(0.5))
 
     def rounded(self, value: Symbol, dtype: str) -> Symbol:
-        return self.emit(f"narrow({{}}.to(tl.{dtype}), T)", value)
+        return self.emit(f"narrow({{}}.to(tl.float32).to(tl.{dtype}), T)", value)

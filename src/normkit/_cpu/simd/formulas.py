@@ -5,19 +5,22 @@ operand's values. It returns its outputs by name or by view, or nothing if it ha
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from normkit._core.evaluation import evaluate_named
+from normkit._core.expression import Expression, operand, operands, operation_count
 from normkit._core.slots import CHANNELS, POSITIONS
 from normkit._cpu.layout import Field, Variant
-from normkit._cpu.simd.frame import Frame
+from normkit._cpu.simd import functions, joining
+from normkit._cpu.simd.frame import Frame, Tile
 from normkit._cpu.simd.operands import Operand, View, view_of
 from normkit._cpu.simd.storage import STORED_AS
 from normkit._cpu.simd.sweeps import Combine, Loops
-from normkit._cpu.simd.vector import I64, Vector
+from normkit._cpu.simd.vector import F64, I64, Vector
 
 Outputs = Mapping[Any, Vector | float]
 Formula = Callable[[Any, "At"], Outputs]
@@ -44,9 +47,29 @@ class At:
     def __contains__(self, name: str) -> bool:
         return name in self._frame.fields
 
-    def read(self, name: str) -> Any:
-        """For the chain. No gradient depends on an array that backward has not kept."""
-        return self[name] if name in self._frame.fields else 0.0
+    def out_of_range_if(self, condition: Vector) -> None:
+        """Have the run repeated in float64 if the condition holds in any lane."""
+        builder = self._frame.builder
+        with builder.if_then(condition.any(), likely=False):
+            builder.store(F64(1.0), self._frame.field("out_of_range"))
+
+    def evaluate(self, expression: Expression, **derived: Callable[[], Vector | float]) -> Any:
+        return self.evaluate_all([("", expression)], **derived)[""]
+
+    def evaluate_all(
+        self, named: Iterable[tuple[str, Expression]], **derived: Callable[[], Vector | float]
+    ) -> dict[str, Vector | float]:
+        """`derived` computes the operands that are no arrays, and only if they are read."""
+
+        def read(name: str) -> Vector | float:
+            return derived[name]() if name in derived else self[name]
+
+        wanted = dict(named)
+        if operation_count(*wanted.values()) > 0 and not operands(*wanted.values()):
+            # Constants become vectors like some operand, and every job has this argument.
+            found = evaluate_named(functions, wanted | {"attempt": operand("attempt")}, read)
+            return {name: found[name] for name in wanted}
+        return evaluate_named(functions, wanted, read)
 
 
 class Sweep(NamedTuple):
@@ -77,7 +100,12 @@ class Sweep(NamedTuple):
         at = At(trial, lambda v: Operand(trial, v, rows_are, compute).reader([I64(0)])(I64(0), 1))
         results = {at.view(key): value for key, value in self.formula(job, at).items()}
         outputs, inputs = list(results), list(at._loaded)
-        is_tiny = not is_table and getattr(job, self.tiny)
+        joins = (
+            not is_table
+            and getattr(job, "joins_rows", False)
+            and joining.can_join([*inputs, *outputs])
+        )
+        is_tiny = not is_table and not joins and getattr(job, self.tiny)
 
         def define() -> ir.Module:
             frame = Frame(variant, fields)
@@ -88,16 +116,24 @@ class Sweep(NamedTuple):
             read, written = (
                 [Operand(frame, v, rows_are, compute) for v in s] for s in (inputs, outputs)
             )
-            for operand in read if self.rereads else ():
-                operand.look_ahead(frame.field("lookahead"))
-            Loops(frame, evaluate, read, written, is_tiny).generate(self.combine, self.afresh)
+            for each in read if self.rereads else ():
+                each.look_ahead(frame.field("lookahead"))
+
+            def sweep(tile: Tile, own_inputs: list[Operand], own_outputs: list[Operand]) -> None:
+                loops = Loops(tile, evaluate, own_inputs, own_outputs, is_tiny)
+                loops.generate(self.combine, self.afresh and not joins)
+
+            if joins and self.combine is not None:
+                joining.sweep_joined(frame.tile, read, written, sweep, self.combine, self.afresh)
+            else:
+                sweep(frame.tile, read, written)
             frame.builder.ret_void()
             return frame.module
 
         values = [str(getattr(value, "value", value)) for value in results.values()]
         places = [(view, fields.get(view.name)) for view in (*inputs, *outputs)]
         places += [fields["lookahead"]] if self.rereads else []  # type: ignore[list-item]
-        key = str(trial.module), values, places, rows_are, is_tiny, variant.compute_dtype
+        key = str(trial.module), values, places, rows_are, is_tiny, joins, variant.compute_dtype
         return key if outputs else None, define
 
 

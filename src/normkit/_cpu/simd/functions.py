@@ -1,32 +1,39 @@
 """Elementary functions on vectors, accurate to a few ulps of float32 or float64.
 
-This module is the namespace of the chain's formulas on the CPU.
+This module is the namespace in which the CPU evaluates expressions.
 """
 
 import functools
 import math
 import sys
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.polynomial import chebyshev
+from collections.abc import Callable
 
 from normkit._core.activations import by_formula
-from normkit._cpu.simd import avx512
+from normkit._cpu.simd import avx512, neon
+from normkit._cpu.simd.fitting import fit
 from normkit._cpu.simd.storage import rounded as rounded
-from normkit._cpu.simd.vector import Vector, where
+from normkit._cpu.simd.trigonometry import cos as cos
+from normkit._cpu.simd.trigonometry import sin as sin
+from normkit._cpu.simd.vector import F64, Vector, polynomial, where
 
 # erfc is below float64's epsilon from here on.
 _ERFC_LIMIT = 6.0
 # The minimax fit to 2**x on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
 _EXP2_FLOAT32 = 1.0, 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
+# The first part of each has so few bits that its product with any exponent is exact.
+_LN2_FLOAT32 = 355 / 512, math.log(2) - 355 / 512
+_LN2_FLOAT64 = 0.6931471803691238, 1.9082149292705877e-10
 
 
-def ones_like(x: Vector) -> Vector:
-    return x.like(1.0)
+def number_like(model: Vector, number: float) -> Vector:
+    return model.like(number)
 
 
-def activate(name: str, z: Vector, *parameter: Vector) -> Vector:
+def constant(x: Vector) -> Vector:
+    return x
+
+
+def activate(name: str, z: Vector, *parameter: Vector | float) -> Vector:
     return by_formula(sys.modules[__name__], name, z, *parameter)
 
 
@@ -34,25 +41,26 @@ def sqrt(x: Vector) -> Vector:
     return x.call("sqrt")
 
 
+def rsqrt(x: Vector) -> Vector:
+    return 1 / sqrt(x)
+
+
 def with_sign_of(x: Vector, magnitude: Vector) -> Vector:
     """sign(x) * magnitude, and zero where x is."""
     return where(x.equals(0), 0, magnitude.call("copysign", x))
 
 
-def at_most(x: Vector, limit: float) -> Vector:
-    """Keeps NaN, as does `at_least`. Each is one instruction on x86."""
+def at_most(x: Vector, limit: Vector | float) -> Vector:
+    """Keeps NaN, as does `at_least`. Each is one instruction."""
+    if neon.clamps_to(limit):
+        return x.call("minimum", x.like(limit))
     return where(x > limit, limit, x)
 
 
-def at_least(x: Vector, limit: float) -> Vector:
+def at_least(x: Vector, limit: Vector | float) -> Vector:
+    if neon.clamps_to(limit):
+        return x.call("maximum", x.like(limit))
     return where(x < limit, limit, x)
-
-
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    result = x.like(float(coefficients[-1]))
-    for coefficient in coefficients[-2::-1]:
-        result = result * x + float(coefficient)
-    return result
 
 
 def _format(x: Vector) -> tuple[int, int]:
@@ -60,32 +68,53 @@ def _format(x: Vector) -> tuple[int, int]:
     return (52, 1023) if x.is_double else (23, 127)
 
 
+def _exp2_near_zero(x: Vector) -> Vector:
+    """For x between -1/2 and 1/2."""
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(14)]
+    return polynomial(x, taylor if x.is_double else _EXP2_FLOAT32)
+
+
+def _rounder(x: Vector) -> float:
+    """Adding this rounds to an integer, and leaves it as a biased exponent in the low bits."""
+    mantissa, bias = _format(x)
+    return 1.5 * 2.0**mantissa + bias
+
+
+def _power_of_two(with_rounder: Vector) -> Vector:
+    return (with_rounder.bits() << _format(with_rounder)[0]).from_bits()
+
+
 def exp2(x: Vector) -> Vector:
+    """Without AVX-512, a subnormal result is zero and one in the last half octave infinite."""
     if avx512.serves(x):
         fraction = avx512.fraction(x)
-        return avx512.scaled(_polynomial(fraction, _EXP2_FLOAT32), x - fraction)
-    mantissa, bias = _format(x)
+        return avx512.scaled(_exp2_near_zero(fraction), x - fraction)
+    bias = _format(x)[1]
     # The two limits have the exponent bits of zero and of infinity.
     x = at_most(at_least(x, -bias), bias + 1)
-    # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
-    rounder = 1.5 * 2.0**mantissa + bias
-    whole = x + rounder
-    taylor = [math.log(2) ** n / math.factorial(n) for n in range(14)]
-    series = taylor if x.is_double else _EXP2_FLOAT32
-    return _polynomial(x - (whole - rounder), series) * (whole.bits() << mantissa).from_bits()
+    whole = x + _rounder(x)
+    return _exp2_near_zero(x - (whole - _rounder(x))) * _power_of_two(whole)
 
 
-def exp(x: Vector, factor: float = 1.0) -> Vector:
-    """e to the power of factor * x."""
-    return exp2(x * (factor / math.log(2)))
+def exp(x: Vector) -> Vector:
+    """x = n · ln 2 + r, with ln 2 in two parts. One product would lose a digit at x = 80."""
+    limit, rounder = (750.0 if x.is_double else 110.0), _rounder(x)
+    x = at_most(at_least(x, -limit), limit)
+    n = (x * (1 / math.log(2)) + rounder) - rounder
+    high, low = _LN2_FLOAT64 if x.is_double else _LN2_FLOAT32
+    near_one = _exp2_near_zero(((x - n * high) - n * low) * (1 / math.log(2)))
+    if avx512.serves(x):
+        return avx512.scaled(near_one, n)
+    half = n * 0.5 + rounder  # Two factors reach from the subnormals to overflow.
+    return near_one * _power_of_two(half) * _power_of_two((n - (half - rounder)) + rounder)
 
 
 def sigmoid(z: Vector) -> Vector:
-    return 1 / (1 + exp(z, -1))
+    return 1 / (1 + exp2(z * (-1 / math.log(2))))
 
 
 def _log2(x: Vector) -> Vector:
-    """For positive, finite x."""
+    """For positive, finite x that is not subnormal."""
     mantissa, bias = _format(x)
     # Split x into 2**exponent * m, with m between sqrt(1/2) and sqrt(2).
     low = x.like(math.sqrt(0.5)).bits()
@@ -94,13 +123,68 @@ def _log2(x: Vector) -> Vector:
     exponent = (shifted >> mantissa | x.like(2.0**mantissa).bits()).from_bits()
     s = (m - 1) / (m + 1)
     series = [2 / math.log(2) / (2 * n + 1) for n in range(11 if x.is_double else 5)]
-    return s * _polynomial(s * s, series) + (exponent - (2.0**mantissa + bias))
+    return s * polynomial(s * s, series) + (exponent - (2.0**mantissa + bias))
+
+
+def log2(x: Vector) -> Vector:
+    mantissa, bias = _format(x)
+    is_subnormal = x < 2.0 ** (1 - bias)
+    found = _log2(where(is_subnormal, x * 2.0**mantissa, x))
+    found = where(is_subnormal, found - mantissa, found)
+    not_positive = where(x < 0, math.nan, x.like(-math.inf))
+    return where(x <= 0, not_positive, where(x < math.inf, found, x))
+
+
+def log(x: Vector) -> Vector:
+    return log2(x) * math.log(2)
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
-    """For a base that is not negative."""
+    """Quick, for a base that is not negative. Its error grows with the result's exponent."""
     logarithm = where(base < math.inf, where(base > 0, _log2(base), -math.inf), base)
     return where(exponent.equals(0), 1, exp2(logarithm * exponent))
+
+
+def pow(base: Vector, exponent: Vector) -> Vector:
+    """As C's, for any arguments. In float64, the logarithm has digits to spare."""
+    a, b = base.to_float(F64), exponent.to_float(F64)
+    magnitude = where(abs(a).equals(1), 1, exp(log(abs(a)) * b))
+    is_integer = _is_integer(b)
+    signed = where(is_integer & ~_is_integer(b * 0.5), magnitude.call("copysign", a), magnitude)
+    is_undefined = (a < 0) & (a > -math.inf) & ~is_integer
+    found = where(b.equals(0), 1, where(is_undefined, math.nan, signed))
+    return found.to_float(base.element)
+
+
+def _is_integer(x: Vector) -> Vector:
+    size, spacing_one = abs(x), 2.0 ** _format(x)[0]
+    return (size >= spacing_one) | ((size + spacing_one) - spacing_one).equals(size)
+
+
+@functools.cache
+def _odd_fit(function: Callable[[float], float], limit: float, degree: int) -> list[float]:
+    """function(x) / x for |x| up to the limit, as a polynomial in x² · 2 / limit² − 1."""
+
+    def ratio(u: float) -> float:
+        x = limit * math.sqrt((u + 1) / 2)
+        return function(x) / x
+
+    return fit(ratio, degree)
+
+
+def _odd(x: Vector, function: Callable[[float], float], limit: float, beyond: Vector) -> Vector:
+    """An odd function. `beyond` is its value at |x|, by a formula that cancels near zero."""
+    coefficients = _odd_fit(function, limit, 13 if x.is_double else 5)
+    near_zero = x * polynomial(x * x * (2 / limit**2) - 1, coefficients)
+    return where(abs(x) < limit, near_zero, beyond.call("copysign", x))
+
+
+def tanh(x: Vector) -> Vector:
+    return _odd(x, math.tanh, 0.625, 1 - 2 / (1 + exp2(abs(x) * (2 / math.log(2)))))
+
+
+def erf(x: Vector) -> Vector:
+    return _odd(x, math.erf, 1.0, 1 - 2 * _upper_tail(abs(x), exp2(x * x * (-1 / math.log(2)))))
 
 
 @functools.cache
@@ -113,14 +197,15 @@ def _tail_fit(degree: int) -> tuple[float, float, list[float]]:
         a = slope / (u - offset) - 2
         return math.erfc(a) * math.exp(a * a) / 2
 
-    fit = chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)
-    return slope, offset, chebyshev.cheb2poly(fit).tolist()
+    return slope, offset, fit(scaled_tail, degree)
 
 
-def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
-    """The standard normal distribution function at z, and its density."""
-    slope, offset, coefficients = _tail_fit(19 if z.is_double else 8)
-    u = slope / (at_most(abs(z) * math.sqrt(0.5), _ERFC_LIMIT) + 2) + offset
-    bell = exp(z * z, -0.5)
-    tail = bell * _polynomial(u, coefficients)
-    return where(z < 0, tail, 1 - tail), bell * (1 / math.sqrt(2 * math.pi))
+def _upper_tail(a: Vector, bell: Vector) -> Vector:
+    """erfc(a) / 2, given exp(−a²)."""
+    slope, offset, coefficients = _tail_fit(19 if a.is_double else 8)
+    return bell * polynomial(slope / (at_most(a, _ERFC_LIMIT) + 2) + offset, coefficients)
+
+
+def normal_cdf(z: Vector) -> Vector:
+    tail = _upper_tail(abs(z) * math.sqrt(0.5), exp2(z * z * (-0.5 / math.log(2))))
+    return where(z < 0, tail, 1 - tail)

@@ -2,6 +2,7 @@
 
 import math
 
+import breadth
 import cases
 import chains
 import numpy as np
@@ -11,7 +12,7 @@ import torch_cases
 from cases import assert_accurate
 from hypothesis import given
 from hypothesis import strategies as st
-from test_numpy import as_users_hold_it, results
+from numpy_cases import as_users_hold_it, results
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -25,34 +26,48 @@ from normkit.numpy import _bridge
 from normkit.torch._kernels import routes
 
 
-@chains.drawn(60)
-@given(chains.cases_of_chains(), st.sampled_from(cases.EVERY))
-def test_drawn_chains_in_numpy(case, dtype):
-    arrays, dy = case.arrays(dtype)
-    chains.assert_accurate(case, results(case, arrays, dy), case.expected(arrays, dy), dtype)
+@breadth.draws(quick=4, full=60)
+def test_drawn_chains_in_numpy(draws):
+    @draws
+    @given(chains.cases_of_chains(), st.sampled_from(cases.EVERY))
+    def check_drawn(case, dtype):
+        arrays, dy = case.arrays(dtype)
+        chains.assert_accurate(case, results(case, arrays, dy), case.expected(arrays, dy), dtype)
+
+    check_drawn()
 
 
-@chains.drawn(40)
-@given(chains.cases_of_chains(), st.data())
-def test_drawn_chains_on_arrays_as_users_hold_them(case, data):
-    arrays, dy = case.arrays("float64")
-    held_dy, *held = (a if a is None else as_users_hold_it(data.draw, a) for a in (dy, *arrays))
-    chains.assert_accurate(case, results(case, held, held_dy), case.expected(arrays, dy), "float64")
+@breadth.draws(quick=4, full=40)
+def test_drawn_chains_on_arrays_as_users_hold_them(draws):
+    @draws
+    @given(chains.cases_of_chains(), st.data())
+    def check_drawn(case, data):
+        arrays, dy = case.arrays("float64")
+        held_dy, *held = (a if a is None else as_users_hold_it(data.draw, a) for a in (dy, *arrays))
+        chains.assert_accurate(
+            case, results(case, held, held_dy), case.expected(arrays, dy), "float64"
+        )
+
+    check_drawn()
 
 
-@chains.drawn(40)
-@given(chains.cases_of_chains())
-def test_drawn_chains_in_pytorch_with_second_derivatives(case):
-    arrays, dy = case.arrays("float64")
-    chains.assert_accurate(
-        case, torch_cases.results(case, arrays, dy), case.expected(arrays, dy), "float64"
-    )
-    assert gradgradcheck(torch_cases.function_of(case), torch_cases.leaves(arrays), fast_mode=True)
+@breadth.draws(quick=4, full=40)
+def test_drawn_chains_in_pytorch_with_second_derivatives(draws):
+    @draws
+    @given(chains.cases_of_chains())
+    def check_drawn(case):
+        arrays, dy = case.arrays("float64")
+        chains.assert_accurate(
+            case, torch_cases.results(case, arrays, dy), case.expected(arrays, dy), "float64"
+        )
+        assert gradgradcheck(
+            torch_cases.function_of(case), torch_cases.leaves(arrays), fast_mode=True
+        )
+
+    check_drawn()
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in cases.SMALL if case.extras or case.modulated], ids=str
-)
+@pytest.mark.parametrize("case", breadth.slow_except(cases.TYPICAL[-1:], cases.CHAINS), ids=str)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_chains_compile_whole(case, dynamic, launches):
     torch.compiler.reset()
@@ -65,7 +80,7 @@ def test_chains_compile_whole(case, dynamic, launches):
 
 
 @pytest.mark.parametrize("activation", chains.ACTIVATIONS[1:], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, breadth.slow(torch.float64)])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_activations_at_kinks_and_extremes_are_pytorchs(activation, dtype, create_graph):
     z = torch.tensor([-3e38, -1e4, -90, -3, -0.5, 0, 0.5, 3, 6, 30, 1e4, 1e30], dtype=dtype)
@@ -89,10 +104,11 @@ def test_every_activation_is_known_to_the_oracle_and_no_other_anywhere():
 def test_a_schedule_can_be_listed_without_building_it(monkeypatch):
     monkeypatch.setattr(_cpu.program.compiler, "addresses", None)
     arrays = {"x": np.empty((1, 8, 70001), "f"), "offset": np.empty((1, 8), "f")}
-    _, call = _bridge.call_for(GroupNorm, arrays, (2, 1e-5, 1, "silu"), None)
+    attributes = {"groups": 2, "eps": 1e-5, "channel_axis": 1, "activation": "silu"}
+    _, call = _bridge.call_for(GroupNorm, arrays, attributes, None)
     (run,) = _cpu.schedule(call.problem, Stage.FORWARD)
     assert run.kernel.name == "moments.forward" and len(run.launches) == 3
-    assert "means" in run.shared and "Step(kind='activate'" in repr(run)
+    assert "means" in run.shared and "silu(normalized)" in repr(run)
 
 
 def kept_bytes(function, *tensors):
@@ -114,13 +130,13 @@ def test_a_shortcut_keeps_no_more_than_pytorch_does(activation):
         lambda: F.batch_norm(x, None, None, training=True, shortcut=shortcut, activation=activation)
     )
     norm = torch.nn.functional.batch_norm
-    stock, true = kept_bytes(
+    native, true = kept_bytes(
         lambda: torch_cases.activate(norm(x, None, None, training=True) + shortcut, activation)
     )
     assert_close(y, true)
     # The next layer keeps the result anyway.
-    ours[y.data_ptr()] = stock[true.data_ptr()] = y.nbytes
-    assert sum(ours.values()) <= sum(stock.values())
+    ours[y.data_ptr()] = native[true.data_ptr()] = y.nbytes
+    assert sum(ours.values()) <= sum(native.values())
 
 
 def test_an_offset_is_never_added_to_the_input():
@@ -173,7 +189,9 @@ def test_out_may_be_strided_or_overlap_any_input():
 @pytest.mark.parametrize(
     "case", [c for c in cases.ONE_PER_KERNEL if c.operator in chains.OPERATORS], ids=str
 )
-@pytest.mark.parametrize(("dtype", "out_dtype"), [("float32", "bfloat16"), ("float16", "float32")])
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [("float32", "bfloat16"), breadth.slow("float16", "float32")]
+)
 def test_out_dtype_rounds_once(case, dtype, out_dtype, launches):
     arrays, dy = case.arrays(dtype)
     dy = dy.astype(cases.DTYPES[out_dtype])
@@ -198,15 +216,15 @@ def test_normalize_is_pytorchs_for_any_p(p, dim, launches):
         p = 2.0
     x = torch.randn(3, 4, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     x[:, 1] *= 1e-5 if p != 0 else 1  # under eps
-    ours, stock = (
+    ours, native = (
         torch_cases.differentiate(
             lambda x, f=f: f(x, p, dim, 1e-3), [x.requires_grad_()], x.detach().sin()
         )
         for f in (F.normalize, torch.nn.functional.normalize)
     )
-    assert_close(ours, stock)
+    assert_close(ours, native)
     y, pullback = nk.normalize_vjp(x.detach().numpy(), p, dim, 1e-3)
-    assert_close([torch.from_numpy(a) for a in (y, pullback(x.detach().sin().numpy())[0])], stock)
+    assert_close([torch.from_numpy(a) for a in (y, pullback(x.detach().sin().numpy())[0])], native)
     assert len(launches) == (4 if p in (2, "fro") else 0)
     assert gradcheck(
         lambda x: F.normalize(x, p, dim, 1e-12), x[:, 2:].detach().requires_grad_(), fast_mode=True
@@ -215,13 +233,13 @@ def test_normalize_is_pytorchs_for_any_p(p, dim, launches):
 
 def test_normalize_of_zeros_and_of_a_number():
     for x in torch.zeros(2, 3), torch.tensor(-2.0):
-        ours, stock = (
+        ours, native = (
             torch_cases.differentiate(
                 lambda x, f=f: f(x, dim=-1), [x.requires_grad_()], torch.ones_like(x)
             )
             for f in (F.normalize, torch.nn.functional.normalize)
         )
-        assert_close(ours, stock)
+        assert_close(ours, native)
 
 
 def test_the_chain_composes_with_statistics_from_parts():

@@ -1,0 +1,83 @@
+"""A problem's expressions for one stage, in the form in which kernels evaluate them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from normkit._core import expression
+from normkit._core.evaluation import gradients
+from normkit._core.expression import ZERO, Expression, operand
+from normkit._core.fusion import DH, X, differentiate
+from normkit._core.hoisting import Hoisted, hoist
+from normkit._core.problem import Moments, Problem, Stage
+from normkit._core.slots import CHANNELS, SAMPLE_CHANNELS
+
+SUMS, PRODUCTS = operand("sum_g"), operand("sum_g_x_hat")
+"""For each sample and channel: the sums of `Formulas.g`, and of its product with x_hat."""
+
+
+class Formulas(NamedTuple):
+    """A kernel reads `normalized` = x_hat · factor + addend, where x_hat is the norm of h + offset.
+
+    Only `Moments` has an offset, a factor and an addend. Names are those of `Problem.arrays`.
+    """
+
+    h: Expression
+    hoisted: Hoisted
+    outputs: Mapping[str, Expression]
+    """The results or the gradients, for each element. One of another role gets their sum."""
+    g: Expression = ZERO
+    """The gradient of `normalized`."""
+    coefficient_gradients: Mapping[str, Expression] = {}
+    """Of the operands of the factor and the addend, for each sample and channel."""
+
+
+def formulas_for(problem: Problem, stage: Stage) -> Formulas:
+    fusion, plan, arrays = problem.fusion, problem.backward_plan, problem.arrays(stage)
+    hoisted = Hoisted()
+    if isinstance(problem.reduction, Moments):
+        # Pooled samples share their coefficients.
+        roles = [CHANNELS] if problem.reduction.pooled else [CHANNELS, SAMPLE_CHANNELS]
+        offset_roles = [] if problem.reduction.pooled else [SAMPLE_CHANNELS]
+        hoisted, fusion = hoist(
+            fusion,
+            offsets=_named(problem, offset_roles),
+            coefficients=_named(problem, roles),
+            summed=[*problem.with_role(CHANNELS), *problem.with_role(SAMPLE_CHANNELS)],
+        )
+    if stage is Stage.REBUILD and plan.keeps_h:
+        fusion = fusion.given_h()
+    if stage.is_forward:
+        h = fusion.before if hoisted.offset == ZERO else X
+        outputs = {"y": fusion.after, "total": fusion.before}
+        return Formulas(h, hoisted, _present(outputs, arrays))
+
+    # An operand that only a condition or `detach` reads gets its zero in the same way as the rest.
+    by_operand = dict.fromkeys(expression.operands(hoisted.factor, hoisted.addend), ZERO)
+    by_operand |= gradients([(hoisted.factor, PRODUCTS), (hoisted.addend, SUMS)])
+    coefficient_gradients = {f"d{name}": term for name, term in by_operand.items()}
+    trained = tuple(name for name in plan.computed if name not in by_operand)
+    derivative = differentiate(fusion, trained, plan.keeps_h, plan.keeps_y)
+    outputs = {f"d{name}": term for name, term in derivative.terms.items()}
+    return Formulas(
+        h=derivative.h if hoisted.offset == ZERO else X,
+        hoisted=hoisted,
+        outputs=_present(outputs, arrays),
+        g=derivative.g,
+        coefficient_gradients=_present(coefficient_gradients, arrays),
+    )
+
+
+def reads_dh(term: Expression) -> bool:
+    """Whether it must wait for the means of the gradient."""
+    return expression.contains(term, DH)
+
+
+def _named(problem: Problem, roles: list[str]) -> list[str]:
+    """The numbers, and the inputs of these roles."""
+    return [*problem.numbers, *(n for n, array in problem.inputs.items() if array.role in roles)]
+
+
+def _present(
+    expressions: Mapping[str, Expression], arrays: Mapping[str, object]
+) -> dict[str, Expression]:
+    return {name: each for name, each in expressions.items() if name in arrays}

@@ -1,0 +1,89 @@
+"""The sine and the cosine on vectors, for any argument.
+
+x = n · π + r, so that sin(x) = ±sin(r) with r between −π/2 and π/2. π is split into parts whose
+products with n are exact, so the subtraction loses nothing even without a fused multiply-add.
+Where n is too large for that, the C library's function takes the vector's lanes one by one.
+"""
+
+import functools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from normkit._cpu.simd import instructions
+from normkit._cpu.simd.frame import loop
+from normkit._cpu.simd.vector import F64, I64, Vector, polynomial, unless, where
+
+_PI = Fraction(314159265358979323846264338327950288419716939937510, 10**50)
+
+
+class _Precision(NamedTuple):
+    mantissa: int
+    part_bits: int  # in each part of π but the last
+    largest: float  # up to here, n and a half fits in the bits that a part leaves
+    terms: int  # of the series
+
+
+_FLOAT32 = _Precision(mantissa=23, part_bits=8, largest=1e5, terms=7)
+_FLOAT64 = _Precision(mantissa=52, part_bits=24, largest=8e8, terms=12)
+
+
+@functools.cache
+def _parts_of_pi(bits: int) -> list[float]:
+    parts, rest = [], _PI
+    for _ in range(3):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - bits)
+        parts.append(rest // unit * unit)
+        rest -= parts[-1]
+    return [float(part) for part in (*parts, rest)]
+
+
+def sin(x: Vector) -> Vector:
+    return _shifted_sine(x, "sin", half_turns=0.0)
+
+
+def cos(x: Vector) -> Vector:
+    return _shifted_sine(x, "cos", half_turns=0.5)
+
+
+def _shifted_sine(x: Vector, name: str, half_turns: float) -> Vector:
+    """sin(x + half_turns · π)."""
+    precision = _FLOAT64 if x.is_double else _FLOAT32
+    rounder = 1.5 * 2.0**precision.mantissa  # Adding it leaves the nearest integer in the low bits.
+    turns = x * (1 / math.pi)
+    whole = (turns + half_turns if half_turns else turns) + rounder
+    n = whole - rounder
+    if half_turns:
+        n = n - half_turns
+    r = x
+    for part in _parts_of_pi(precision.part_bits):
+        r = r - n * part
+    r = (r.bits() ^ whole.bits() << (63 if x.is_double else 31)).from_bits()  # −r for an odd n
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(precision.terms)]
+    found = r * polynomial(r * r, series)
+    is_large = abs(x) > precision.largest
+    return unless(is_large.any(), found, lambda: where(is_large, _by_lane(x, name), found))
+
+
+def _by_lane(x: Vector, name: str) -> Vector:
+    """In a function of its own, so that a sweep's loops stay small."""
+    module, kind = x.builder.module, x.value.type
+    symbol = f"{name}_of_{x.lanes}_{x.element.intrinsic_name}"
+    if symbol not in module.globals:
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [kind.as_pointer()]), symbol)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        builder = ir.IRBuilder(function.append_basic_block())
+        lanes = builder.bitcast(function.args[0], x.element.as_pointer())
+        scalar = module.declare_intrinsic(f"llvm.{name}", [F64])
+        with loop(builder, I64(0), I64(x.lanes)) as lane:
+            place = builder.gep(lanes, [lane])
+            value = builder.call(scalar, [builder.fpext(builder.load(place), F64)])
+            builder.store(builder.fptrunc(value, x.element), place)
+        builder.ret_void()
+    values = instructions.reserve(x.builder, kind)
+    x.builder.store(x.value, values)
+    x.builder.call(module.globals[symbol], [values])
+    return x.wrap(x.builder.load(values))

@@ -1,0 +1,232 @@
+"""Traces a launch's expressions into one Triton function, for its kernel to call.
+
+`FORMULAS(PART, first, second, links, site, T)` runs one of the public methods of `_Parts`. `links`
+is the kernel's arguments `(arrays, numbers)`, and `site` says where the operands' values lie.
+"""
+
+import functools
+import hashlib
+import linecache
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import triton
+
+from normkit._core import expression
+from normkit._core.evaluation import evaluate
+from normkit._core.expression import Expression, operand
+from normkit._core.formulas import PRODUCTS, SUMS, reads_dh
+from normkit._core.fusion import DH, DY, NORMALIZED, X
+from normkit._core.hoisting import Hoisted
+from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
+from normkit._gpu.kernels import functions, tiles
+from normkit._gpu.tracing import Symbol, Trace
+
+H = operand("h")
+"""Stands for the norm's input, where a kernel has already computed it."""
+
+_PLACES = {
+    CHANNELS: "site.c, site.has_c",
+    SAMPLE_CHANNELS: "site.sample_channel, site.has_c",
+    POSITIONS: "site.position, site.has_position",
+}
+_KEEP_ZERO = (
+    "add",
+    "sub",
+    "mul",
+    "silu",
+    "round_to_float16",
+    "round_to_bfloat16",
+    "round_to_float32",
+)
+_WORD_BITS, _WORDS = functions.WORD_BITS.value, 3
+
+
+class Output(NamedTuple):
+    target: str  # the array itself, or the table of its partial sums
+    role: str
+    term: Expression
+
+
+class TileFormulas(NamedTuple):
+    """What one launch evaluates. Past `h` and `hoisted`, the expressions read `H`."""
+
+    dtype: str  # of arithmetic
+    arrays: tuple[tuple[str, str], ...]  # the names and roles in the kernel's `arrays`
+    numbers: tuple[str, ...]
+    is_padded: bool  # whether a tile has elements that must get zeros
+    needs_masks: bool  # whether a term may be other than zero outside the tile
+    h: Expression
+    hoisted: Hoisted
+    y: Expression
+    g: Expression
+    dx: Expression
+    early: tuple[Output, ...]
+    late: tuple[Output, ...]  # those that wait for dh
+    of_coefficients: tuple[Output, ...]
+
+
+def number_arguments(numbers: Iterable[float], dtype: str) -> tuple[float, ...]:
+    """Triton passes the floats in a tuple as float32, so a float64 goes as words of its bits."""
+    arguments = [float(number) for number in numbers]
+    if dtype == "float64":
+        patterns = [int.from_bytes(struct.pack(">d", number)) for number in arguments]
+        shifts = [word * _WORD_BITS for word in range(_WORDS)]
+        arguments = [float((bits >> by) % 2**_WORD_BITS) for bits in patterns for by in shifts]
+    return tuple(arguments) or (0.0,)  # Triton takes no empty tuple.
+
+
+class _Parts:
+    """A `point` is a `tiles.Point`. `sums` has a tile for each output that is summed by channel."""
+
+    def __init__(self, formulas: TileFormulas, xp: Trace) -> None:
+        self._xp, self._formulas, self._roles = xp, formulas, dict(formulas.arrays)
+        outputs = *formulas.early, *formulas.late
+        self._summed = [each for each in outputs if each.role in (CHANNELS, SAMPLE_CHANNELS)]
+
+    def h(self, x: Symbol, _: Symbol) -> Symbol:
+        """Zero outside the tile."""
+        (h,) = self._evaluate([self._formulas.h], {X.name: x})
+        if self._is_zero_outside(self._formulas.h):
+            return h
+        return self._xp.emit("tl.where(site.tile.valid, {}, 0.0)", h)
+
+    def coefficients(self, *_: Symbol) -> tuple[Symbol, ...]:
+        """The factor, the addend and the offset. Like the next, it takes a `tiles.Channels` too."""
+        offset, factor, addend = self._formulas.hoisted
+        template = "tl.broadcast_to({}, site.c.shape)"
+        if self._formulas.needs_masks:
+            template = "tl.where(site.has_c, {}, 0.0)"
+        values = self._evaluate([factor, addend, offset], {})
+        return tuple(self._xp.emit(template, value) for value in values)
+
+    def store_coefficient_gradients(self, sums: Symbol, products: Symbol) -> None:
+        """Given each channel's sums of g, and of g · x_hat."""
+        outputs, known = self._formulas.of_coefficients, {SUMS.name: sums, PRODUCTS.name: products}
+        values = self._evaluate([output.term for output in outputs], known)
+        for output, value in zip(outputs, values, strict=True):
+            self._store(output, _PLACES[SAMPLE_CHANNELS], value)
+
+    def y(self, h: Symbol, normalized: Symbol) -> Symbol:
+        (y,) = self._evaluate([self._formulas.y], {H.name: h, NORMALIZED.name: normalized})
+        return self._tiled(y)
+
+    def g(self, point: Symbol, _: Symbol) -> Symbol:
+        """Zero outside the tile. In the padding, only that of `early` is."""
+        (g,) = self._evaluate([self._formulas.g], self._known(point))
+        return self._masked(g, point, self._formulas.needs_masks)
+
+    def no_sums(self, *_: Symbol) -> tuple[Symbol, ...]:
+        return (self._xp.emit("zeros(T)"),) * max(len(self._summed), 1)
+
+    def early(self, point: Symbol, sums: Symbol) -> tuple[Symbol, tuple[Symbol, ...]]:
+        """Stores or adds up the early outputs. Returns g and the new sums."""
+        g = self._masked(self.g(point, sums), point, self._formulas.is_padded)
+        return g, self._put(self._formulas.early, self._known(point), point, sums)
+
+    def late(self, point: Symbol, dh_and_sums: Symbol) -> tuple[Symbol, tuple[Symbol, ...]]:
+        """Likewise for the late outputs. Returns dx and the new sums."""
+        dh, sums = (self._xp.emit(f"{{}}[{index}]", dh_and_sums) for index in range(2))
+        known = self._known(point) | {DH.name: dh}
+        (dx,) = self._evaluate([self._formulas.dx], known)
+        dx = self._masked(dx, point, self._formulas.is_padded)
+        return dx, self._put(self._formulas.late, known, point, sums)
+
+    def store_sums(self, sums: Symbol, row: Symbol) -> None:
+        """`row` is the offset of this program's row of partial sums."""
+        for index, output in enumerate(self._summed):
+            total = self._xp.emit(f"channel_sums({{}}[{index}], T)", sums)
+            start = f"{self._pointer(output.target)} + {row}"
+            self._xp.lines.append(f"store_line({start}, {_PLACES[CHANNELS]}, {total})")
+
+    def _put(
+        self, outputs: Sequence[Output], known: Mapping[str, Symbol], point: Symbol, sums: Symbol
+    ) -> tuple[Symbol, ...]:
+        xp, formulas = self._xp, self._formulas
+        new_sums = [xp.emit(f"{{}}[{index}]", sums) for index in range(max(len(self._summed), 1))]
+        values = self._evaluate([output.term for output in outputs], known)
+        for output, value in zip(outputs, values, strict=True):
+            if output.role == ELEMENTS:
+                stored = self._masked(value, point, formulas.is_padded)
+                xp.lines.append(f"store({self._pointer(output.target)}, site.tile, {stored}, T)")
+                continue
+            may_leak = formulas.needs_masks or formulas.is_padded or reads_dh(output.term)
+            term = self._masked(value, point, may_leak)
+            if output.role == POSITIONS:
+                total = xp.emit("position_sums({}, T)", term)
+                self._store(output, "site.position_slot, site.has_position", total)
+            else:
+                new_sums[self._summed.index(output)] += term
+        return tuple(new_sums)
+
+    def _known(self, point: Symbol) -> dict[str, Symbol]:
+        """Without a norm, dy may have any role, and is among the arrays."""
+        names = [name for name in (H.name, NORMALIZED.name, DY.name) if name not in self._roles]
+        return {name: Symbol(self._xp, f"{point}.{name}") for name in names}
+
+    def _evaluate(self, terms: Sequence[Expression], known: Mapping[str, Symbol]) -> list[Symbol]:
+        def read(name: str) -> Symbol:
+            return known[name] if name in known else self._read(name)
+
+        # The compiler tends to compute in the layout of the last load, so tiles come last.
+        for name in expression.operands(*terms):
+            if self._roles.get(name) in _PLACES:
+                read(name)
+
+        # `evaluate` needs an operand, as a model for its numbers. These need none.
+        model = operand("model")
+        known = {**known, model.name: Symbol(self._xp, "None")}
+        values = evaluate(self._xp, [*terms, model], read)[:-1]
+        return [self._xp.lifted(value) for value in values]
+
+    def _read(self, name: str) -> Symbol:
+        if name in self._formulas.numbers:
+            return self._xp.emit(f"number(links[1], {self._formulas.numbers.index(name)}, T)")
+        if self._roles[name] == ELEMENTS:
+            return self._xp.emit(f"load({self._pointer(name)}, site.tile, T)")
+        place = _PLACES[self._roles[name]]
+        return self._xp.emit(f"narrow(tl.load({self._pointer(name)} + {place}, 0.0), T)")
+
+    def _store(self, output: Output, place: str, value: Symbol) -> None:
+        self._xp.lines.append(f"store_line({self._pointer(output.target)}, {place}, {value})")
+
+    def _pointer(self, name: str) -> str:
+        return f"links[0][{list(self._roles).index(name)}]"
+
+    def _tiled(self, value: Symbol) -> Symbol:
+        return self._xp.emit("tl.broadcast_to({}, site.tile.valid.shape)", value)
+
+    def _masked(self, value: Symbol, point: Symbol, is_needed: bool) -> Symbol:
+        if is_needed:
+            return self._xp.emit("tl.where({}.valid, {}, 0.0)", point, value)
+        return self._tiled(value)
+
+    def _is_zero_outside(self, term: Expression) -> bool:
+        """Arrays of elements are read as zeros there."""
+        return all(
+            node == X or node.primitive in _KEEP_ZERO or self._roles.get(node.name) == ELEMENTS
+            for node in expression.nodes(term)
+        )
+
+
+def _lines_of(formulas: TileFormulas, part: Callable[..., object]) -> list[str]:
+    xp = Trace(formulas.dtype)
+    result = part(_Parts(formulas, xp), Symbol(xp, "first"), Symbol(xp, "second"))
+    return [*xp.lines, f"result = {0 if result is None else result!r}"]
+
+
+@functools.cache
+def compiled(formulas: TileFormulas) -> Any:
+    body = []
+    for name, part in vars(_Parts).items():
+        if not name.startswith("_"):
+            body += [f"if PART == {name!r}:", *(f"    {s}" for s in _lines_of(formulas, part))]
+    name = f"formulas_{hashlib.sha256(repr(body).encode()).hexdigest()[:16]}"
+    head = f"def {name}(PART: tl.constexpr, first, second, links, site, T: tl.constexpr):\n"
+    lines, file = [head, *(f"    {line}\n" for line in (*body, "return result"))], f"<{name}>"
+    # Triton reads a function's source, and finds it here.
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file
+    scope = vars(functions) | vars(tiles)
+    exec(compile("".join(lines), file, "exec"), scope)
+    return triton.jit(scope[name])
