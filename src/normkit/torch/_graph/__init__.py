@@ -1,65 +1,80 @@
 """A `torch.compile` back end: each norm and its neighbours become one call, and the rest stays."""
 
+import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from normkit._ops import checks
 from normkit.torch import _private
-from normkit.torch._graph import rewrite
-from normkit.torch._kernels.recompute import recompute
-from normkit.torch._operators.arguments import refusals
+from normkit.torch._graph import checkpoints, freeze, passes, report
+from normkit.torch._kernels.recompute.region import Region
+from normkit.torch._operators.arguments import argument_errors
 
-_OPTIONS = {"then": "eager", "recompute": False}
-
-
-def _run_checkpointed(region: GraphModule, *inputs: Any, **options: Any) -> Any:
-    context = region.meta.get(_private.CHECKPOINT_CONTEXT, noop_context_fn)
-    options |= {"use_reentrant": False, "context_fn": context}
-    return checkpoint(region.forward, *inputs, **options)
-
-
-def _restore_checkpoints(module: GraphModule) -> None:
-    """A captured checkpoint is only a mark for Inductor.
-
-    Run as it stands, it keeps everything in PyTorch 2.11, and draws other dropout masks for the
-    backward pass in 2.13.
-    """
-    for node in module.graph.nodes:
-        if getattr(node.target, "__name__", None) == _private.CHECKPOINT_NODE:
-            node.target = _run_checkpointed
-    module.recompile()
+_OPTIONS = "then", "recompute", "freeze", "mode"
+_MODES = "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
 
 
 def backend(
-    graph: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """For `torch.compile(model, backend="normkit")`.
 
-    `options={"then": "inductor"}` gives the rest of the graph to Inductor, and
-    `options={"recompute": True}` keeps no norm's result for backward, as `recompute()` does.
+    `options={"then": "inductor"}` gives the rest of the graph to Inductor, with the mode and any
+    options of Inductor's. `options={"recompute": True}` keeps no norm's result for backward, as
+    `recompute()` does. `options={"freeze": True}` computes once whatever depends only on the
+    weights, in calls without gradients.
     """
-    with refusals("backend"):
-        for name in options or {}:
-            checks.choice("an option", name, _OPTIONS)
-        chosen = _OPTIONS | dict(options or {})
-        is_compiled = checks.choice("then", chosen["then"], ("eager", "inductor")) == "inductor"
-        recomputes = checks.flag("recompute", chosen["recompute"])
-    for module in graph.modules():  # Checkpointed regions are graphs of their own.
-        if isinstance(module, GraphModule):
-            rewrite.fuse(module, is_compiled, recomputes)
-            if not is_compiled:
-                _restore_checkpoints(module)
-    if is_compiled:
-        return _private.inductor(graph, list(example_inputs))
+    given = dict(options or {})
+    with argument_errors("backend"):
+        then = checks.choice("then", given.pop("then", "eager"), ("eager", "inductor"))
+        recomputes = checks.flag("recompute", given.pop("recompute", False))
+        freezes = checks.flag("freeze", given.pop("freeze", False))
+        if freezes and then == "inductor":
+            raise checks.ArgumentError("freeze", "is True", 'False beside "then": "inductor"')
+        # `torch.compile` refuses a mode beside options, so it may be one of them.
+        mode = checks.choice("mode", given.pop("mode", mode or "default"), _MODES)
+        if then == "eager":
+            for name in given:
+                checks.choice('an option, without "then": "inductor",', name, _OPTIONS)
+    settings = passes.Settings(
+        for_inductor=then == "inductor", recomputes=recomputes, freezes=freezes
+    )
+    _rewrite(graph, settings, example_inputs)
+    if settings.for_inductor:
+        return _private.inductor(graph, list(example_inputs), mode, given)
+    checkpoints.restore(graph)
     if not recomputes:
         return graph.forward
 
     def run(*inputs: Any) -> Any:
-        with recompute() if torch.is_grad_enabled() else torch.no_grad():
+        if not torch.is_grad_enabled():
+            return graph.forward(*inputs)
+        with Region():  # It does not warn, since a model may have graphs without a norm.
             return graph.forward(*inputs)
 
     return run
+
+
+def _rewrite(root: GraphModule, settings: passes.Settings, inputs: Sequence[object]) -> None:
+    """If a pass fails, the graphs stay as they were captured."""
+    captured = {module: copy.deepcopy(module.graph) for module in checkpoints.with_regions(root)}
+    try:
+        unfrozen = freeze.mark_weights(root.graph, inputs) if settings.freezes else []
+        found = passes.run(root, settings) + unfrozen
+    except Exception as error:
+        for module, graph in captured.items():
+            module.graph = graph
+        problem = f"a pass failed with {type(error).__name__}: {error}"
+        message = f"normkit runs a graph unfused, because {problem}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        report.tell([report.Finding("the model", "graph", problem)], warns=False)
+    else:
+        report.tell(found, warns=not settings.for_inductor)

@@ -1,202 +1,252 @@
-"""Who could tell that a call has moved, has overwritten its input, or has changed layout."""
+"""Who could tell that nodes have moved, have gone, or have been written over.
 
-from collections.abc import Collection, Iterable
-from typing import Any
+Only what is known to be harmless passes. A node without a canonical name may write to all that it
+can reach, keep it, or switch a mode. Any two inputs of a graph may overlap.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Collection, Iterable, Iterator
+
+from torch import Tensor, nn
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from normkit._core import layout
-from normkit._core.activations import ACTIVATIONS
-from normkit.torch._graph.spelling import Call, hint, read, tensor, value
+from normkit.torch._graph import calls, operations
+from normkit.torch._graph.calls import Call, Checked, Refused
+from normkit.torch._graph.values import dtype_of, is_float, lies_in, needs_gradient, shape_of, value
 
-FUSED = "normkit_fused"
-"""In the `meta` of a fused call: the inputs that it updates."""
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_POINTWISE = _words("add sub mul div neg sigmoid tanh hardtanh elu") | {
-    row.function for row in ACTIVATIONS.values()
-}
-MATRIX_PRODUCTS = _words(
-    "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+_OUTSIDE = "memory that the graph did not allocate"
+_INPUTS = "placeholder", "get_attr"
+_RESHAPE_IN_PLACE = (
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
 )
-# These give the same values for any layout.
-_BLIND = (
-    _POINTWISE
-    | MATRIX_PRODUCTS
-    | _words(
-        "cat concat interpolate max_pool2d max_pool3d avg_pool2d avg_pool3d adaptive_avg_pool2d "
-        "adaptive_avg_pool3d instance_norm batch_norm group_norm"
-    )
-)
-# These return new memory whatever their inputs' strides, unless they work in place.
-_FRESH = _BLIND | _words(
-    "matmul bmm addmm layer_norm rms_norm normalize local_response_norm clone mean sum pow "
-    "scaled_dot_product_attention softmax sqrt rsqrt exp stack embedding"
-)
-_QUERIES = _words("size dim numel")
-_UPDATE_STATISTICS = _words("batch_norm instance_norm native_batch_norm")
-# After one of these, Dynamo's fake tensor no longer shows what earlier nodes saw.
-_RESHAPE_IN_PLACE = _words(
-    "t transpose squeeze unsqueeze resize resize_as set as_strided detach requires_grad"
-)
-_EVERYTHING = frozenset(["everything"])
-
-
-def order_of(x: Tensor) -> layout.Order:
-    return layout.memory_order(hint(tuple(x.shape)), hint(x.stride()))
 
 
 def is_understood(graph: Graph) -> bool:
-    calls = map(read, graph.nodes)
-    return not any(call.in_place and call.name in _RESHAPE_IN_PLACE for call in calls)
+    """After a reshape in place, a fake tensor no longer shows what the earlier nodes saw."""
+    return not any(operations.spelled_name(node) in _RESHAPE_IN_PLACE for node in graph.nodes)
 
 
-def _is_fresh(node: Node) -> bool:
-    call = read(node)
-    return FUSED in node.meta or (
-        call.name in _FRESH and not call.in_place and "out" not in call.kwargs
+def is_unknown(node: Node) -> bool:
+    return node.op not in _INPUTS and not operations.read(node).name
+
+
+def is_fresh(node: Node) -> bool:
+    operation = operations.read(node)
+    if operation.name == "to" and operation.arguments:  # Those that do nothing are gone by now.
+        return bool(value(node).dtype != value(operation.arguments["input"]).dtype)
+    return operation.name in operations.FRESH and not operation.in_place
+
+
+def is_query(node: Node) -> bool:
+    name = operations.read(node).name
+    return name in operations.QUERIES or name == "number"
+
+
+def _shared_with(node: Node) -> list[Node]:
+    """The inputs whose memory its result may be."""
+    if is_fresh(node) or is_query(node):
+        return []
+    source = operations.read(node).arguments.get("input")
+    return [source] if isinstance(source, Node) else node.all_input_nodes
+
+
+def _origins(nodes: Iterable[Node]) -> set[Node]:
+    """These nodes, and all that they may be views of."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += _shared_with(node)
+    return found
+
+
+def _memory(nodes: Iterable[Node]) -> set[object]:
+    """Two nodes may overlap if their memories have a member in common."""
+    origins = [node for node in _origins(nodes) if not _is_a_size(node)]
+    is_outside = any(node.op in _INPUTS or is_unknown(node) for node in origins)
+    return {*origins, _OUTSIDE} if is_outside else {*origins}
+
+
+def _is_a_size(node: Node) -> bool:
+    return is_query(node) or (node.op in _INPUTS and not isinstance(value(node), Tensor))
+
+
+def written(node: Node) -> list[Node]:
+    """The inputs that it may change."""
+    operation = operations.read(node)
+    if node.op == "output":
+        return []
+    if is_unknown(node):
+        return node.all_input_nodes
+    if calls.is_call(node):
+        return calls.read(node).updated
+    if operation.in_place:
+        return _shared_with(node)
+    names = ("running_mean", "running_var") if operation.arguments.get("training") else ()
+    return [operation.arguments[name] for name in names if name in operation.arguments]
+
+
+def _readers(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
+    """Each of the nodes and of their views, with each user of it."""
+    seen, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            for user in node.users:
+                yield node, user
+                if node in _shared_with(user):
+                    waiting.append(user)
+
+
+def is_written(node: Node) -> bool:
+    return any(alias in written(user) for alias, user in _readers([node]))
+
+
+def may_write_to_inputs(node: Node) -> bool:
+    """To those of the graph."""
+    return _OUTSIDE in _memory(written(node))
+
+
+def may_change_between(node: Node, first: Node, last: Node) -> bool:
+    """Whether anything from `first` to just before `last` may write to its memory."""
+    targets = [target for each in _between(first, last.prev) for target in written(each)]
+    return bool(_memory(targets) & _memory([node]))
+
+
+def may_switch_modes_between(first: Node, last: Node) -> bool:
+    """From `first` to just before `last`."""
+    return any(map(is_unknown, _between(first, last.prev)))
+
+
+def reaches_the_caller(node: Node) -> bool:
+    return any(user.op == "output" for _, user in _readers([node]))
+
+
+def is_observable(node: Node) -> bool:
+    """Whether the caller or a hook could ask for its gradient, and so needs all of it."""
+    return needs_gradient(node) and any(is_unknown(user) for _, user in _readers([node]))
+
+
+def must_be_one_tensor(node: Node) -> bool:
+    """Whether something could tell if some of its readers got a copy.
+
+    The caller and unknown code can see aliases and gradients, and a view would miss a change.
+    """
+    readers = list(_readers([node]))
+    if any(is_unknown(user) for _, user in readers):
+        return True
+    has_view = any(
+        alias in _shared_with(user) and not operations.read(user).in_place
+        for alias, user in readers
+    )
+    return has_view and any(alias in written(user) for alias, user in readers)
+
+
+def has_no_other_name(node: Node, reader: Node) -> bool:
+    """Whether the graph made this tensor, and only `reader` can still reach it."""
+    for user in node.users:
+        is_done = user < reader and (is_fresh(user) or is_query(user))
+        if user is not reader and not is_done and operations.read(user).name != "size":
+            return False
+    if any(map(is_unknown, _between(node, reader))):
+        return False  # It may have switched modes, and autograd may then hold the tensor.
+    operation = operations.read(node)
+    if operation.in_place and isinstance(target := operation.arguments.get("input"), Node):
+        return has_no_other_name(target, node)
+    return is_fresh(node)
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    """With both."""
+    while first is not last:
+        yield first
+        first = first.next
+    yield last
+
+
+def survivors(nodes: Collection[Node], stored: Node | None = None) -> set[Node]:
+    """Those that stay in the graph beside a call that stands for all, since others read them."""
+    found: set[Node] = set()
+    for node in sorted(nodes, reverse=True)[1:]:
+        if node is not stored and any(u in found or u not in nodes for u in node.users):
+            found.add(node)
+    return found
+
+
+def check_replacement(nodes: Collection[Node], call: Call, stored: Node | None = None) -> Checked:
+    """Raises `Refused` unless `calls.replace` with these arguments keeps the graph's meaning."""
+    checked = calls.check(call)
+    last, staying = max(nodes), survivors(nodes, stored)
+    for node in nodes:
+        operation = operations.read(node)
+        if operation.in_place and (
+            node in staying or not has_no_other_name(operation.arguments["input"], node)
+        ):
+            raise Refused("it changes a tensor that something else can read")
+    bypassed = staying if stored is None else {*staying, stored}
+    if any(map(is_observable, bypassed)):
+        raise Refused("the gradient of one of its values can be observed")
+    if stored is not None:
+        readers = [user for user in stored.users if user in staying or user not in nodes]
+        if any(user < last for user in readers):
+            raise Refused("its input is read before the call")
+    _check_moving(nodes, call)
+    if needs_gradient(last):
+        _check_kept(nodes, call, checked, stored)
+    return checked
+
+
+def _check_moving(nodes: Collection[Node], call: Call) -> None:
+    """The call does at the last node what each of them did in its own place."""
+    read: list[Node] = []
+    has_updated = False
+    for node in _between(min(nodes), max(nodes)):
+        sources = [source for source in node.all_input_nodes if source not in nodes]
+        if has_updated and any(_may_be_statistics(source, call) for source in sources):
+            raise Refused("its running statistics may be read between its steps")
+        if node in nodes:
+            read += sources
+            has_updated = has_updated or (calls.is_call(node) and bool(call.updated))
+        elif is_unknown(node):
+            raise Refused(f"{operations.spelled_name(node)} runs between its steps")
+        elif (targets := written(node)) and _memory(targets) & _memory(read):
+            raise Refused("another operator may change one of its inputs between its steps")
+
+
+def _may_be_statistics(node: Node, call: Call) -> bool:
+    """Another input of the graph may be, unless it is a parameter, a number or as large as x."""
+    origins = _origins([node])
+    return not origins.isdisjoint(_origins(call.updated)) or any(
+        _is_data(origin) and shape_of(origin) not in ((), shape_of(call.x)) for origin in origins
     )
 
 
-class Effects:
-    def __init__(self, graph: Graph) -> None:
-        self._memory: dict[Node, frozenset[Any]] = {}
-        self._graph = graph
-        for node in graph.nodes:
-            self.note(node)
+def _is_data(node: Node) -> bool:
+    is_foreign = node.op in _INPUTS or is_unknown(node)
+    return is_foreign and is_float(node) and not isinstance(value(node), nn.Parameter)
 
-    def note(self, node: Node) -> None:
-        """Find the memory that it may share. Strides can decide that, so assume that it does."""
-        found = value(node)
-        own: frozenset[Any] = frozenset([node])
-        if node.op in ("placeholder", "get_attr") and isinstance(found, Tensor):
-            # The caller may pass views of one tensor. Parameters and counters are not among them.
-            is_data = found.is_floating_point() and found.ndim > 1
-            is_data = is_data and not isinstance(found, torch.nn.Parameter)
-            own |= {"the caller's"} if is_data else set()
-            own |= {StorageWeakRef(found.untyped_storage())} if tensor(node) is not None else set()
-        elif not _is_fresh(node) and not isinstance(found, int | torch.SymInt | torch.Size):
-            is_known = read(node).name in ("to", "expand_as", "view_as") or read(node).in_place
-            own |= self.memory(node.all_input_nodes[:1] if is_known else node.all_input_nodes)
-        self._memory[node] = own
 
-    def replace(self, old: Node, new: Node) -> None:
-        """Its views have been found already, and go by the old node."""
-        self._memory[new] = self._memory[old]
-
-    def memory(self, nodes: Iterable[Any]) -> frozenset[Any]:
-        return frozenset().union(*(self._memory.get(n, ()) for n in nodes if isinstance(n, Node)))
-
-    def written(self, node: Node) -> frozenset[Any]:
-        if FUSED in node.meta:
-            return self.memory(node.meta[FUSED])
-        if node.op in ("placeholder", "get_attr", "output"):
-            return frozenset()
-        call = read(node)
-        # What returns nothing does something: it may switch autocast or gradients.
-        if not call.name or (value(node) is None and not call.in_place):
-            return _EVERYTHING
-        targets = [*call.args[:1] * call.in_place, call.kwargs.get("out")]
-        if call.name in _UPDATE_STATISTICS:
-            targets += [n for n in node.all_input_nodes[1:] if getattr(value(n), "ndim", 0) == 1]
-        flat = [n for t in targets for n in (t if isinstance(t, tuple | list) else [t])]
-        return self.memory(flat)
-
-    def can_join(
-        self,
-        nodes: Collection[Node],
-        last: Node,
-        inputs: Collection[Node],
-        updated: Collection[Node],
-    ) -> bool:
-        """Whether one call at `last` can stand for these, reading `inputs` only then."""
-        read_memory, updates, remaining = self.memory(inputs), self.memory(updated), set(nodes)
-        for node in nodes:
-            if node is not last and not set(node.users) <= set(nodes):
-                return False
-            if read(node).in_place and not self._changes_only_itself(node, nodes, read_memory):
-                return False
-        node = last
-        while remaining:
-            if node in remaining:
-                remaining.remove(node)
-            elif self.written(node) & (read_memory | _EVERYTHING) or updates & self.memory(
-                node.all_input_nodes
-            ):
-                return False
-            node = node.prev
-        return True
-
-    def _changes_only_itself(
-        self, node: Node, nodes: Collection[Node], inputs: frozenset[Any]
-    ) -> bool:
-        target = node.args[0]
-        if target not in nodes or self.memory([target]) & inputs:
-            return False
-        changed = self.memory([target])
-        later = (other for other in nodes if other > node)
-        # A later reader that names the old node, and not this one, gets the changed values.
-        return not any(
-            a < node and self.memory([a]) & changed for n in later for a in n.all_input_nodes
+def _check_kept(nodes: Collection[Node], call: Call, checked: Checked, stored: Node | None) -> None:
+    """Backward refuses a tensor that has changed, and the call may keep others than eager does."""
+    last = max(nodes)
+    named = {**call.tensors, "y": last, "total": stored}
+    kept = {node for name in checked.kept() if (node := named[name]) is not None}
+    if operations.read(last).name == "relu":  # PyTorch keeps these too.
+        kept.discard(last)
+    if call.is_native:
+        anchor = next((node for node in nodes if calls.is_call(node)), None)
+        x = call.x if anchor is None else calls.read(anchor).x
+        # Of any other input, some of PyTorch's norms keep a contiguous or a wider copy.
+        if lies_in(x, layout.contiguous_order(shape_of(x))) and dtype_of(x).itemsize > 2:
+            kept.discard(x)
+    origins = _origins(kept - set(nodes)) | (kept & set(nodes))
+    is_changed = any(user > last and alias in written(user) for alias, user in _readers(origins))
+    if not is_changed and any(map(_is_data, origins)):
+        inputs = filter(_is_data, last.graph.find_nodes(op="placeholder"))
+        is_changed = any(
+            user > last and operations.read(user).in_place and alias in written(user)
+            for alias, user in _readers(inputs)
         )
-
-    def reads_alike(
-        self, early: Collection[Node], own: Collection[Node], last: Node, inputs: Collection[Node]
-    ) -> bool:
-        """Whether nodes that `last` reads through, and its inputs, are unchanged till then."""
-        memory, node = self.memory([*early, *inputs]), min(early)
-        while node is not last:
-            if node not in own and self.written(node) & (memory | _EVERYTHING):
-                return False
-            node = node.next
-        return not any(read(each).in_place for each in early)
-
-    def is_changed_after(self, last: Node, nodes: Collection[Node]) -> bool:
-        """By a known operator. Backward would refuse a tensor that it had kept."""
-        memory, node = self.memory(nodes), last.next
-        while node.op != "output":
-            if self.written(node) & memory:
-                return True
-            node = node.next
-        return False
-
-    def may_overwrite(self, x: Node, call: Node) -> bool:
-        """Whether the graph made `x`, and nothing reads it or has kept it after `call`."""
-        others = [user for user in x.users if user is not call and read(user).name not in _QUERIES]
-        is_done = (
-            u < call and _is_fresh(u) and not getattr(value(u), "requires_grad", True)
-            for u in others
-        )
-        return self._owns(x) and not value(x).requires_grad and all(is_done)
-
-    def _owns(self, x: Node) -> bool:
-        if _is_fresh(x):
-            return True
-        source = x.args[0] if read(x).in_place and read(x).name in _POINTWISE else None
-        return isinstance(source, Node) and len(source.users) == 1 and self._owns(source)
-
-    def nobody_sees_layout(self, node: Node, order: layout.Order) -> bool:
-        """Whether its result may take this order. That spreads until a result has it anyway."""
-        waiting, seen = list(node.users), set()
-        while waiting:
-            user = waiting.pop()
-            call: Call = read(user)
-            if user in seen or call.name in _QUERIES:
-                continue
-            seen.add(user)
-            is_identity = call.name.startswith("dropout") and value(user) is value(call.args[0])
-            if (
-                not (call.name in _BLIND or is_identity or FUSED in user.meta)
-                or tensor(user) is None
-            ):
-                return False
-            if order_of(value(user)) != order:
-                waiting += user.users
-        return True
+    if is_changed:
+        raise Refused("a tensor that its backward pass needs may be changed later")

@@ -1,7 +1,8 @@
-"""The models of `normkit bench --models`, each with an input."""
+"""The models of `normkit bench --models`, each with an input. Three are downloaded."""
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import diffusers
@@ -10,8 +11,11 @@ import transformers
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
 
 Built = tuple[nn.Module, tuple[Tensor, ...]]
+ONE_SAMPLE = "inference at batch 1"
+_SERVED = "inference", ONE_SAMPLE, "training"
 
 
 class Model(NamedTuple):
@@ -26,9 +30,9 @@ class Model(NamedTuple):
 def _wav2vec2() -> Built:
     # Without these every training step would be a different function.
     kinds = "attention", "hidden", "activation", "feat_proj", "final"
-    steady: dict[str, Any] = {f"{kind}_dropout": 0.0 for kind in kinds}
+    no_dropout: dict[str, Any] = {f"{kind}_dropout": 0.0 for kind in kinds}
     model = transformers.Wav2Vec2ForCTC.from_pretrained(
-        "facebook/wav2vec2-base-960h", layerdrop=0.0, mask_time_prob=0.0, **steady
+        "facebook/wav2vec2-base-960h", layerdrop=0.0, mask_time_prob=0.0, **no_dropout
     )
     return model, (torch.randn(1, 160_000),)
 
@@ -48,6 +52,13 @@ def _smollm() -> Built:
 def _vae_decoder() -> Built:
     decoder = Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512), layers_per_block=2)
     return decoder, (torch.randn(1, 4, 32, 32),)
+
+
+def _movq_decoder() -> Built:
+    """Each norm's scale and shift come from the latent, which is also the second input."""
+    blocks = "AttnUpDecoderBlock2D", *["UpDecoderBlock2D"] * 3
+    decoder = Decoder(4, 3, blocks, (128, 256, 256, 512), layers_per_block=2, norm_type="spatial")
+    return decoder, (torch.randn(1, 4, 16, 16), torch.randn(1, 4, 16, 16))
 
 
 def _hifi_gan() -> Built:
@@ -89,6 +100,50 @@ def _convnext() -> Built:
     return transformers.ConvNextModel(transformers.ConvNextConfig()), (torch.randn(4, 3, 224, 224),)
 
 
+def _convnext_v2() -> Built:
+    model = transformers.ConvNextV2Model(transformers.ConvNextV2Config())
+    for name, parameter in model.named_parameters():
+        if ".grn." in name:  # They start at zero, which would hide the norm from the check.
+            nn.init.normal_(parameter, std=0.5)
+    return model, (torch.randn(4, 3, 224, 224),)
+
+
+class _StyledConvolution(nn.Module):
+    """Adaptive instance norm, Snake and a convolution."""
+
+    def __init__(self, channels: int, style_size: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        self.norm = nn.InstanceNorm1d(channels)
+        self.modulation = nn.Linear(style_size, 2 * channels)
+        self.alpha = nn.Parameter(torch.ones(1, channels, 1))
+        padding = dilation * (kernel // 2)
+        self.convolution = weight_norm(nn.Conv1d(channels, channels, kernel, 1, padding, dilation))
+
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+        scale, shift = self.modulation(style)[..., None].chunk(2, 1)
+        h = (1 + scale) * self.norm(x) + shift
+        return self.convolution(h + (1 / self.alpha) * torch.sin(self.alpha * h) ** 2)
+
+
+class _StyleTtsBlock(nn.Module):
+    """A residual block of StyleTTS 2's decoder (Li et al., 2023), of the middle kernel size."""
+
+    def __init__(self, channels: int = 128, style_size: int = 128, kernel: int = 7) -> None:
+        super().__init__()
+        layer = partial(_StyledConvolution, channels, style_size, kernel)
+        self.dilated = nn.ModuleList(layer(dilation) for dilation in (1, 3, 5))
+        self.dense = nn.ModuleList(layer(1) for _ in self.dilated)
+
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+        for dilated, dense in zip(self.dilated, self.dense, strict=True):
+            x = dense(dilated(x, style), style) + x
+        return x
+
+
+def _styletts2_block() -> Built:
+    return _StyleTtsBlock(), (torch.randn(1, 128, 24000), torch.randn(1, 128))
+
+
 class _Stage(nn.Sequential):
     def __init__(self, before: int, after: int, stride: int = 1) -> None:
         super().__init__()
@@ -118,6 +173,10 @@ class _UNet3d(nn.Module):
         return self.head(x)
 
 
+def _unet_3d() -> Built:
+    return _UNet3d(), (torch.randn(1, 1, 64, 64, 64),)
+
+
 def _wan_decoder() -> Built:
     decoder = WanDecoder3d(96, 16, temperal_upsample=[True, True, False])
     return decoder, (torch.randn(1, 16, 1, 12, 12),)
@@ -132,18 +191,44 @@ def _dit() -> Built:
     return model, (torch.randn(2, 4, 32, 32), torch.randint(1000, (2,)), torch.randint(1000, (2,)))
 
 
+def _flux() -> Built:
+    """A quarter of Flux's width, with 6 of its 57 blocks, on 1024 patches and 64 words."""
+    model: Any = diffusers.FluxTransformer2DModel(
+        num_layers=2, num_single_layers=4, num_attention_heads=6
+    )
+    patches, words, pooled = torch.randn(1, 1024, 64), torch.randn(1, 64, 4096), torch.randn(1, 768)
+    positions = torch.cartesian_prod(torch.zeros(1), torch.arange(32.0), torch.arange(32.0))
+    return model, (patches, words, pooled, torch.rand(1), positions, torch.zeros(64, 3))
+
+
 MODELS = [
-    Model("wav2vec2", True, _wav2vec2),
-    Model("ddpm", True, _ddpm, block="ResnetBlock2D"),
-    Model("smollm2", True, _smollm),
-    Model("vae-decoder", False, _vae_decoder, block="ResnetBlock2D"),
-    Model("hifi-gan", False, _hifi_gan, ("training",)),
-    Model("bit", False, _bit),
-    Model("alexnet", False, _alexnet, has_16_bits_on_cpu=False),
-    Model("resnet-50", False, _resnet, block="ResNetBottleNeckLayer"),
-    Model("mobilenet-v2", False, _mobilenet, block="MobileNetV2InvertedResidual"),
-    Model("unet-3d", False, lambda: (_UNet3d(), (torch.randn(1, 1, 64, 64, 64),)), block="_Stage"),
-    Model("convnext", False, _convnext),
-    Model("wan-decoder", False, _wan_decoder),
-    Model("dit", False, _dit),
+    Model("wav2vec2", is_pretrained=True, build=_wav2vec2),
+    Model("ddpm", is_pretrained=True, build=_ddpm, block="ResnetBlock2D"),
+    Model("smollm2", is_pretrained=True, build=_smollm),
+    Model("vae-decoder", is_pretrained=False, build=_vae_decoder, block="ResnetBlock2D"),
+    Model("hifi-gan", is_pretrained=False, build=_hifi_gan, modes=("training",)),
+    Model("bit", is_pretrained=False, build=_bit),
+    Model("alexnet", is_pretrained=False, build=_alexnet, has_16_bits_on_cpu=False),
+    Model(
+        "resnet-50",
+        is_pretrained=False,
+        build=_resnet,
+        modes=_SERVED,
+        block="ResNetBottleNeckLayer",
+    ),
+    Model(
+        "mobilenet-v2",
+        is_pretrained=False,
+        build=_mobilenet,
+        modes=_SERVED,
+        block="MobileNetV2InvertedResidual",
+    ),
+    Model("unet-3d", is_pretrained=False, build=_unet_3d, block="_Stage"),
+    Model("convnext", is_pretrained=False, build=_convnext),
+    Model("wan-decoder", is_pretrained=False, build=_wan_decoder),
+    Model("dit", is_pretrained=False, build=_dit),
+    Model("convnext-v2", is_pretrained=False, build=_convnext_v2),
+    Model("styletts2-block", is_pretrained=False, build=_styletts2_block),
+    Model("movq-decoder", is_pretrained=False, build=_movq_decoder, block="ResnetBlockCondNorm2D"),
+    Model("flux", is_pretrained=False, build=_flux),
 ]

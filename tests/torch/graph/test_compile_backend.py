@@ -3,38 +3,20 @@
 import copy
 from functools import partial
 
-import chains
+import breadth
 import pytest
-import spellings
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
-from spellings import SPELLINGS, C, H, N, W
+import written_norms
+from graphs import compiled, fused
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch_models import Block, groups
+from written_norms import WRITTEN_NORMS, C, H, N, W
 
 import normkit.torch
 from normkit._core.call import Call
-from normkit.torch._graph import rewrite
-
-
-@pytest.fixture(autouse=True)
-def findings(monkeypatch):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    found = []
-    monkeypatch.setattr(rewrite, "listeners", [found.append])
-    return found
-
-
-def fused(findings):
-    return [finding.name for finding in findings if not finding.problem]
-
-
-def compiled(function, dynamic=None, **options):
-    return torch.compile(function, backend="normkit", dynamic=dynamic, options=options or None)
 
 
 def as_tuple(found):
@@ -44,7 +26,7 @@ def as_tuple(found):
 def run(function, dtype=torch.float32, layout=torch.contiguous_format, trains=True):
     """Its results, and all that it may have changed or differentiated."""
     torch.manual_seed(0)
-    p = spellings.parameters(dtype)
+    p = written_norms.parameters(dtype)
     x, z = (torch.randn(N, C, H, W).to(dtype, memory_format=layout) for _ in range(2))
     with torch.set_grad_enabled(trains):
         results = as_tuple(function(x.requires_grad_(trains), z.requires_grad_(trains), p))
@@ -54,105 +36,112 @@ def run(function, dtype=torch.float32, layout=torch.contiguous_format, trains=Tr
     return results, tensors, [tensor.grad for tensor in tensors]
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("name", WRITTEN_NORMS)
+@pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, breadth.slow(torch.channels_last)], ids=str
+)
 def test_norms_are_found_by_what_they_compute(name, layout, findings, launches):
-    function, call = SPELLINGS[name]
+    function, calls = WRITTEN_NORMS[name]
     found, true = (run(f, layout=layout) for f in (compiled(function), function))
     assert_close(found, true, rtol=1e-4, atol=1e-4)
     assert [y.stride() for y in found[0]] == [y.stride() for y in true[0]]
-    assert fused(findings) == [call] * bool(call) and len(launches) == 2 * bool(call)
+    if (name, layout) == ("layer_scale", torch.channels_last):
+        calls = ["layer_norm"]  # The sum is channels-last, and the norm's result is not.
+    assert fused(findings) == calls and len(launches) == 2 * len(calls)
 
 
-@pytest.mark.parametrize("name", [name for name, (_, call) in SPELLINGS.items() if call])
+@pytest.mark.parametrize(
+    "name", breadth.slow_after(6, [name for name, (_, calls) in WRITTEN_NORMS.items() if calls])
+)
 def test_inference_in_bfloat16_keeps_dtypes_and_the_callers_tensors(name, findings):
-    function, call = SPELLINGS[name]
+    function, calls = WRITTEN_NORMS[name]
     found, true = (run(f, torch.bfloat16, trains=False) for f in (compiled(function), function))
     assert_close(found, true, rtol=0.03, atol=0.03)
-    assert torch.equal(found[1][0], true[1][0]) and fused(findings) == [call]
+    assert torch.equal(found[1][0], true[1][0]) and fused(findings) == calls
 
 
-@pytest.mark.parametrize("name", ["widened_rms", "one_plus_weight", "gate_after", "gate_before"])
+@pytest.mark.parametrize(
+    "name",
+    ["widened_rms", "one_plus_weight", "gate_after", "gate_before", "gated_groups", "frozen"],
+)
 def test_a_hand_written_norm_keeps_its_rounding(name):
     """Rounding once where it rounds twice would change a quarter of the values."""
-    function = SPELLINGS[name][0]
+    function = WRITTEN_NORMS[name][0]
     found, true = (run(f, torch.bfloat16, trains=False) for f in (compiled(function), function))
     assert (found[0][0] != true[0][0]).float().mean() < 0.005
 
 
-def test_a_norm_that_is_left_is_reported_with_the_reason(findings):
-    run(compiled(spellings.statistic_read_again))
-    assert [f.problem for f in findings] == ["another operator reads or changes one of its values"]
+NORMS = {
+    "group": lambda x: F.group_norm(x, 2),
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+    "instance": F.instance_norm,
+    "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "rms": lambda x: F.rms_norm(x, x.shape[-1:]),
+    "normalize": F.normalize,
+    "local_response": lambda x: F.local_response_norm(x, 3),
+    "renorm": lambda x: x.renorm(2, 0, 1),
+    "weight": lambda x: torch._weight_norm(x, torch.ones(1, C, *[1] * (x.ndim - 2)), 1),
+}
 
 
-# Each takes two earlier tensors. Drawn sequences give norms second readers, views and changes.
-LINES = [
-    *[lambda a, b, p: F.group_norm(a.contiguous(), 2, p.cw, p.cb)] * 2,
-    *[lambda a, b, p: F.batch_norm(a, p.mean, p.var, p.cw, p.cb, True)] * 2,
-    lambda a, b, p: F.batch_norm(a, p.mean.clone(), p.var.clone(), p.cw, p.cb),
-    lambda a, b, p: F.instance_norm(a.contiguous()),
-    lambda a, b, p: F.layer_norm(a, (W,), p.w),
-    lambda a, b, p: a * torch.rsqrt(a.pow(2).mean(-1, keepdim=True) + 1e-2),
-    *[lambda a, b, p: a + b] * 2,
-    lambda a, b, p: a.add_(b * 1),
-    lambda a, b, p: a.add_(b),
-    lambda a, b, p: a * F.silu(b),
-    lambda a, b, p: a + p.cell[:, :, None, None],
-    lambda a, b, p: a.mul_(p.w),
-    lambda a, b, p: F.silu(a),
-    lambda a, b, p: F.leaky_relu(a, 0.5, inplace=True),
-    lambda a, b, p: a.relu_(),
-    lambda a, b, p: a[:],
-    lambda a, b, p: a.flatten(2).unflatten(2, (H, W)),
-    lambda a, b, p: a.detach(),
-    lambda a, b, p: a.double(),
-    lambda a, b, p: (a[:, 1].mul_(2), b)[1],
-    lambda a, b, p: (p.mean.add_(1), a)[1],
-    lambda a, b, p: a * spellings.channel(p.mean.clone()),
-]
-_BACK = st.sampled_from([1, 1, 1, 1, 2, 2, 3, 5])
+def laid_out(order):
+    return torch.empty_permuted((N, C, H, W)[: len(order)], order).normal_()
 
 
-@chains.drawn(150)
-@given(
-    st.lists(st.tuples(st.sampled_from(range(len(LINES))), _BACK, _BACK), min_size=4, max_size=9),
-    st.lists(_BACK, max_size=2),
-    st.sampled_from([torch.contiguous_format, torch.channels_last]),
-    st.booleans(),
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(
+    "order", breadth.slow_after(1, [(0, 2, 3, 1), (0, 1, 3, 2), (0, 2, 1)]), ids=str
 )
-def test_drawn_graphs_give_eagers_results(lines, returned, layout, trains):
-    def function(x, z, p):
-        values = [x * 1, z * 1] if trains else [x, z]
-        for line, a, b in lines:
-            count = len(values)
-            values.append(LINES[line](values[-a % count], values[-b % count], p))
-        return values[-1], *(values[-back] for back in returned)
+def test_results_have_eagers_strides_whatever_fake_tensors_say(name, order, findings):
+    def function(x, z):
+        norm = NORMS[name]
+        return norm(x), F.silu(norm(x)), F.relu(norm(x) + z), z + norm(x), norm(x[:, :, ::2])
 
-    try:
-        true = run(function, torch.float64, layout, trains)
-    except RuntimeError:  # A change in place that autograd refuses.
-        trains = False
-        true = run(function, torch.float64, layout, trains)
-    torch.compiler.reset()
-    assert_close(run(compiled(function), torch.float64, layout, trains), true, rtol=1e-6, atol=1e-6)
+    x = laid_out(order)
+    z = torch.randn(x.shape)
+    assert_close(compiled(function)(x, z), function(x, z), check_stride=True)
+    assert len(fused(findings)) == 5
 
 
-class Block(nn.Module):
-    def __init__(self, norm=nn.BatchNorm2d, breaks=False, checkpoints=False):
-        super().__init__()
-        self.first = nn.Sequential(nn.Conv2d(C, C, 3, padding=1), norm(C), nn.ReLU6(True))
-        self.second = nn.Sequential(nn.Conv2d(C, C, 1), norm(C))
-        self.head, self.breaks, self.checkpoints = nn.Conv2d(C, 3, 1), breaks, checkpoints
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("dynamic", [None, breadth.slow(True)])
+@pytest.mark.parametrize(("name", "order"), [("group", (0, 2, 3, 1)), ("batch", (0, 1, 3, 2))])
+def test_later_norms_have_eagers_strides_too(name, order, dynamic, is_checkpointed, findings):
+    def region(function, x):
+        return checkpoint(function, x, use_reentrant=False) if is_checkpointed else function(x)
 
-    def forward(self, x):
-        h = checkpoint(self.first, x, use_reentrant=False) if self.checkpoints else self.first(x)
-        if self.breaks:
-            torch._dynamo.graph_break()
-        return self.head(F.relu(self.second(h) + x))
+    def later(h):
+        return F.instance_norm(h * 2), F.silu(F.group_norm(h * 3, 2)), F.normalize(h * 4)
+
+    def function(x):
+        return region(later, region(NORMS[name], x).chunk(2, 2)[0].tanh())
+
+    x = laid_out(order)
+    with torch.no_grad():  # Norms then overwrite their inputs, if those have the result's strides.
+        assert_close(compiled(function, dynamic)(x), function(x), check_stride=True)
+    assert len(fused(findings)) == 4
 
 
-def groups(channels):
-    return nn.GroupNorm(2, channels)
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda y: y.view(-1) if y.is_contiguous() else y.reshape(-1),
+        lambda y: y.as_strided(y.shape, y.stride()),
+    ],
+    ids=["view", "as_strided"],
+)
+@pytest.mark.parametrize(("name", "order"), [("group", (0, 2, 3, 1)), ("batch", (0, 1, 3, 2))])
+def test_a_graph_that_was_traced_for_a_fake_tensors_strides_gets_those(name, order, reader):
+    def function(x):
+        return reader(NORMS[name](x))
+
+    x = laid_out(order)
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_a_norm_that_is_left_is_reported_with_the_reason(findings):
+    run(compiled(written_norms.statistic_read_again))
+    assert [f.problem for f in findings] == ["another operator reads one of its values"]
 
 
 def assert_trains_alike(model, convert, shapes=((N, C, H, W),), **tolerances):
@@ -169,14 +158,14 @@ def assert_trains_alike(model, convert, shapes=((N, C, H, W),), **tolerances):
 
 
 @pytest.mark.parametrize("patched", [False, True])
-@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("breaks", [breadth.slow(False), True])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_training_with_changing_shapes(patched, breaks, dynamic, findings, launches):
     def convert(model):
         return compiled(normkit.torch.patch(model) if patched else model, dynamic)
 
     assert_trains_alike(Block(breaks=breaks), convert, [(2, C, 5, 6), (3, C, 7, 4), (4, C, 3, 9)])
-    assert set(fused(findings)) == {"batch_norm + relu6", "batch_norm + shortcut + relu"}
+    assert set(fused(findings)) == {"batch_norm + relu6", "batch_norm + add + relu"}
     assert len(launches) == 3 * 4 and len(findings) <= 4
 
 
@@ -225,7 +214,7 @@ def test_a_checkpointed_region_draws_the_same_dropout_mask_again(kind, options, 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_normkits_own_modules_take_their_neighbours_in(dynamic, findings):
     assert_trains_alike(Block(normkit.torch.BatchNorm2d), lambda model: compiled(model, dynamic))
-    assert fused(findings) == ["batch_norm + relu6", "batch_norm + shortcut + relu"]
+    assert fused(findings) == ["batch_norm + relu6", "batch_norm + add + relu"]
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -243,7 +232,7 @@ def test_distributed_data_parallel(process_group, findings, launches):
     assert len(fused(findings)) == 2 and len(launches) == 4
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [breadth.slow(False), True])
 def test_the_rest_can_go_to_inductor(recompute, findings, launches):
     model = Block(groups).to(memory_format=torch.channels_last)
     model.second[0] = nn.Conv2d(C, C, 3, padding=1).to(memory_format=torch.channels_last)
@@ -253,7 +242,7 @@ def test_the_rest_can_go_to_inductor(recompute, findings, launches):
 
 @pytest.mark.parametrize(("is_training", "reason"), [(True, "channels-last"), (False, "frozen")])
 def test_inductor_keeps_the_norms_that_it_does_better(is_training, reason, findings, monkeypatch):
-    monkeypatch.setattr("normkit.torch._private.inductor", lambda graph, inputs: graph.forward)
+    monkeypatch.setattr("normkit.torch._private.inductor", lambda graph, *rest: graph.forward)
     compiled(Block().train(is_training), then="inductor")(torch.randn(N, C, H, W))
     assert [reason in finding.problem for finding in findings] == [True, True]
 
@@ -292,12 +281,71 @@ def test_instance_norm_stays_channels_last_unless_a_reader_can_tell(is_seen, mon
     model.to(memory_format=torch.channels_last)
     x = torch.randn(N, C, H, W).to(memory_format=torch.channels_last)
     function = (lambda x: model[:2](x).view(-1)) if is_seen else model
-    layouts, lay_out = [], Call._lay_out
-    monkeypatch.setattr(Call, "_lay_out", lambda *a: layouts.append(1) or lay_out(*a))
+    calls, forward = [], Call.forward
+    monkeypatch.setattr(Call, "forward", lambda call, *a: calls.append(call) or forward(call, *a))
     assert_close(compiled(function)(x), function(x), check_stride=True)
-    assert bool(layouts) == is_seen
+    assert [call.problem.changes_layout for call in calls] == [is_seen]
 
 
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match=r"then is 'xla', expected one of"):
         compiled(nn.LayerNorm(3), then="xla")(torch.ones(3))
+
+
+def test_an_option_of_inductors_needs_inductor():
+    with pytest.raises(Exception, match=r"an option.* is 'max_autotune', expected one of"):
+        compiled(nn.LayerNorm(3), max_autotune=True)(torch.ones(3))
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_modes_are_accepted(mode, launches):
+    x = torch.randn(N, W)
+    ours = torch.compile(nn.LayerNorm(W), backend="normkit", mode=mode)
+    assert_close(ours(x), F.layer_norm(x, (W,)))
+    assert len(launches) == 1
+
+
+def test_the_mode_and_inductors_options_go_on_to_it(monkeypatch):
+    seen = {}
+
+    def compile_fx(graph, inputs, config_patches, **others):
+        seen.update(config_patches)
+        return graph.forward
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    options = {"then": "inductor", "mode": "max-autotune", "epilogue_fusion": False}
+    compiled(nn.LayerNorm(W), **options)(torch.randn(N, W))
+    assert (seen["max_autotune"], seen["epilogue_fusion"]) == (True, False)
+
+
+def test_a_graph_runs_unfused_if_a_pass_fails(monkeypatch, launches):
+    def fail(graph):
+        raise KeyError("lost")
+
+    monkeypatch.setattr("normkit.torch._graph.results.write_in_place", fail)
+    with pytest.warns(RuntimeWarning, match="unfused.*KeyError: 'lost'") as warned:
+        assert_trains_alike(Block(groups, checkpoints=True), compiled)
+    assert len([each for each in warned if "normkit" in str(each.message)]) == 1
+    assert not launches
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="unfused"):  # In this project's tests, it is an error.
+        compiled(nn.LayerNorm(W))(torch.randn(N, W))
+
+
+@pytest.mark.parametrize(("p", "level"), [(2, "INFO"), (3, "WARNING")])
+def test_the_logger_says_what_was_fused_and_what_was_left(p, level, caplog):
+    with caplog.at_level("INFO", "normkit"):
+        compiled(lambda x: (F.layer_norm(x, (W,)), F.normalize(x, p)))(torch.randn(N, W))
+    (record,) = [record for record in caplog.records if "back end" in record.getMessage()]
+    assert record.levelname == level and "1 × layer_norm" in record.getMessage()
+    assert ("no kernel for these arguments" in record.getMessage()) == (p == 3)
+
+
+def test_a_frozen_batch_norm_is_fused_under_autocast(findings, launches):
+    def function(x, p):
+        return F.conv2d(written_norms.frozen(F.conv2d(x, filters), None, p), filters)
+
+    x, filters, p = torch.randn(N, C, H, W), torch.randn(C, C, 1, 1), written_norms.parameters()
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert_close(compiled(function)(x, p), function(x, p), rtol=0.02, atol=0.02)
+    assert fused(findings) == ["map + mul + add + relu"] and len(launches) == 1

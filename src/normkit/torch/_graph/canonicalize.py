@@ -1,0 +1,54 @@
+"""The first pass. It removes the differences of spelling that `operations.read` cannot hide."""
+
+from torch.fx import Graph, Node
+
+from normkit.torch import _private
+from normkit.torch._graph import elementwise, operations, patterns
+from normkit.torch._graph.values import has_known_sizes, is_plain, sizes_of, value
+
+
+def canonicalize(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        operation = operations.read(node)
+        source = operation.arguments.get("input")
+        if _is_an_unused_question(node):
+            graph.erase_node(node)
+        elif operation.name == "size":
+            _ask_an_earlier_tensor(node)
+        elif isinstance(source, Node) and is_plain(value(node)):
+            is_same = value(node) is value(source)
+            if _is_dropout_at_rest(operation) or (is_same and operation.name == "to"):
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
+            elif is_same and operation.in_place:
+                _name_the_new_value(source, node)
+
+
+def _is_an_unused_question(node: Node) -> bool:
+    """normkit's routing leaves these, and they would count as readers."""
+    return (node.target is getattr or node.target is _private.is_transformed) and not node.users
+
+
+def _is_dropout_at_rest(operation: operations.Operation) -> bool:
+    """Then it returns its input itself, although its fake is a copy."""
+    given = operation.arguments
+    return operation.name == "dropout" and (given["training"] is False or given["p"] == 0)
+
+
+def _name_the_new_value(target: Node, change: Node) -> None:
+    """Both are one tensor. After this, a node's name always stands for the same values."""
+    for user in list(target.users):
+        if user > change:
+            user.replace_input_with(target, change)
+
+
+def _ask_an_earlier_tensor(query: Node) -> None:
+    """A value between two steps is then read by nothing else, and need not exist."""
+    while elementwise.is_elementwise(asked := query.all_input_nodes[0]) or (
+        operations.read(asked).name in patterns.FUNCTIONS and has_known_sizes(asked)
+    ):
+        sources = filter(has_known_sizes, elementwise.tensors_of(asked))
+        alike = [source for source in sources if sizes_of(source) == sizes_of(asked)]
+        if not alike:
+            return
+        query.replace_input_with(asked, alike[0])

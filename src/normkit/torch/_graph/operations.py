@@ -1,0 +1,366 @@
+"""The canonical form of a node: one name for each operation, and its arguments by name.
+
+A function, a method, an operator and their in-place forms all read alike. What these tables do not
+list has no name, and the passes assume the worst of it.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from normkit.torch import _private
+from normkit.torch._graph.values import CALL, NAME, hint, is_float, is_number, is_plain, value
+from normkit.torch._kernels import relayout
+
+Arguments = dict[str, Any]
+
+
+class Operation(NamedTuple):
+    name: str = ""
+    arguments: Mapping[str, Any] = {}
+    """Without those that are None. Empty if the operation has no signature below."""
+    in_place: bool = False
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _each(names: str, signature: Callable[..., None]) -> dict[str, Callable[..., None]]:
+    return dict.fromkeys(names.split(), signature)
+
+
+# The schemas of built-in functions and methods. A Python function has a signature of its own.
+_SIGNATURES: dict[str, Callable[..., None]] = {
+    **_each(
+        "neg abs sqrt rsqrt square reciprocal exp exp2 log sin cos tanh sigmoid erf relu relu6 "
+        "silu mish hardswish hardsigmoid logical_not invert",
+        lambda input: None,
+    ),
+    **_each(
+        "mul maximum minimum lt le gt ge eq ne logical_and logical_or and_ or_ expand_as",
+        lambda input, other: None,
+    ),
+    **_each("add sub rsub", lambda input, other, *, alpha=None: None),
+    **_each("sum mean", lambda input, dim=None, keepdim=False, *, dtype=None: None),
+    **_each(
+        "vector_norm linalg_norm",
+        lambda input, p=2, dim=None, keepdim=False, *, dtype=None: None,
+    ),
+    "var": lambda input, dim=None, unbiased=True, keepdim=False, *, correction=None: None,
+    "div": lambda input, other, *, rounding_mode=None: None,
+    "pow": lambda input, exponent: None,
+    "addcmul": lambda input, tensor1, tensor2, *, value=None: None,
+    "clamp": lambda input, min=None, max=None: None,
+    "clamp_min": lambda input, min: None,
+    "clamp_max": lambda input, max: None,
+    "hardtanh": lambda input, min_val=-1.0, max_val=1.0: None,
+    "leaky_relu": lambda input, negative_slope=0.01: None,
+    "gelu": lambda input, approximate="none": None,
+    "where": lambda condition, input, other: None,
+    "masked_fill": lambda input, mask, value: None,
+    "dropout": lambda input, p, train: None,
+    "transpose": lambda input, dim0, dim1: None,
+    "movedim": lambda input, source, destination: None,
+    "group_norm": lambda input, num_groups, weight=None, bias=None, eps=1e-5, cudnn=True: None,
+    "layer_norm": lambda input, normalized_shape, weight=None, bias=None, eps=1e-5, cudnn=1: None,
+    "rms_norm": lambda input, normalized_shape, weight=None, eps=None: None,
+    "batch_norm": (
+        lambda input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn: None
+    ),
+    "instance_norm": (
+        lambda input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn: None
+    ),
+    "renorm": lambda input, p, dim, maxnorm: None,
+    "weight_norm": lambda input, g, dim=0: None,
+}
+_PARAMETER_SYNONYMS = {
+    **dict.fromkeys(("self", "x", "v", "A"), "input"),
+    **dict.fromkeys(("train", "use_input_stats"), "training"),
+    **dict.fromkeys(("cudnn_enable", "cudnn_enabled"), "cudnn"),
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "ord": "p",
+}
+_SYNONYMS = {
+    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("float", "half", "bfloat16", "double", "type_as", "type"), "to"),
+    **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("view", "view_as", "reshape_as", "flatten", "unflatten"), "reshape"),
+    "subtract": "sub",
+    "multiply": "mul",
+    "negative": "neg",
+    "absolute": "abs",
+    "clip": "clamp",
+    "moveaxis": "movedim",
+}
+
+MATRIX_PRODUCTS = _words(
+    "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
+POOLS = _words(
+    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d "
+    "adaptive_avg_pool2d adaptive_avg_pool3d interpolate"
+)
+QUERIES = _words("size dim numel item")
+"""These give numbers, as arithmetic on sizes does, which is called "number"."""
+VIEWS = _words(
+    "to contiguous reshape permute transpose movedim t squeeze unsqueeze expand expand_as getitem "
+    "chunk split unbind narrow select detach dropout dropout1d dropout2d dropout3d einsum"
+)
+"""These change nothing, and may return their input or a view of it."""
+_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", -2: "rsquare"}
+FRESH = (
+    (frozenset(_SIGNATURES) - VIEWS)
+    | MATRIX_PRODUCTS
+    | POOLS
+    | frozenset(_POWERS.values())
+    | _words(
+        "norm normalize local_response_norm matmul mm bmm addmm baddbmm cat stack pad clone roll "
+        "flip repeat repeat_interleave softmax log_softmax scaled_dot_product_attention embedding "
+        "std amax amin cumsum elu softplus glu prelu log1p expm1 pixel_shuffle gather index_select "
+        "zeros ones full arange zeros_like ones_like full_like new_zeros new_ones gelu_tanh "
+        "max min argmax any all tril triu outer floordiv mod rand_like randn_like fused result "
+        "mv dot vdot folded packed gathered"
+    )
+)
+"""These return new memory, unless they work in place. Only running statistics change beside it."""
+
+_NAMES = FRESH | VIEWS | QUERIES | frozenset(_SYNONYMS)
+_IN_PLACE_OPERATORS = {
+    getattr(operator, f"i{name.rstrip('_')}"): name
+    for name in _words("add sub mul truediv floordiv pow mod matmul and_ or_ xor lshift rshift")
+}
+_FUNCTIONS: dict[object, str] = {
+    **{
+        getattr(home, name + mark): name + mark
+        for home in (torch, F, operator)
+        for name in _NAMES
+        for mark in ("", "_")
+        if inspect.isroutine(getattr(home, name + mark, None))
+    },
+    **{function: f"{name}_" for function, name in _IN_PLACE_OPERATORS.items()},
+    operator.setitem: "setitem_",
+    torch.special.expit: "sigmoid",
+    torch.linalg.vector_norm: "vector_norm",
+    torch.linalg.norm: "linalg_norm",
+    _private.fused_weight_norm: "weight_norm",
+    relayout.relayout: "contiguous",
+    relayout.with_planar_gradient: "contiguous",
+    relayout.conv1d: "conv1d",
+    relayout.conv_transpose1d: "conv_transpose1d",
+}
+_CACHED = "normkit_operation"
+
+
+def read(argument: object) -> Operation:
+    """It is found again whenever the node's arguments have been replaced."""
+    if not isinstance(argument, Node) or argument.op not in ("call_function", "call_method"):
+        return Operation()
+    args, kwargs, found = argument.meta.get(_CACHED, (None, None, None))
+    if found is None or args is not argument.args or kwargs is not argument.kwargs:
+        found = _read(argument)
+        argument.meta[_CACHED] = argument.args, argument.kwargs, found
+    return found
+
+
+def spelled_name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _read(node: Node) -> Operation:
+    sources = node.all_input_nodes
+    if CALL in node.meta:
+        return Operation("fused")
+    if NAME in node.meta:
+        return Operation(node.meta[NAME])
+    if node.target is operator.getitem and sources and CALL in sources[0].meta:
+        # Indexing a single result makes a view of it.
+        return Operation("result" if isinstance(value(sources[0]), tuple) else "getitem")
+    if _is_arithmetic_on_sizes(node):
+        return Operation("number")
+    if node.target is getattr and node.args[1] in ("T", "mT") and is_plain(value(node)):
+        return Operation("t")
+    spelled = str(node.target) if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
+    in_place = spelled.endswith("_") and spelled not in ("and_", "or_")
+    name = spelled.removesuffix("_") if in_place else spelled
+    if node.target in _IN_PLACE_OPERATORS and is_number(node.args[0]):  # As in `total += x`.
+        in_place = False
+    has_subclass = any(isinstance(value(n), Tensor) and not is_plain(value(n)) for n in sources)
+    if name not in _NAMES or has_subclass or node.kwargs.get("out") is not None:
+        return Operation(in_place=in_place)
+    name = _SYNONYMS.get(name, name)
+    if (arguments := _bind(node, name)) is None:
+        return Operation(in_place=in_place)
+    in_place = bool(arguments.pop("inplace", False)) or in_place
+    if "out" in arguments or "max_norm" in arguments:  # `embedding` then writes to its table.
+        return Operation(in_place=True)
+    if name in _RULES:
+        name, arguments = _RULES[name](name, arguments)
+    return Operation(name, arguments, in_place)
+
+
+def _is_arithmetic_on_sizes(node: Node) -> bool:
+    home = getattr(node.target, "__module__", None)
+    is_arithmetic = home in ("_operator", "math") or spelled_name(node).startswith("sym_")
+    return is_arithmetic and all(
+        is_number(each) or isinstance(value(each), torch.Size | torch.SymBool)
+        for each in node.all_input_nodes
+    )
+
+
+@functools.cache
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    """With canonical names."""
+    own = inspect.signature(function)
+    renamed = [p.replace(name=_PARAMETER_SYNONYMS.get(n, n)) for n, p in own.parameters.items()]
+    return own.replace(parameters=renamed)
+
+
+def _bind(node: Node, name: str) -> Arguments | None:
+    """None if the arguments fit no signature that is known."""
+    args = node.args
+    kwargs = {_PARAMETER_SYNONYMS.get(k, k): v for k, v in node.kwargs.items() if k != "out"}
+    if name in ("to", "expand", "reshape", "permute"):
+        return _bind_loosely(node, name)
+    if name == "where" and node.op == "call_method":
+        kwargs |= dict(zip(("input", "condition", "other"), args, strict=False))
+        args = ()
+    function: Any = node.target
+    if node.op == "call_method":
+        function = Tensor.norm if name == "norm" else None
+    if not inspect.isfunction(function) and (function := _SIGNATURES.get(name)) is None:
+        return {}
+    try:
+        bound = _signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    bound.apply_defaults()
+    return {key: given for key, given in bound.arguments.items() if given is not None}
+
+
+def _bind_loosely(node: Node, name: str) -> Arguments:
+    """These have many overloads. Their result tells what they did."""
+    source, *rest = (*node.args, *node.kwargs.values())
+    if not node.args or not is_plain(value(source)) or not is_plain(value(node)):
+        return {}
+    if name == "permute":
+        return {"input": source, "dims": rest[0] if isinstance(rest[0], tuple | list) else rest}
+    if name == "to":
+        sets_layout = any(isinstance(each, torch.memory_format) for each in rest)
+        is_cast = not sets_layout and value(source).device == value(node).device
+        return {"input": source} if is_cast else {}
+    return {"input": source} if value(source).dtype == value(node).dtype else {}
+
+
+def settled(argument: object) -> Any:
+    """A number that shapes the kernel. If it is a symbol, Dynamo now guards it."""
+    if isinstance(argument, tuple | list):
+        return tuple(map(settled, argument))
+    found = value(argument)
+    if isinstance(found, torch.SymInt | torch.SymFloat) and hint(found) is not None:
+        return int(found) if isinstance(found, torch.SymInt) else float(found)
+    return found if type(found) in (int, float) else argument
+
+
+def axes_of(dim: object, rank: int) -> tuple[int, ...] | None:
+    """Rising, and from zero."""
+    given = settled(dim if isinstance(dim, tuple | list) else [dim])
+    if rank == 0 or not given or any(type(axis) is not int for axis in given):
+        return None
+    return tuple(sorted(axis % rank for axis in given))
+
+
+# Each rule takes a name and arguments, and returns the one spelling of what they compute.
+
+
+def _power(name: str, given: Arguments) -> tuple[str, Arguments]:
+    exponent = settled(given["exponent"])
+    if type(exponent) in (int, float) and exponent in _POWERS:
+        return _POWERS[exponent], {"input": given["input"]}
+    return name, given
+
+
+def _product(name: str, given: Arguments) -> tuple[str, Arguments]:
+    is_square = given["input"] is given["other"]
+    return ("square", {"input": given["input"]}) if is_square else (name, given)
+
+
+def _quotient(name: str, given: Arguments) -> tuple[str, Arguments]:
+    if len(given) == 2 and type(given["input"]) in (int, float) and given["input"] == 1:
+        return "reciprocal", {"input": given["other"]}
+    return name, given
+
+
+def _gelu(name: str, given: Arguments) -> tuple[str, Arguments]:
+    return "gelu_tanh" if given["approximate"] == "tanh" else name, {"input": given["input"]}
+
+
+def _hardtanh(name: str, given: Arguments) -> tuple[str, Arguments]:
+    is_relu6 = settled(given["min_val"]) == 0 and settled(given["max_val"]) == 6
+    return ("relu6", {"input": given["input"]}) if is_relu6 else (name, given)
+
+
+def _reduction(name: str, given: Arguments) -> tuple[str, Arguments]:
+    """`dim` is a tuple. Only the 2-norm of a vector and the biased variance keep arguments."""
+    canonical = "norm" if name.endswith("norm") else name
+    x = given["input"]
+    axes = axes_of(given.get("dim"), value(x).ndim) if is_float(x) else None
+    if axes is None or "dtype" in given:
+        return canonical, {}
+    if canonical == "norm" and settled(given.get("p", 2)) not in (2, "fro"):
+        return canonical, {}
+    if name == "linalg_norm" and len(axes) > 1:
+        return canonical, {}
+    if name == "var" and settled(given.get("correction", given["unbiased"])) != 0:
+        return canonical, {}
+    return canonical, {"input": x, "dim": axes, "keepdim": given["keepdim"]}
+
+
+def _permutation(name: str, given: Arguments) -> tuple[str, Arguments]:
+    """`dims` lists the input's axes."""
+    if not given:
+        return "permute", {}
+    x, *numbers = given.values()
+    numbers, rank = settled(numbers[0] if name == "permute" else numbers), value(x).ndim
+    if rank == 0 or any(type(number) is not int for number in numbers):
+        return "permute", {}
+    axes, dims = [number % rank for number in numbers], list(range(rank))
+    if name == "permute":
+        dims = axes
+    elif name == "transpose":
+        dims[axes[0]], dims[axes[1]] = axes[1], axes[0]
+    else:
+        dims.insert(axes[1], dims.pop(axes[0]))
+    return "permute", {"input": x, "dims": tuple(dims)}
+
+
+_RULES: dict[str, Callable[[str, Arguments], tuple[str, Arguments]]] = {
+    "pow": _power,
+    "mul": _product,
+    "div": _quotient,
+    "gelu": _gelu,
+    "hardtanh": _hardtanh,
+    "expand_as": lambda name, given: ("expand", {"input": given["input"]}),
+    **dict.fromkeys(("clamp_min", "clamp_max"), lambda name, given: ("clamp", given)),
+    **dict.fromkeys(("sum", "mean", "var", "norm", "vector_norm", "linalg_norm"), _reduction),
+    **dict.fromkeys(("permute", "transpose", "movedim"), _permutation),
+}
+
+
+def widened(argument: object) -> Node | None:
+    """What this node casts from 16 bits to float32, which changes no value."""
+    operation = read(argument)
+    source = operation.arguments.get("input")
+    if operation.name != "to" or not isinstance(source, Node) or not is_float(source):
+        return None
+    is_widening = value(source).itemsize == 2 and value(argument).dtype == torch.float32
+    return source if is_widening else None

@@ -1,0 +1,72 @@
+"""The passes, in their order."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from torch.fx import Graph, GraphModule
+
+from normkit.torch._graph import checkpoints, eager_strides, effects, freeze, fuse, report, results
+from normkit.torch._graph.canonicalize import canonicalize
+from normkit.torch._graph.clipping import clip_in_place
+from normkit.torch._graph.emit import emit
+from normkit.torch._graph.gather import gather_weight_norms
+from normkit.torch._graph.layout import choose_layouts
+from normkit.torch._graph.own_calls import recognize_own_calls
+from normkit.torch._graph.recognize import recognize
+
+Pass = Callable[[Graph], None]
+
+
+class Settings(NamedTuple):
+    for_inductor: bool = False
+    recomputes: bool = False
+    freezes: bool = False
+
+
+def rewriting_passes(settings: Settings) -> list[Pass]:
+    """Each leaves a valid graph, in which calls are data. `emit` follows them."""
+    if settings.for_inductor:  # It makes its own sums and maps, and plans its own memory.
+        return [
+            canonicalize,
+            partial(recognize, leaves_to_inductor=True),
+            fuse.fuse_norms,
+            results.narrow_for_autocast,
+        ]
+    return [
+        canonicalize,
+        recognize_own_calls,
+        recognize,
+        *([freeze.freeze] if settings.freezes else []),
+        fuse.fuse_norms,
+        fuse.fuse_sums,
+        fuse.fuse_maps,
+        results.narrow_for_autocast,
+        choose_layouts,
+        freeze.run_blocks_in_parts,
+        freeze.add_in_place,
+        gather_weight_norms,
+        clip_in_place,
+        results.write_in_place,
+    ]
+
+
+def run(root: GraphModule, settings: Settings) -> list[report.Finding]:
+    """On a graph and its checkpointed regions."""
+    eager_strides.annotate(root)
+    found: list[report.Finding] = []
+    for module in checkpoints.with_regions(root):
+        graph = module.graph
+        if module is not root:
+            checkpoints.note_buffers(module)
+        if not effects.is_understood(graph):
+            found += report.survey(graph, "the graph reshapes a tensor in place")
+            continue
+        for rewrite in rewriting_passes(settings):
+            rewrite(graph)
+        reason = "Inductor fuses it" if settings.for_inductor else "a call would save no pass"
+        found += report.survey(graph, reason)
+        emit(graph, settings.for_inductor, settings.recomputes)
+        graph.lint()  # type: ignore[no-untyped-call]
+        module.recompile()
+    return found

@@ -1,0 +1,277 @@
+"""Writes a region of a graph as one call: its expressions, operands and numbers."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from normkit import _ops
+from normkit._core import expression, layout
+from normkit._core.evaluation import gradients
+from normkit._core.expression import SYMBOLIC as xp
+from normkit._core.expression import Expression
+from normkit._core.fusion import DY, MOST_NUMBERS, MOST_TENSORS, NORMALIZED, Fusion, X, needs_x
+from normkit._core.primitives import PRIMITIVES
+from normkit._ops import roles
+from normkit._ops.fused import NUMBERS, TENSORS
+from normkit._ops.moments import OverPositions
+from normkit.torch._graph import calls, elementwise, operations
+from normkit.torch._graph.calls import Call, Reduction, Refused
+from normkit.torch._graph.values import (
+    Axes,
+    dtype_of,
+    is_float,
+    is_number,
+    lies_in,
+    needs_gradient,
+    order_of,
+    shape_of,
+    value,
+    varying_axes,
+)
+from normkit.torch._operators.arguments import dtype_name
+
+
+class Region(NamedTuple):
+    anchor: Node | None
+    """A norm's call, or a reduction. A map has neither."""
+    steps: frozenset[Node]
+    """Elementwise nodes of one shape, on either side of it."""
+    stored: Node | None = None
+    """The step that the norm reads, if that is the call's second result."""
+
+    @property
+    def nodes(self) -> frozenset[Node]:
+        return self.steps if self.anchor is None else self.steps | {self.anchor}
+
+
+def substitute(whole: Expression, new: Mapping[str, Expression]) -> Expression:
+    """With all these operands replaced at once."""
+    built: dict[Expression, Expression] = {}
+    for node in expression.nodes(whole):
+        if node.arguments:
+            built[node] = Expression(node.primitive, tuple(built[each] for each in node.arguments))
+        else:
+            built[node] = new.get(node.name, node)
+    return built[whole]
+
+
+class _Operand(NamedTuple):
+    node: Node
+    axes: Axes  # along which it varies
+
+
+class _Writer:
+    """Until `finish` has chosen x, the tensors are called v0, v1 and so on."""
+
+    def __init__(self, region: Region, model: Node, norm: Call | None) -> None:
+        self._region, self._norm, self._shape = region, norm, shape_of(model)
+        self.operands: dict[str, _Operand] = {}
+        self._numbers: list[float | Node] = []
+        self._written: dict[Node, Expression] = {}
+        # A rounding between affine steps would keep them out of such a norm's coefficients.
+        self._rounds_each_step = norm is None or not issubclass(norm.operator, OverPositions)
+
+    def _tensor(self, node: Node, axes: Axes) -> Expression:
+        known = {operand: name for name, operand in self.operands.items()}
+        name = known.get(_Operand(node, axes), f"v{len(known)}")
+        self.operands[name] = _Operand(node, axes)
+        return expression.operand(name)
+
+    def _number(self, number: float | Node) -> Expression:
+        if repr(number) in ("0", "0.0", "1", "1.0"):
+            assert not isinstance(number, Node)
+            return expression.constant(number)
+        if number not in self._numbers:
+            self._numbers.append(number)
+        if len(self._numbers) > MOST_NUMBERS:
+            raise Refused(f"it has more than {MOST_NUMBERS} numbers")
+        return expression.operand(NUMBERS[self._numbers.index(number)])
+
+    def read(self, argument: Node | float, dtype: torch.dtype | None) -> Expression:
+        """As floats, for a reader whose result has this dtype."""
+        if not isinstance(argument, Node) or is_number(argument):
+            return self._number(argument)
+        if argument not in self._region.nodes:
+            return self._tensor(argument, varying_axes(shape_of(argument), len(self._shape)))
+        exact, own = self.exact(argument), dtype_of(argument)
+        if own == torch.bool:
+            return xp.where(exact, 1.0, 0.0)
+        is_cast = operations.read(argument).name == "to"
+        if own.itemsize == 2 and (self._rounds_each_step or is_cast or own != dtype):
+            return expression.rounded(exact, dtype_name(own))
+        return exact
+
+    def _condition(self, argument: Node) -> Expression:
+        if argument in self._region.steps and dtype_of(argument) == torch.bool:
+            return self.exact(argument)
+        return xp.logical_not(xp.eq(self.read(argument, None), 0.0))
+
+    def exact(self, node: Node) -> Expression:
+        """One of the region's nodes, before it is rounded to its dtype."""
+        if node not in self._written:
+            is_norm = node is self._region.anchor
+            self._written[node] = self.around_norm().after if is_norm else self._step(node)
+        return self._written[node]
+
+    def _step(self, node: Node) -> Expression:
+        name, arguments, _ = operations.read(node)
+        given = {}
+        for parameter, argument in arguments.items():
+            if name in elementwise.LOGIC or parameter in elementwise.CONDITIONS:
+                given[parameter] = self._condition(argument)
+            else:
+                given[parameter] = self.read(argument, dtype_of(node))
+        if name in elementwise.COMPARISONS:  # PyTorch first rounds both sides to one dtype.
+            sides = [1.0 if is_number(each) else value(each) for each in arguments.values()]
+            if (common := torch.result_type(*sides)).itemsize == 2:
+                given = {p: expression.rounded(e, dtype_name(common)) for p, e in given.items()}
+        return elementwise.ROWS[name](**given)
+
+    def around_norm(self) -> Fusion:
+        """What the norm's call has already, in this region's terms."""
+        norm = self._norm
+        assert norm is not None and norm.fusion is not None
+        stored = self._region.stored
+        new = {"x": self.exact(stored) if stored else self.read(norm.x, dtype_of(norm.x))}
+        new |= {n: self._tensor(norm.tensors[n], axes) for n, axes in norm.operand_axes.items()}
+        new |= {name: self._number(n) for name, n in zip(NUMBERS, norm.numbers, strict=False)}
+        before, after, _ = norm.fusion
+        return Fusion(substitute(before, new), substitute(after, new))
+
+    def full_size(self, whole: Expression) -> list[str]:
+        """Its operands that could be x."""
+        nodes = {n: self.operands[n].node for n in expression.operands(whole) if n in self.operands}
+        every_axis = varying_axes(self._shape, len(self._shape))
+        return [
+            name
+            for name, node in nodes.items()
+            if shape_of(node) == self._shape
+            and self.operands[name].axes == every_axis
+            and is_float(node)
+        ]
+
+    def finish(self, call: Call, fusion: Fusion, x: str) -> Call:
+        others = [name for name in self.operands if name != x]
+        if len(others) > MOST_TENSORS:
+            raise Refused(f"it has more than {MOST_TENSORS} operands")
+        names = {x: "x"} | dict(zip(others, TENSORS, strict=False))
+        new = {old: expression.operand(name) for old, name in names.items()}
+        running = {n: node for n, node in call.tensors.items() if n.startswith("running")}
+        return dataclasses.replace(
+            call,
+            tensors={name: self.operands[old].node for old, name in names.items()} | running,
+            operand_axes={names[old]: self.operands[old].axes for old in others},
+            numbers=tuple(self._numbers),
+            fusion=Fusion(
+                substitute(fusion.before, new),
+                substitute(fusion.after, new),
+                fusion.stores,
+            ),
+        )
+
+
+def call_for(region: Region) -> Call:
+    """Raises `Refused`. It is for `effects` to say whether the call may stand for the region."""
+    has_norm = region.anchor is not None and calls.is_call(region.anchor)
+    call = _around_norm(region) if has_norm else _without_norm(region)
+    is_double = dtype_of(call.x) == torch.float64
+    if any(is_float(n) and (dtype_of(n) == torch.float64) != is_double for n in region.nodes):
+        raise Refused("only a part of it is computed in float64")
+    _check_gradients_reach(call)
+    names = [operations.read(step).name for step in sorted(region.steps)]
+    steps = [name for name in (*call.steps, *names) if name not in ("to", "expand")]
+    return dataclasses.replace(call, steps=tuple(dict.fromkeys(steps)))
+
+
+def _around_norm(region: Region) -> Call:
+    assert region.anchor is not None
+    norm, last, stored = calls.read(region.anchor), max(region.nodes), region.stored
+    writer = _Writer(region, last, norm)
+    fusion = Fusion(writer.around_norm().before, writer.exact(last), stored is not None)
+    choices = writer.full_size(fusion.before)
+    if stored is not None:
+        choices = [n for n in choices if dtype_of(writer.operands[n].node) == dtype_of(stored)]
+        if stored.users.keys() - region.nodes and order_of(stored) != order_of(last):
+            raise Refused("its two results have different layouts")
+    if not choices:
+        raise Refused("no input has the size and the dtype of the result")
+    # If x is plainly added, the backward pass can work from the sum alone.
+    terms = fusion.before.arguments if fusion.before.primitive == "add" else ()
+    x = min(choices, key=lambda name: expression.operand(name) not in terms)
+    call = writer.finish(norm, fusion, x)
+    assert call.fusion is not None
+    if stored is not None and needs_gradient(last):
+        trained = tuple(name for name in call.operand_axes if needs_gradient(call.tensors[name]))
+        if needs_x(call.fusion, trained, keeps_y=False):
+            raise Refused("its backward pass would keep more than the norm's input")
+    return dataclasses.replace(call, dtype=dtype_of(last), order=order_of(last))
+
+
+def _without_norm(region: Region) -> Call:
+    last, reduction = max(region.nodes), None
+    if region.anchor is None:
+        model, writer = last, _Writer(region, last, None)
+        after = writer.exact(last)
+    else:
+        name, given, _ = operations.read(region.anchor)
+        model, reduction = given["input"], Reduction(name, given["dim"], given["keepdim"])
+        if not lies_in(last, layout.contiguous_order(shape_of(last))):
+            raise Refused("its result is not contiguous")
+        writer = _Writer(region, model, None)
+        after = writer.read(model, None)
+        after = after * after if name == "norm" else after
+    if not (choices := writer.full_size(after)):
+        raise Refused("no input has the size of the result")
+    # Backward keeps x in any case, and kernels work in its layout.
+    read_again = _read_by_gradients(after, writer.operands)
+    order = order_of(model)
+    x = min(
+        choices,
+        key=lambda n: (not lies_in(writer.operands[n].node, order), n not in read_again),
+    )
+    shape, node = shape_of(model), writer.operands[x].node
+    shapes = [calls.along(each.axes, shape) for each in writer.operands.values()]
+    if reduction is not None:
+        shapes.append(calls.along(set(range(len(shape))) - set(reduction.axes), shape))
+    call = Call(
+        operator=_ops.Map if reduction is None else _ops.Sum,
+        tensors={},
+        channel_axes=roles.channel_axes_for(shape, order_of(node), shapes),
+        reduction=reduction,
+        dtype=dtype_of(last),
+        order=order if reduction is None else order_of(node),
+    )
+    return writer.finish(call, Fusion(after=after), x)
+
+
+def _read_by_gradients(after: Expression, operands: Mapping[str, _Operand]) -> Collection[str]:
+    trained = [name for name, operand in operands.items() if needs_gradient(operand.node)]
+    terms = gradients([(after, DY)]) if trained else {}
+    return expression.operands(*(terms[name] for name in trained if name in terms))
+
+
+def backward_reads_elements(call: Call) -> bool:
+    """If it does not, the call is linear, and eager mode keeps no large tensor for it."""
+    assert call.fusion is not None
+    x = shape_of(call.x)
+    operands = {name: _Operand(node, ()) for name, node in call.tensors.items()}
+    read = _read_by_gradients(call.fusion.after, operands)
+    return any(name in operands and shape_of(operands[name].node) == x for name in read)
+
+
+def _check_gradients_reach(call: Call) -> None:
+    """What is only compared gets no gradient in eager mode, and would get zeros."""
+    assert call.fusion is not None
+    before, after, _ = call.fusion
+    steps = [node.primitive for node in expression.nodes(before, after) if node.arguments]
+    if not any(PRIMITIVES[step].is_condition for step in steps):
+        return
+    reached = set(gradients([(after, DY)]))
+    if NORMALIZED.name in reached:
+        reached |= set(gradients([(before, DY)]))
+    for name in X.name, *call.operand_axes:
+        if name not in reached and needs_gradient(call.tensors[name]):
+            raise Refused("a tensor that needs a gradient is only compared")

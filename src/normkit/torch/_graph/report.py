@@ -1,0 +1,136 @@
+"""Says what the back end has fused, and which norms it has left and why."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from normkit.torch._graph import calls, elementwise, operations, patterns
+from normkit.torch._graph.values import shape_of
+
+_log = logging.getLogger("normkit")
+_REASON, _FINDINGS = "normkit_reason", "normkit_findings"
+# How many operations may lie between a root and the product that applies it.
+_STEPS_FROM_ROOT = 3
+
+
+class Finding(NamedTuple):
+    """A call, or a norm that stays PyTorch's. `problem` then says why."""
+
+    place: str
+    name: str
+    problem: str | None = None
+
+
+listeners: list[Callable[[Finding], None]] = []
+
+
+@contextmanager
+def findings() -> Iterator[list[Finding]]:
+    """Those of the graphs that are compiled within this."""
+    found: list[Finding] = []
+    listener = found.append
+    listeners.append(listener)
+    try:
+        yield found
+    finally:
+        listeners.remove(listener)
+
+
+def note_refusal(node: Node, reason: object) -> None:
+    """The first reason stays."""
+    node.meta.setdefault(_REASON, str(reason))
+
+
+def note_frozen(product: Node, *steps: str) -> None:
+    """The convolution or linear layer has frozen weights, and has taken in these steps."""
+    first = Finding(_place(product), f"frozen {operations.read(product).name}")
+    (so_far,) = product.meta.get(_FINDINGS, [first])
+    product.meta[_FINDINGS] = [so_far._replace(name=" + ".join([so_far.name, *steps]))]
+
+
+def note_joined(products: Sequence[Node]) -> None:
+    """The last now stands for all of them."""
+    products[-1].meta[_FINDINGS] = [
+        finding for each in products for finding in each.meta[_FINDINGS]
+    ]
+
+
+def note_kept(kept: Node, norms: Iterable[Node]) -> None:
+    """These calls run once, and their results are kept."""
+    names = {norm: calls.read(norm).operator.name for norm in norms}
+    kept.meta[_FINDINGS] = [Finding(_place(norm), f"frozen {name}") for norm, name in names.items()]
+
+
+def note_gathered(gathered: Node, norms: Iterable[Node]) -> None:
+    gathered.meta[_FINDINGS] = [Finding(_place(norm), "gathered weight_norm") for norm in norms]
+
+
+def note_own(node: Node, name: str) -> None:
+    """It runs normkit's kernel, although it is no call."""
+    node.meta[_FINDINGS] = [Finding(_place(node), name)]
+
+
+def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
+    for node in graph.nodes:
+        name, reason = operations.read(node).name, node.meta.get(_REASON, usual_reason)
+        yield from node.meta.get(_FINDINGS, ())
+        if calls.is_call(node):
+            call = calls.read(node)
+            yield Finding(_place(node), " + ".join([call.operator.name, *call.steps]))
+        elif name in patterns.FUNCTIONS:
+            yield Finding(_place(node), name, reason)
+        elif not name and operations.spelled_name(node) in patterns.FUNCTIONS and node.args:
+            yield Finding(_place(node), operations.spelled_name(node), _UNREAD)
+        elif name in ("mul", "div") and _applies_a_root(node):
+            yield Finding(_place(node), "hand-written norm", reason)
+
+
+_UNREAD = "it takes a tensor that is not a plain one, or writes to a given one"
+
+
+def _applies_a_root(node: Node) -> bool:
+    """To a larger tensor, as every hand-written norm does."""
+    if not elementwise.is_elementwise(node):
+        return False
+    sources = elementwise.tensors_of(node)
+    small = [each for each in sources if shape_of(each) not in (shape_of(node), ())]
+    for _ in range(_STEPS_FROM_ROOT + 1):
+        if any(operations.read(each).name in ("sqrt", "rsqrt", "norm", "std") for each in small):
+            return True
+        small = [source for each in small for source in each.all_input_nodes]
+    return False
+
+
+def _place(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return (paths[-1].rpartition("']")[2].strip(".") if paths else "") or node.name
+
+
+def sentences(found: Sequence[Finding]) -> Iterator[str]:
+    """For the logger and for `explain`."""
+    fused = Counter(finding.name for finding in found if finding.problem is None)
+    if fused:
+        listed = ", ".join(f"{count} × {name}" for name, count in fused.most_common())
+        yield f"The back end makes one call of each of these: {listed}."
+    else:
+        yield "The back end reaches no norm."
+    left: dict[tuple[str, str], list[str]] = {}
+    for place, name, problem in found:
+        if problem is not None:
+            left.setdefault((name, problem), []).append(place)
+    for (name, problem), places in left.items():
+        yield f"The back end leaves {len(places)} × {name}, first in {places[0]}: {problem}."
+
+
+def tell(found: Sequence[Finding], warns: bool) -> None:
+    """With `warns`, a norm that is left makes the message a warning."""
+    for finding in found:
+        for listener in listeners:
+            listener(finding)
+    if found:
+        is_warning = warns and any(finding.problem is not None for finding in found)
+        _log.log(logging.WARNING if is_warning else logging.INFO, "%s", " ".join(sentences(found)))

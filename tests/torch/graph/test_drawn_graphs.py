@@ -1,0 +1,99 @@
+"""No caller can tell a drawn program under the back end from the same program run eagerly."""
+
+import traceback
+
+import drawn_graphs
+import pytest
+import torch
+from observed_calls import differences, is_well_conditioned, observe
+from torch._dynamo.exc import TorchDynamoException
+
+CHANGED = "modified by an inplace operation"
+
+
+def observe_compiled(program, **keywords):
+    torch.compiler.reset()
+    return observe(torch.compile(program.function(), **keywords), program)
+
+
+def is_dynamos_fault(program, found):
+    """Whether capturing fails, or the captured graph differs alike when it runs as it stands.
+
+    A captured checkpoint is only a mark, so there the back end must do better than that graph.
+    """
+    try:
+        captured = observe_compiled(program, backend="eager")
+    except Exception as error:
+        return found is None and isinstance(error, TorchDynamoException)
+    if found is None or "checkpoint" in program.source:
+        return False
+    return not any(differences(program, found, captured))
+
+
+def changes_what_a_checkpoint_reads(program):
+    """Then eager mode recomputes from the changed tensor, and its gradient is silently wrong."""
+    direct = program.without_checkpoints()
+    try:
+        observe(direct.function(), direct)
+    except RuntimeError as error:
+        return CHANGED in str(error)
+    return False
+
+
+def faults(program):
+    true = observe(program.function(), program)
+    options = {"recompute": True} if program.recomputes else None
+    try:
+        found = observe_compiled(program, backend="normkit", options=options)
+        sentences = list(differences(program, found, true))
+    except Exception as error:
+        if CHANGED in str(error) and changes_what_a_checkpoint_reads(program):
+            return []
+        found, sentences = None, [traceback.format_exc(limit=-4)]
+    return [] if not sentences or is_dynamos_fault(program, found) else sentences
+
+
+def report(seed, program):
+    """The program without the lines that it does not need in order to fail."""
+    for index in reversed(range(len(program.lines))):
+        shorter = program.without(program.lines[index])
+        if is_well_conditioned(shorter) and faults(shorter):
+            program = shorter
+    return "\n".join([f"seed {seed}, shortened:", str(program), *faults(program)])
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(10),
+        *(pytest.param(range(n, n + 20), marks=pytest.mark.slow) for n in (10, 30)),
+        *(pytest.param(range(n, n + 50), marks=pytest.mark.huge) for n in range(50, 1000, 50)),
+    ],
+    ids=lambda seeds: f"from_{seeds.start}",
+)
+def test_drawn_programs_do_what_they_do_eagerly(seeds, launches, any_region_pays):
+    with_kernels = 0
+    for seed in seeds:
+        program = drawn_graphs.draw(seed)
+        launches.clear()
+        if faults(program):
+            pytest.fail(report(seed, program), pytrace=False)
+        if launches:
+            with_kernels += 1
+    assert with_kernels > 0.6 * len(seeds)
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        pytest.param(range(8), marks=pytest.mark.slow),
+        *(pytest.param(range(n, n + 50), marks=pytest.mark.huge) for n in range(8, 300, 50)),
+    ],
+    ids=lambda seeds: f"from_{seeds.start}",
+)
+def test_drawn_networks_do_what_they_do_eagerly(seeds, any_region_pays):
+    """A convolution stands before each norm, so the layout pass has regions to convert."""
+    for seed in seeds:
+        program = drawn_graphs.draw(seed, convolves=True)
+        if faults(program):
+            pytest.fail(report(seed, program), pytrace=False)
