@@ -1,0 +1,20 @@
+"""The pass of `options={"freeze": True}`: what depends only on weights is computed once."""
+
+from torch.fx import Graph
+
+from normkit.torch._graph.freeze import constants, folding, keeping, packing
+from normkit.torch._graph.freeze.batching import run_blocks_in_parts
+from normkit.torch._graph.freeze.constants import mark_weights
+from normkit.torch._graph.freeze.packing import add_in_place
+
+__all__ = ["add_in_place", "freeze", "mark_weights", "run_blocks_in_parts"]
+
+
+def freeze(graph: Graph) -> None:
+    for span in constants.spans(graph):
+        products = [node for node in span.nodes if folding.has_constant_weight(node, span)]
+        for product in products:
+            folding.fold(product, span)
+        for product in products:
+            packing.pack(product, span)
+        keeping.keep(span)

@@ -1,0 +1,133 @@
+"""Finds the nodes that depend only on a model's weights, and moves them to the front."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from normkit.torch import _private
+from normkit.torch._graph import effects, operations, report
+from normkit.torch._graph.values import NAME, is_plain, needs_gradient, sizes_of, value
+from normkit.torch._kernels import routes
+
+_WEIGHT = "normkit_weight"
+_RANDOM = (
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("rand_like", "randn_like", "scaled_dot_product_attention"),
+)
+_NO_VERSIONS = "PyTorch does not count the changes of a tensor that was made in inference mode"
+_REFILLED = "FSDP gathers it again for each call"
+
+
+def mark_weights(graph: Graph, example_inputs: Sequence[object]) -> list[report.Finding]:
+    """Notes which inputs are parameters and buffers. Returns those whose changes cannot be seen."""
+    left: list[report.Finding] = []
+    if _private.is_transformed() or _private.has_tangents(example_inputs):
+        return left
+    for node, given in zip(graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        if not isinstance(given, Tensor) or not _has_fixed_sizes(node) or given.is_meta:
+            continue
+        if not (isinstance(given, nn.Parameter) or _private.is_buffer(node)):
+            continue
+        if given.is_inference() or _private.version(given) is None:
+            left.append(report.Finding(node.name, "unfrozen weight", _NO_VERSIONS))
+        elif _private.is_gathered_by_fsdp(node):
+            left.append(report.Finding(node.name, "unfrozen weight", _REFILLED))
+        elif routes.are_plain([given]):
+            node.meta[_WEIGHT] = True
+    return left
+
+
+def _has_fixed_sizes(node: Node) -> bool:
+    return is_plain(value(node)) and all(isinstance(size, int) for size in sizes_of(node))
+
+
+@dataclass
+class Span:
+    """A run of nodes in which no mode is switched, and nothing writes to an input of the graph."""
+
+    weights: frozenset[Node]
+    start: Node
+    """The constants stand before it, and the other nodes after it."""
+    end: Node
+    """The first node that is not in it."""
+    nodes: list[Node] = field(default_factory=list)
+    constants: set[Node] = field(default_factory=set)
+
+    def is_constant(self, argument: object) -> bool:
+        return argument in self.constants or argument in self.weights
+
+    def add(self, function: Callable[..., object], *args: Any) -> Node:
+        """A new constant, in new memory."""
+        with self.start.graph.inserting_before(self.start):
+            node = self.start.graph.call_function(function, args)
+        node.meta[NAME] = "folded"
+        self.constants.add(node)
+        return node
+
+
+def spans(graph: Graph) -> Iterator[Span]:
+    inputs = graph.find_nodes(op="placeholder")
+    weights = frozenset(n for n in inputs if _WEIGHT in n.meta and not effects.is_written(n))
+    previous = max(inputs, default=None)
+    for end in [n for n in graph.nodes if effects.is_unknown(n) or effects.may_write_to_inputs(n)]:
+        if weights and previous is not None and previous < end:
+            with graph.inserting_after(previous):  # A mark, since any other node may be replaced.
+                span = Span(weights, start=graph.call_function(tuple), end=end)
+            _gather(span)
+            yield span
+            graph.erase_node(span.start)
+            previous = end
+
+
+def _gather(span: Span) -> None:
+    node = span.start.next
+    while node is not span.end:
+        following = node.next
+        if _can_be_constant(node, span):
+            span.start.prepend(node)
+            span.constants.add(node)
+        else:
+            span.nodes.append(node)
+        node = following
+
+
+def _can_be_constant(node: Node, span: Span) -> bool:
+    """If it can, the module's numbers that it reads are written into it."""
+    operation = operations.read(node)
+    tensors = [each for each in node.all_input_nodes if not _is_a_setting(each)]
+    if not tensors or not all(map(span.is_constant, tensors)):
+        return False
+    if operation.name in _RANDOM or operation.in_place or effects.written(node):
+        return False
+    if effects.is_fresh(node):
+        if not _has_fixed_sizes(node) or needs_gradient(node) or effects.is_written(node):
+            return False
+    elif operation.name not in operations.VIEWS or effects.is_written(node):
+        return False
+    node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), _settled)
+    return True
+
+
+def _is_a_setting(node: Node) -> bool:
+    """With `dynamic=True`, a module's `eps` is a symbol too."""
+    return isinstance(value(node), torch.SymFloat) and is_fixed_number(node)
+
+
+def _settled(node: Node) -> Any:
+    return operations.settled(node) if _is_a_setting(node) else node
+
+
+def is_fixed_number(argument: object) -> bool:
+    """Whether it is a constant, or a float that was given to the graph and can be guarded."""
+    if not isinstance(argument, Node):
+        return type(argument) in (int, float)
+    found = value(argument)
+    if not isinstance(found, torch.SymFloat) or found.node.hint is None:
+        return False
+    if operations.read(argument).name == "item":
+        return argument.all_input_nodes[0].op == "placeholder"
+    return argument.target is torch.sym_float and is_fixed_number(argument.args[0])

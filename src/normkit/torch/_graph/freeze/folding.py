@@ -1,0 +1,231 @@
+"""Folds a frozen batch norm, or any affine steps by channel, into the weights before it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from normkit import _ops
+from normkit._core.activations import ACTIVATIONS
+from normkit.torch._graph import calls, elementwise, emit, operations, recognize, report
+from normkit.torch._graph.freeze.constants import Span, is_fixed_number
+from normkit.torch._graph.values import (
+    STRIDES,
+    VALUE,
+    dtype_of,
+    has_known_sizes,
+    is_float,
+    needs_gradient,
+    shape_of,
+    sizes_of,
+    strides_of,
+    value,
+    varying_axes,
+)
+
+_LINEAR = "input", "weight", "bias"
+_CONVOLUTION = *_LINEAR, "stride", "padding", "dilation", "groups"
+_TRANSPOSED = *_LINEAR, "stride", "padding", "output_padding", "groups", "dilation"
+_DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+
+
+class Step(NamedTuple):
+    """`(y − mean) / sqrt(variance + eps) · times / over + plus − minus`, without what is None.
+
+    Each is a number or a node, and later that node's tensor.
+    """
+
+    mean: Any = None
+    variance: Any = None
+    eps: Any = None
+    times: Any = None
+    over: Any = None
+    plus: Any = None
+    minus: Any = None
+
+
+_FIELDS = {"mul": "times", "div": "over", "add": "plus", "sub": "minus"}
+
+
+def arguments_of(product: Node) -> dict[str, Any]:
+    """All of them, in the order of the function's parameters."""
+    name = operations.read(product).name
+    names = _LINEAR if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
+    given = _DEFAULTS | dict(zip(names, product.args, strict=False)) | product.kwargs
+    return {name: given.get(name) for name in names}
+
+
+def has_constant_weight(node: Node, span: Span) -> bool:
+    """Whether it is a convolution or a linear layer whose weight and bias may be changed."""
+    if operations.read(node).name not in operations.MATRIX_PRODUCTS or needs_gradient(node):
+        return False
+    weight, bias, groups = map(arguments_of(node).get, ("weight", "bias", "groups"))
+    if not (is_float(node) and has_known_sizes(node) and span.is_constant(weight)):
+        return False
+    if isinstance(groups, Node) or value(weight).ndim < 2 or 0 in value(weight).shape:
+        return False
+    return bias is None or (span.is_constant(bias) and value(bias).ndim == 1)
+
+
+def only_reader(node: Node) -> Node | None:
+    """Apart from those that ask for its size."""
+    readers = [user for user in node.users if operations.read(user).name != "size"]
+    return readers[0] if len(readers) == 1 else None
+
+
+def can_stand_for(product: Node, step: Node) -> bool:
+    if not has_known_sizes(step) or needs_gradient(step) or dtype_of(step) != dtype_of(product):
+        return False
+    return sizes_of(step) == sizes_of(product) and 0 not in shape_of(product)
+
+
+def take_in(product: Node, step: Node, name: str) -> None:
+    """The product, in its own place, now computes what the step did."""
+    product.meta |= {VALUE: value(step), STRIDES: strides_of(step)}
+    report.note_frozen(product, name)
+    step.replace_all_uses_with(product)
+    product.graph.erase_node(step)
+
+
+def fold(product: Node, span: Span) -> None:
+    """Under autocast, the weights are also cast once."""
+    given, name = arguments_of(product), operations.read(product).name
+    weight, bias, dtype = given["weight"], given["bias"], dtype_of(product)
+    channel_axis = len(shape_of(product)) - len(shape_of(weight)) + 1
+    steps: list[Step] = []
+    while (node := only_reader(product)) is not None and node < span.end:
+        if not can_stand_for(product, node) or not _has_same_layout(product, node):
+            break
+        if (step := _batch_norm(node, product, channel_axis, span)) is not None:
+            _split_off_activation(node)
+            take_in(product, node, "batch_norm")
+        elif (step := _arithmetic(node, product, channel_axis, span)) is not None:
+            take_in(product, node, operations.read(node).name)
+        else:
+            break
+        steps.append(step)
+    scales = [s._replace(mean=None, plus=None, minus=None) for s in steps]
+    scales = [step for step in scales if step != Step()]
+    if scales or dtype_of(weight) != dtype:
+        groups = given["groups"] if "transpose" in name else None
+        given["weight"] = span.add(_folded_weight, weight, scales, dtype, groups)
+        given["weight"].meta[VALUE] = _stand_in(weight, shape_of(weight), strides_of(weight), dtype)
+    if steps or (bias is not None and dtype_of(bias) != dtype):
+        count, device = shape_of(product)[channel_axis], value(product).device
+        given["bias"] = span.add(_folded_bias, bias, steps, dtype, count, device)
+        given["bias"].meta[VALUE] = _stand_in(weight, (count,), (1,), dtype)
+    product.args, product.kwargs = tuple(given.values()), {}
+
+
+def _has_same_layout(product: Node, step: Node) -> bool:
+    pairs = zip(shape_of(step), strides_of(product), strides_of(step), strict=True)
+    return all(size == 1 or own == other for size, own, other in pairs)
+
+
+def _stand_in(
+    like: Node, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    with value(like).fake_mode:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=value(like).device)
+
+
+def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Step | None:
+    if calls.is_call(node):
+        call = calls.read(node)
+    elif operations.read(node).name == "batch_norm":  # on a device that has no kernels
+        call = recognize.of_function(node)
+    else:
+        return None
+    if call.operator is not _ops.BatchNorm or call.attributes["training"] is not False:
+        return None
+    if (plain := emit.with_keywords(call)) is None or call.channel_axes != (channel_axis,):
+        return None
+    others = {name: tensor for name, tensor in plain.tensors.items() if name != "x"}
+    if call.x is not product or not all(map(span.is_constant, others.values())):
+        return None
+    if not is_fixed_number(call.attributes["eps"]):
+        return None
+    return Step(
+        mean=others["running_mean"],
+        variance=others["running_var"],
+        eps=operations.settled(call.attributes["eps"]),
+        times=others.get("weight"),
+        plus=others.get("bias"),
+    )
+
+
+def _split_off_activation(norm: Node) -> None:
+    """normkit's own batch norm may have one."""
+    call = calls.read(norm) if calls.is_call(norm) else None
+    if call is None or call.fusion is None or call.fusion.after.primitive not in ACTIVATIONS:
+        return
+    row = ACTIVATIONS[call.fusion.after.primitive]
+    with norm.graph.inserting_after(norm):
+        function = getattr(F, row.function)
+        activation = norm.graph.call_function(function, (norm, *call.numbers), dict(row.keywords))
+    activation.meta |= {VALUE: value(norm), STRIDES: strides_of(norm)}
+    norm.replace_all_uses_with(activation, lambda user: user is not activation)
+
+
+def _arithmetic(node: Node, product: Node, channel_axis: int, span: Span) -> Step | None:
+    name, arguments, _ = operations.read(node)
+    if name not in _FIELDS or len(arguments) != 2 or not elementwise.is_elementwise(node):
+        return None
+    first, other = arguments["input"], arguments["other"]
+    if name in ("mul", "add") and other is product:
+        first, other = other, first
+    if first is not product:
+        return None
+    if is_fixed_number(other):
+        return Step(**{_FIELDS[name]: operations.settled(other)})
+    if not span.is_constant(other):
+        return None
+    axes = varying_axes(shape_of(other), len(shape_of(node)))
+    return Step(**{_FIELDS[name]: other}) if set(axes) <= {channel_axis} else None
+
+
+def _apply(y: Tensor, steps: list[Step]) -> Tensor:
+    """To one value for each channel."""
+    for given in steps:
+        step = Step(*(each.flatten().to(y) if isinstance(each, Tensor) else each for each in given))
+        if step.mean is not None:
+            y = y - step.mean
+        if step.variance is not None:
+            y = y / (step.variance + step.eps).sqrt()
+        if step.times is not None:
+            y = y * step.times
+        if step.over is not None:
+            y = y / step.over
+        if step.plus is not None:
+            y = y + step.plus
+        if step.minus is not None:
+            y = y - step.minus
+    return y
+
+
+def _folded_weight(
+    weight: Tensor, steps: list[Step], dtype: torch.dtype, groups: int | None
+) -> Tensor:
+    """`groups` is given for a transposed convolution, whose result's channels are its second axis.
+
+    The strides stay, since they decide the layout of the result.
+    """
+    wide = torch.promote_types(dtype, torch.float32)
+    filters = weight[None] if groups is None else weight.unflatten(0, (groups, -1)).transpose(1, 2)
+    scale = _apply(weight.new_ones(filters.shape[:2].numel(), dtype=wide), steps)
+    scaled = filters * scale.reshape(*filters.shape[:2], *[1] * (weight.ndim - 1))
+    scaled = scaled[0] if groups is None else scaled.transpose(1, 2).flatten(0, 1)
+    return torch.empty_like(weight, dtype=dtype).copy_(scaled)
+
+
+def _folded_bias(
+    bias: Tensor | None,
+    steps: list[Step],
+    dtype: torch.dtype,
+    count: int,
+    device: torch.device,
+) -> Tensor:
+    y = torch.zeros(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    return _apply(y if bias is None else y + bias, steps).to(dtype)

@@ -1,0 +1,81 @@
+"""Whether convolutions gain from channels-last, by their device, dtype and kind.
+
+A planar convolution on a CPU reorders its input and its result, and a channels-last one does not.
+But that one first reorders a planar weight, and its arithmetic can be slower. Everything is
+counted in the time of reordering one element. The rates were measured on single convolutions, and
+then checked on the models of `normkit bench --models`.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from normkit.torch._graph import operations
+from normkit.torch._graph.values import dtype_of, needs_gradient, shape_of, value
+
+
+class Rates(NamedTuple):
+    """What a dense convolution loses. One with a filter of a single position loses neither."""
+
+    per_weight: float
+    per_product: float
+
+
+class _Kind(NamedTuple):
+    instructions: str
+    dtype: torch.dtype
+    trains: bool
+    is_sequence: bool = False
+
+
+_ON_A_CPU = {
+    _Kind("AVX512", torch.float32, trains=False): Rates(2, 1 / 500),
+    _Kind("AVX512", torch.float32, trains=True): Rates(2, 1 / 500),
+    _Kind("AVX512", torch.float32, trains=False, is_sequence=True): Rates(2, 0),
+    _Kind("AVX512", torch.bfloat16, trains=False): Rates(1, 0),
+    _Kind("AVX512", torch.bfloat16, trains=True): Rates(1, 0),
+    _Kind("AVX2", torch.float32, trains=False): Rates(3, 1 / 300),
+    _Kind("AVX2", torch.float32, trains=True): Rates(5, 1 / 100),
+}
+# Tensor cores read 16-bit images channels-last, and cuDNN would transpose for them.
+_ON_A_GPU = Rates(1, 0)
+
+_PER_CONVERSION = 30_000  # for its Python
+PER_POOLED_ELEMENT = 5
+"""What max pooling gains."""
+
+
+def rates_for(convolution: Node) -> Rates | None:
+    """None where the layout is better left alone, or where that has not been measured."""
+    result, dtype = value(convolution), dtype_of(convolution)
+    is_sequence = len(shape_of(convolution)) == 3
+    if result.is_cuda:
+        return _ON_A_GPU if dtype.itemsize == 2 and not is_sequence else None
+    if not (result.is_cpu and torch.backends.mkldnn.is_available()):
+        return None
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return _ON_A_CPU.get(_Kind(instructions, dtype, needs_gradient(convolution), is_sequence))
+
+
+def convolution_gain(convolution: Node, x: Node, weight: Node, rates: Rates) -> float:
+    filters, activations = shape_of(weight), size(x) + size(convolution)
+    is_pointwise, is_depthwise = math.prod(filters[2:]) == 1, filters[1] == 1
+    if is_pointwise or is_depthwise:
+        return activations
+    is_transposed = "transpose" in operations.read(convolution).name
+    products = size(x if is_transposed else convolution) * math.prod(filters[1:])
+    return activations - rates.per_weight * size(weight) - rates.per_product * products
+
+
+def conversion_cost(node: Node) -> float:
+    return size(node) + _PER_CONVERSION
+
+
+def size(node: Node) -> int:
+    return math.prod(shape_of(node))
+
+
+def pays(gain: float) -> bool:
+    return gain > 0

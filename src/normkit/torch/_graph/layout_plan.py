@@ -1,0 +1,200 @@
+"""Finds the tensors of a graph that can lie in another order than eager's, where nobody can tell.
+
+Channels-last starts at convolutions, and spreads through every operation whose values do not
+depend on the layout. Any other reader gets a copy with eager's strides.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.fx import Graph, Node
+
+from normkit import _ops
+from normkit._core import layout
+from normkit._core.layout import Order
+from normkit._ops import roles
+from normkit.torch._graph import calls, effects, operations
+from normkit.torch._graph.calls import Call, Refused
+from normkit.torch._graph.elementwise import is_elementwise
+from normkit.torch._graph.values import (
+    has_known_sizes,
+    is_float,
+    order_of,
+    shape_of,
+    strides_of,
+    value,
+)
+
+PACKED = "normkit_channels_last"
+"""In the `meta` of a convolution with packed weights, whose result is always channels-last."""
+
+CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
+# The result of each of these has its input's layout, in two and three dimensions.
+_SPREADING = operations.POOLS | {"pad", "pixel_shuffle"}
+_LIKE_ELEMENTWISE = {"cat", "elu", "prelu", "softplus"}
+# These read any layout, and their result's does not depend on it.
+_ENDING = {"linear", "sum", "mean", "size", "dim", "numel"}
+
+
+@dataclass
+class Plan:
+    orders: dict[Node, Order] = field(default_factory=dict)
+    """Of the results whose strides may differ from eager's. Only speed depends on these being
+    right, since the copies look at the real strides."""
+    restored_at_once: set[Node] = field(default_factory=set)
+    """Those among them for which every reader must get the same tensor, with eager's strides."""
+    inputs: dict[Node, dict[Node, Order]] = field(default_factory=dict)
+    """For each node that takes any layout, the inputs that are first converted for it."""
+
+    def is_converted(self, node: Node) -> bool:
+        return node in self.orders and node not in self.restored_at_once
+
+    def order(self, node: Node) -> Order:
+        return self.orders[node] if self.is_converted(node) else order_of(node)
+
+    def outside_readers(self, node: Node) -> list[Node]:
+        """Those that need eager's strides."""
+        if node in self.restored_at_once:
+            return list(node.users)
+        return [user for user in node.users if user not in self.inputs]
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def is_convolution(node: Node) -> bool:
+    """Of a batch, with its input and its weight as the first arguments."""
+    if PACKED in node.meta:
+        return True
+    name = operations.read(node).name
+    if name not in CONVOLUTIONS or len(node.args) < 2 or not _can_be_restored(node):
+        return False
+    rank = int(name[-2]) + 2
+    return all(_is_readable(n) and len(shape_of(n)) == rank for n in node.args[:2])  # type: ignore[arg-type]
+
+
+def plan(graph: Graph, starts: Collection[Node]) -> Plan:
+    """`starts` are the convolutions, and the calls, that are to give channels-last."""
+    found = Plan()
+    for node in graph.nodes:
+        if node in starts and not calls.is_call(node):
+            _take(found, node, channels_last(len(shape_of(node))))
+        elif calls.is_call(node):
+            _plan_call(found, node, starts)
+        elif any(map(found.is_converted, node.all_input_nodes)):
+            _plan_reader(found, node)
+    return found
+
+
+def _take(found: Plan, node: Node, order: Order, converts_inputs: bool = True) -> None:
+    """The node computes its result in this order."""
+    found.inputs[node] = {}
+    for source in _large_inputs(node) if converts_inputs else []:
+        has_order = found.order(source) == order and (
+            found.is_converted(source) or _has_exactly(source, order)
+        )
+        if not has_order:
+            found.inputs[node][source] = order
+    is_untouched = not found.inputs[node] and not any(map(found.is_converted, node.all_input_nodes))
+    if not (is_untouched and _has_exactly(node, order) and PACKED not in node.meta):
+        found.orders[node] = order
+        if effects.must_be_one_tensor(node):
+            found.restored_at_once.add(node)
+
+
+def _plan_reader(found: Plan, node: Node) -> None:
+    name, arguments, in_place = operations.read(node)
+    source = next(filter(found.is_converted, node.all_input_nodes))
+    if name in _ENDING and (arguments or name not in ("sum", "mean")):
+        found.inputs[node] = {}
+    elif not _can_be_restored(node):
+        return
+    elif name == "result":  # One of a call's two.
+        _take(found, node, found.order(source), converts_inputs=False)
+    elif name == "permute" and arguments:
+        order = tuple(arguments["dims"].index(axis) for axis in found.order(source))
+        _take(found, node, order, converts_inputs=False)
+    elif name == "contiguous" and strides_of(node) == strides_of(source) and not node.kwargs:
+        _take(found, node, found.order(source), converts_inputs=False)
+    elif in_place and is_elementwise(node):
+        found.inputs[node] = {}
+        if found.is_converted(target := arguments["input"]):
+            _take(found, node, found.order(target), converts_inputs=False)
+    elif not in_place and _follows_its_inputs(node, name):
+        leaders = list(filter(found.is_converted, _large_inputs(node)))
+        if leaders:
+            _take(found, node, found.order(leaders[0]))
+
+
+def _follows_its_inputs(node: Node, name: str) -> bool:
+    if name in _SPREADING:
+        return len(shape_of(node)) in (4, 5)
+    return name in _LIKE_ELEMENTWISE or (is_elementwise(node) and name != "expand")
+
+
+def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
+    call = calls.read(node)
+    if not all(map(_can_be_restored, node.users if call.stores else [node])):
+        return
+    leaders = [each for each in _large_inputs(node) if found.is_converted(each)]
+    order = found.order(leaders[0]) if leaders else found.order(call.x)
+    if (leaders or node in starts) and reading_in(call, order) is None:
+        return
+    if call.reduction is not None:
+        if leaders:
+            found.inputs[node] = {n: order for n in _large_inputs(node) if found.order(n) != order}
+    elif leaders or node in starts:
+        _take(found, node, order)
+    elif call.stores:
+        return
+    elif call.fusion is not None and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
+        _take(found, node, channels_last(len(order)), converts_inputs=False)
+
+
+def _only_feeds(node: Node, starts: Collection[Node]) -> bool:
+    return bool(node.users) and all(user in starts and user.args[0] is node for user in node.users)
+
+
+def reading_in(call: Call, order: Order) -> Call | None:
+    """The call for inputs in this order, or None if its kernels would have to copy them."""
+    if issubclass(call.operator, _ops.Map):
+        x = shape_of(call.x)
+        shapes = [calls.along(axes, x) for axes in call.operand_axes.values()]
+        if call.reduction is not None:
+            shapes.append(calls.along(set(range(len(x))) - set(call.reduction.axes), x))
+        call = dataclasses.replace(call, channel_axes=roles.channel_axes_for(x, order, shapes))
+    elif call.fusion is None and call.operator is not _ops.LocalResponseNorm:
+        return None
+    try:
+        op, specs = calls.check(call)
+    except Refused:
+        return None
+    return None if op.collapse(specs, order) is None else call
+
+
+def _large_inputs(node: Node) -> list[Node]:
+    """Those whose layout matters to its speed, and so are given the result's."""
+    name = operations.read(node).name
+    if name in CONVOLUTIONS or name in _SPREADING:
+        return node.all_input_nodes[:1]
+    tensors = list(filter(_is_readable, node.all_input_nodes))
+    if name == "cat":
+        return [each for each in tensors if len(shape_of(each)) == len(shape_of(node))]
+    shape = shape_of(calls.read(node).x if calls.is_call(node) else node)
+    first = node.all_input_nodes[:1] if PACKED in node.meta else []
+    return list(dict.fromkeys(first + [each for each in tensors if shape_of(each) == shape]))
+
+
+def _is_readable(argument: object) -> bool:
+    return is_float(argument) and has_known_sizes(argument) and 0 not in value(argument).shape
+
+
+def _can_be_restored(node: Node) -> bool:
+    return _is_readable(node) and _has_exactly(node, order_of(node))
+
+
+def _has_exactly(node: Node, order: Order) -> bool:
+    """Whether its strides in eager mode are those of this order, even for axes of size 1."""
+    return strides_of(node) == layout.dense_strides(shape_of(node), order)
