@@ -1,22 +1,39 @@
-"""What a call allocates, from PyTorch's own records."""
+"""What a call allocates, from PyTorch's own records, and what the process then holds."""
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from torch import profiler
 
+from normkit.torch._kernels.recompute import buffers, heap
 
-def quiet_profile(**options: Any) -> profiler.profile:
+_SAMPLED_EVERY = 1e-3  # seconds
+
+
+def quiet_profile(profile_memory: bool = False) -> profiler.profile:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs every start and stop.
-    return profiler.profile(activities=[profiler.ProfilerActivity.CPU], acc_events=True, **options)
+    return profiler.profile(
+        activities=[profiler.ProfilerActivity.CPU], acc_events=True, profile_memory=profile_memory
+    )
 
 
-def allocated(call: Callable[[], Any], device: str) -> tuple[int, int]:
-    """The bytes of tensors that are alive when it returns, and the most at any time before."""
+class Allocated(NamedTuple):
+    """Bytes of the tensors that a call makes."""
+
+    kept: int  # alive when it returns
+    peak: int  # the most at any time
+
+
+def allocated(call: Callable[[], object], device: str) -> Allocated:
+    pool = buffers.pool()
+    lent_before = pool.most_lent = pool.lent
     with quiet_profile(profile_memory=True) as record:
         result = call()
+    lent, most_lent = pool.lent - lent_before, pool.most_lent - lent_before
     del result
     events = record.profiler.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted(
@@ -25,4 +42,31 @@ def allocated(call: Callable[[], Any], device: str) -> tuple[int, int]:
         if event.name() == "[memory]" and event.device_type().name.lower() == device
     )
     totals = [0, *itertools.accumulate(size for _, size in changes)]
-    return totals[-1], max(totals)
+    return Allocated(kept=totals[-1] + lent, peak=max(totals) + most_lent)
+
+
+def process_peak(call: Callable[[], object]) -> int:
+    """The most bytes that the process holds during the call, above what it needed before.
+
+    A thread samples them, since resetting the system's record would falsify `ru_maxrss`.
+    """
+    heap.start_afresh()
+    before, is_done = heap.resident(), threading.Event()
+
+    def watch() -> int:
+        most = before
+        while not is_done.wait(_SAMPLED_EVERY):
+            most = max(most, heap.resident())
+        return most
+
+    with ThreadPoolExecutor(1) as thread:
+        watched = thread.submit(watch)
+        try:
+            call()
+        finally:
+            is_done.set()
+    return watched.result() - before
+
+
+def can_watch_process(device: str) -> bool:
+    return device == "cpu" and heap.IS_OBSERVABLE

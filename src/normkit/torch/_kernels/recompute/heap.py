@@ -1,0 +1,38 @@
+"""Gives the holes in glibc's heap back to the system, when they would raise the process's peak.
+
+For an aligned block glibc looks for a little more than its size, so a tensor does not fit where
+another of its size was freed. A convolution's temporaries leave such holes in every layer.
+"""
+
+import ctypes
+import mmap
+import sys
+from pathlib import Path
+
+# What the holes may add to the peak. A trim costs the page faults of whatever reuses them.
+_SLACK = 16 << 20
+_SIZES = Path("/proc/self/statm")
+
+IS_OBSERVABLE = sys.platform == "linux" and _SIZES.exists()
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if IS_OBSERVABLE else None
+_most_needed = 0
+"""The most bytes that were resident right after a trim."""
+
+
+def resident() -> int:
+    """The process's bytes in memory."""
+    return int(_SIZES.read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+def trim_near_peak() -> None:
+    global _most_needed
+    if _malloc_trim is not None and resident() > _most_needed + _SLACK:
+        _malloc_trim(ctypes.c_size_t(0))
+        _most_needed = max(_most_needed, resident())
+
+
+def start_afresh() -> None:
+    """Trim, and forget the earlier peaks, so that a measurement does not depend on them."""
+    global _most_needed
+    _most_needed = 0
+    trim_near_peak()
