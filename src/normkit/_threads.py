@@ -1,16 +1,28 @@
-"""How many threads the NumPy and Paddle front ends use."""
+"""How many threads the NumPy and Paddle front ends use, and whether this process was forked.
+
+PyTorch has a thread count that normkit follows. NumPy has none, and Paddle's starts at 1, so
+normkit keeps its own for those two.
+"""
 
 import numbers
 import os
 import sys
 from pathlib import Path
 
+# OpenMP ends the process when it cannot start a thread.
+MOST_THREADS = 1024
+# Linux's PF_FORKNOEXEC, and the place of the flags in /proc/self/stat after the program's name.
+_FORKED_WITHOUT_EXEC = 0x40
+_FLAGS_FIELD = 6
+
 
 def _was_forked() -> bool:
     """Linux flags a process that has forked and not run a new program since."""
-    status, fork_without_exec = Path("/proc/self/stat"), 0x40
-    fields = status.read_bytes().rpartition(b")")[2].split() if status.exists() else None
-    return bool(fields and int(fields[6]) & fork_without_exec)
+    status = Path("/proc/self/stat")
+    if sys.platform != "linux" or not status.exists():
+        return False
+    fields = status.read_bytes().rpartition(b")")[2].split()  # The name may hold spaces.
+    return bool(fields and int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
 
 
 forked = _was_forked()
@@ -20,21 +32,23 @@ forked = _was_forked()
 def _started_with_one_thread() -> bool:
     """Only Linux keeps the environment that a process started with."""
     started = Path("/proc/self/environ")
-    return started.exists() and b"OMP_NUM_THREADS=1" in started.read_bytes().split(b"\0")
+    if sys.platform != "linux" or not started.exists():
+        return False
+    return b"OMP_NUM_THREADS=1" in started.read_bytes().split(b"\0")
 
 
 def _default_count() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     # Importing Paddle sets the variable to 1, and then it no longer tells what the user wants.
-    is_paddles = requested == "1" and "paddle" in sys.modules and not _started_with_one_thread()
-    if requested.isdecimal() and int(requested) > 0 and not is_paddles:
+    set_by_paddle = requested == "1" and "paddle" in sys.modules and not _started_with_one_thread()
+    if requested.isdecimal() and int(requested) > 0 and not set_by_paddle:
         return int(requested)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 _count = _default_count()
-# OpenMP ends the process when it cannot start a thread.
-_MOST_THREADS = 1024
 
 
 def get_num_threads() -> int:
@@ -47,8 +61,8 @@ def set_num_threads(n: int) -> None:
     global _count
     if isinstance(n, bool) or not isinstance(n, numbers.Integral):
         raise TypeError(f"set_num_threads: n is {n!r}, expected an integer")
-    if not 1 <= n <= _MOST_THREADS:
-        raise ValueError(f"set_num_threads: n is {n}, expected 1 to {_MOST_THREADS}")
+    if not 1 <= n <= MOST_THREADS:
+        raise ValueError(f"set_num_threads: n is {n}, expected 1 to {MOST_THREADS}")
     _count = int(n)
 
 

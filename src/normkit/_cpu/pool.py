@@ -1,55 +1,55 @@
-"""The loop that gives each thread its share of a launch."""
+"""Finds the OpenMP runtime that a framework has loaded. Without one, normkit's own pool serves.
+
+A runtime's idle threads spin, Intel's for 200 ms. Other threads would compete with them for the
+cores, and make the whole model up to twice as slow. normkit never loads a runtime itself.
+"""
 
 import contextlib
 import ctypes
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+import os
+import sys
 
-_Share = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)
+from normkit._cpu.control.threads import OpenMP
 
-
-@functools.cache
-def parallel_for() -> int:
-    """The address of Numba's OpenMP loop, which shares PyTorch's threads.
-
-    Going through `prange` would fix Numba's threading layer and thread limit for the whole
-    process, and take a second to compile.
-    """
-    try:
-        from numba.np.ufunc import omppool  # type: ignore[attr-defined]
-    except ImportError:  # The system has no OpenMP runtime.
-        return ctypes.cast(_on_python_threads, c_void_p).value or 0
-    # With no threads this only records the process id. Without that, the loop takes a container's
-    # first process, whose parent's id is 0, for a forked child and skips the work.
-    ctypes.CFUNCTYPE(None, c_int)(omppool.launch_threads)(0)
-    return int(omppool.parallel_for)
+# Windows finds a function only in the library that defines it. PyTorch and Paddle both bring this.
+_RUNTIME_ON_WINDOWS = "libiomp5md.dll"
 
 
 @functools.cache
-def team(library: str | None) -> int:
-    """The address of `GOMP_parallel` in the OpenMP runtime that this library uses, or 0.
+def _loaded(library: str | None) -> ctypes.CDLL:
+    """Raises `OSError` if it is not in the process yet, which the cache does not remember."""
+    if sys.platform == "win32":
+        find = ctypes.WINFUNCTYPE(ctypes.c_void_p, ctypes.c_wchar_p)
+        if handle := find(("GetModuleHandleW", ctypes.windll.kernel32))(library):
+            return ctypes.CDLL(library, handle=handle)
+        raise ctypes.WinError()
+    return ctypes.CDLL(library, os.RTLD_NOLOAD)
 
-    A runtime's idle threads spin, Intel's for 200 ms. Those of a second runtime would compete with
-    them for the cores, and make the whole model up to twice as slow.
-    """
-    start = getattr(ctypes.CDLL(library), "GOMP_parallel", 0) if library else 0
-    return ctypes.cast(start, c_void_p).value or 0
+
+def _address(library: ctypes.CDLL, field: str) -> int:
+    name = f"__{field}" if field.startswith("kmpc") else field
+    return ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
 
 
-@ctypes.CFUNCTYPE(None, _Share, *[c_void_p] * 4, c_size_t, c_size_t, c_int)
-def _on_python_threads(
-    entry: Any, _: int, launch: int, strides: int, arguments: int, *rest: int
-) -> None:
-    shares = iter(range(rest[-1]))
+def openmp(libraries: tuple[str | None, ...]) -> OpenMP:
+    """The runtime of the first of these that is linked to one. See `Memory.openmp_libraries`."""
+    for library in [_RUNTIME_ON_WINDOWS] if sys.platform == "win32" else libraries:
+        with contextlib.suppress(OSError):
+            found = OpenMP(*(_address(_loaded(library), field) for field in OpenMP._fields))
+            can_start = found.GOMP_parallel or found.kmpc_fork_call
+            if can_start and found.omp_get_thread_num and found.omp_get_num_threads:
+                return found
+    return OpenMP()
 
-    def work() -> None:
-        for thread in shares:
-            entry(byref(c_int64(thread)), launch, strides, arguments)
 
-    # No exception can pass through C, so if threads cannot start, this one does their shares.
-    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(rest[-1]) as threads:
-        for _ in range(rest[-1]):
-            threads.submit(work)
-    work()
+def thread_count(libraries: tuple[str | None, ...]) -> int | None:
+    """What the framework has set in its runtime, if it has one."""
+    for library in [_RUNTIME_ON_WINDOWS] if sys.platform == "win32" else libraries:
+        with contextlib.suppress(OSError, AttributeError):
+            return int(_loaded(library).omp_get_max_threads())
+    return None
+
+
+def describe(libraries: tuple[str | None, ...]) -> str:
+    return "OpenMP" if any(openmp(libraries)) else "normkit's own"
