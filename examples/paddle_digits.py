@@ -43,9 +43,9 @@ def train(model: nn.Sequential, renorm: Callable[..., paddle.Tensor]) -> tuple[l
 
 def main() -> None:
     paddle.seed(0)
-    stock, ours = network(nn), network(nk)
-    ours.set_state_dict(stock.state_dict())
-    stock_losses, stock_accuracy = train(stock, paddle.renorm)
+    native, ours = network(nn), network(nk)
+    ours.set_state_dict(native.state_dict())
+    stock_losses, stock_accuracy = train(native, paddle.renorm)
     our_losses, our_accuracy = train(ours, nk.functional.renorm)
     print("epoch    Paddle  normkit")
     for epoch, (old, new) in enumerate(zip(stock_losses, our_losses, strict=True), 1):

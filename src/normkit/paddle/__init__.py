@@ -1,8 +1,7 @@
 """Drop-in replacements for PaddlePaddle's normalization operators."""
 
 from normkit.paddle import functional, static, utils
-from normkit.paddle._explain import explain
-from normkit.paddle._layers import (
+from normkit.paddle._layers.layers import (
     BatchNorm,
     BatchNorm1D,
     BatchNorm2D,
@@ -15,7 +14,8 @@ from normkit.paddle._layers import (
     LocalResponseNorm,
     SpectralNorm,
 )
-from normkit.paddle._patch import patch, unpatch
+from normkit.paddle._patching import patch, unpatch
+from normkit.paddle._tools.explain import explain
 
 __all__ = [
     "BatchNorm",

@@ -1,62 +1,67 @@
 """Turns Paddle's arguments, and normkit's own keywords, into what a record's check takes."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import paddle
+from paddle import Tensor
 
 from normkit._ops import checks
 from normkit._ops.chained import unpack_modulation
 from normkit._ops.layer_norm import as_shape
 from normkit._ops.moments import check_length_list, check_length_values
-from normkit.paddle import _conventions
-from normkit.paddle._memory import Tensor
+from normkit.paddle._operators.arguments import argument_errors
 
-_TENSORS = paddle.Tensor, paddle.pir.Value
+_TENSORS = Tensor, paddle.pir.Value
 
 
-@paddle.jit.not_to_static
-def modulation(function: str, pair: Any) -> dict[str, Tensor]:
+def modulation(function: str, pair: Sequence[Tensor] | None) -> dict[str, Tensor]:
+    """The pair as the tensors "scale" and "shift"."""
     if pair is None:
         return {}
-    with _conventions.refusals(function):
+    with argument_errors(function):
         return unpack_modulation(pair)
 
 
-@paddle.jit.not_to_static
-def lengths(function: str, values: Any, x: Tensor, channel_axis: int) -> Tensor:
+def lengths(
+    function: str, values: Tensor | Sequence[int] | None, x: Tensor, channel_axis: int
+) -> Tensor | None:
     """As a tensor. Values that are on the CPU are checked first."""
     if values is None:
         return None
-    with _conventions.refusals(function):
+    with argument_errors(function):
         if not isinstance(values, _TENSORS):
             values = paddle.to_tensor(check_length_list(values), "int64")
         is_readable = paddle.in_dynamic_mode() and values.place.is_cpu_place() and values.ndim == 1
         if is_readable and getattr(x, "ndim", None) == 3 and not values.is_complex():
-            check_length_values(values.tolist(), x.shape, channel_axis % 3)
+            listed: Any = values.tolist()
+            check_length_values(listed, x.shape, channel_axis % 3)
     return values
 
 
-@paddle.jit.not_to_static
-def batch_mode(training: Any, use_global_stats: Any, momentum: Any) -> tuple[Any, float]:
+def batch_mode(training: bool, use_global_stats: object, momentum: object) -> tuple[bool, float]:
     """Whether the input's statistics are used, and their weight in the running ones."""
-    with _conventions.refusals("batch_norm"):
+    if use_global_stats is None and type(momentum) is float and math.isfinite(momentum):
+        return training, 1 - momentum  # The checks below would take a tenth of a small call.
+    with argument_errors("batch_norm"):
         if use_global_stats is not None:
             training = not checks.flag("use_global_stats", use_global_stats)
         return training, 1 - checks.finite("momentum", momentum)
 
 
-@paddle.jit.not_to_static
-def shaped(normalized_shape: Any, **parameters: Tensor) -> tuple[Any, dict[str, Tensor]]:
-    """The normalized shape, and the parameters in it. Paddle keeps them flat."""
+def unflattened(
+    normalized_shape: object, **parameters: Tensor | None
+) -> tuple[object, dict[str, Tensor | None]]:
+    """The normalized shape, and the parameters in that shape. Paddle keeps them flat."""
     shape = as_shape(normalized_shape)
-    flat = (
-        [math.prod(shape)]
-        if isinstance(shape, tuple | list) and all(isinstance(size, Integral) for size in shape)
-        else None
-    )
+    if not isinstance(shape, tuple | list) or len(shape) == 1:
+        return shape, parameters
+    if not all(isinstance(n, Integral) for n in shape):
+        return shape, parameters  # The record's check will say what is wrong.
+    flat_shape = [math.prod(shape)]
     for name, parameter in parameters.items():
-        if isinstance(parameter, _TENSORS) and list(parameter.shape) == flat:
+        if isinstance(parameter, _TENSORS) and list(parameter.shape) == flat_shape:
             parameters[name] = parameter.reshape(list(map(int, shape)))
     return shape, parameters

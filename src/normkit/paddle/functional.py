@@ -5,7 +5,10 @@ Keyword arguments add the steps that `normkit.torch.functional` describes.
 
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
+from typing import overload as _overload
 
+from paddle import Tensor as _Tensor
+from paddle._typing import DTypeLike as _DTypeLike
 from paddle.utils.decorator_utils import param_two_alias as _aliases
 
 from normkit import _ops
@@ -13,9 +16,9 @@ from normkit._core.activations import Choice as _Choice
 from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
 from normkit.paddle import _extras
-from normkit.paddle._bridge import apply as _apply
-from normkit.paddle._conventions import channel_axis as _channel_axis
-from normkit.paddle._memory import Tensor as _Tensor
+from normkit.paddle._dispatch import apply as _apply
+from normkit.paddle._kernels.tracer import opaque as _opaque
+from normkit.paddle._operators.arguments import channel_axis as _channel_axis
 
 __all__ = [
     "add_layer_norm",
@@ -32,26 +35,71 @@ __all__ = [
 ]
 
 
+@_overload
+def group_norm(
+    x: _Tensor,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    data_format: str = "NCHW",
+    name: str | None = None,
+    *,
+    activation: _Choice = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _DTypeLike | None = None,
+) -> _Tensor: ...
+
+
+@_overload
+def group_norm(
+    input: _Tensor,
+    num_groups: int,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    data_format: str = "NCHW",
+    activation: _Choice = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _DTypeLike | None = None,
+) -> _Tensor: ...
+
+
+@_opaque
 def group_norm(*args: _Any, **kwargs: _Any) -> _Tensor:
     """`paddle.nn.functional.group_norm`, and then `activation` in the same pass.
 
-    Like Paddle's, it takes either of two orders:
+    Like Paddle's, it takes its arguments in Paddle's order or in PyTorch's:
 
         group_norm(x, num_groups, epsilon=1e-5, weight=None, bias=None, data_format="NCHW", ...)
-        group_norm(input, num_groups, weight=None, bias=None, eps=1e-5)
+        group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, ...)
     """
+    third_is_weight = len(args) > 2 and (args[2] is None or hasattr(args[2], "stop_gradient"))
+    if not third_is_weight and kwargs.keys().isdisjoint(_ALIASES):
+        return _group_norm(*args, **kwargs)
     named: dict[str, _Any] = {}
-    if len(args) > 2 and (args[2] is None or hasattr(args[2], "stop_gradient")):
+    if third_is_weight:
         if len(args) > 5:
             raise TypeError(f"group_norm: got {len(args)} arguments in PyTorch's order, expected 5")
-        args, named = args[:2], dict(zip(("weight", "bias", "epsilon"), args[2:], strict=False))
-    aliased = {name: kwargs.pop(alias) for alias, name in _ALIASES if alias in kwargs}
-    return _group_norm(*args, **named, **aliased, **kwargs)  # type: ignore[misc]
+        named = dict(zip(("weight", "bias", "epsilon"), args[2:], strict=False))
+        args = args[:2]
+    renamed = {name: kwargs.pop(alias) for alias, name in _ALIASES.items() if alias in kwargs}
+    return _group_norm(*args, **named, **renamed, **kwargs)  # type: ignore[misc]
 
 
-_ALIASES = ("input", "x"), ("eps", "epsilon")
+_ALIASES = {"input": "x", "eps": "epsilon"}
 
 
+@_opaque
 def _group_norm(
     x: _Tensor,
     num_groups: int,
@@ -62,22 +110,28 @@ def _group_norm(
     name: str | None = None,
     *,
     activation: _Choice = None,
-    lengths: _Tensor | None = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
     modulation: tuple[_Tensor, _Tensor] | None = None,
     offset: _Tensor | None = None,
     shortcut: _Tensor | None = None,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     axis = _channel_axis("group_norm", data_format)
     arrays = {"x": x, "weight": weight, "bias": bias, "offset": offset, "shortcut": shortcut}
-    arrays["lengths"] = _extras.lengths("group_norm", lengths, x, axis)
-    arrays.update(_extras.modulation("group_norm", modulation))
+    if lengths is not None or modulation is not None:
+        arrays["lengths"] = _extras.lengths("group_norm", lengths, x, axis)
+        arrays.update(_extras.modulation("group_norm", modulation))
     return _apply(
-        _ops.GroupNorm, arrays, (num_groups, epsilon, axis, activation), out_dtype, inplace
+        _ops.GroupNorm,
+        arrays,
+        {"groups": num_groups, "eps": epsilon, "channel_axis": axis, "activation": activation},
+        out_dtype,
+        inplace,
     )
 
 
+@_opaque
 def instance_norm(
     x: _Tensor,
     running_mean: _Tensor | None = None,
@@ -91,23 +145,36 @@ def instance_norm(
     name: str | None = None,
     *,
     activation: _Choice = None,
-    lengths: _Tensor | None = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
     modulation: tuple[_Tensor, _Tensor] | None = None,
     offset: _Tensor | None = None,
     shortcut: _Tensor | None = None,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     """`paddle.nn.functional.instance_norm`, which keeps no running statistics either."""
     axis = _channel_axis("instance_norm", data_format)
     arrays = {"x": x, "weight": weight, "bias": bias, "offset": offset, "shortcut": shortcut}
-    arrays["lengths"] = _extras.lengths("instance_norm", lengths, x, axis)
-    arrays.update(_extras.modulation("instance_norm", modulation))
+    if lengths is not None or modulation is not None:
+        arrays["lengths"] = _extras.lengths("instance_norm", lengths, x, axis)
+        arrays.update(_extras.modulation("instance_norm", modulation))
     return _apply(
-        _ops.InstanceNorm, arrays, (True, 0.0, eps, axis, activation, False), out_dtype, inplace
+        _ops.InstanceNorm,
+        arrays,
+        {
+            "training": True,
+            "momentum": 0.0,
+            "eps": eps,
+            "channel_axis": axis,
+            "activation": activation,
+            "unbiased": False,
+        },
+        out_dtype,
+        inplace,
     )
 
 
+@_opaque
 def batch_norm(
     x: _Tensor,
     running_mean: _Tensor,
@@ -124,11 +191,11 @@ def batch_norm(
     activation: _Choice = None,
     shortcut: _Tensor | None = None,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     """`paddle.nn.functional.batch_norm`."""
     axis = _channel_axis("batch_norm", data_format)
-    mode = _extras.batch_mode(training, use_global_stats, momentum)
+    training, momentum = _extras.batch_mode(training, use_global_stats, momentum)
     arrays = {
         "x": x,
         "weight": weight,
@@ -138,10 +205,22 @@ def batch_norm(
         "running_var": running_var,
     }
     return _apply(
-        _ops.BatchNorm, arrays, (*mode, epsilon, axis, activation, False), out_dtype, inplace
+        _ops.BatchNorm,
+        arrays,
+        {
+            "training": training,
+            "momentum": momentum,
+            "eps": epsilon,
+            "channel_axis": axis,
+            "activation": activation,
+            "unbiased": False,
+        },
+        out_dtype,
+        inplace,
     )
 
 
+@_opaque
 @_aliases(["x", "input"], ["epsilon", "eps"])
 def layer_norm(
     x: _Tensor,
@@ -157,20 +236,27 @@ def layer_norm(
     gate: _Tensor | None = None,
     gate_first: bool = False,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     """`paddle.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
-    shape, parameters = _extras.shaped(normalized_shape, weight=weight, bias=bias)
+    shape, parameters = _extras.unflattened(normalized_shape, weight=weight, bias=bias)
     arrays = {"x": x, "gate": gate, **parameters, **_extras.modulation("layer_norm", modulation)}
     return _apply(
         _ops.LayerNorm,
         arrays,
-        (shape, epsilon, channel_axis, activation, gate_first),
+        {
+            "normalized_shape": shape,
+            "eps": epsilon,
+            "channel_axis": channel_axis,
+            "activation": activation,
+            "gate_first": gate_first,
+        },
         out_dtype,
         inplace,
     )
 
 
+@_opaque
 def rms_norm(
     input: _Tensor,
     normalized_shape: int | _Sequence[int],
@@ -184,16 +270,27 @@ def rms_norm(
     gate: _Tensor | None = None,
     gate_first: bool = False,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     """`paddle.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
-    shape, parameters = _extras.shaped(normalized_shape, weight=weight)
+    shape, parameters = _extras.unflattened(normalized_shape, weight=weight)
     arrays = {"x": input, "gate": gate, **parameters, **_extras.modulation("rms_norm", modulation)}
     return _apply(
-        _ops.RMSNorm, arrays, (shape, eps, channel_axis, activation, gate_first), out_dtype, inplace
+        _ops.RMSNorm,
+        arrays,
+        {
+            "normalized_shape": shape,
+            "eps": eps,
+            "channel_axis": channel_axis,
+            "activation": activation,
+            "gate_first": gate_first,
+        },
+        out_dtype,
+        inplace,
     )
 
 
+@_opaque
 def add_layer_norm(
     x: _Tensor,
     residual: _Tensor,
@@ -205,19 +302,25 @@ def add_layer_norm(
     *,
     channel_axis: int | None = None,
     modulation: tuple[_Tensor, _Tensor] | None = None,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> tuple[_Tensor, _Tensor]:
     """`layer_norm(x + residual)` and `x + residual`, in one pass."""
-    shape, parameters = _extras.shaped(normalized_shape, weight=weight, bias=bias)
+    shape, parameters = _extras.unflattened(normalized_shape, weight=weight, bias=bias)
     arrays = {
         "x": x,
         "residual": residual,
         **parameters,
         **_extras.modulation("add_layer_norm", modulation),
     }
-    return _apply(_ops.AddLayerNorm, arrays, (shape, epsilon, channel_axis), out_dtype)
+    return _apply(
+        _ops.AddLayerNorm,
+        arrays,
+        {"normalized_shape": shape, "eps": epsilon, "channel_axis": channel_axis},
+        out_dtype,
+    )
 
 
+@_opaque
 def add_rms_norm(
     input: _Tensor,
     residual: _Tensor,
@@ -228,19 +331,25 @@ def add_rms_norm(
     *,
     channel_axis: int | None = None,
     modulation: tuple[_Tensor, _Tensor] | None = None,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> tuple[_Tensor, _Tensor]:
     """`rms_norm(input + residual)` and `input + residual`, in one pass."""
-    shape, parameters = _extras.shaped(normalized_shape, weight=weight)
+    shape, parameters = _extras.unflattened(normalized_shape, weight=weight)
     arrays = {
         "x": input,
         "residual": residual,
         **parameters,
         **_extras.modulation("add_rms_norm", modulation),
     }
-    return _apply(_ops.AddRMSNorm, arrays, (shape, eps, channel_axis), out_dtype)
+    return _apply(
+        _ops.AddRMSNorm,
+        arrays,
+        {"normalized_shape": shape, "eps": eps, "channel_axis": channel_axis},
+        out_dtype,
+    )
 
 
+@_opaque
 def normalize(
     x: _Tensor,
     p: float = 2,
@@ -252,15 +361,20 @@ def normalize(
     bias: _Tensor | None = None,
     activation: _Choice = None,
     inplace: bool = False,
-    out_dtype: _Any = None,
+    out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
     """`paddle.nn.functional.normalize`. `weight` and `bias` have the length of `axis`."""
     arrays = {"x": x, "weight": weight, "bias": bias}
     return _apply(
-        _ops.Normalize, arrays, (p, _as_shape(axis), epsilon, activation), out_dtype, inplace
+        _ops.Normalize,
+        arrays,
+        {"p": p, "axis": _as_shape(axis), "eps": epsilon, "activation": activation},
+        out_dtype,
+        inplace,
     )
 
 
+@_opaque
 def local_response_norm(
     x: _Tensor,
     size: int,
@@ -272,14 +386,20 @@ def local_response_norm(
 ) -> _Tensor:
     """`paddle.nn.functional.local_response_norm`."""
     axis = _channel_axis("local_response_norm", data_format)
-    return _apply(_ops.LocalResponseNorm, {"x": x}, (size, alpha, beta, k, axis, "torch"))
+    return _apply(
+        _ops.LocalResponseNorm,
+        {"x": x},
+        {"size": size, "alpha": alpha, "beta": beta, "k": k, "channel_axis": axis},
+    )
 
 
+@_opaque
 def renorm(x: _Tensor, p: float, axis: int, max_norm: float) -> _Tensor:
     """`paddle.renorm`: scale each slice along `axis` whose p-norm exceeds `max_norm` down to it."""
-    return _apply(_ops.Renorm, {"x": x}, (p, axis, max_norm))
+    return _apply(_ops.Renorm, {"x": x}, {"p": p, "axis": axis, "max_norm": max_norm})
 
 
+@_opaque
 def weight_norm(v: _Tensor, g: _Tensor, dim: int | None = 0) -> _Tensor:
     """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
-    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, (_axis_for_dim(dim),))
+    return _apply(_ops.WeightNorm, {"x": v, "gain": g}, {"axis": _axis_for_dim(dim)})

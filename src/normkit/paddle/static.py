@@ -1,20 +1,25 @@
-"""Weight norm for static graphs."""
+"""Weight norm for static graphs, in place of the class of `paddle.static`, which fails in 3.3."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import paddle
+from paddle import Tensor
 from paddle.base.layer_helper_base import LayerHelperBase
+from paddle.nn.initializer import Initializer
+from paddle.regularizer import WeightDecayRegularizer
 
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm
-from normkit.paddle import _conventions, _fallback
-from normkit.paddle._memory import Tensor, dtype_name
+from normkit.paddle._operators import fallback
+from normkit.paddle._operators.arguments import argument_errors
+from normkit.paddle._operators.dtypes import dtype_name
 
 __all__ = ["WeightNormParamAttr"]
 
 # Paddle calls this for every WeightNormParamAttr, and has no public hook.
 _HOOK = "_create_weight_normalize"
-_stock_hook = getattr(LayerHelperBase, _HOOK, None)
+_native_hook = getattr(LayerHelperBase, _HOOK, None)
 
 
 class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
@@ -24,28 +29,24 @@ class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
     The startup program sets `g`, of shape `[1, ..., size, ..., 1]`, to the norm of the initial `v`.
     """
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        if _stock_hook is not None:  # Only now, so that importing normkit changes nothing.
-            setattr(LayerHelperBase, _HOOK, _create_weight)
-        return super().__new__(cls)
-
     def __init__(
         self,
         dim: int | None = None,
         name: str | None = None,
-        initializer: Any = None,
+        initializer: Initializer | None = None,
         learning_rate: float = 1.0,
-        regularizer: Any = None,
+        regularizer: WeightDecayRegularizer | None = None,
         trainable: bool = True,
         do_model_average: bool = False,
         need_clip: bool = True,
     ) -> None:
-        if _stock_hook is None:
+        if _native_hook is None:
             raise RuntimeError(
                 f"WeightNormParamAttr needs LayerHelperBase.{_HOOK}, "
                 f"which Paddle {paddle.__version__} does not have"
             )
-        with _conventions.refusals("WeightNormParamAttr"):
+        _install_hook()
+        with argument_errors("WeightNormParamAttr"):
             dim = None if dim is None else checks.integer("dim", dim)
         super().__init__(
             dim,
@@ -58,30 +59,44 @@ class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
             need_clip,
         )
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Unpickling skips `__init__`, and may be what makes a process's first one."""
+        _install_hook()
+        vars(self).update(state)
 
-def _create_weight(helper: Any, attr: Any, shape: Any, dtype: Any) -> Tensor:
+
+def _install_hook() -> None:
+    """Not before an attribute exists, so that importing normkit changes nothing in Paddle."""
+    if _native_hook is not None:
+        setattr(LayerHelperBase, _HOOK, _create_weight)
+
+
+def _create_weight(
+    helper: LayerHelperBase, attr: paddle.ParamAttr, shape: Sequence[int], dtype: Any
+) -> Tensor:
     if not isinstance(attr, WeightNormParamAttr):
-        return _stock_hook(helper, attr, shape, dtype)  # type: ignore[misc]
+        return _native_hook(helper, attr, shape, dtype)  # type: ignore[misc]
     if not paddle.framework.in_pir_mode():
         raise RuntimeError(
             "WeightNormParamAttr needs a static graph: call paddle.enable_static() first, "
             "or use normkit.paddle.utils.weight_norm"
         )
-    with _conventions.refusals("WeightNormParamAttr"):
+    with argument_errors("WeightNormParamAttr"):
         op = WeightNorm(None if attr.dim is None else checks.axis("dim", attr.dim, len(shape)))
     dtype = paddle.pir.core.vartype_to_datatype.get(dtype, dtype)
     options = attr._to_kwargs(with_initializer=True)
-    name, initializer = options.pop("name"), options.pop("initializer")
-    initial = []  # v in the startup program
+    name = options.pop("name")
+    initializer = options.pop("initializer")
+    initial: list[Tensor] = []  # v in the startup program
 
-    def initialize_v(*args: Any) -> Tensor:
+    def initialize_v(*args: object) -> Tensor:
         initial.append(initializer(*args))
         return initial[0]
 
-    def initialize_g(*_: Any) -> Tensor:
-        return _fallback.initial_gain(op, initial[0])
+    def initialize_g(*_: object) -> Tensor:
+        return fallback.initial_gain(op, initial[0])
 
     create = paddle.pir.core.create_parameter
     v = create(dtype, shape, f"{name}_v", initializer=initialize_v, **options)
     g = create(dtype, list(op.gain_shape(shape)), f"{name}_g", initializer=initialize_g, **options)
-    return _fallback.native(op, {"x": v, "gain": g}, dtype_name(v.dtype))["y"]
+    return fallback.results(op, {"x": v, "gain": g}, dtype_name(v.dtype))["y"]

@@ -1,17 +1,16 @@
 """As `paddle.nn.utils`, with the same checkpoints."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from normkit._ops import checks
 from normkit._ops.spectral_norm import check_iteration
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
-from normkit.paddle import _computed_weights, _conventions, _fallback
-from normkit.paddle._computed_weights import Marker
-from normkit.paddle._memory import Tensor
-from normkit.paddle._spectral import SpectralHook
+from normkit.paddle._layers.spectral import SpectralHook
+from normkit.paddle._operators import arguments, fallback
+from normkit.paddle._patching import computed_weights, stored
 
 __all__ = ["remove_weight_norm", "spectral_norm", "weight_norm"]
 
@@ -24,23 +23,26 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
     The layer's output is unchanged. The norm is over every axis but `dim`, or over the whole
     tensor for None and -1.
     """
-    with _conventions.refusals("weight_norm"):
+    with arguments.argument_errors("weight_norm"):
         weight = _weight(layer, name)
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
-    gain = (_gain_now if paddle.in_dynamic_mode() else _gain_at_startup)(layer, weight, axis)
+    if paddle.in_dynamic_mode():
+        with paddle.no_grad():
+            gain = computed_weights.new_parameter(layer, _norms(weight, axis), weight.stop_gradient)
+    else:
+        gain = _gain_at_startup(weight, axis)
     del layer._parameters[name]
     layer.add_parameter(f"{name}_v", weight)
     layer.add_parameter(f"{name}_g", gain)
-    _computed_weights.set_normalized(layer, {**_computed_weights.normalized(layer), name: axis})
-    layer.register_forward_pre_hook(Marker(name, axis))  # type: ignore[arg-type]
+    computed_weights.start_computing(layer, name, axis)
+    layer.register_forward_pre_hook(computed_weights.Marker(name, axis))  # type: ignore[arg-type]
     return layer
 
 
 def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
     """Make `layer.<name>` a plain parameter again, with its current value."""
-    markers: Any = (hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, Marker))
-    if name in _computed_weights.normalized(layer) and all(hook.name != name for hook in markers):
-        _computed_weights.make_plain(layer, name)  # It was pickled by the first release.
+    if stored.lacks_marker(layer, name):
+        computed_weights.make_plain(layer, name)
     else:
         paddle.nn.utils.remove_weight_norm(layer, name)
     return layer
@@ -57,12 +59,12 @@ def spectral_norm(
 
     `dim` is the axis of the matrix's rows: by default 1 for `Linear` and transposed convolutions.
     """
-    with _conventions.refusals("spectral_norm"):
+    with arguments.argument_errors("spectral_norm"):
         weight = _weight(layer, name)
         dim = dim if dim is None else checks.axis("dim", dim, weight.ndim)
         check_iteration(n_power_iterations, eps, fewest=1)
     paddle.nn.utils.spectral_norm(layer, name, n_power_iterations, eps, dim)
-    *_, hook = layer._forward_pre_hooks.values()
+    hook = list(layer._forward_pre_hooks.values())[-1]  # the one that Paddle has just added
     hook.__class__ = SpectralHook  # type: ignore[assignment]
     return layer
 
@@ -70,30 +72,26 @@ def spectral_norm(
 def _weight(layer: nn.Layer, name: str) -> Tensor:
     weight = layer._parameters.get(name) if isinstance(name, str) else None
     if weight is None:
-        raise checks.Refusal("name", f"is {name!r}", f"a parameter of {type(layer).__name__}")
-    checks.float_array(name, _conventions.describe(name, weight))
+        raise checks.ArgumentError("name", f"is {name!r}", f"a parameter of {type(layer).__name__}")
+    checks.float_array(name, arguments.describe(name, weight))
     return weight
 
 
 def _norms(weight: Tensor, axis: int | None) -> Tensor:
-    return _fallback.initial_gain(WeightNorm(axis), weight).reshape([] if axis is None else [-1])
+    return fallback.initial_gain(WeightNorm(axis), weight).reshape([] if axis is None else [-1])
 
 
-def _gain_now(layer: nn.Layer, weight: Tensor, axis: int | None) -> Tensor:
-    with paddle.no_grad():
-        return _computed_weights.parameter_like(layer, weight, _norms(weight, axis))
-
-
-def _gain_at_startup(layer: nn.Layer, weight: Tensor, axis: int | None) -> Tensor:
+def _gain_at_startup(weight: Tensor, axis: int | None) -> Tensor:
     """In a static graph, the startup program computes it from the weight's initial value."""
     (initial,) = (
         op.operand_source(0)
         for op in paddle.static.default_startup_program().global_block().ops
         if op.attrs().get("parameter_name") == weight.name
     )
-    shape, name = [] if axis is None else [weight.shape[axis]], f"{weight.name}_g"
-    options = {
-        "initializer": lambda *_: _norms(initial, axis),
-        "trainable": not weight.stop_gradient,
-    }
-    return paddle.pir.core.create_parameter(weight.dtype, shape, name, **options)
+    return paddle.pir.core.create_parameter(
+        weight.dtype,
+        shape=[] if axis is None else [weight.shape[axis]],
+        name=f"{weight.name}_g",
+        initializer=lambda *_: _norms(initial, axis),
+        trainable=not weight.stop_gradient,
+    )

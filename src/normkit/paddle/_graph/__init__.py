@@ -1,0 +1,1 @@
+"""What `paddle.jit.to_static` and `paddle.jit.save` make of a call."""

@@ -1,0 +1,1 @@
+"""From tensors to kernels: planning, memory and autograd."""

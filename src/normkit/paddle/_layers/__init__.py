@@ -1,0 +1,1 @@
+"""Layers, and the hooks that compute a layer's weight."""

@@ -1,0 +1,530 @@
+"""Subclasses of Paddle's layers, with the same arguments, parameters and checkpoints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle._typing import DTypeLike, PlaceLike
+from paddle.base.dygraph_utils import _append_activation_in_dygraph
+from paddle.pir_utils import append_activation_in_pir
+
+from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._ops import batch_norm, group_norm, layer_norm, local_response_norm
+from normkit.paddle import functional
+from normkit.paddle._layers import spectral
+from normkit.paddle._layers.guard import GuardsEpsilon
+from normkit.paddle._operators import arguments
+
+_Attribute = paddle.ParamAttr | bool | None
+
+
+class TakesActivation(GuardsEpsilon):
+    """A norm that can apply an activation in the same pass.
+
+    Its `forward` gives `_normalize` its own, and a patched `Sequential` gives it the next layer's.
+    """
+
+    def _own_activation(self) -> Choice:
+        return self._activation
+
+
+class _WithinSamples(TakesActivation):
+    """Group and instance norm, whose statistics are each sample's own."""
+
+    def forward(
+        self,
+        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        lengths: Tensor | Sequence[int] | None = None,
+        modulation: tuple[Tensor, Tensor] | None = None,
+        offset: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.group_norm`."""
+        return self._normalize(
+            input, self._own_activation(), lengths, modulation, offset, shortcut, inplace, out_dtype
+        )
+
+
+class _AcrossSamples(TakesActivation):
+    """Both of Paddle's kinds of batch norm."""
+
+    def forward(
+        self,
+        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.batch_norm`."""
+        return self._normalize(input, self._own_activation(), shortcut, inplace, out_dtype)
+
+
+FUSING_FORWARDS = _WithinSamples.forward, _AcrossSamples.forward
+"""A layer with another `forward` may do more than `_normalize`, and so cannot be fused."""
+
+
+class GroupNorm(_WithinSamples, nn.GroupNorm):
+    """`paddle.nn.GroupNorm`, and then `activation` in the same pass. `eps` stands for `epsilon`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        epsilon: float = 1e-5,
+        *,
+        affine: bool = True,
+        device: PlaceLike | None = None,
+        dtype: DTypeLike | None = None,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+        eps: float | None = None,
+        activation: Choice = None,
+    ) -> None:
+        epsilon = epsilon if eps is None else eps
+        with arguments.argument_errors("GroupNorm"):
+            group_norm.check_layer(num_groups, num_channels, epsilon, activation)
+        arguments.channel_axis("GroupNorm", data_format)
+        super().__init__(
+            num_groups,
+            num_channels,
+            epsilon,
+            affine=affine,
+            device=device,
+            dtype=dtype,
+            weight_attr=weight_attr,
+            bias_attr=bias_attr,
+            data_format=data_format,  # type: ignore[arg-type]
+            name=name,
+        )
+        self._activation = activation
+
+    def _normalize(
+        self,
+        input: Tensor,
+        activation: Choice,
+        lengths: Tensor | Sequence[int] | None = None,
+        modulation: tuple[Tensor, Tensor] | None = None,
+        offset: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        return functional._group_norm(
+            input,
+            self._num_groups,
+            self._norm_epsilon,
+            self.weight,
+            self.bias,
+            self._data_format,
+            activation=activation,
+            lengths=lengths,
+            modulation=modulation,
+            offset=offset,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
+
+
+class LocalResponseNorm(nn.LocalResponseNorm):
+    """`paddle.nn.LocalResponseNorm`."""
+
+    def __init__(
+        self,
+        size: int,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        k: float = 1.0,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        with arguments.argument_errors("LocalResponseNorm"):
+            local_response_norm.check_window(size, alpha, beta, k)
+        arguments.channel_axis("LocalResponseNorm", data_format)
+        super().__init__(size, alpha, beta, k, data_format, name)  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.local_response_norm(
+            input, self.size, self.alpha, self.beta, self.k, self.data_format
+        )
+
+
+class LayerNorm(GuardsEpsilon, nn.LayerNorm):
+    """`paddle.nn.LayerNorm`. With `channel_axis`, over that axis and not the last.
+
+    `eps` stands for `epsilon`.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        epsilon: float = 1e-5,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: PlaceLike | None = None,
+        dtype: DTypeLike | None = None,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        name: str | None = None,
+        eps: float | None = None,
+        channel_axis: int | None = None,
+    ) -> None:
+        epsilon = epsilon if eps is None else eps
+        with arguments.argument_errors("LayerNorm"):
+            shape = layer_norm.check_layer(normalized_shape, epsilon, channel_axis)
+        super().__init__(
+            shape,
+            epsilon,
+            elementwise_affine=elementwise_affine,
+            bias=bias,
+            device=device,
+            dtype=dtype,
+            weight_attr=weight_attr,
+            bias_attr=bias_attr,
+            name=name,
+        )
+        self._channel_axis = channel_axis
+
+    def forward(
+        self,
+        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        activation: Choice = None,
+        modulation: tuple[Tensor, Tensor] | None = None,
+        gate: Tensor | None = None,
+        gate_first: bool = False,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The keywords are those of `functional.layer_norm`."""
+        return functional.layer_norm(
+            input,
+            self._normalized_shape,
+            self.weight,
+            self.bias,
+            self._norm_epsilon,
+            channel_axis=self._channel_axis,
+            activation=activation,
+            modulation=modulation,
+            gate=gate,
+            gate_first=gate_first,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
+
+
+def _check_arguments(
+    layer: nn.Layer,
+    num_features: int,
+    epsilon: float,
+    momentum: float,
+    data_format: str,
+    activation: Choice,
+) -> None:
+    """Those of an instance or batch norm layer, before Paddle's constructor sees them."""
+    name = type(layer).__name__
+    with arguments.argument_errors(name):
+        batch_norm.check_layer(num_features, epsilon, momentum, activation)
+    arguments.channel_axis(name, data_format)
+
+
+class _InstanceNorm(_WithinSamples):
+    """The defaults are the 2D layer's."""
+
+    def __init__(
+        self,
+        num_features: int,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        _check_arguments(self, num_features, epsilon, momentum, data_format, activation)
+        super().__init__(num_features, epsilon, momentum, weight_attr, bias_attr, data_format, name)  # type: ignore[call-arg,arg-type]
+        self._activation = activation
+
+    def _normalize(
+        self,
+        input: Tensor,
+        activation: Choice,
+        lengths: Tensor | Sequence[int] | None = None,
+        modulation: tuple[Tensor, Tensor] | None = None,
+        offset: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        self._check_input_dim(input)
+        return functional.instance_norm(
+            input,
+            weight=self.scale,
+            bias=self.bias,
+            eps=self._norm_epsilon,
+            data_format=self._data_format,
+            activation=activation,
+            lengths=lengths,
+            modulation=modulation,
+            offset=offset,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
+
+
+class InstanceNorm1D(_InstanceNorm, nn.InstanceNorm1D):
+    """`paddle.nn.InstanceNorm1D`, and then `activation` in the same pass."""
+
+    def __init__(
+        self,
+        num_features: int,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCL",
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        super().__init__(
+            num_features,
+            epsilon,
+            momentum,
+            weight_attr,
+            bias_attr,
+            data_format,
+            name,
+            activation=activation,
+        )
+
+
+class InstanceNorm2D(_InstanceNorm, nn.InstanceNorm2D):
+    """`paddle.nn.InstanceNorm2D`, and then `activation` in the same pass."""
+
+
+class InstanceNorm3D(_InstanceNorm, nn.InstanceNorm3D):
+    """`paddle.nn.InstanceNorm3D`, and then `activation` in the same pass."""
+
+    def __init__(
+        self,
+        num_features: int,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCDHW",
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        super().__init__(
+            num_features,
+            epsilon,
+            momentum,
+            weight_attr,
+            bias_attr,
+            data_format,
+            name,
+            activation=activation,
+        )
+
+
+class _BatchNorm(_AcrossSamples):
+    """The defaults are the 2D layer's."""
+
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCHW",
+        use_global_stats: bool | None = None,
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        _check_arguments(self, num_features, epsilon, momentum, data_format, activation)
+        native: Any = super()  # The class after this one is Paddle's layer of the same rank.
+        native.__init__(
+            num_features,
+            momentum,
+            epsilon,
+            weight_attr,
+            bias_attr,
+            data_format,
+            use_global_stats,
+            name,
+        )
+        self._activation = activation
+
+    def _normalize(
+        self,
+        input: Tensor,
+        activation: Choice,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        self._check_data_format(self._data_format)
+        self._check_input_dim(input)
+        return functional.batch_norm(
+            input,
+            self._mean,
+            self._variance,
+            self.weight,
+            self.bias,
+            training=self.training,
+            momentum=self._momentum,
+            epsilon=self._norm_epsilon,
+            data_format=self._data_format,
+            use_global_stats=self._use_global_stats,
+            activation=activation,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
+
+
+class BatchNorm1D(_BatchNorm, nn.BatchNorm1D):
+    """`paddle.nn.BatchNorm1D`, and then `activation` in the same pass."""
+
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCL",
+        use_global_stats: bool | None = None,
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        super().__init__(
+            num_features,
+            momentum,
+            epsilon,
+            weight_attr,
+            bias_attr,
+            data_format,
+            use_global_stats,
+            name,
+            activation=activation,
+        )
+
+
+class BatchNorm2D(_BatchNorm, nn.BatchNorm2D):
+    """`paddle.nn.BatchNorm2D`, and then `activation` in the same pass."""
+
+
+class BatchNorm3D(_BatchNorm, nn.BatchNorm3D):
+    """`paddle.nn.BatchNorm3D`, and then `activation` in the same pass."""
+
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        weight_attr: _Attribute = None,
+        bias_attr: _Attribute = None,
+        data_format: str = "NCDHW",
+        use_global_stats: bool | None = None,
+        name: str | None = None,
+        *,
+        activation: Choice = None,
+    ) -> None:
+        super().__init__(
+            num_features,
+            momentum,
+            epsilon,
+            weight_attr,
+            bias_attr,
+            data_format,
+            use_global_stats,
+            name,
+            activation=activation,
+        )
+
+
+# The values of `nn.BatchNorm`'s `act` that kernels compute, and normkit's names for them.
+_FUSED_ACTS = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter}
+_FUSED_ACTS |= {"swish": "silu", "hard_swish": "hardswish"}
+
+
+class BatchNorm(_AcrossSamples, nn.BatchNorm):
+    """The older `paddle.nn.BatchNorm`. An `act` that a kernel has runs in the same pass."""
+
+    def _own_activation(self) -> Choice:
+        return _FUSED_ACTS.get(self._act, self._act)  # type: ignore[arg-type]
+
+    def _normalize(
+        self,
+        input: Tensor,
+        activation: Choice,
+        shortcut: Tensor | None = None,
+        inplace: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        is_fused = self._act is None or self._act in _FUSED_ACTS
+        training = (self.training or self._trainable_statistics) and not self._use_global_stats
+        y = functional.batch_norm(
+            input,
+            self._mean,
+            self._variance,
+            self.weight,
+            self.bias,
+            training=bool(training),
+            momentum=self._momentum,
+            epsilon=self._norm_epsilon,
+            data_format=self._data_layout,
+            activation=activation if is_fused else None,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
+        )
+        if is_fused:
+            return y
+        if paddle.in_dynamic_mode():
+            return _append_activation_in_dygraph(y, self._act)
+        return append_activation_in_pir(y, self._act)
+
+
+class SpectralNorm(nn.SpectralNorm):
+    """`paddle.nn.SpectralNorm`, which starts each call from the same vectors."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        u, v = spectral.iterate(
+            x, self.weight_u, self.weight_v, self._dim, self._power_iters, self._eps
+        )
+        return spectral.scale(x, u, v, self._dim)
+
+
+REPLACEMENTS: dict[type[nn.Layer], type[nn.Layer]] = {
+    nn.GroupNorm: GroupNorm,
+    nn.LocalResponseNorm: LocalResponseNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.InstanceNorm1D: InstanceNorm1D,
+    nn.InstanceNorm2D: InstanceNorm2D,
+    nn.InstanceNorm3D: InstanceNorm3D,
+    nn.BatchNorm1D: BatchNorm1D,
+    nn.BatchNorm2D: BatchNorm2D,
+    nn.BatchNorm3D: BatchNorm3D,
+    nn.BatchNorm: BatchNorm,
+    nn.SpectralNorm: SpectralNorm,
+}
+"""What `patch` puts in the place of each of Paddle's layers."""
+
+for _layer in REPLACEMENTS.values():
+    _layer.__module__ = "normkit.paddle"  # Pickles name the public path.

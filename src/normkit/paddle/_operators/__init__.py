@@ -1,0 +1,1 @@
+"""What Paddle does for each operator: its errors, mixed-precision rule and native form."""

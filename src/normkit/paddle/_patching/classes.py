@@ -1,0 +1,84 @@
+"""The class of a converted layer: a generated subclass that tables of classes take for its base.
+
+A layer is converted by `patch`, by weight norm, or by both. Its `Conversion` says which.
+"""
+
+import functools
+from typing import NamedTuple
+
+from paddle import Tensor, nn
+
+from normkit.paddle import functional
+from normkit.paddle._layers.layers import REPLACEMENTS
+from normkit.paddle._patching import fusion
+
+WeightAxes = tuple[tuple[str, int | None], ...]
+"""For each weight under weight norm, its name and the axis that its norm leaves out."""
+
+_CONVERSION = "_normkit_conversion"  # where a generated class keeps it
+
+
+class Conversion(NamedTuple):
+    base: type[nn.Layer]
+    weight_axes: WeightAxes = ()
+    is_patched: bool = False
+
+
+class _StandsForBase(type):
+    """`paddle.flops` and its kind look `type(layer)` up in a dictionary."""
+
+    def __hash__(cls) -> int:
+        conversion = vars(cls).get(_CONVERSION)
+        return id(cls) if conversion is None else hash(conversion.base)
+
+    def __eq__(cls, other: object) -> bool:
+        conversion = vars(cls).get(_CONVERSION)
+        return other is cls or (conversion is not None and other is conversion.base)
+
+
+def conversion_of(layer: nn.Layer) -> Conversion:
+    return vars(type(layer)).get(_CONVERSION) or Conversion(type(layer))
+
+
+def convert(layer: nn.Layer, conversion: Conversion) -> None:
+    object.__setattr__(layer, "__class__", _class_for(conversion))  # type: ignore[arg-type]
+
+
+def restore(base: type[nn.Layer], weight_axes: WeightAxes, is_patched: bool = False) -> nn.Layer:
+    """An empty converted layer. Pickles and copies call this, since its class has no name."""
+    conversion = Conversion(base, weight_axes, is_patched)
+    return object.__new__(_class_for(conversion))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _class_for(conversion: Conversion) -> type[nn.Layer]:
+    base = conversion.base
+    if not conversion.weight_axes and not conversion.is_patched:
+        return base
+    members: dict[str, object] = {
+        "__module__": base.__module__,
+        "__reduce_ex__": lambda layer, _: (restore, tuple(conversion), layer.__getstate__()),
+        _CONVERSION: conversion,
+    }
+    for name, axis in conversion.weight_axes:
+        members[name] = _computed_weight(name, axis)
+    parent = base
+    if conversion.is_patched and base in REPLACEMENTS:
+        parent = REPLACEMENTS[base]
+    elif conversion.is_patched:  # Beside norms, `patch` converts only a `Sequential`.
+        members["forward"] = fusion.forward
+        # `to_static` takes a class from `paddle.nn` for one operator, and could not break inside.
+        members["__module__"] = __name__
+    metaclass = _StandsForBase if type(base) is type else type(base)
+    return metaclass(base.__name__, (parent,), members)  # type: ignore[return-value,misc]
+
+
+def _computed_weight(name: str, axis: int | None) -> property:
+    """Paddle's hook stores the weight at each call, so it is stale after a checkpoint is loaded."""
+
+    def compute(layer: nn.Layer) -> Tensor:
+        v = getattr(layer, f"{name}_v")
+        g = getattr(layer, f"{name}_g")
+        return functional.weight_norm(v, g, axis)
+
+    return property(compute)
