@@ -5,7 +5,7 @@ import pytest
 import torch
 from cases import assert_accurate
 from torch_cases import (
-    STOCK,
+    NATIVE,
     differentiate,
     expected,
     function_of,
@@ -48,7 +48,7 @@ def test_a_device_that_is_not_the_current_one(case):
 def test_autocast_gives_pytorchs_dtype(case):
     tensors = leaves(case.arrays("float16")[0], "cuda")
     with torch.autocast("cuda"):
-        assert function_of(case)(*tensors).dtype == function_of(case, STOCK)(*tensors).dtype
+        assert function_of(case)(*tensors).dtype == function_of(case, NATIVE)(*tensors).dtype
 
 
 @pytest.mark.parametrize(

@@ -5,21 +5,33 @@ from typing import Any
 
 import triton.language as tl
 
-from normkit._core.problem import Bilinear, Moments, Problem, Rows, Slices, Stage, Window
+from normkit._core.arrays import ArrayT
+from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Stage, Window
 from normkit._gpu import program
+from normkit._gpu.gathered import bind_gathered
 from normkit._gpu.launch import Schedule
 from normkit._gpu.program import Program as bind
-from normkit._gpu.schedules import moments, rows, slices, spectral, totals, window
-from normkit._gpu.schedules.moments import joining
+from normkit._gpu.schedules import elementwise, moments, rows, slices, spectral, totals, window
+from normkit._gpu.schedules.moments import schedule_join
 
-__all__ = ["bind", "joining", "rehearse", "schedule", "transposition", "turned"]
+__all__ = [
+    "bind",
+    "bind_gathered",
+    "rehearse",
+    "schedule",
+    "schedule_join",
+    "schedule_transposition",
+    "transposing",
+]
 
+# Each takes the kind of reduction that is its key.
 _SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
     Moments: moments.schedule,
     Rows: rows.schedule,
     Slices: slices.schedule,
     Bilinear: spectral.schedule,
     Window: window.schedule,
+    NoNorm: elementwise.schedule,
 }
 
 
@@ -27,16 +39,16 @@ def schedule(problem: Problem, stage: Stage) -> Schedule:
     return _SCHEDULERS[type(problem.reduction)](problem, problem.reduction, stage)
 
 
-def transposition(*_: Any) -> None:
+def schedule_transposition(*_: object) -> None:
     """The framework's own copy serves on a GPU."""
 
 
-def turned(problem: Problem) -> None:
+def transposing(problem: Problem) -> None:
     """Likewise."""
 
 
-def rehearse(memory: program.DeviceMemory) -> None:
+def rehearse(memory: program.DeviceMemory[ArrayT]) -> None:
     """Builds and loads a small kernel, and launches none of its programs. Triton may raise."""
-    (launch,) = totals.adding_up("x", ["x"], ["x"], 0, 0)
+    launch = totals.adding_up({"x": "dx"}, totals.Partials(0, 0, 0))
     pointers = dict.fromkeys(("x", "dx"), program.Pointer(tl.float32, 0, 0))
     program.launcher(launch, pointers)(memory.stream(), [0])

@@ -6,30 +6,40 @@ Triton's own call looks at every argument again, which takes longer than most of
 import functools
 import importlib
 import operator
+import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 import triton
 import triton.language as tl
 
-from normkit._core.call import picker
-from normkit._core.interfaces import Memory
-from normkit._core.slots import ITEM_BYTES, Arrays
+from normkit._core.arrays import ArrayT
+from normkit._core.interfaces import BuildError, Memory
+from normkit._core.picking import picker
+from normkit._core.slots import ITEM_BYTES
 from normkit._gpu.launch import Launch, Schedule
 
 # Triton compiles for whether an address is a multiple of the first. Tables start on a cache line.
 _ALIGNED, _TABLE_ALIGNMENT = 16, 256
+_FRAME_ALIGNMENT = 8
 
 Launcher = Callable[[int, Sequence[int]], None]
 """Takes a stream, and the addresses of the schedule's arrays and then its tables."""
 
+_Alignment = tuple[bool, ...] | None
+"""Which of the arrays are aligned, or None if all are."""
 
-class DeviceMemory(Memory, Protocol):
+# Triton would let two threads build one kernel, and launch it while the other is still loading it.
+_building = threading.Lock()
+
+
+class DeviceMemory(Memory[ArrayT], Protocol[ArrayT]):
     index: int
 
-    def on_device(self) -> AbstractContextManager[Any]:
+    def on_device(self) -> AbstractContextManager[object]:
         """Makes the arrays' device the current one."""
 
     def stream(self) -> int:
@@ -40,7 +50,7 @@ class DeviceMemory(Memory, Protocol):
 class Pointer:
     """All that Triton asks of an array, so no framework's tensor reaches it."""
 
-    dtype: Any
+    dtype: tl.dtype
     address: int
     place: int  # among a launcher's addresses
 
@@ -48,18 +58,19 @@ class Pointer:
         return self.address
 
 
-class Program:
-    def __init__(self, schedule: Schedule, memory: DeviceMemory) -> None:
+class Program(Generic[ArrayT]):
+    def __init__(self, schedule: Schedule, memory: DeviceMemory[ArrayT]) -> None:
         self.schedule, self._memory = schedule, memory
-        self._pick, self._offsets, size = picker(schedule.arrays), [], 0
+        self._pick: Callable[[Mapping[str, ArrayT]], tuple[ArrayT, ...]] = picker(schedule.arrays)
+        self._offsets, size = [], 0
         for dtype, length in schedule.tables.values():
             self._offsets.append(size)
             size += -(-length * ITEM_BYTES[dtype] // _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT
         self._new_workspace = memory.allocator((size // 8,), (1,), "float64") if size else None
-        self._launchers: dict[Any, list[Launcher]] = {}
+        self._launchers: dict[_Alignment, list[Launcher]] = {}
         self._driver = None if triton.knobs.runtime.interpret else triton.runtime.driver.active
 
-    def __call__(self, arrays: Arrays) -> None:
+    def __call__(self, arrays: Mapping[str, ArrayT]) -> None:
         memory, driver = self._memory, self._driver
         addresses = [*map(memory.address, self._pick(arrays))]
         key = None
@@ -69,53 +80,76 @@ class Program:
             start = memory.address(workspace := self._new_workspace())  # noqa: F841 (kept alive)
             addresses += [start + offset for offset in self._offsets]
         if driver is None:
-            _interpret(self.schedule, self._pointers(addresses))
+            _interpret(self.schedule, pointers_to(self.schedule, addresses))
         elif driver.get_current_device() == memory.index:
             self._launch(key, memory.stream(), addresses)
         else:
             with memory.on_device():
                 self._launch(key, memory.stream(), addresses)
 
-    def _launch(self, key: Any, stream: int, addresses: Sequence[int]) -> None:
+    def _launch(self, key: _Alignment, stream: int, addresses: Sequence[int]) -> None:
         if (launchers := self._launchers.get(key)) is None:
-            pointers = self._pointers(addresses)
+            pointers = pointers_to(self.schedule, addresses)
             launchers = [launcher(launch, pointers) for launch in self.schedule.launches]
             self._launchers[key] = launchers
         for each in launchers:
             each(stream, addresses)
 
-    def _pointers(self, addresses: Sequence[int]) -> dict[str, Pointer]:
-        dtypes = {name: array.dtype for name, array in self.schedule.arrays.items()}
-        dtypes |= {name: dtype for name, (dtype, _) in self.schedule.tables.items()}
-        return {
-            name: Pointer(getattr(tl, dtype), addresses[place], place)
-            for place, (name, dtype) in enumerate(dtypes.items())
-        }
+
+def pointers_to(schedule: Schedule, addresses: Sequence[int]) -> dict[str, Pointer]:
+    dtypes = {name: array.dtype for name, array in schedule.arrays.items()}
+    dtypes |= {name: table.dtype for name, table in schedule.tables.items()}
+    return {
+        name: Pointer(getattr(tl, dtype), addresses[place], place)
+        for place, (name, dtype) in enumerate(dtypes.items())
+    }
 
 
 def launcher(launch: Launch, pointers: Mapping[str, Pointer]) -> Launcher:
-    arguments = launch.arguments(pointers)
-    for options in launch.options(triton.runtime.driver.active.get_current_target().backend):
-        kernel = launch.kernel.warmup(*arguments, grid=(1,), **options)
-        run, programs = kernel.run, launch.programs  # Reading `run` loads the code onto the device.
-        if not kernel.n_spills:
-            break
-    handles = kernel.function, kernel.packed_metadata, None, None, None  # and no profiler's hooks
-    pickers: dict[int, Any] = {}
+    kernel, arguments = loaded(launch, pointers)
+    run, programs = kernel.run, launch.programs
+    settings = kernel.packed_metadata, None, None, None  # and no profiler's hooks
+    pickers: dict[int, Callable[[Sequence[int]], object]] = {}
     for index, argument in enumerate(arguments):
         if isinstance(argument, Pointer):
             pickers[index] = operator.itemgetter(argument.place)
-        elif type(argument) is tuple:
-            pickers[index] = picker([pointer.place for pointer in argument])  # type: ignore[misc]
+        elif type(argument) is tuple and isinstance(argument[0], Pointer):
+            pickers[index] = picker([pointer.place for pointer in argument])  # type: ignore[arg-type, assignment]
     varying = list(pickers.items())
 
     def call(stream: int, addresses: Sequence[int]) -> None:
         values = arguments.copy()
         for index, pick in varying:
             values[index] = pick(addresses)
-        run(programs, 1, 1, stream, *handles, *values)
+        # Holding the kernel keeps its code on the device. Its handle alone would not.
+        run(programs, 1, 1, stream, kernel.function, *settings, *values)
 
     return call
+
+
+def loaded(launch: Launch, pointers: Mapping[str, Pointer]) -> tuple[Any, list[object]]:
+    """Triton's `CompiledKernel`, on the current device, and its arguments."""
+    with _building:
+        arguments = launch.arguments(pointers)
+        return _build(launch, arguments), arguments
+
+
+def _build(launch: Launch, arguments: Sequence[object]) -> Any:
+    try:
+        for options in launch.options(triton.runtime.driver.active.get_current_target().backend):
+            kernel = launch.kernel.warmup(*arguments, grid=(1,), **options)
+            kernel.run  # noqa: B018 (reading it loads the code)
+            if 4 * kernel.n_spills <= declared_local_bytes(kernel.asm.get("ptx", "")):
+                break
+    except Exception as error:  # Each stage of the compiler has its own.
+        raise BuildError(f"{launch.kernel.__name__}: {error}") from error
+    return kernel
+
+
+def declared_local_bytes(ptx: str) -> int:
+    """Triton counts all local memory as spills, but `sin` and `cos` keep an array there."""
+    sizes = map(int, re.findall(r"\.local \.align \d+ \.b8\s+\w+\[(\d+)\]", ptx))
+    return sum(-(-size // _FRAME_ALIGNMENT) * _FRAME_ALIGNMENT for size in sizes)
 
 
 def _interpret(schedule: Schedule, pointers: Mapping[str, Pointer]) -> None:

@@ -1,4 +1,5 @@
 """Triton kernels. They check nothing. `T` is a `Tiling`; capitals mark compile-time arguments.
 
-`CHAIN`, `arrays` and `number` are the steps around the norm: see `_gpu/chains.py`.
+`c` holds channel numbers, and `sample_channel` the matching offsets in an (N, C) array.
+`FORMULAS`, `arrays` and `numbers` are the expressions around the norm: see `_gpu/formulas.py`.
 """

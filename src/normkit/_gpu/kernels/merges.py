@@ -1,4 +1,5 @@
-"""Merges a group's partial sums in float64, in a fixed order. One program does a whole group.
+"""Merges a group's partial sums in float64, in a fixed order. One program does a whole group,
+or in backward a part of its channels, after which one adds up the parts.
 
 The launch that applies the result does that first. Its programs draw tickets for the groups, and
 then wait until all are done. Whoever holds a ticket is running, so the wait ends in any order of
@@ -7,20 +8,34 @@ programs. The launch before it has cleared `tickets`.
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from normkit._gpu.kernels.precision import exact, halves, joined, moved
-from normkit._gpu.kernels.tiles import Size, kernel
+from normkit._gpu.kernels.rescaling import (
+    rescaled_rstd,
+    unit_of,
+)
+from normkit._gpu.kernels.tiles import Channels, Size, kernel
+
+PARTIAL_SIZE = tl.constexpr(5)
+"""The values in a partial of the forward pass."""
 
 BLOCK = tl.constexpr(512)
 """The partials that a merging program reads at once."""
 
+MOST_PARTS = tl.constexpr(128)
+"""Of a group, in the merge of its gradient sums."""
+
+ROUND_WORDS = tl.constexpr(64)
+"""The room in `tickets` for each of the two rounds that a launch can share out."""
+
+MOST_POLLS = tl.constexpr(1 << 25)
+"""Each is a round trip to the L2 cache, so these take seconds. A merge takes far less."""
+
 
 @triton.jit
-def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.tensor) -> Any:
+def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.tensor) -> tl.tensor:
     """How many positions come before the padding, as a float64."""
     if lengths is None:
         count = positions.to(tl.float64)
@@ -31,8 +46,8 @@ def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.t
 
 
 @triton.jit
-def _counter(tickets: tl.tensor, which: tl.constexpr) -> Any:
-    """Of the tickets that are drawn (0) and done (1), a cache line apart."""
+def _counter(tickets: tl.tensor, which: tl.constexpr) -> tl.tensor:
+    """Of the tickets that are drawn (0) and done (1), a cache line apart. A second pair follows."""
     return tickets.to(tl.pointer_type(tl.int32), bitcast=True) + which * 32
 
 
@@ -40,19 +55,19 @@ def _counter(tickets: tl.tensor, which: tl.constexpr) -> Any:
 def clear(tickets: tl.tensor) -> None:
     if tickets is not None:  # noqa: SIM102 (the first is decided when compiling)
         if tl.program_id(0) == 0:
-            tl.store(_counter(tickets, 0), 0)
-            tl.store(_counter(tickets, 1), 0)
+            for which in tl.static_range(4):
+                tl.store(_counter(tickets, which), 0)
 
 
 @triton.jit
-def _done(tickets: tl.tensor) -> Any:
+def _done(tickets: tl.tensor) -> tl.tensor:
     count = tl.atomic_add(_counter(tickets, 1), 0, sem="acquire")
     tl.debug_barrier()  # Threads get it through shared memory, which the next atomic overwrites.
     return count
 
 
 @triton.jit
-def _draw(tickets: tl.tensor) -> Any:
+def _draw(tickets: tl.tensor) -> tl.tensor:
     ticket = tl.atomic_add(_counter(tickets, 0), 1, sem="relaxed")
     tl.debug_barrier()
     return ticket
@@ -67,7 +82,7 @@ def share_out(
     lengths: tl.tensor,
     MERGE: tl.constexpr,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
     """Returns when all `count` groups are merged. A ticket is for `share` of them."""
@@ -77,12 +92,15 @@ def share_out(
         ticket = _draw(tickets)
         while ticket < needed:
             for group in range(ticket * share, tl.minimum(ticket * share + share, count)):
-                MERGE(tl.full((), group, tl.int64), given, lengths, T, CHAIN, ACROSS)
+                MERGE(tl.full((), group, tl.int64), given, lengths, T, FORMULAS, ACROSS)
             tl.debug_barrier()  # Every thread's stores come before the release.
             tl.atomic_add(_counter(tickets, 1), 1, sem="release")
             ticket = _draw(tickets)
-        while done < needed:
+        polls = 0
+        while (done < needed) & (polls < MOST_POLLS):
             done = _done(tickets)
+            polls += 1
+    tl.device_assert(done == needed, "normkit: a merge of partial sums did not finish")
 
 
 @triton.jit
@@ -91,26 +109,32 @@ def merge_moments(
     given: tl.tuple,
     lengths: tl.tensor,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """A partial is a count, two values that add up to a mean, and the squared deviations."""
+    """mean = anchor + offset, and variance = Σ (squares + count · distance²) / total − offset².
+
+    A partial is a count, two values that add up to a mean, the squared deviations, and the scale
+    that undoes their unit. distance is from the first partial's mean, the anchor, to a partial's
+    own. offset = Σ count · distance / total.
+    """
     partials, statistics, group_size, pooled_pieces = given
     length = group_size.to(tl.int64) * pooled_pieces
-    first = partials + group * length * 4
-    anchor = joined((tl.load(first + 1), tl.load(first + 2)))
+    first = partials + group * length * PARTIAL_SIZE
+    anchor = joined((tl.load(first + 1), tl.load(first + 2))) * tl.load(first + 4)
     counts = tl.full((ACROSS,), 0.0, tl.float64)
     offsets = counts
     squares = counts
     for start in range(0, length, ACROSS):
         i = start + tl.arange(0, ACROSS)
-        slot, present = first + i * 4, i < length
+        slot, present = first + i * PARTIAL_SIZE, i < length
         count = tl.load(slot, present, 0.0).to(tl.float64)
         mean = joined((tl.load(slot + 1, present, 0.0), tl.load(slot + 2, present, 0.0)))
-        distance = mean - anchor
+        scale = tl.load(slot + 4, present, 0.0).to(tl.float64)
+        distance = mean * scale - anchor
         counts += count
         offsets += count * distance
-        squares += tl.load(slot + 3, present, 0.0) + count * distance * distance
+        squares += tl.load(slot + 3, present, 0.0) * scale * scale + count * distance * distance
     total = tl.maximum(tl.sum(counts), 1.0)
     offset = tl.sum(offsets) / total
     variance = tl.sum(squares) / total - offset * offset
@@ -119,52 +143,75 @@ def merge_moments(
 
 
 @triton.jit
-def merge_slopes(
-    group: tl.tensor,
+def merge_gradient_means(
+    part: tl.tensor,
     given: tl.tuple,
     lengths: tl.tensor,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """Write the pool's parameter gradients, and the group's two means in `slopes`."""
-    partials, statistics, totals, slopes, links, sizes, eps = given
-    groups, group_size, pooled_pieces, plane, positions, pool = sizes
+    """For each channel, dbias = Σ dz and dweight = Σ dz · x_hat, which go to the formulas.
+
+    `means` gets the part's share of the group's mean of g, Σ factor · dbias / values, and of that
+    of g · x_hat, Σ factor · dweight / values. A group's `parts` take its channels in turns.
+    """
+    partials, statistics, means, links, sizes, eps = given
+    groups, group_size, pooled_pieces, positions, pool, parts = sizes
+    group = part // parts
     DOWN: tl.constexpr = BLOCK // ACROSS
-    mean = halves(tl.load(statistics + group * 2), T)
-    inverse_std = 1 / tl.sqrt(tl.load(statistics + group * 2 + 1) + exact(eps))
+    whole_mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
+    shift, _rstd = rescaled_rstd(whole_mean, variance, eps, T)
+    mean, unit = halves(whole_mean, shift, T), unit_of(shift, T)
+    rstd = 1 / (tl.sqrt(variance + exact(eps)) * unit)
     total = tl.full((DOWN,), 0.0, tl.float64)
-    correlation = total
-    for first in range(0, group_size, DOWN):
+    mean_g_x_hat = total
+    for first in range((part % parts).to(tl.int32) * DOWN, group_size, parts * DOWN):
         member = first + tl.arange(0, DOWN)
-        c, cell = group % groups * group_size + member, group * group_size + member
+        c, sample_channel = group % groups * group_size + member, group * group_size + member
         has_c = member < group_size
         sums = tl.full((DOWN, ACROSS), 0.0, tl.float64)
         products = sums
         for start in range(0, pooled_pieces, ACROSS):
             piece = start + tl.arange(0, ACROSS)[None, :]
-            slot = partials + (cell[:, None] * pooled_pieces + piece) * 2
+            slot = partials + (sample_channel[:, None] * pooled_pieces + piece) * 2
             present = has_c[:, None] & (piece < pooled_pieces)
             sums += tl.load(slot, present, 0.0)
             products += tl.load(slot + 1, present, 0.0)
-        dbias, site = tl.sum(sums, 1), (c, c, cell, has_c)
-        factor, _addend, displacement = CHAIN("coefficients", 0, 0, links, site, T)
-        dweight = (tl.sum(products, 1) - moved(mean, -displacement)[1] * dbias) * inverse_std
-        places = totals + cell, plane.to(tl.int64)
-        CHAIN("store_coefficient_gradients", (dbias, dweight), places, links, site, T)
+        dbias, site = tl.sum(sums, 1), Channels(c, sample_channel, has_c)
+        factor, _addend, displacement = FORMULAS("coefficients", 0, 0, links, site, T)
+        dweight = (tl.sum(products, 1) - moved(mean, -displacement * unit)[1] * dbias) * rstd
+        FORMULAS("store_coefficient_gradients", dbias, dweight, links, site, T)
         total += factor * dbias
-        correlation += factor * dweight
+        mean_g_x_hat += factor * dweight
     length = extent(lengths, group // groups, positions, group >= 0)
     values = tl.maximum(length * group_size * pool, 1.0)
-    tl.store(slopes + group * 2, tl.sum(total) / values)
-    tl.store(slopes + group * 2 + 1, tl.sum(correlation) / values)
+    tl.store(means + part * 2, tl.sum(total) / values)
+    tl.store(means + part * 2 + 1, tl.sum(mean_g_x_hat) / values)
+
+
+@triton.jit
+def add_parts(
+    group: tl.tensor,
+    given: tl.tuple,
+    lengths: tl.tensor,
+    T: tl.constexpr,
+    FORMULAS: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> None:
+    """A group's gradient means, from the shares of at most ACROSS parts."""
+    shares, gradient_means, parts = given
+    part = tl.arange(0, ACROSS)
+    for which in tl.static_range(2):
+        own = tl.load(shares + (group * parts + part) * 2 + which, part < parts, 0.0)
+        tl.store(gradient_means + group * 2 + which, tl.sum(own))
 
 
 @kernel
 def merge(
     partials: tl.tensor, statistics: tl.tensor, group_size: Size, pooled_pieces: Size
 ) -> None:
-    """A launch of its own, where nothing is applied. So is the next."""
+    """`merge_moments` as a launch of its own, for when nothing is applied."""
     given = partials, statistics, group_size, pooled_pieces
     merge_moments(tl.program_id(0).to(tl.int64), given, None, None, None, BLOCK)
 
@@ -174,21 +221,20 @@ def merge_gradient(
     partials: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     lengths: tl.tensor,
-    totals: tl.tensor,
-    slopes: tl.tensor,
+    gradient_means: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
     pooled_pieces: Size,
     pool: Size,
-    plane: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    sizes = groups, group_size, pooled_pieces, plane, positions, pool
-    given = partials, statistics, totals, slopes, (arrays, number), sizes, eps
-    merge_slopes(tl.program_id(0).to(tl.int64), given, lengths, T, CHAIN, ACROSS)
+    """`merge_gradient_means` as a launch of its own."""
+    sizes = groups, group_size, pooled_pieces, positions, pool, 1
+    given = partials, statistics, gradient_means, (arrays, numbers), sizes, eps
+    merge_gradient_means(tl.program_id(0).to(tl.int64), given, lengths, T, FORMULAS, ACROSS)

@@ -1,22 +1,55 @@
 """Group, instance and batch norm in two launches: reduce pieces, then merge them and apply.
 
-A pool is `pool` samples that share statistics. `partials` is (pools, channels, pool, pieces,
-values), so one group's partials are adjacent. `statistics` holds (mean, var) per pool and group.
+A pool is `pool` samples that share statistics. They are reduced in `stacks` of `depth` samples.
+`partials` is (pools, channels, stacks, pieces, values), so one group's partials are adjacent.
+`statistics` holds (mean, variance) of each group.
+
+The hoisted steps make z = x_hat · factor + addend, where x_hat is the standardized
+h + displacement. dz is the gradient of z, and g = dz · factor that of x_hat.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.merges import BLOCK, clear, extent, merge_moments, merge_slopes, share_out
-from normkit._gpu.kernels.precision import demoted, divided, halves, inverse_std_of, moved, narrow
+from normkit._gpu.kernels.merges import (
+    BLOCK,
+    MOST_PARTS,
+    PARTIAL_SIZE,
+    ROUND_WORDS,
+    add_parts,
+    clear,
+    extent,
+    merge_gradient_means,
+    merge_moments,
+    share_out,
+)
+from normkit._gpu.kernels.precision import (
+    demoted,
+    divided,
+    halves,
+    moved,
+    narrow,
+)
+from normkit._gpu.kernels.rescaling import (
+    any_of,
+    is_out_of_range,
+    limited,
+    rescaled_rstd,
+    shift_for_peak,
+    unit_of,
+)
 from normkit._gpu.kernels.tiles import (
+    Channels,
+    Point,
+    Site,
     Size,
+    Tile,
     band_channels,
-    band_tile,
+    band_site,
     channel_peaks,
     channel_sums,
     kernel,
@@ -27,37 +60,140 @@ from normkit._gpu.kernels.tiles import (
 )
 
 
+class Piece(NamedTuple):
+    """The tiles that one program reduces, and the input's sizes.
+
+    They follow each other in one sample, or else each is at the same place in the next sample.
+    """
+
+    stack: tl.tensor  # counts the runs of samples
+    number: tl.tensor
+    sample: tl.tensor
+    band: tl.tensor
+    first_tile: tl.tensor
+    steps: tl.tensor
+    is_stacked: tl.tensor
+    channels: Size
+    positions: Size
+
+
+@triton.jit
+def _own_piece(
+    batch: Size,
+    channels: Size,
+    positions: Size,
+    bands: Size,
+    pieces: Size,
+    steps: Size,
+    depth: Size,
+    T: tl.constexpr,
+) -> Piece:
+    """It has `steps` tiles of one sample, or one tile of `depth` samples."""
+    stack, band, number = locate(bands, pieces, T)
+    sample = stack * depth
+    count = steps * tl.minimum(depth, batch - sample).to(tl.int32)
+    return Piece(stack, number, sample, band, number * steps, count, depth > 1, channels, positions)
+
+
+@triton.jit
+def _sample_and_tile(own: Piece, step: tl.tensor) -> tl.tuple:
+    sample = own.sample + tl.where(own.is_stacked, step, 0)
+    return sample, own.first_tile + tl.where(own.is_stacked, 0, step)
+
+
+@triton.jit
+def _site(own: Piece, step: tl.tensor, T: tl.constexpr) -> Site:
+    sample, index = _sample_and_tile(own, step)
+    return band_site(sample, own.band, index, own.channels, own.positions, T)
+
+
+@triton.jit
+def _count(own: Piece, lengths: tl.tensor, step: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """A channel's elements in a tile, before the padding. Adding up a mask would take shuffles."""
+    LENGTH: tl.constexpr = T.columns if T.planar else T.rows
+    sample, index = _sample_and_tile(own, step)
+    c, first, end = band_channels(own.band, T), index * LENGTH, own.positions
+    if T.skewed:
+        first -= ((sample * own.channels + c) * own.positions) & (T.vector - 1)
+    if lengths is not None:
+        end = extent(lengths, sample, own.positions, sample >= 0).to(first.dtype)
+    count = tl.maximum(tl.minimum(first + LENGTH, end) - tl.maximum(first, 0), 0)
+    return narrow(tl.where(c < own.channels, count, 0), T)
+
+
 @triton.jit
 def _unpadded(
-    tile: tl.tuple,
+    tile: Tile,
     lengths: tl.tensor,
     sample: tl.tensor,
     c: tl.tensor,
     channels: Size,
     positions: Size,
     T: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     """The mask of the tile's elements that come before the padding."""
-    valid = tile[1]
+    valid = tile.valid
     if lengths is not None:
-        length = extent(lengths, sample, positions, sample >= 0).to(tile[0].dtype)
-        offset = tile[0] - sample * channels * positions
+        length = extent(lengths, sample, positions, sample >= 0).to(tile.offsets.dtype)
+        offset = tile.offsets - sample * channels * positions
         valid &= offset < (c * positions + length if T.planar else length * channels)
     return valid
 
 
 @triton.jit
-def _partial(
-    sample: tl.tensor, c: tl.tensor, piece: tl.tensor, channels: Size, pieces: Size, pool: Size
-) -> Any:
-    return (((sample // pool * channels + c) * pool + sample % pool) * pieces + piece).to(tl.int64)
+def _partial(own: Piece, c: tl.tensor, pieces: Size, stacks: Size) -> tl.tensor:
+    row = (own.stack // stacks * own.channels + c) * stacks + own.stack % stacks
+    return (row * pieces + own.number).to(tl.int64)
+
+
+@triton.jit
+def _valid_values(
+    given: tl.tuple, lengths: tl.tensor, step: tl.tensor, T: tl.constexpr, FORMULAS: tl.constexpr
+) -> tl.tuple:
+    """h in a tile of this program's piece, and the mask of its elements before the padding."""
+    x, links, own = given
+    site = _site(own, step, T)
+    h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+    return h, _unpadded(site.tile, lengths, own.sample, site.c, own.channels, own.positions, T)
+
+
+@triton.jit
+def _piece_moments(
+    given: tl.tuple,
+    lengths: tl.tensor,
+    steps: Size,
+    unit: tl.tensor,
+    T: tl.constexpr,
+    FORMULAS: tl.constexpr,
+) -> tl.tuple:
+    """Of h * unit: the count, the mean as a pair, and the squared deviations.
+
+    They are summed around the mean of the piece's first tile.
+    """
+    values, valid = _valid_values(given, lengths, 0, T, FORMULAS)
+    _x, _links, own = given
+    values, count = values * unit, _count(own, lengths, 0, T)
+    # Starting from one of the values makes a constant channel come out exact.
+    center = tl.where(count > 0, channel_peaks(tl.where(valid, values, -float("inf")), T), 0.0)
+    center += channel_sums(tl.where(valid, values - center, 0.0), T) / tl.maximum(count, 1.0)
+    sums = tl.where(valid, values - center, 0.0)
+    squares = sums * sums
+    for step in range(1, steps):
+        later, within = _valid_values(given, lengths, step, T, FORMULAS)
+        deviation = tl.where(within, later * unit - center, 0.0)
+        count += _count(own, lengths, step, T)
+        sums += deviation
+        squares += deviation * deviation
+    total = channel_sums(sums, T)
+    offset = divided(total, tl.maximum(count, 1.0), T)
+    return count, center, offset, channel_sums(squares, T) - total * offset
 
 
 @kernel
 def reduce(
     x: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     lengths: tl.tensor,
     partials: tl.tensor,
     tickets: tl.tensor,
@@ -66,65 +202,77 @@ def reduce(
     bands: Size,
     pieces: Size,
     steps: Size,
-    pool: Size,
+    batch: Size,
+    depth: Size,
+    stacks: Size,
+    eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
-    """Count, mean and squared deviations, summed around the mean of the piece's first tile."""
+    """For each channel of a piece: count, mean, and squares = Σ (h − mean)².
+
+    The mean includes the displacement. The last value of a partial undoes its unit.
+    """
     clear(tickets)
-    sample, band, piece = locate(bands, pieces, T)
-    c = band_channels(band, T)
-    tile = band_tile(sample, band, piece * steps, channels, positions, T)
-    values, valid = load(x, tile, T), _unpadded(tile, lengths, sample, c, channels, positions, T)
-    counts = narrow(valid, T)
-    count = channel_sums(counts, T)
-    # Starting from one of the values makes a constant channel come out exact.
-    center = tl.where(count > 0, channel_peaks(tl.where(valid, values, -float("inf")), T), 0.0)
-    center += channel_sums(tl.where(valid, values - center, 0.0), T) / tl.maximum(count, 1.0)
-    sums = tl.where(valid, values - center, 0.0)
-    squares = sums * sums
-    for step in range(1, steps):
-        later = band_tile(sample, band, piece * steps + step, channels, positions, T)
-        within = _unpadded(later, lengths, sample, c, channels, positions, T)
-        deviation = tl.where(within, load(x, later, T) - center, 0.0)
-        counts += narrow(within, T)
-        sums += deviation
-        squares += deviation * deviation
-    count, total = channel_sums(counts, T), channel_sums(sums, T)
-    offset = divided(total, tl.maximum(count, 1.0), T)
-    site = tile, c, sample * channels + c, c < channels
-    mean = moved((center, offset), CHAIN("coefficients", 0, 0, (arrays, number), site, T)[2])
-    slot = partials + _partial(sample, c, piece, channels, pieces, pool) * 4
+    own = _own_piece(batch, channels, positions, bands, pieces, steps, depth, T)
+    c, steps = band_channels(own.band, T), own.steps
+    links, home = (arrays, numbers), Channels(c, own.sample * channels + c, c < channels)
+    given = x, links, own
+    _factor, _addend, displacement = FORMULAS("coefficients", 0, 0, links, home, T)
+    count, center, offset, squares = _piece_moments(given, lengths, steps, 1.0, T, FORMULAS)
+    shift = tl.full(c.shape, 0, tl.int32)
+    if not T.double:  # noqa: SIM102 (the first is decided when compiling)
+        if any_of(is_out_of_range(squares, eps) & (count > 0)):
+            peaks = zeros(T)
+            for step in range(steps):
+                values, valid = _valid_values(given, lengths, step, T, FORMULAS)
+                peaks = tl.maximum(peaks, tl.where(valid, tl.abs(values), 0.0))
+            shift = limited(shift_for_peak(channel_peaks(peaks, T), T), displacement)
+            count, center, offset, squares = _piece_moments(
+                given, lengths, steps, unit_of(shift, T), T, FORMULAS
+            )
+    mean_high, mean_low = moved((center, offset), displacement * unit_of(shift, T))
+    slot = partials + _partial(own, c, pieces, stacks) * PARTIAL_SIZE
     tl.store(slot, count, c < channels)
-    tl.store(slot + 1, mean[0], c < channels)
-    tl.store(slot + 2, mean[1], c < channels)
-    tl.store(slot + 3, channel_sums(squares, T) - total * offset, c < channels)
+    tl.store(slot + 1, mean_high, c < channels)
+    tl.store(slot + 2, mean_low, c < channels)
+    tl.store(slot + 3, squares, c < channels)
+    tl.store(slot + 4, unit_of(-shift, T), c < channels)
 
 
 @triton.jit
-def _group(sample: tl.tensor, c: tl.tensor, groups: Size, group_size: Size, pool: Size) -> Any:
+def _group(
+    sample: tl.tensor, c: tl.tensor, groups: Size, group_size: Size, pool: Size
+) -> tl.tensor:
     """Among those of all pools."""
     return (sample // pool * groups + tl.minimum(c // group_size, groups - 1)).to(tl.int64)
 
 
 @triton.jit
 def _coefficients(
-    mean: tl.tensor, variance: tl.tensor, terms: tl.tuple, eps: tl.float64, T: tl.constexpr
-) -> Any:
-    """Make (x - center) * a + b the normalized value. b takes up the rounding of the center."""
-    center, residue = moved(halves(mean, T), -terms[2])
-    inverse_std = inverse_std_of(variance, eps, T)
-    a = inverse_std * terms[0]
-    return center, a, terms[1] - residue * a, inverse_std, residue
+    mean: tl.tensor, variance: tl.tensor, affine: tl.tuple, eps: tl.float64, T: tl.constexpr
+) -> tl.tuple:
+    """Make z = (h · unit − center) · a + b, where a = rstd · factor.
+
+    b is the addend. It also takes up `residue`, the center's rounding error, unless a is infinite.
+    """
+    factor, addend, displacement = affine
+    shift, rstd = rescaled_rstd(mean, variance, eps, T)
+    unit = unit_of(shift, T)
+    center, residue = moved(halves(mean, shift, T), -displacement * unit)
+    a = rstd * factor
+    b = addend - tl.where(tl.abs(a) < float("inf"), residue * a, 0.0)
+    return unit, center, a, b, rstd, residue
 
 
 @kernel
 def apply(
     y: tl.tensor,
+    total: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     lengths: tl.tensor,
     partials: tl.tensor,
     tickets: tl.tensor,
@@ -141,15 +289,18 @@ def apply(
     share: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
-    """A program takes `run` tiles. With `running` statistics, it keeps them for backward."""
+    """y = after(z), where z = (h · unit − center) · a + b. `total` gets h, and the padding zeros.
+
+    A program takes `run` tiles. With `running` statistics, it keeps them for backward.
+    """
     if tickets is not None:
         given = partials, statistics, group_size, pooled_pieces
-        share_out(tickets, pools * groups, share, given, None, merge_moments, T, CHAIN, BLOCK)
+        share_out(tickets, pools * groups, share, given, None, merge_moments, T, FORMULAS, BLOCK)
     sample, band, index = locate(bands, runs, T)
     c, channels = band_channels(band, T), groups * group_size
-    links, cell, has_c = (arrays, number), sample * channels + c, c < channels
+    links, sample_channel, has_c = (arrays, numbers), sample * channels + c, c < channels
     group = _group(sample, c, groups, group_size, pool)
     if running is None:
         mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
@@ -159,16 +310,18 @@ def apply(
         if index + sample % pool == 0:
             tl.store(statistics + group * 2, mean, has_c)
             tl.store(statistics + group * 2 + 1, variance, has_c)
-    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, has_c), T)
-    center, a, b, _, _ = _coefficients(mean, variance, terms, eps, T)
+    affine = FORMULAS("coefficients", 0, 0, links, Channels(c, sample_channel, has_c), T)
+    unit, center, a, b, _, _ = _coefficients(mean, variance, affine, eps, T)
     for step in range(run):
-        tile = band_tile(sample, band, index * run + step, channels, positions, T)
-        z = (load(x, tile, T) - center) * a + b
-        result = CHAIN("after", z, 0, links, (tile, c, cell, has_c), T)
+        site = band_site(sample, band, index * run + step, channels, positions, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+        result = FORMULAS("y", h, (h * unit - center) * a + b, links, site, T)
         if lengths is not None:
-            valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
+            valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
             result = tl.where(valid, result, 0.0)
-        store(y, tile, result, T)
+        if total is not None:
+            store(total, site.tile, h, T)
+        store(y, site.tile, result, T)
 
 
 @kernel
@@ -177,7 +330,7 @@ def reduce_gradient(
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     lengths: tl.tensor,
     partials: tl.tensor,
     tickets: tl.tensor,
@@ -187,35 +340,42 @@ def reduce_gradient(
     bands: Size,
     pieces: Size,
     steps: Size,
-    pool: Size,
+    batch: Size,
+    depth: Size,
+    stacks: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
+    """For each channel of a piece: sums = Σ dz and products = Σ dz · (h · unit − center).
+
+    It also writes the gradients that do not wait for dh, or their partial sums.
+    """
     clear(tickets)
-    sample, band, piece = locate(bands, pieces, T)
-    c, channels = band_channels(band, T), groups * group_size
-    links, cell = (arrays, number), sample * channels + c
-    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, c < channels), T)
-    group = _group(sample, c, groups, group_size, pool)
+    channels = groups * group_size
+    own = _own_piece(batch, channels, positions, bands, pieces, steps, depth, T)
+    sample, c = own.sample, band_channels(own.band, T)
+    links, home = (arrays, numbers), Channels(c, sample * channels + c, c < channels)
+    affine = FORMULAS("coefficients", 0, 0, links, home, T)
+    group = _group(own.stack, c, groups, group_size, stacks)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    center, a, b, _, _ = _coefficients(mean, variance, terms, eps, T)
+    unit, center, a, b, _, _ = _coefficients(mean, variance, affine, eps, T)
     sums, products = zeros(T), zeros(T)
-    for step in range(steps):
-        tile = band_tile(sample, band, piece * steps + step, channels, positions, T)
-        valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
-        deviation = tl.where(valid, load(x, tile, T) - center, 0.0)
-        site = tile, c, cell, c < channels
-        found = CHAIN("after_gradient", deviation * a + b, load(dy, tile, T), links, site, T)
-        CHAIN("store_terms", found, valid, links, site, T)
-        g = found[0]
-        if lengths is not None:
-            g = tl.where(valid, g, 0.0)
-        sums += g
-        products += g * deviation
-    slot = partials + _partial(sample, c, piece, channels, pieces, pool) * 2
+    own_sums = FORMULAS("no_sums", 0, 0, links, home, T)
+    for step in range(own.steps):
+        site = _site(own, step, T)
+        valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+        deviation = tl.where(valid, h * unit - center, 0.0)
+        point = Point(h, deviation * a + b, load(dy, site.tile, T), valid)
+        dz, own_sums = FORMULAS("early", point, own_sums, links, site, T)
+        sums += dz
+        products += dz * deviation
+    slot = partials + _partial(own, c, pieces, stacks) * 2
     tl.store(slot, channel_sums(sums, T), c < channels)
     tl.store(slot + 1, channel_sums(products, T), c < channels)
+    row = (own.stack * pieces + own.number).to(tl.int64) * channels
+    FORMULAS("store_sums", own_sums, row, links, home, T)
 
 
 @kernel
@@ -225,13 +385,13 @@ def apply_gradient(
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     lengths: tl.tensor,
     partials: tl.tensor,
     tickets: tl.tensor,
-    totals: tl.tensor,
-    slopes: tl.tensor,
-    drifts: tl.tensor,
+    gradient_means: tl.tensor,
+    shares: tl.tuple,
+    dtotal: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
@@ -242,40 +402,63 @@ def apply_gradient(
     pools: Size,
     pooled_pieces: Size,
     share: Size,
-    plane: Size,
+    parts: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
     FROZEN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    links = arrays, number
+    """dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), and with FROZEN dh = rstd · g.
+
+    That is unit · (a · dz + x_coefficient · deviation + constant), where
+    deviation = h · unit − center. dh gives dx, and the other gradients that wait for it.
+    """
+    links = arrays, numbers
     if tickets is not None:
-        sizes = groups, group_size, pooled_pieces, plane, positions, pool
-        given = partials, statistics, totals, slopes, links, sizes, eps
-        share_out(tickets, pools * groups, share, given, lengths, merge_slopes, T, CHAIN, ACROSS)
+        sizes = groups, group_size, pooled_pieces, positions, pool, parts
+        given = partials, statistics, shares[0], links, sizes, eps
+        share_out(
+            tickets,
+            pools * groups * parts,
+            share,
+            given,
+            lengths,
+            merge_gradient_means,
+            T,
+            FORMULAS,
+            ACROSS,
+        )
+        if parts > 1:  # Otherwise `shares` is `gradient_means` itself.
+            second, added = tickets + ROUND_WORDS, (shares[0], gradient_means, parts)
+            share_out(
+                second, pools * groups, share, added, None, add_parts, T, FORMULAS, MOST_PARTS
+            )
     sample, band, index = locate(bands, runs, T)
     c, channels = band_channels(band, T), groups * group_size
-    cell, group = sample * channels + c, _group(sample, c, groups, group_size, pool)
-    terms = CHAIN("coefficients", 0, 0, links, (c, c, cell, c < channels), T)
+    home = Channels(c, sample * channels + c, c < channels)
+    affine = FORMULAS("coefficients", 0, 0, links, home, T)
+    group = _group(sample, c, groups, group_size, pool)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    center, a, b, inverse_std, residue = _coefficients(mean, variance, terms, eps, T)
-    p = -inverse_std * inverse_std * demoted(tl.load(slopes + group * 2 + 1), T)
-    q = -inverse_std * demoted(tl.load(slopes + group * 2), T) - p * residue
-    drift = tl.full(a.shape, 0.0, a.dtype)
+    unit, center, a, b, rstd, residue = _coefficients(mean, variance, affine, eps, T)
+    mean_g_x_hat = demoted(tl.load(gradient_means + group * 2 + 1), 0, T)
+    mean_g = demoted(tl.load(gradient_means + group * 2), 0, T)
+    x_coefficient = -rstd * rstd * mean_g_x_hat
+    constant = -rstd * mean_g - x_coefficient * residue
+    sums = FORMULAS("no_sums", 0, 0, links, home, T)
     for step in range(run):
-        tile = band_tile(sample, band, index * run + step, channels, positions, T)
-        deviation, site = load(x, tile, T) - center, (tile, c, cell, c < channels)
-        result = (
-            a * CHAIN("after_gradient", deviation * a + b, load(dy, tile, T), links, site, T)[0]
-        )
+        site = band_site(sample, band, index * run + step, channels, positions, T)
+        valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+        deviation = h * unit - center
+        point = Point(h, deviation * a + b, load(dy, site.tile, T), valid)
+        dh = a * FORMULAS("g", point, 0, links, site, T)
         if not FROZEN:
-            result += p * deviation + q
-        if lengths is not None:
-            valid = _unpadded(tile, lengths, sample, c, channels, positions, T)
-            result = tl.where(valid, result, 0.0)
-        store(dx, tile, result, T)
-        if drifts is not None:  # What is added to the input has the sum of its gradient.
-            drift += channel_sums(tl.where(tile[1], result, 0.0), T)
-    if drifts is not None:
-        tl.store(drifts + (sample * runs + index).to(tl.int64) * channels + c, drift, c < channels)
+            dh += x_coefficient * deviation + constant
+        dh *= unit
+        if dtotal is not None:
+            dh += load(dtotal, site.tile, T)
+        result, sums = FORMULAS("late", point, (dh, sums), links, site, T)
+        store(dx, site.tile, result, T)
+    row = (sample * runs + index).to(tl.int64) * channels
+    FORMULAS("store_sums", sums, row, links, home, T)

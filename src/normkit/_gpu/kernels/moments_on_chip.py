@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.precision import divided, halves, inverse_std_of, joined
+from normkit._gpu.kernels.precision import divided, halves, joined, promoted
+from normkit._gpu.kernels.rescaling import (
+    is_out_of_range,
+    rescaled_rstd,
+    shift_for_peak,
+    unit_of,
+)
 from normkit._gpu.kernels.tiles import (
+    Point,
+    Site,
     Size,
     channel_sums,
-    channels_from,
+    channels_between,
     kernel,
     load,
     place,
     program_index,
+    site_of,
     standardize,
     store,
 )
 
 
 @triton.jit
-def _find(groups: Size, group_size: Size, positions: Size, T: tl.constexpr) -> Any:
-    """The tile, its statistics' offset, and its channels, their cells and their mask."""
+def _find(groups: Size, group_size: Size, positions: Size, T: tl.constexpr) -> Site:
+    """This program's group."""
     index = program_index(T)
     sample, first, channels = index // groups, index % groups * group_size, groups * group_size
     zero = index * 0
@@ -33,38 +40,55 @@ def _find(groups: Size, group_size: Size, positions: Size, T: tl.constexpr) -> A
     else:
         base = sample * channels * positions + first
         tile = place(base, zero, positions, zero, group_size, channels, T)
-    c = channels_from(first, T)
-    cell = (sample * channels + c).to(tl.int64)
-    return tile, index.to(tl.int64) * 2, c, cell, c < first + group_size
+    own = channels_between(sample.to(tl.int64), first, first + group_size, channels, T)
+    return site_of(tile, own, sample, index, zero, positions, T)
+
+
+@triton.jit
+def _moments(values: tl.tensor, valid: tl.tensor, count: Size, T: tl.constexpr) -> tl.tuple:
+    """The mean as two values that add up to it, and the variance."""
+    center = divided(_total(values), count, T)
+    # The first mean is only as good as float32 sums of large values. This is what it missed.
+    rest = divided(_total(tl.where(valid, values - center, 0.0)), count, T)
+    deviation = tl.where(valid, values - center - rest, 0.0)
+    return center, rest, divided(_total(deviation * deviation), count, T)
 
 
 @kernel
 def forward(
     y: tl.tensor,
+    total: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     groups: Size,
     group_size: Size,
     positions: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
-    tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
-    values, valid, count = load(x, tile, T), tile[1], group_size * positions
-    center = divided(_total(values), count, T)
-    # The first mean is only as good as float32 sums of large values. This is what it missed.
-    mean = center, divided(_total(tl.where(valid, values - center, 0.0)), count, T)
-    deviation = tl.where(valid, values - mean[0] - mean[1], 0.0)
-    variance = divided(_total(deviation * deviation), count, T)
-    tl.store(statistics + slot, joined(mean))
+    """y = after(z), where z = x_hat · factor + addend, and x_hat = (h − mean) · rstd."""
+    links, site = (arrays, numbers), _find(groups, group_size, positions, T)
+    tile, slot = site.tile, tl.program_id(0).to(tl.int64) * 2
+    values = FORMULAS("h", load(x, tile, T), 0, links, site, T)
+    valid, count = tile.valid, group_size * positions
+    center, rest, spread = _moments(values, valid, count, T)
+    shift = tl.full((), 0, tl.int32)
+    if not T.double:  # noqa: SIM102 (the first is decided when compiling)
+        if is_out_of_range(spread, eps):
+            shift = shift_for_peak(tl.max(tl.abs(values)), T)
+            center, rest, spread = _moments(values * unit_of(shift, T), valid, count, T)
+    mean, variance = promoted(joined((center, rest)), -shift, T), promoted(spread, -2 * shift, T)
+    tl.store(statistics + slot, mean)
     tl.store(statistics + slot + 1, variance)
-    links, site = (arrays, number), (tile, c, cell, has_c)
-    factor, addend, _ = CHAIN("coefficients", 0, 0, links, site, T)
-    z = standardize(values, mean, inverse_std_of(variance, eps, T)) * factor + addend
-    store(y, tile, CHAIN("after", z, 0, links, site, T), T)
+    factor, addend, _ = FORMULAS("coefficients", 0, 0, links, site, T)
+    z = _standardized(values, mean, variance, eps, T)[0] * factor + addend
+    result = FORMULAS("y", values, z, links, site, T)
+    if total is not None:
+        store(total, tile, values, T)
+    store(y, tile, result, T)
 
 
 @kernel
@@ -74,37 +98,57 @@ def backward(
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
-    totals: tl.tensor,
-    plane: Size,
+    numbers: tl.tuple,
+    dtotal: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
     eps: tl.float64,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
-    tile, slot, c, cell, has_c = _find(groups, group_size, positions, T)
-    mean = halves(tl.load(statistics + slot), T)
-    inverse_std = inverse_std_of(tl.load(statistics + slot + 1), eps, T)
-    links, site = (arrays, number), (tile, c, cell, has_c)
-    factor, addend, _ = CHAIN("coefficients", 0, 0, links, site, T)
-    standard = tl.where(tile[1], standardize(load(x, tile, T), mean, inverse_std), 0.0)
-    found = CHAIN("after_gradient", standard * factor + addend, load(dy, tile, T), links, site, T)
-    CHAIN("store_terms", found, tile[1], links, site, T)
-    g = found[0]
-    sums, products = channel_sums(g, T), channel_sums(g * standard, T)
-    places = totals + cell, plane.to(tl.int64)
-    CHAIN("store_coefficient_gradients", (sums, products), places, links, site, T)
+    """dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), where g = dz · factor.
+
+    dz is the gradient of z. Each channel's Σ dz and Σ dz · x_hat give those of addend and factor.
+    """
+    links, site = (arrays, numbers), _find(groups, group_size, positions, T)
+    tile, slot = site.tile, tl.program_id(0).to(tl.int64) * 2
+    mean, variance = tl.load(statistics + slot), tl.load(statistics + slot + 1)
+    factor, addend, _ = FORMULAS("coefficients", 0, 0, links, site, T)
+    h = FORMULAS("h", load(x, tile, T), 0, links, site, T)
+    x_hat, rstd, unit = _standardized(h, mean, variance, eps, T)
+    x_hat = tl.where(tile.valid, x_hat, 0.0)
+    point = Point(h, x_hat * factor + addend, load(dy, tile, T), tile.valid)
+    dz, own_sums = FORMULAS(
+        "early", point, FORMULAS("no_sums", 0, 0, links, site, T), links, site, T
+    )
+    sums, products = channel_sums(dz, T), channel_sums(dz * x_hat, T)
+    FORMULAS("store_coefficient_gradients", sums, products, links, site, T)
     if dx is not None:
-        g *= factor
+        g = dz * factor
         count = group_size * positions
-        p, q = _total(g * standard) / count, _total(g) / count
+        mean_g_x_hat, mean_g = _total(g * x_hat) / count, _total(g) / count
         # For a single value, a fused multiply-add would leave a rounding error in place of zero.
-        centered = tl.where(count == 1, standard, g - (p * standard + q))
-        store(dx, tile, inverse_std * centered, T)
+        centered = tl.where(count == 1, x_hat, g - (mean_g_x_hat * x_hat + mean_g))
+        dh = rstd * centered * unit
+        if dtotal is not None:
+            dh += load(dtotal, tile, T)
+        result, own_sums = FORMULAS("late", point, (dh, own_sums), links, site, T)
+        store(dx, tile, result, T)
+    row = (program_index(T) // groups).to(tl.int64) * groups * group_size
+    FORMULAS("store_sums", own_sums, row, links, site, T)
 
 
 @triton.jit
-def _total(values: tl.tensor) -> Any:
+def _standardized(
+    values: tl.tensor, mean: tl.tensor, variance: tl.tensor, eps: tl.float64, T: tl.constexpr
+) -> tl.tuple:
+    """x_hat, rstd and unit, where rstd · unit = 1 / sqrt(variance + eps)."""
+    shift, rstd = rescaled_rstd(mean, variance, eps, T)
+    unit = unit_of(shift, T)
+    return standardize(values, unit, halves(mean, shift, T), rstd), rstd, unit
+
+
+@triton.jit
+def _total(values: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sum(values, 1))

@@ -1,13 +1,13 @@
 """Layer and RMS norm, and group norm without positions: statistics for each position.
 
 A tile holds some positions and a band of a group's channels. The first band stays in registers,
-and with MANY the others are read again. `statistics` holds (mean, 1 / std), and with
-CLAMPED (norm, what multiplies the input).
+and with MANY the others are read again. `statistics` holds (mean, rstd), and with CLAMPED
+(norm, 1 / max(norm, eps)). Code that serves both calls the two `leading` and `factor`.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,34 +16,67 @@ from normkit._gpu.kernels.precision import (
     demoted,
     divided,
     exact,
+    exponent_of,
     halves,
-    inverse,
-    inverse_std_of,
     joined,
     moved,
     narrow,
+    promoted,
+    reciprocal,
     root,
     total_of,
 )
+from normkit._gpu.kernels.rescaling import (
+    any_of,
+    is_out_of_range,
+    limited,
+    shift_for,
+    shift_for_peak,
+    split_rstd,
+    unit_of,
+)
 from normkit._gpu.kernels.tiles import (
+    Point,
+    Site,
     Size,
-    channels_from,
+    Tile,
+    channels_between,
     kernel,
     load,
     place,
+    position_peaks,
     position_sums,
     positions_from,
     program_index,
+    site_of,
     standardize,
     store,
 )
 
 
+class Group(NamedTuple):
+    """One sample's group of channels, and the input's sizes."""
+
+    sample: tl.tensor
+    number: tl.tensor
+    groups: Size
+    group_size: Size
+    positions: Size
+
+
+class Rescaled(NamedTuple):
+    """The statistics of h * unit."""
+
+    unit: tl.tensor
+    mean: tl.tuple  # two values that add up to it
+    rstd: tl.tensor
+
+
 @triton.jit
-def _band(where: tl.tuple, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -> Any:
-    """The tile at positions number `index`, its channels, their cells and their mask."""
-    sample, group, groups, group_size, positions = where
-    first, channels = group * group_size, groups * group_size
+def _band(group: Group, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -> Site:
+    """The site of a band of channels, in the tile of positions number `index`."""
+    sample, number, groups, group_size, positions = group
+    first, channels = number * group_size, groups * group_size
     if T.planar:
         base, low = (sample * channels + first) * positions, band * T.rows
         tile = place(base, low, group_size, index * T.columns, positions, positions, T)
@@ -58,58 +91,52 @@ def _band(where: tl.tuple, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -
             channels,
             T,
         )
-    c = channels_from(first + low, T)
-    return tile, c, sample * channels + c, c < first + group_size
+    own = channels_between(sample, first + low, first + group_size, channels, T)
+    bands = (group_size - 1) // (T.rows if T.planar else T.columns) + 1
+    sample_band = (sample * groups + number) * bands + band
+    return site_of(tile, own, sample, sample_band, index, positions, T)
 
 
 @triton.jit
-def _slots(where: tl.tuple, index: tl.tensor, T: tl.constexpr) -> Any:
+def _slots(group: Group, index: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """The offsets of the tile's statistics, and their mask."""
-    sample, group, groups, _, positions = where
+    sample, number, groups, _, positions = group
     position = positions_from(index * (T.columns if T.planar else T.rows), T)
-    slots = ((sample * groups + group) * positions + position).to(tl.int64) * 2
+    slots = ((sample * groups + number) * positions + position).to(tl.int64) * 2
     return slots, position < positions
 
 
 @triton.jit
 def _read(
-    x: tl.tensor, links: tl.tuple, site: tl.tuple, T: tl.constexpr, CHAIN: tl.constexpr
-) -> Any:
-    return CHAIN("before", load(x, site[0], T), 0, links, site, T)
+    x: tl.tensor, links: tl.tuple, site: Site, T: tl.constexpr, FORMULAS: tl.constexpr
+) -> tl.tensor:
+    return FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
 
 
 @triton.jit
-def _deviations(values: tl.tensor, tile: tl.tuple, mean: tl.tuple) -> Any:
-    return tl.where(tile[1], values - mean[0] - mean[1], 0.0)
+def _deviations(values: tl.tensor, tile: Tile, mean: tl.tuple) -> tl.tensor:
+    high, low = mean
+    return tl.where(tile.valid, values - high - low, 0.0)
 
 
-@kernel
-def forward(
-    y: tl.tensor,
+@triton.jit
+def _moments(
     x: tl.tensor,
-    statistics: tl.tensor,
-    arrays: tl.tuple,
-    number: tl.float64,
-    total: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
+    first: tl.tensor,
+    unit: tl.tensor,
+    links: tl.tuple,
+    group: Group,
+    index: tl.tensor,
     bands: Size,
-    tiles: Size,
-    eps: tl.float64,
     T: tl.constexpr,
     MANY: tl.constexpr,
     CENTERED: tl.constexpr,
-    CLAMPED: tl.constexpr,
-    CHAIN: tl.constexpr,
-) -> None:
-    program = program_index(T)
-    group, index, zero = program % groups, program // groups % tiles, program * 0
-    where = (program // groups // tiles, group, groups, group_size, positions)
-    links, site = (arrays, number), _band(where, index, zero, T)
-    tile, first = site[0], _read(x, links, site, T, CHAIN)
-    slots, has_slot = _slots(where, index, T)
-    center = narrow(tl.full(slots.shape, 0.0, tl.float32), T)
+    FORMULAS: tl.constexpr,
+) -> tl.tuple:
+    """Of the input times `unit`: the mean as two values, and the sum of squared deviations."""
+    zero, group_size, first = index * 0, group.group_size, first * unit
+    tile = _band(group, index, zero, T).tile
+    center = narrow(tl.full(_slots(group, index, T)[0].shape, 0.0, tl.float32), T)
     mean = center, center
     # The first mean is only as good as float32 sums of large values. The second adds the rest.
     for moment in tl.static_range(0 if CENTERED else 2, 3):
@@ -118,45 +145,238 @@ def forward(
         if MANY:
             pair = sums, center
             for band in range(1, bands):
-                later = _band(where, index, zero + band, T)
-                more = _deviations(_read(x, links, later, T, CHAIN), later[0], mean)
+                later = _band(group, index, zero + band, T)
+                more = _deviations(_read(x, links, later, T, FORMULAS) * unit, later.tile, mean)
                 pair = moved(pair, position_sums(more * more if moment == 2 else more, T))
             sums = total_of(pair)
         if moment < 2:
             mean = moved(mean, divided(sums, group_size, T))
-    if CLAMPED:
-        norm, least = root(sums, T), demoted(exact(eps), T)
-        inverse_std = inverse(tl.where(norm < least, least, norm), T)
-        tl.store(statistics + slots, norm, has_slot)
-    else:
-        inverse_std = inverse_std_of(divided(sums, group_size, T), eps, T)
-        tl.store(statistics + slots, joined(mean), has_slot)
-    tl.store(statistics + slots + 1, inverse_std, has_slot)
-    for band in range(bands if MANY else 1):
-        current = _band(where, index, zero + band, T)
-        values = _read(x, links, current, T, CHAIN) if MANY else first
-        if total is not None:
-            store(total, current[0], values, T)
-        standard = standardize(values, mean, inverse_std)
-        store(y, current[0], CHAIN("after", standard, 0, links, current, T), T)
+    return mean[0], mean[1], sums
 
 
 @triton.jit
-def _gradient_terms(
+def _rescaled(
+    leading: tl.tensor, factor: tl.tensor, CENTERED: tl.constexpr, T: tl.constexpr
+) -> Rescaled:
+    """From a position's two stored statistics."""
+    shift = shift_for(-exponent_of(factor), T)
+    if CENTERED:
+        shift = limited(shift, leading)
+        mean = halves(leading, shift, T)
+    else:
+        zero = narrow(tl.full(leading.shape, 0.0, tl.float32), T)
+        mean = zero, zero
+    scaled = demoted(factor, -shift, T)
+    if not T.double:  # A constant row is zero times this, however small eps is.
+        scaled = tl.where((scaled > 2.0**127) & (exponent_of(factor) < 1024), 2.0**127, scaled)
+    return Rescaled(unit_of(shift, T), mean, scaled)
+
+
+@triton.jit
+def _scaled_moments(
+    x: tl.tensor,
+    first: tl.tensor,
+    links: tl.tuple,
+    group: Group,
+    index: tl.tensor,
+    bands: Size,
+    T: tl.constexpr,
+    MANY: tl.constexpr,
+    CENTERED: tl.constexpr,
+    FORMULAS: tl.constexpr,
+) -> tl.tuple:
+    """A shift that brings each row's peak near 1, and the moments with its unit."""
+    peak = position_peaks(tl.abs(first), T)
+    for band in range(1, bands if MANY else 1):
+        later = _read(x, links, _band(group, index, index * 0 + band, T), T, FORMULAS)
+        peak = tl.maximum(peak, position_peaks(tl.abs(later), T))
+    shift = shift_for_peak(peak, T)
+    unit = unit_of(shift, T)
+    return shift, _moments(x, first, unit, links, group, index, bands, T, MANY, CENTERED, FORMULAS)
+
+
+@triton.jit
+def _statistics(
+    moments: tl.tuple,
+    shift: tl.tensor,
+    group_size: Size,
+    eps: tl.float64,
+    T: tl.constexpr,
+    CLAMPED: tl.constexpr,
+) -> tl.tuple:
+    """`leading` and `factor`, from the moments of the input times 2**shift."""
+    center, rest, sums = moments
+    if CLAMPED:
+        leading = promoted(root(sums, T), -shift, T)
+        top = tl.maximum(exponent_of(leading), exponent_of(exact(eps)))
+        norm, least = demoted(leading, -top, T), demoted(exact(eps), -top, T)
+        factor = promoted(reciprocal(tl.where(norm < least, least, norm), T), -top, T)
+    else:
+        leading = promoted(joined((center, rest)), -shift, T)
+        near_one, half = split_rstd(promoted(divided(sums, group_size, T), -2 * shift, T), eps, T)
+        factor = promoted(near_one, -half, T)
+    return leading, factor
+
+
+@triton.jit
+def _usual(
+    values: tl.tensor,
+    tile: Tile,
+    group_size: Size,
+    share: tl.float32,
+    eps: tl.float64,
+    T: tl.constexpr,
+    CENTERED: tl.constexpr,
+    CLAMPED: tl.constexpr,
+) -> tl.tuple:
+    """Whether plain float32 serves a whole row, and if so its `leading`, mean and rstd.
+
+    It does unless the squares are out of range, or the spread is as small as the error of the
+    first mean. Every thread repeats this work for a few dozen elements, so it must be short.
+    """
+    share, narrow_eps = tl.full((), share, tl.float32), exact(eps).to(tl.float32)
+    if CENTERED:
+        # A product would be fused into the next line, and `rest` would miss its rounding.
+        center = divided(position_sums(values, T), group_size, T)
+        values = tl.where(tile.valid, values - center, 0.0)
+        rest = position_sums(values, T) * share
+    squares = position_sums(values * values, T)
+    if not CENTERED:
+        center = tl.full(squares.shape, 0.0, tl.float32)
+        rest = center
+    if CLAMPED:
+        norm = root(squares, T)
+        leading, divisor = norm.to(tl.float64), tl.maximum(norm, narrow_eps)
+        is_usual = norm > 2.0**-30
+    else:
+        leading, divisor = (
+            joined((center, rest)),
+            root(squares * share - rest * rest + narrow_eps, T),
+        )
+        is_usual = (divisor > 2.0**-30) & (4 * rest * rest <= squares * share)
+    is_usual &= (squares < 2.0**100) & (divisor < 2.0**50)
+    return is_usual, leading, (center, rest), reciprocal(divisor, T)
+
+
+@triton.jit
+def _store_statistics(
+    slots: tl.tensor, leading: tl.tensor, factor: tl.tensor, present: tl.tensor
+) -> None:
+    tl.store(slots, leading, present)
+    tl.store(slots + 1, factor, present)
+
+
+@kernel
+def forward(
+    y: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    arrays: tl.tuple,
+    numbers: tl.tuple,
+    total: tl.tensor,
+    groups: Size,
+    group_size: Size,
+    positions: Size,
+    bands: Size,
+    tiles: Size,
+    share: tl.float32,
+    eps: tl.float64,
+    T: tl.constexpr,
+    MANY: tl.constexpr,
+    CENTERED: tl.constexpr,
+    CLAMPED: tl.constexpr,
+    FORMULAS: tl.constexpr,
+) -> None:
+    """y = after(x_hat), where x_hat = (h − mean) · rstd and h = before(x). `total` gets h.
+
+    rstd = 1 / sqrt(variance + eps). Without CENTERED the mean counts as zero, and with CLAMPED
+    1 / max(norm, eps) stands for rstd. `share` is 1 / group_size.
+    """
+    program = program_index(T)
+    index, zero = program // groups % tiles, program * 0
+    group = Group(program // groups // tiles, program % groups, groups, group_size, positions)
+    links, site = (arrays, numbers), _band(group, index, zero, T)
+    first = _read(x, links, site, T, FORMULAS)
+    slots, has_slot = _slots(group, index, T)
+    if MANY or T.double:
+        moments = _moments(x, first, 1.0, links, group, index, bands, T, MANY, CENTERED, FORMULAS)
+        shift = tl.full(slots.shape, 0, tl.int32)
+        if not T.double:
+            # The eps of a clamped norm is not squared.
+            is_tiny = (
+                (moments[2] < 2.0**-64) & (exponent_of(exact(eps)) < -40) if CLAMPED else False
+            )
+            if any_of((is_out_of_range(moments[2], eps) | is_tiny) & has_slot):
+                shift, moments = _scaled_moments(
+                    x, first, links, group, index, bands, T, MANY, CENTERED, FORMULAS
+                )
+        leading, factor = _statistics(moments, shift, group_size, eps, T, CLAMPED)
+        _store_statistics(statistics + slots, leading, factor, has_slot)
+        unit, mean, rstd = _rescaled(leading, factor, CENTERED, T)
+    else:
+        is_usual, leading, mean, rstd = _usual(
+            first, site.tile, group_size, share, eps, T, CENTERED, CLAMPED
+        )
+        _store_statistics(statistics + slots, leading, rstd.to(tl.float64), has_slot & is_usual)
+        unit, is_rare = tl.full(slots.shape, 1.0, tl.float32), has_slot & ~is_usual
+        if any_of(is_rare):
+            shift, moments = _scaled_moments(
+                x, first, links, group, index, bands, T, MANY, CENTERED, FORMULAS
+            )
+            leading, factor = _statistics(moments, shift, group_size, eps, T, CLAMPED)
+            _store_statistics(statistics + slots, leading, factor, is_rare)
+            # A row's bits must not depend on the others in its tile.
+            rare = _rescaled(leading, factor, CENTERED, T)
+            unit, rstd = tl.where(is_rare, rare.unit, unit), tl.where(is_rare, rare.rstd, rstd)
+            mean = (
+                tl.where(is_rare, rare.mean[0], mean[0]),
+                tl.where(is_rare, rare.mean[1], mean[1]),
+            )
+    for band in range(bands if MANY else 1):
+        current = _band(group, index, zero + band, T)
+        values = _read(x, links, current, T, FORMULAS) if MANY else first
+        if total is not None:
+            store(total, current.tile, values, T)
+        x_hat = tl.fma(values * unit - mean[0], rstd, -mean[1] * rstd)
+        store(y, current.tile, FORMULAS("y", values, x_hat, links, current, T), T)
+
+
+@triton.jit
+def _point(
     dy: tl.tensor,
     x: tl.tensor,
     links: tl.tuple,
-    site: tl.tuple,
-    mean: tl.tuple,
-    inverse_std: tl.tensor,
+    site: Site,
+    rescaled: Rescaled,
     T: tl.constexpr,
-    CHAIN: tl.constexpr,
-) -> Any:
-    """The standardized input, its gradient, and that with the later steps' terms."""
-    standard = standardize(_read(x, links, site, T, CHAIN), mean, inverse_std)
-    standard = tl.where(site[0][1], standard, 0.0)
-    found = CHAIN("after_gradient", standard, load(dy, site[0], T), links, site, T)
-    return standard, found[0], found
+    FORMULAS: tl.constexpr,
+) -> Point:
+    h = _read(x, links, site, T, FORMULAS)
+    x_hat = standardize(h, rescaled.unit, rescaled.mean, rescaled.rstd)
+    valid = site.tile.valid
+    return Point(h, tl.where(valid, x_hat, 0.0), load(dy, site.tile, T), valid)
+
+
+@triton.jit
+def _dh(
+    g: tl.tensor,
+    x_hat: tl.tensor,
+    means: tl.tuple,
+    rescaled: Rescaled,
+    dtotal: tl.tensor,
+    tile: Tile,
+    group_size: Size,
+    T: tl.constexpr,
+    CENTERED: tl.constexpr,
+) -> tl.tensor:
+    mean_g, x_coefficient = means
+    dh = g - x_coefficient * x_hat
+    if CENTERED:  # For a single value, a fused multiply-add would leave an error.
+        dh = tl.where(group_size == 1, x_hat, dh - mean_g)
+    dh = dh * rescaled.rstd * rescaled.unit
+    if dtotal is not None:
+        dh += load(dtotal, tile, T)
+    return dh
 
 
 @kernel
@@ -166,9 +386,9 @@ def backward(
     x: tl.tensor,
     statistics: tl.tensor,
     arrays: tl.tuple,
-    number: tl.float64,
+    numbers: tl.tuple,
     dtotal: tl.tensor,
-    totals: tl.tensor,
+    gradient_means: tl.tensor,
     groups: Size,
     group_size: Size,
     positions: Size,
@@ -176,63 +396,75 @@ def backward(
     spread: Size,
     pieces: Size,
     steps: Size,
-    plane: Size,
     eps: tl.float64,
     T: tl.constexpr,
     MANY: tl.constexpr,
     CENTERED: tl.constexpr,
     CLAMPED: tl.constexpr,
-    CHAIN: tl.constexpr,
+    MEASURES: tl.constexpr,
+    FORMULAS: tl.constexpr,
 ) -> None:
-    """A program takes `steps` tiles, and sums its own band's parameter gradients over them.
+    """dh = rstd · (g − mean_g − x_coefficient · x_hat), where g is the gradient of x_hat.
 
-    For `dx` that is the first band. A launch without `dx` has `spread` programs for each group.
+    x_coefficient is the mean of g · x_hat. With CLAMPED it is their sum, or zero where the norm is
+    below eps. Without CENTERED mean_g drops out. dh goes back through the earlier steps to dx.
+
+    A program takes `steps` tiles, and sums its own band's parameter gradients over them. With MANY
+    it takes all bands and has no such sums. So a wide row with parameters has two launches: one
+    MEASURES mean_g and x_coefficient into `gradient_means`, and the next has `spread` programs for
+    each group, one for each band.
     """
     program = program_index(T)
-    own, group, row = program % spread, program // spread % groups, program // spread // groups
-    where = (row // pieces, group, groups, group_size, positions)
-    links, home = (arrays, number), _band(where, row * 0, own, T)
-    sums = CHAIN("no_sums", 0, 0, links, home, T)
+    own, row = program % spread, program // spread // groups
+    group = Group(row // pieces, program // spread % groups, groups, group_size, positions)
+    links, home = (arrays, numbers), _band(group, row * 0, own, T)
+    sums = FORMULAS("no_sums", 0, 0, links, home, T)
     for step in range(steps):
         index = row % pieces * steps + step
-        slots, has_slot = _slots(where, index, T)
-        mean = halves(tl.load(statistics + slots, has_slot, 0.0), T)
-        inverse_std = demoted(tl.load(statistics + slots + 1, has_slot, 0.0), T)
-        is_constant = mean[0] < demoted(exact(eps), T)  # a clamped norm
-        zero = tl.full(slots.shape, 0.0, inverse_std.dtype)
-        if not CENTERED:
-            mean = zero, zero
-        site = _band(where, index, own, T)
-        first = _gradient_terms(dy, x, links, site, mean, inverse_std, T, CHAIN)
-        sums = CHAIN("add_terms", sums, first[2], links, site, T)
-        if dx is not None:
-            p, q = position_sums(first[1] * first[0], T), position_sums(first[1], T)
+        slots, has_slot = _slots(group, index, T)
+        leading = tl.load(statistics + slots, has_slot, 0.0)
+        rescaled = _rescaled(leading, tl.load(statistics + slots + 1, has_slot, 0.0), CENTERED, T)
+        top = exponent_of(exact(eps))
+        is_constant = demoted(leading, -top, T) < demoted(exact(eps), -top, T)  # a clamped norm
+        zero = tl.full(slots.shape, 0.0, rescaled.rstd.dtype)
+        site = _band(group, index, own, T)
+        first = _point(dy, x, links, site, rescaled, T, FORMULAS)
+        if MANY:
+            first_g = FORMULAS("g", first, 0, links, site, T)
+        else:
+            first_g, sums = FORMULAS("early", first, sums, links, site, T)
+        if MEASURES:
+            sum_g_x_hat = position_sums(first_g * first.normalized, T)
+            sum_g = position_sums(first_g, T)
             if MANY:
-                products, plain = (p, zero), (q, zero)
+                products, plain = (sum_g_x_hat, zero), (sum_g, zero)
                 for band in range(1, bands):
-                    later = _band(where, index, own + band, T)
-                    more = _gradient_terms(dy, x, links, later, mean, inverse_std, T, CHAIN)
-                    products = moved(products, position_sums(more[1] * more[0], T))
-                    plain = moved(plain, position_sums(more[1], T))
-                p, q = total_of(products), total_of(plain)
-            slope = tl.where(is_constant, 0.0, p) if CLAMPED else divided(p, group_size, T)
-            offset = divided(q, group_size, T)
+                    later = _band(group, index, own + band, T)
+                    more = _point(dy, x, links, later, rescaled, T, FORMULAS)
+                    more_g = FORMULAS("g", more, 0, links, later, T)
+                    products = moved(products, position_sums(more_g * more.normalized, T))
+                    plain = moved(plain, position_sums(more_g, T))
+                sum_g_x_hat, sum_g = total_of(products), total_of(plain)
+            if CLAMPED:
+                x_coefficient = tl.where(is_constant, 0.0, sum_g_x_hat)
+            else:
+                x_coefficient = divided(sum_g_x_hat, group_size, T)
+            means = divided(sum_g, group_size, T), x_coefficient
+            if gradient_means is not None:
+                _store_statistics(gradient_means + slots, means[0], means[1], has_slot)
+        elif gradient_means is not None:
+            slot = gradient_means + slots
+            means = tl.load(slot, has_slot, 0.0), tl.load(slot + 1, has_slot, 0.0)
+        if dx is not None:
             for band in range(bands if MANY else 1):
-                current = _band(where, index, own + band, T)
+                current = _band(group, index, own + band, T)
                 if MANY:
-                    terms = _gradient_terms(dy, x, links, current, mean, inverse_std, T, CHAIN)
+                    point = _point(dy, x, links, current, rescaled, T, FORMULAS)
+                    g = FORMULAS("early", point, sums, links, current, T)[0]
                 else:
-                    terms = first
-                result = terms[1] - slope * terms[0]
-                if CENTERED:  # For a single value, a fused multiply-add would leave an error.
-                    result = tl.where(group_size == 1, terms[0], result - offset)
-                result *= inverse_std
-                values = load(x, current[0], T)
-                result = CHAIN("before_gradient", values, result, links, current, T)
-                CHAIN("store_terms", terms[2], current[0][1], links, current, T)
-                if dtotal is not None:
-                    result += load(dtotal, current[0], T)
-                store(dx, current[0], result, T)
-    if totals is not None:
-        places = totals + row.to(tl.int64) * groups * group_size + home[1], plane.to(tl.int64)
-        CHAIN("store_sums", sums, places, links, home, T)
+                    point, g = first, first_g
+                x_hat, tile = point.normalized, current.tile
+                dh = _dh(g, x_hat, means, rescaled, dtotal, tile, group_size, T, CENTERED)
+                result, sums = FORMULAS("late", point, (dh, sums), links, current, T)
+                store(dx, tile, result, T)
+    FORMULAS("store_sums", sums, row.to(tl.int64) * groups * group_size, links, home, T)

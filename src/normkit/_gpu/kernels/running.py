@@ -32,7 +32,11 @@ def track(
     momentum: tl.float64,
     BAND: tl.constexpr,
 ) -> None:
-    """Move them towards the average of the pools that have two values or more."""
+    """running = (1 − momentum) · running + momentum · average, for the mean and the variance.
+
+    The average is over the pools whose count is above 1. Each variance is first multiplied by
+    count / (count − correction).
+    """
     c = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
     means = tl.full((BAND,), 0.0, tl.float64)
     variances, used = means, means
@@ -41,10 +45,10 @@ def track(
         count = (
             tl.full((BAND,), 1.0, tl.float64) * extent(lengths, index, positions, pools > 0) * pool
         )
-        counts = (c < groups) & (count > 1)
-        means += tl.load(slot, counts, 0.0)
-        variances += tl.load(slot + 1, counts, 0.0) * (count / tl.maximum(count - correction, 1.0))
-        used += counts.to(tl.float64)
+        is_used = (c < groups) & (count > 1)
+        means += tl.load(slot, is_used, 0.0)
+        variances += tl.load(slot + 1, is_used, 0.0) * (count / tl.maximum(count - correction, 1.0))
+        used += is_used.to(tl.float64)
         slot += groups * 2
     _blend(running_mean + c, means / tl.maximum(used, 1.0), momentum, used > 0)
     _blend(running_var + c, variances / tl.maximum(used, 1.0), momentum, used > 0)
@@ -61,7 +65,10 @@ def join(
     momentum: tl.float64,
     BAND: tl.constexpr,
 ) -> None:
-    """Each part is a mean and a variance for each group, and then their count. So is the result."""
+    """mean = Σ share · mean and variance = Σ share · (variance + distance²), rank by rank.
+
+    Each part is a mean and a variance for each group, and then their count. So is the result.
+    """
     group = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
     present, part = group < groups, parts
     count = tl.full((), 0.0, tl.float64)
@@ -80,7 +87,7 @@ def join(
     tl.store(statistics + group * 2 + 1, variance, present)
     tl.store(statistics + groups * 2, count, tl.program_id(0) == 0)
     if running_mean is not None:
-        counts = present & (tl.full((BAND,), 1.0, tl.float64) * count > 1)
+        is_used = present & (tl.full((BAND,), 1.0, tl.float64) * count > 1)
         unbiased = variance * count / tl.maximum(count - 1, 1.0)
-        _blend(running_mean + group, mean, momentum, counts)
-        _blend(running_var + group, unbiased, momentum, counts)
+        _blend(running_mean + group, mean, momentum, is_used)
+        _blend(running_var + group, unbiased, momentum, is_used)

@@ -1,19 +1,26 @@
 """Renorm and weight norm: reduce each slice to its norm, then scale it.
 
-`gain` is None for renorm. `statistics` holds the norms, and `factors` each slice's scale and pull
-in dx = scale * dy - pull * direction(x). `partials` is (channels, batch, pieces, 2).
+`gain` is None for renorm. `statistics` holds the norms, and `factors` what the last launch needs of
+each slice: (unit, scale / unit) forward, and (unit, x_coefficient, scale as two factors) backward.
+`partials` is (channels, batch, pieces, 2).
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.precision import exact, narrow
+from normkit._gpu.kernels.precision import exact, exponent_of, narrow, promoted
+from normkit._gpu.kernels.rescaling import (
+    any_of,
+    is_out_of_range,
+    shift_for,
+    shift_for_peak,
+    unit_of,
+)
 from normkit._gpu.kernels.tiles import (
     Size,
+    Tile,
     band_channels,
     band_tile,
     channel_peaks,
@@ -27,14 +34,17 @@ from normkit._gpu.kernels.tiles import (
     zeros,
 )
 
+FACTORS = tl.constexpr(4)
+"""The room for each slice in `factors`."""
+
 
 @triton.jit
-def _power(base: tl.tensor, exponent: tl.tensor) -> Any:
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(base == 0, 0.0, tl.exp2(tl.log2(base) * exponent))
 
 
 @triton.jit
-def _terms(values: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -> Any:
+def _terms(values: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
     """What a slice sums. Relative to the peak no power overflows. A maximum ignores NaN."""
     if NORM == "1":
         terms = tl.abs(values)
@@ -49,7 +59,7 @@ def _terms(values: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr)
 
 
 @triton.jit
-def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -> Any:
+def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
     if NORM == "1":
         norm = total
     elif NORM == "2":
@@ -62,6 +72,14 @@ def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -
 
 
 @triton.jit
+def _unit(norm: tl.tensor, gain: tl.tensor, max_norm: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """1 for a slice that passes through. The others' norms times this are near 1."""
+    shift = shift_for(exponent_of(norm), T)
+    depends_on_norm = norm > exact(max_norm) if gain is None else norm != 0
+    return unit_of(tl.where(depends_on_norm, shift, 0), T)
+
+
+@triton.jit
 def _scale(
     norm: tl.tensor,
     gain: tl.tensor,
@@ -69,7 +87,8 @@ def _scale(
     max_norm: tl.tensor,
     eps: tl.tensor,
     T: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
+    """In y = scale · x: gain / norm, or for renorm max_norm / (norm + eps) in a clipped slice."""
     if gain is None:
         scale = tl.where(norm > exact(max_norm), exact(max_norm) / (norm + exact(eps)), 1.0)
     else:
@@ -78,23 +97,31 @@ def _scale(
 
 
 @triton.jit
-def _pull(
+def _two_factors(scale: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """A float64 as two factors of about equal size, each of which float32 can hold."""
+    power = unit_of(exponent_of(scale) >> 1, T)
+    return narrow(scale / power, T), power
+
+
+@triton.jit
+def _x_coefficient(
     dot: tl.tensor,
     ties: tl.tensor,
     norm: tl.tensor,
-    scale: tl.tensor,
+    unit: tl.tensor,
     max_norm: tl.tensor,
     eps: tl.tensor,
     gain: tl.tensor,
     NORM: tl.constexpr,
-) -> Any:
-    pull = scale * dot / (norm + exact(eps))
+) -> tl.tensor:
+    """dot / (norm + eps), and what `direction` lacks to be the norm's gradient. dot = Σ dy · x."""
+    x_coefficient = dot / ((norm + exact(eps)) * unit)
     if NORM == "2":
-        pull /= norm
+        x_coefficient /= norm * unit
     elif NORM == "max":
-        pull /= ties
+        x_coefficient /= ties
     depends_on_norm = norm > exact(max_norm) if gain is None else norm != 0
-    return tl.where(depends_on_norm, pull, 0.0)
+    return tl.where(depends_on_norm, x_coefficient, 0.0)
 
 
 @triton.jit
@@ -102,13 +129,16 @@ def _input_gradient(
     upstream: tl.tensor,
     values: tl.tensor,
     norm: tl.tensor,
-    scale: tl.tensor,
-    pull: tl.tensor,
+    unit: tl.tensor,
+    scale: tl.tuple,
+    x_coefficient: tl.tensor,
     p: tl.tensor,
     T: tl.constexpr,
     NORM: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
+    """dx = scale · (dy − x_coefficient · direction), with direction along the norm's gradient."""
     sign = narrow(values > 0, T) - narrow(values < 0, T)
+    values, norm = values * unit, norm * unit
     if NORM == "1":
         direction = sign
     elif NORM == "2":
@@ -118,7 +148,33 @@ def _input_gradient(
     else:
         direction = sign * _power(tl.abs(values) / narrow(norm, T), narrow(exact(p) - 1, T))
     # A slice that passed through ignores x, even a NaN in it.
-    return narrow(scale, T) * upstream - tl.where(pull == 0, 0.0, narrow(pull, T) * direction)
+    through_norm = tl.where(x_coefficient == 0, 0.0, narrow(x_coefficient, T) * direction)
+    return (upstream - through_norm) * scale[0] * scale[1]
+
+
+@triton.jit
+def _store_scaled(
+    y: tl.tensor,
+    x: tl.tensor,
+    tile: Tile,
+    values: tl.tensor,
+    unit: tl.tensor,
+    factor: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    """y = values · unit · factor. In place, a slice that passes through is not written."""
+    changes = unit * factor != 1
+    # The interpreter cannot combine a comparison of addresses with a mask as it is.
+    is_copy = (y.to(tl.int64) != x.to(tl.int64)).to(tl.int32) != 0
+    if T.planar:
+        is_written = changes | is_copy
+    else:  # A vector spans several slices, so only a whole tile is skipped.
+        is_written = is_copy
+        if not is_copy:
+            is_written = any_of(changes)
+    offsets, valid, touched, whole, is_ragged = tile
+    written = Tile(offsets, valid & is_written, touched, whole & is_written, is_ragged)
+    store(y, written, values * unit * factor, T)
 
 
 @kernel
@@ -136,14 +192,39 @@ def forward_on_chip(
     NORM: tl.constexpr,
 ) -> None:
     band = program_index(T)
+    forward_band(band, y, x, statistics, gain, channels, positions, p, max_norm, eps, T, NORM)
+
+
+@triton.jit
+def forward_band(
+    band: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    gain: tl.tensor,
+    channels: Size,
+    positions: Size,
+    p: tl.tensor,
+    max_norm: tl.tensor,
+    eps: tl.tensor,
+    T: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    """y = scale · x for whole slices, whose norm = (Σ |x|^p)^(1/p) is stored."""
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values = load(x, tile, T)
     peak = channel_peaks(tl.abs(values), T)
     total = channel_sums(_terms(values, peak, exact(p), NORM), T)
-    norm = _norm(total.to(tl.float64), peak.to(tl.float64), exact(p), NORM)
+    shift = tl.full(c.shape, 0, tl.int32)
+    if not T.double and (NORM == "1" or NORM == "2"):  # noqa: SIM102 (decided when compiling)
+        if any_of(is_out_of_range(total, 0.0) & (c < channels)):
+            shift = shift_for_peak(peak, T)
+            total = channel_sums(_terms(values * unit_of(shift, T), peak, exact(p), NORM), T)
+    norm = promoted(_norm(total.to(tl.float64), peak.to(tl.float64), exact(p), NORM), -shift, T)
     tl.store(statistics + c, norm, c < channels)
     scale = _scale(norm, gain, tl.minimum(c, channels - 1), max_norm, eps, T)
-    store(y, tile, values * narrow(scale, T), T)
+    unit = _unit(norm, gain, max_norm, T)
+    _store_scaled(y, x, tile, values, unit, narrow(scale / unit, T), T)
 
 
 @kernel
@@ -163,17 +244,45 @@ def backward_on_chip(
     NORM: tl.constexpr,
 ) -> None:
     band = program_index(T)
+    backward_band(
+        band, dx, dy, x, statistics, gain, dgain, channels, positions, p, max_norm, eps, T, NORM
+    )
+
+
+@triton.jit
+def backward_band(
+    band: tl.tensor,
+    dx: tl.tensor,
+    dy: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    gain: tl.tensor,
+    dgain: tl.tensor,
+    channels: Size,
+    positions: Size,
+    p: tl.tensor,
+    max_norm: tl.tensor,
+    eps: tl.tensor,
+    T: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    """dx = scale · (dy − x_coefficient · direction), and dgain = dot / norm for dot = Σ dy · x."""
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values, upstream = load(x, tile, T), load(dy, tile, T)
     norm = tl.load(statistics + c, c < channels, 0.0)
-    dot = channel_sums(upstream * values, T).to(tl.float64)
+    unit = _unit(norm, gain, max_norm, T)
+    dot = channel_sums(upstream * (values * unit), T).to(tl.float64)
     if gain is not None:
-        tl.store(dgain + c, rounded(tl.where(norm == 0, 0.0, dot / norm), dgain), c < channels)
+        gain_gradient = tl.where(norm == 0, 0.0, dot / (norm * unit))
+        tl.store(dgain + c, rounded(gain_gradient, dgain), c < channels)
     if dx is not None:
         ties = channel_sums(narrow(tl.abs(values) == narrow(norm, T), T), T)
         scale = _scale(norm, gain, tl.minimum(c, channels - 1), max_norm, eps, T)
-        pull = _pull(dot, ties, norm, scale, max_norm, eps, gain, NORM)
-        store(dx, tile, _input_gradient(upstream, values, norm, scale, pull, p, T, NORM), T)
+        x_coefficient = _x_coefficient(dot, ties, norm, unit, max_norm, eps, gain, NORM)
+        result = _input_gradient(
+            upstream, values, norm, unit, _two_factors(scale, T), x_coefficient, p, T, NORM
+        )
+        store(dx, tile, result, T)
 
 
 @kernel
@@ -190,6 +299,7 @@ def reduce(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
+    """For each channel of a piece: total = Σ |x|^p, and the peak. See `_terms` for each NORM."""
     sample, band, piece = locate(bands, pieces, T)
     peaks, sums = zeros(T), zeros(T)
     if NORM == "general":  # The second loop finds the piece in the L2 cache.
@@ -203,8 +313,20 @@ def reduce(
         if NORM == "max":
             peaks = tl.maximum(peaks, tl.abs(values))
     c = band_channels(band, T)
+    total, shift = channel_sums(sums, T), tl.full(c.shape, 0, tl.int32)
+    if not T.double and (NORM == "1" or NORM == "2"):  # noqa: SIM102 (decided when compiling)
+        if any_of(is_out_of_range(total, 0.0) & (c < channels)):
+            largest, sums = zeros(T), zeros(T)
+            for step in range(steps):
+                tile = band_tile(sample, band, piece * steps + step, channels, positions, T)
+                largest = tl.maximum(largest, tl.abs(load(x, tile, T)))
+            shift = shift_for_peak(channel_peaks(largest, T), T)
+            for step in range(steps):
+                tile = band_tile(sample, band, piece * steps + step, channels, positions, T)
+                sums += _terms(load(x, tile, T) * unit_of(shift, T), peak, exact(p), NORM)
+            total = channel_sums(sums, T)
     slot = partials + ((c * batch + sample) * pieces + piece).to(tl.int64) * 2
-    tl.store(slot, channel_sums(sums, T), c < channels)
+    tl.store(slot, promoted(total, -shift * (2 if NORM == "2" else 1), T), c < channels)
     tl.store(slot + 1, channel_peaks(peaks, T), c < channels)
 
 
@@ -222,6 +344,7 @@ def merge(
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """norm = (Σ total)^(1/p) over a slice's partials, and from it the unit and the scale."""
     index = tl.program_id(0).to(tl.int64)
     first = partials + index * per_slice * 2
     peaks = tl.full((BLOCK,), 0.0, tl.float64)
@@ -239,11 +362,13 @@ def merge(
         sums += term
     norm = _norm(tl.sum(sums), peak, exact(p), NORM)
     tl.store(statistics + index, norm)
-    tl.store(factors + index * 2, _scale(norm, gain, index, max_norm, eps, T))
+    own, unit = factors + index * FACTORS, _unit(norm, gain, max_norm, T)
+    tl.store(own, unit)
+    tl.store(own + 1, _scale(norm, gain, index, max_norm, eps, T) / unit)
 
 
 @triton.jit
-def _slices_of(band: tl.tensor, channels: Size, group_size: Size, T: tl.constexpr) -> Any:
+def _slices_of(band: tl.tensor, channels: Size, group_size: Size, T: tl.constexpr) -> tl.tensor:
     return (tl.minimum(band_channels(band, T), channels - 1) // group_size).to(tl.int64)
 
 
@@ -259,10 +384,11 @@ def apply(
     tiles: Size,
     T: tl.constexpr,
 ) -> None:
+    """y = scale · x, as (x · unit) · (scale / unit)."""
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)
-    scale = tl.load(factors + _slices_of(band, channels, group_size, T) * 2)
-    store(y, tile, load(x, tile, T) * narrow(scale, T), T)
+    own = factors + _slices_of(band, channels, group_size, T) * FACTORS
+    _store_scaled(y, x, tile, load(x, tile, T), tl.load(own), tl.load(own + 1), T)
 
 
 @kernel
@@ -270,7 +396,9 @@ def reduce_gradient(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
+    gain: tl.tensor,
     partials: tl.tensor,
+    max_norm: tl.float64,
     batch: Size,
     channels: Size,
     group_size: Size,
@@ -281,13 +409,15 @@ def reduce_gradient(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
+    """For each channel of a piece: dots = Σ dy · x · unit, and the ties for a maximum."""
     sample, band, piece = locate(bands, pieces, T)
-    norm = narrow(tl.load(statistics + _slices_of(band, channels, group_size, T)), T)
+    norm = tl.load(statistics + _slices_of(band, channels, group_size, T))
+    unit, norm = _unit(norm, gain, max_norm, T), narrow(norm, T)
     dots, ties = zeros(T), zeros(T)
     for step in range(steps):
         tile = band_tile(sample, band, piece * steps + step, channels, positions, T)
         values = load(x, tile, T)
-        dots += load(dy, tile, T) * values
+        dots += load(dy, tile, T) * (values * unit)
         if NORM == "max":
             ties += narrow(tl.abs(values) == norm, T)
     c = band_channels(band, T)
@@ -310,6 +440,7 @@ def merge_gradient(
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """dgain = dot / norm, and the coefficients of dx, where dot sums a slice's partials."""
     index = tl.program_id(0).to(tl.int64)
     dots = tl.full((BLOCK,), 0.0, tl.float64)
     ties = dots
@@ -318,13 +449,15 @@ def merge_gradient(
         dots += tl.load(partials + (index * per_slice + i) * 2, i < per_slice, 0.0)
         ties += tl.load(partials + (index * per_slice + i) * 2 + 1, i < per_slice, 0.0)
     dot, norm = tl.sum(dots), tl.load(statistics + index)
+    unit = _unit(norm, gain, max_norm, T)
     if gain is not None:
-        tl.store(dgain + index, rounded(tl.where(norm == 0, 0.0, dot / norm), dgain))
-    scale = _scale(norm, gain, index, max_norm, eps, T)
-    tl.store(factors + index * 2, scale)
-    tl.store(
-        factors + index * 2 + 1, _pull(dot, tl.sum(ties), norm, scale, max_norm, eps, gain, NORM)
-    )
+        tl.store(dgain + index, rounded(tl.where(norm == 0, 0.0, dot / (norm * unit)), dgain))
+    scale = _two_factors(_scale(norm, gain, index, max_norm, eps, T), T)
+    own = factors + index * FACTORS
+    tl.store(own, unit)
+    tl.store(own + 1, _x_coefficient(dot, tl.sum(ties), norm, unit, max_norm, eps, gain, NORM))
+    tl.store(own + 2, scale[0])
+    tl.store(own + 3, scale[1])
 
 
 @kernel
@@ -343,16 +476,13 @@ def apply_gradient(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
+    """dx = scale · (dy − x_coefficient · direction)."""
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)
-    values, upstream, own = (
-        load(x, tile, T),
-        load(dy, tile, T),
-        _slices_of(band, channels, group_size, T),
-    )
-    norm, scale, pull = (
-        tl.load(statistics + own),
-        tl.load(factors + own * 2),
-        tl.load(factors + own * 2 + 1),
-    )
-    store(dx, tile, _input_gradient(upstream, values, norm, scale, pull, p, T, NORM), T)
+    values, upstream = load(x, tile, T), load(dy, tile, T)
+    slices = _slices_of(band, channels, group_size, T)
+    norm, own = tl.load(statistics + slices), factors + slices * FACTORS
+    unit, x_coefficient = tl.load(own), tl.load(own + 1)
+    scale = tl.load(own + 2), tl.load(own + 3)
+    result = _input_gradient(upstream, values, norm, unit, scale, x_coefficient, p, T, NORM)
+    store(dx, tile, result, T)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.precision import narrow
+from normkit._gpu.kernels.precision import exponent_of, narrow, promoted
+from normkit._gpu.kernels.rescaling import (
+    is_out_of_range,
+    shift_for,
+    shift_for_peak,
+    unit_of,
+)
 from normkit._gpu.kernels.tiles import (
     Size,
     band_channels,
@@ -29,7 +33,7 @@ def _find(
     bands: Size,
     tiles: Size,
     T: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """This program's tile, and the outer product of u and v over it."""
     sample, band, index = locate(bands, tiles, T)
     c = band_channels(band, T)
@@ -52,16 +56,24 @@ def reduce(
     tiles: Size,
     T: tl.constexpr,
 ) -> None:
+    """A tile's share of sigma = Σ x · outer, or with `dy` of dot = Σ dy · x."""
     tile, factor = _find(u, v, channels, positions, bands, tiles, T)
     if dy is not None:
         factor = load(dy, tile, T)
-    tl.store(partials + tl.program_id(0), tl.sum(tl.sum(factor * load(x, tile, T), 1)))
+    values = load(x, tile, T)
+    total, shift = tl.sum(tl.sum(factor * values, 1)), tl.full((), 0, tl.int32)
+    if not T.double:  # noqa: SIM102 (the first is decided when compiling)
+        if is_out_of_range(tl.abs(total), 0.0):
+            shift = shift_for_peak(tl.max(tl.abs(values)), T)
+            total = tl.sum(tl.sum(factor * (values * unit_of(shift, T)), 1))
+    tl.store(partials + tl.program_id(0), promoted(total, -shift, T))
 
 
 @kernel
 def merge(
     partials: tl.tensor, statistics: tl.tensor, dot: tl.tensor, count: Size, BLOCK: tl.constexpr
 ) -> None:
+    """Adds up the tiles' shares: to sigma in `statistics`, or to `dot`."""
     sums = tl.full((BLOCK,), 0.0, tl.float64)
     for start in range(0, count, BLOCK):
         i = start + tl.arange(0, BLOCK)
@@ -88,11 +100,19 @@ def apply(
     tiles: Size,
     T: tl.constexpr,
 ) -> None:
+    """y = x / sigma, and dx = (dy − dot / sigma · outer) / sigma, for outer = u vᵀ.
+
+    Where sigma is zero, x and dy pass through.
+    """
     tile, outer = _find(u, v, channels, positions, bands, tiles, T)
     sigma = tl.load(statistics)
-    scale = 1 / tl.where(sigma == 0, 1.0, sigma)
+    divisor = tl.where(sigma == 0, 1.0, sigma)
+    unit = unit_of(shift_for(exponent_of(divisor), T), T)
+    scale = 1 / (divisor * unit)
     if dy is None:
-        store(y, tile, load(x, tile, T) * narrow(scale, T), T)
+        store(y, tile, load(x, tile, T) * unit * narrow(scale, T), T)
     else:
-        pull = narrow(tl.where(sigma == 0, 0.0, tl.load(dot) * scale * scale), T)
-        store(dx, tile, load(dy, tile, T) * narrow(scale, T) - pull * outer, T)
+        outer_coefficient = narrow(tl.where(sigma == 0, 0.0, tl.load(dot) * scale / divisor), T)
+        store(
+            dx, tile, (load(dy, tile, T) * narrow(scale, T) - outer_coefficient * outer) * unit, T
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -14,13 +14,55 @@ Size: TypeAlias = tl.tensor
 """A kernel's integer argument. Its value never selects a variant, so new shapes compile nothing."""
 
 
-def kernel(function: Callable[..., None]) -> Any:
+Kernel: TypeAlias = "triton.JITFunction[Callable[..., None]]"
+
+
+class Tile(NamedTuple):
+    """Where a tile's elements lie. The three masks differ only where rows start between vectors."""
+
+    offsets: tl.tensor
+    valid: tl.tensor  # the elements of the matrix
+    touched: tl.tensor  # the vectors that hold any of them
+    whole: tl.tensor  # the vectors that hold nothing else
+    is_ragged: tl.tensor  # whether the last two can differ
+
+
+class Channels(NamedTuple):
+    """Where the operands of coefficients have their values."""
+
+    c: tl.tensor
+    sample_channel: tl.tensor
+    has_c: tl.tensor  # the mask of both
+
+
+class Site(NamedTuple):
+    """Where operands of any role have their values for a tile. Positions need one without skew."""
+
+    tile: Tile
+    c: tl.tensor
+    sample_channel: tl.tensor
+    has_c: tl.tensor
+    position: tl.tensor  # among those of all samples
+    position_slot: tl.tensor  # in a table of partial sums: (samples, bands, positions)
+    has_position: tl.tensor
+
+
+class Point(NamedTuple):
+    """What a kernel hands to the formulas of its backward pass."""
+
+    h: tl.tensor
+    normalized: tl.tensor
+    dy: tl.tensor
+    valid: tl.tensor  # the elements that count
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
     sizes = [name for name, kind in function.__annotations__.items() if kind == "Size"]
     return triton.jit(function, do_not_specialize=sizes)
 
 
 @triton.jit
-def program_index(T: tl.constexpr) -> Any:
+def program_index(T: tl.constexpr) -> tl.tensor:
     index = tl.program_id(0)
     if T.long:
         index = index.to(tl.int64)
@@ -28,7 +70,7 @@ def program_index(T: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _floor_to_vector(count: tl.tensor, T: tl.constexpr) -> Any:
+def _floor_to_vector(count: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """The product also tells the compiler that it may vectorize."""
     return count // T.vector * T.vector
 
@@ -42,43 +84,40 @@ def place(
     width: Size,
     stride: Size,
     T: tl.constexpr,
-) -> Any:
+) -> Tile:
     """The tile from (row, column) of a `rows` by `width` matrix at `base`.
 
-    Returns offsets, the mask of the matrix's elements, the mask of vectors that hold any of them,
-    that of vectors that hold nothing else, and whether the last two can differ. Columns count
-    from the vector boundary before a row.
+    Columns count from the vector boundary before a row.
     """
     r = row + tl.arange(0, T.rows)[:, None]
     j = _floor_to_vector(column, T) + tl.arange(0, T.columns)[None, :]
     start = base + r * stride
     aligned = _floor_to_vector(start, T)
-    inside = (r >= 0) & (r < rows) & (j >= 0)
+    has_row = (r >= 0) & (r < rows)
     if T.skewed:
         skew = start - aligned
-        end = skew + width
-        valid = inside & (j >= skew) & (j < end)
-        touched = inside & (j < _floor_to_vector(end + (T.vector - 1), T))
-        whole = inside & (j >= _floor_to_vector(skew + (T.vector - 1), T))
-        whole = whole & (j < _floor_to_vector(end, T))
+        end = tl.where(has_row, skew + width, 0)  # This saves each element a third condition.
+        valid = (j >= skew) & (j < end)
+        touched = (j >= 0) & (j < _floor_to_vector(end + (T.vector - 1), T))
+        whole = (j >= _floor_to_vector(skew + (T.vector - 1), T)) & (j < _floor_to_vector(end, T))
     else:
-        valid = inside & (j < _floor_to_vector(width, T))
+        valid = has_row & (j >= 0) & (j < _floor_to_vector(width, T))
         touched = valid
         whole = valid
-    return aligned + j, valid, touched, whole, stride % T.vector != 0
+    return Tile(aligned + j, valid, touched, whole, stride % T.vector != 0)
 
 
 @triton.jit
-def load(array: tl.tensor, tile: tl.tuple, T: tl.constexpr) -> Any:
+def load(array: tl.tensor, tile: Tile, T: tl.constexpr) -> tl.tensor:
     """Zero outside the matrix."""
-    values = narrow(tl.load(array + tile[0], tile[2], 0.0), T)
+    values = narrow(tl.load(array + tile.offsets, tile.touched, 0.0), T)
     if T.skewed:
-        values = tl.where(tile[1], values, 0.0)
+        values = tl.where(tile.valid, values, 0.0)
     return values
 
 
 @triton.jit
-def rounded(values: tl.tensor, array: tl.tensor) -> Any:
+def rounded(values: tl.tensor, array: tl.tensor) -> tl.tensor:
     """To the array's dtype. A 16-bit result is the float32 result rounded once."""
     if array.dtype.element_ty != tl.float64:
         values = values.to(tl.float32)
@@ -86,16 +125,22 @@ def rounded(values: tl.tensor, array: tl.tensor) -> Any:
 
 
 @triton.jit
-def store(array: tl.tensor, tile: tl.tuple, values: tl.tensor, T: tl.constexpr) -> None:
+def store(array: tl.tensor, tile: Tile, values: tl.tensor, T: tl.constexpr) -> None:
     values = rounded(values, array)
-    tl.store(array + tile[0], values, tile[3])
+    tl.store(array + tile.offsets, values, tile.whole)
     if T.skewed:  # noqa: SIM102 (the first is decided when compiling)
-        if tile[4]:
-            tl.store(array + tile[0], values, tile[1] & ~tile[3])
+        if tile.is_ragged:
+            tl.store(array + tile.offsets, values, tile.valid & ~tile.whole)
 
 
 @triton.jit
-def locate(bands: Size, pieces: Size, T: tl.constexpr) -> Any:
+def store_line(array: tl.tensor, slots: tl.tensor, present: tl.tensor, values: tl.tensor) -> None:
+    """One value for each channel, or for each position."""
+    tl.store(array + slots, rounded(values, array), present)
+
+
+@triton.jit
+def locate(bands: Size, pieces: Size, T: tl.constexpr) -> tl.tuple:
     """This program's sample, band of channels and piece. Neighbours in memory run together."""
     index = program_index(T)
     if T.planar:
@@ -106,7 +151,7 @@ def locate(bands: Size, pieces: Size, T: tl.constexpr) -> Any:
 
 
 @triton.jit
-def channels_from(first: tl.tensor, T: tl.constexpr) -> Any:
+def channels_from(first: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """Channel numbers, shaped to broadcast over the tile."""
     if T.planar:
         numbers = first + tl.arange(0, T.rows)[:, None]
@@ -116,12 +161,24 @@ def channels_from(first: tl.tensor, T: tl.constexpr) -> Any:
 
 
 @triton.jit
-def band_channels(band: tl.tensor, T: tl.constexpr) -> Any:
+def band_channels(band: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return channels_from(band * (T.rows if T.planar else T.columns), T)
 
 
 @triton.jit
-def positions_from(first: tl.tensor, T: tl.constexpr) -> Any:
+def channels_between(
+    sample: tl.tensor, first: tl.tensor, end: tl.tensor, channels: Size, T: tl.constexpr
+) -> Channels:
+    """A tile's channels. Where they are its columns, operands are loaded as vectors too."""
+    if not T.planar:  # These are whole vectors already, which the compiler must be shown.
+        first, end = _floor_to_vector(first, T), _floor_to_vector(end, T)
+        channels = _floor_to_vector(channels, T)
+    c = channels_from(first, T)
+    return Channels(c, sample * channels + c, c < end)
+
+
+@triton.jit
+def positions_from(first: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """Position numbers likewise, for a tile without skew."""
     if T.planar:
         numbers = first + tl.arange(0, T.columns)[None, :]
@@ -138,7 +195,7 @@ def band_tile(
     channels: Size,
     positions: Size,
     T: tl.constexpr,
-) -> Any:
+) -> Tile:
     """A band's tile number `index` along the positions."""
     base = sample * channels * positions
     if T.planar:
@@ -149,26 +206,73 @@ def band_tile(
 
 
 @triton.jit
-def zeros(T: tl.constexpr) -> Any:
+def site_of(
+    tile: Tile,
+    own: Channels,
+    sample: tl.tensor,
+    sample_band: tl.tensor,
+    index: tl.tensor,
+    positions: Size,
+    T: tl.constexpr,
+) -> Site:
+    """For tile number `index` along the positions. `sample_band` counts all samples' bands."""
+    position = positions_from(index * (T.columns if T.planar else T.rows), T)
+    if T.planar:  # As in `channels_between`.
+        positions = _floor_to_vector(positions, T)
+    return Site(
+        tile,
+        own.c,
+        own.sample_channel,
+        own.has_c,
+        sample * positions + position,
+        sample_band * positions + position,
+        position < positions,
+    )
+
+
+@triton.jit
+def band_site(
+    sample: tl.tensor,
+    band: tl.tensor,
+    index: tl.tensor,
+    channels: Size,
+    positions: Size,
+    T: tl.constexpr,
+) -> Site:
+    WIDTH: tl.constexpr = T.rows if T.planar else T.columns
+    tile = band_tile(sample, band, index, channels, positions, T)
+    own = channels_between(sample, band * WIDTH, channels, channels, T)
+    bands = (channels - 1) // WIDTH + 1
+    return site_of(tile, own, sample, sample * bands + band, index, positions, T)
+
+
+@triton.jit
+def zeros(T: tl.constexpr) -> tl.tensor:
     return narrow(tl.full((T.rows, T.columns), 0.0, tl.float32), T)
 
 
 @triton.jit
-def channel_sums(values: tl.tensor, T: tl.constexpr) -> Any:
+def channel_sums(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return tl.sum(values, 1 if T.planar else 0, keep_dims=True)
 
 
 @triton.jit
-def position_sums(values: tl.tensor, T: tl.constexpr) -> Any:
+def position_sums(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return tl.sum(values, 0 if T.planar else 1, keep_dims=True)
 
 
 @triton.jit
-def channel_peaks(values: tl.tensor, T: tl.constexpr) -> Any:
+def channel_peaks(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return tl.max(values, 1 if T.planar else 0, keep_dims=True)
 
 
 @triton.jit
-def standardize(values: tl.tensor, mean: tl.tuple, inverse_std: tl.tensor) -> Any:
-    """The mean is a pair that adds up to it."""
-    return (values - mean[0] - mean[1]) * inverse_std
+def position_peaks(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return tl.max(values, 0 if T.planar else 1, keep_dims=True)
+
+
+@triton.jit
+def standardize(values: tl.tensor, unit: tl.tensor, mean: tl.tuple, rstd: tl.tensor) -> tl.tensor:
+    """The statistics are those of values * unit. The mean is a pair that adds up to it."""
+    high, low = mean
+    return (values * unit - high - low) * rstd

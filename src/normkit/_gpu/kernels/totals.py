@@ -1,32 +1,30 @@
-"""The last launch of a backward pass: it adds up partial gradients."""
+"""The last launch of a backward pass or of a sum: it adds up partial sums."""
 
 from __future__ import annotations
 
 import triton.language as tl
 
-from normkit._gpu.kernels.tiles import Size, kernel, rounded
+from normkit._gpu.kernels.tiles import Size, kernel, store_line
 
 
 @kernel
 def add_up(
     tables: tl.tuple,
-    gradients: tl.tuple,
-    first_plane: Size,
-    plane: Size,
-    channels: Size,
-    partial_rows: Size,
+    results: tl.tuple,
+    rows: Size,
+    columns: Size,
+    ROWS: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """The one table has a plane of (samples, partial rows, channels) for each gradient."""
-    program, bands = tl.program_id(0).to(tl.int64), (channels + BAND - 1) // BAND
-    sample, c = program // bands, program % bands * BAND + tl.arange(0, BAND)
-    for index in tl.static_range(len(gradients)):
-        first = tables[0] + (first_plane + index).to(tl.int64) * plane
-        sums = tl.full((2 * BAND, BAND), 0.0, tl.float64)
-        for start in range(0, partial_rows, 2 * BAND):
-            row = start + tl.arange(0, 2 * BAND)[:, None]
-            present = (row < partial_rows) & (c[None, :] < channels)
-            slot = (sample * partial_rows + row) * channels + c[None, :]
-            sums += tl.load(first + slot, present, 0.0)
-        total = rounded(tl.sum(sums, 0), gradients[index])
-        tl.store(gradients[index] + sample * channels + c, total, c < channels)
+    """result[sample, column] = Σ table[sample, row, column] over the rows, for each table."""
+    program, bands = (tl.program_id(0) // len(results)).to(tl.int64), (columns + BAND - 1) // BAND
+    sample, column = program // bands, program % bands * BAND + tl.arange(0, BAND)
+    for index in tl.static_range(len(results)):
+        if tl.program_id(0) % len(results) == index:
+            sums = tl.full((ROWS, BAND), 0.0, tl.float64)
+            for start in range(0, rows, ROWS):
+                row = start + tl.arange(0, ROWS)[:, None]
+                present = (row < rows) & (column[None, :] < columns)
+                slot = (sample * rows + row) * columns + column[None, :]
+                sums += tl.load(tables[index] + slot, present, 0.0)
+            store_line(results[index], sample * columns + column, column < columns, tl.sum(sums, 0))

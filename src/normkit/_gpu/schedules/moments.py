@@ -1,15 +1,18 @@
 """Schedules for moments: group, instance and batch norm."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from triton import cdiv, next_power_of_2
 
-from normkit._core.chain import inputs_of
+from normkit._core.expression import ZERO
+from normkit._core.formulas import formulas_for
 from normkit._core.problem import Join, Moments, Problem, Stage
-from normkit._core.slots import CHANNELS, ITEM_BYTES
+from normkit._core.slots import CHANNELS, ITEM_BYTES, SAMPLE_CHANNELS
+from normkit._gpu.formulas import Output
 from normkit._gpu.kernels import merges, moments, moments_on_chip, running
-from normkit._gpu.launch import Launch, Names, Schedule
-from normkit._gpu.schedules import tiling, totals
+from normkit._gpu.launch import Launch, Names, Schedule, Table
+from normkit._gpu.schedules import tiling
+from normkit._gpu.schedules.outputs import Outputs
 from normkit._gpu.schedules.tiling import Tiling
 
 # Memory is read in sectors of this many bytes. A narrower channels-last group would waste some,
@@ -20,9 +23,11 @@ _RUNNING_BAND = 128
 
 
 # More tickets would queue at their counter.
-_MOST_TICKETS, _TICKET_WORDS = 1024, 64
+_MOST_TICKETS = 1024
 # Of each channel, when a sample's gradient sums are merged.
 _PIECES_AT_ONCE = 64
+# A group that would take more rounds of that is merged in parts, which costs a second wait.
+_MOST_ROUNDS = 8
 
 _HALVES = Stage.MEASURE, Stage.APPLY, Stage.MEASURE_GRADIENT, Stage.APPLY_GRADIENT
 _MEASURES_ONLY = Stage.PARAMETERS, Stage.MEASURE, Stage.MEASURE_GRADIENT
@@ -30,77 +35,80 @@ _APPLIES_ONLY = Stage.REBUILD, Stage.APPLY, Stage.APPLY_GRADIENT
 
 
 def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
-    batch, outer, channels, inner = problem.fold
-    arrays, chain = problem.arrays(stage), problem.chain_in(stage)
-    pool = batch if reduction.pooled else 1
-    pools = batch // pool
-    # Where samples are pooled, one program has a channel's whole gradient.
-    summed = [] if stage.is_forward or reduction.pooled else problem.with_role(CHANNELS)
+    batch, outer, channels, inner = problem.collapsed
+    arrays, pool = problem.arrays(stage), batch if reduction.pooled else 1
+    pools, group_size = batch // pool, channels // reduction.groups
     common = {
         "groups": reduction.groups,
-        "group_size": channels // reduction.groups,
+        "group_size": group_size,
         "positions": outer * inner,
         "pool": pool,
         "pools": pools,
-        "plane": pools * channels,
         "eps": reduction.eps,
         "FROZEN": reduction.frozen,
-        **totals.chain_settings(problem, stage, problem.coefficient_steps(stage), summed),
     }
-    tables = (
-        {"totals": ("float64", max(len(summed) * pools * channels, 1))}
-        if not stage.is_forward
-        else {}
-    )
-    last = (
-        []
-        if stage is Stage.APPLY_GRADIENT
-        else totals.adding_up("totals", summed, summed, channels, pools)
-    )
     tracking = [_tracking(reduction, common)] if stage is Stage.FORWARD and problem.updated else []
-    is_simple = not (reduction.pooled or reduction.frozen or chain.before or "lengths" in arrays)
-    if is_simple and stage not in _HALVES and (tile := _whole_group(problem, common["group_size"])):
+    has_offset = formulas_for(problem, stage).hoisted.offset != ZERO
+    is_simple = not (reduction.pooled or reduction.frozen or has_offset or "lengths" in arrays)
+    is_lean = tiling.needs_lean(problem, stage)
+    if is_simple and stage not in _HALVES and (tile := _whole_group(problem, group_size, is_lean)):
+        outputs = Outputs(problem, stage, batch, bands=reduction.groups)
+        formulas = outputs.formulas(
+            early=outputs.routed(outputs.early_terms, 1, [SAMPLE_CHANNELS]),
+            late=outputs.routed(outputs.late_terms, 1, [SAMPLE_CHANNELS]),
+            of_coefficients=_coefficient_outputs(outputs, reduction),
+        )
         kernel = moments_on_chip.forward if stage.is_forward else moments_on_chip.backward
-        launch = Launch(kernel, pools * reduction.groups, tile.warps, {**common, "T": tile})
-        return Schedule([launch, *tracking, *last], arrays, tables)
+        settings = {**common, **outputs.settings(formulas), "T": tile}
+        launch = Launch(kernel, pools * reduction.groups, tile.warps, settings)
+        return Schedule([launch, *tracking, *outputs.adding_up()], arrays, outputs.tables)
 
-    split = tiling.split(problem, batch, channels, outer * inner, planar=inner > 1)
-    reduce, merge, apply = _split(split, common, stage.is_forward, reduction.pooled)
+    skew = not tiling.varies_by_position(problem)
+    split = tiling.split(problem, batch, channels, outer * inner, inner > 1, skew, is_lean)
+    if reduction.pooled and all(each.role != SAMPLE_CHANNELS for each in problem.inputs.values()):
+        split = tiling.stacked(problem, split)
+    outputs = Outputs(problem, stage, batch, split.bands)
+    reduce, merge, apply = _split(split, reduction, common, outputs, stage)
     if reduction.frozen and stage is Stage.FORWARD:
         running_statistics = {"running": Names(["running_mean", "running_var"])}
         return Schedule(
             [apply._replace(settings={**running_statistics, **apply.settings})], arrays, {}
         )
-    launches = [apply]
+    launches, tables = [apply], dict(outputs.tables)
     if stage not in _APPLIES_ONLY:
         launches = [reduce, merge if stage in _MEASURES_ONLY else apply]
-        tables["partials"] = problem.compute_dtype, (4 if stage.is_forward else 2) * split.partials
-        tables |= {} if stage in _MEASURES_ONLY else {"tickets": ("float32", _TICKET_WORDS)}
-    if not stage.is_forward and "slopes" not in arrays:
-        tables["slopes"] = "float64", problem.statistics.shape[0]
-    if "dx" in arrays and (early := inputs_of(chain.before)):
-        tables["drifts"] = problem.compute_dtype, batch * split.runs * channels
-        last += totals.adding_up("drifts", early, early, channels, split.runs, batch)
-    return Schedule([*launches, *tracking, *last], arrays, tables)
+        partial_size = merges.PARTIAL_SIZE.value if stage.is_forward else 2
+        tables["partials"] = Table(problem.compute_dtype, partial_size * split.partials)
+        if stage not in _MEASURES_ONLY:
+            tables["tickets"] = Table("float32", 2 * merges.ROUND_WORDS.value)
+    if not stage.is_forward and "gradient_means" not in arrays:
+        tables["gradient_means"] = Table("float64", problem.statistics.shape[0])
+    return Schedule([*launches, *tracking, *outputs.adding_up()], arrays, tables)
 
 
-def joining(join: Join) -> Schedule:
+def _coefficient_outputs(outputs: Outputs, reduction: Moments) -> tuple[Output, ...]:
+    """Where samples are pooled, one program has a channel's whole gradient."""
+    whole = [CHANNELS] if reduction.pooled else [SAMPLE_CHANNELS]
+    return outputs.routed(outputs.coefficient_terms, 1, whole, "float64")
+
+
+def schedule_join(join: Join) -> Schedule:
     settings = {**join._asdict(), "BAND": _RUNNING_BAND}
     launch = Launch(running.join, max(cdiv(join.groups, _RUNNING_BAND), 1), 4, settings)
     return Schedule([launch], join.arrays, {})
 
 
-def _tracking(reduction: Moments, common: dict[str, Any]) -> Launch:
+def _tracking(reduction: Moments, common: Mapping[str, object]) -> Launch:
     extra = {
         "momentum": reduction.momentum,
         "correction": int(reduction.unbiased),
         "BAND": _RUNNING_BAND,
     }
-    return Launch(running.track, cdiv(common["groups"], _RUNNING_BAND), 4, common | extra)
+    return Launch(running.track, cdiv(reduction.groups, _RUNNING_BAND), 4, {**common, **extra})
 
 
-def _whole_group(problem: Problem, size: int) -> Tiling | None:
-    _, outer, _, inner = problem.fold
+def _whole_group(problem: Problem, size: int, is_lean: bool) -> Tiling | None:
+    _, outer, _, inner = problem.collapsed
     planar = inner > 1
     rows, width = (size, inner) if planar else (outer, size)
     rows, columns = (
@@ -110,32 +118,68 @@ def _whole_group(problem: Problem, size: int) -> Tiling | None:
     is_wasteful = (
         not planar and size * ITEM_BYTES[problem.x.dtype] < _SECTOR and problem.size > _LAUNCH_BOUND
     )
-    sizes = [tiling.capacity(problem, tiling.ON_CHIP) >> shift for shift in (0, 2, 4, 6)]
+    shifts = range(0, 7, 1 if is_lean else 2)
+    sizes = [tiling.capacity(problem, tiling.ON_CHIP) >> shift for shift in shifts]
     if is_wasteful or not (sizes := [each for each in sizes if each >= rows * columns]):
         return None
     groups = problem.size // (size * outer * inner)
-    spare = tiling.preferred(problem, sizes, lambda each: groups * each) // (rows * columns)
+    elements = tiling.preferred(problem, sizes, lambda each: groups * each, is_lean)
+    spare = elements // (rows * columns)
     rows, columns = (rows, columns * spare) if planar else (rows * spare, columns)
-    return tiling.make_tiling(problem, rows, columns, width, planar)
+    if planar and tiling.varies_by_position(problem):
+        tile = tiling.aligned_tiling(problem, rows, columns, width, planar)
+    else:
+        tile = tiling.make_tiling(problem, rows, columns, width, planar)
+    return tiling.lean(tile, width) if is_lean else tile
+
+
+def _parts(group_size: int, groups: int) -> int:
+    """How many programs merge the gradient sums of one of all samples' `groups`."""
+    rounds = cdiv(group_size, merges.BLOCK.value // _PIECES_AT_ONCE)
+    if rounds <= _MOST_ROUNDS:
+        return 1
+    return int(max(min(rounds, _MOST_TICKETS // groups, merges.MOST_PARTS.value), 1))
 
 
 def _split(
-    split: tiling.Split, common: dict[str, Any], is_forward: bool, is_pooled: bool
+    split: tiling.Split,
+    reduction: Moments,
+    common: Mapping[str, object],
+    outputs: Outputs,
+    stage: Stage,
 ) -> list[Launch]:
-    groups, warps = common["pools"] * common["groups"], split.tiling.warps
+    stacks = split.stacks if reduction.pooled else 1
+    groups, warps = split.stacks // stacks * reduction.groups, split.tiling.warps
     merging = {
-        "pooled_pieces": common["pool"] * split.pieces,
+        "stacks": stacks,
+        "pooled_pieces": stacks * split.pieces,
         "share": cdiv(groups, _MOST_TICKETS),
-        "ACROSS": merges.BLOCK.value if is_pooled else _PIECES_AT_ONCE,
+        "ACROSS": merges.BLOCK.value if reduction.pooled else _PIECES_AT_ONCE,
     }
-    settings = common | split.settings() | merging
+    settings = {**common, **split.settings(), **merging}
+    reduces, applies = stage not in _APPLIES_ONLY, stage not in _MEASURES_ONLY
+    if reduces and applies and not stage.is_forward:
+        parts = _parts(split.channels // reduction.groups, groups)
+        settings |= {"parts": parts, "shares": Names(["shares" if parts > 1 else "gradient_means"])}
+        if parts > 1:
+            outputs.tables["shares"] = Table("float64", 2 * groups * parts)
     reduce, merge, apply = (
         (moments.reduce, merges.merge, moments.apply)
-        if is_forward
+        if stage.is_forward
         else (moments.reduce_gradient, merges.merge_gradient, moments.apply_gradient)
     )
+    first = outputs.formulas(
+        early=outputs.routed(outputs.early_terms, split.pieces, depth=split.depth)
+        if reduces
+        else ()
+    )
+    second = outputs.formulas(
+        late=outputs.routed(outputs.late_terms, split.runs) if applies else (),
+        of_coefficients=_coefficient_outputs(outputs, reduction) if reduces else (),
+    )
+    later = settings | outputs.settings(second)
     return [
-        Launch(reduce, split.reducers, warps, settings),
-        Launch(merge, groups, 4, settings),
-        Launch(apply, split.batch * split.bands * split.runs, warps, settings),
+        Launch(reduce, split.reducers, warps, settings | outputs.settings(first)),
+        Launch(merge, groups, 4, later),
+        Launch(apply, split.batch * split.bands * split.runs, warps, later),
     ]

@@ -2,12 +2,12 @@
 
 from normkit._core.problem import Bilinear, Problem, Stage
 from normkit._gpu.kernels import spectral
-from normkit._gpu.launch import Launch, Schedule
+from normkit._gpu.launch import Launch, Schedule, Table
 from normkit._gpu.schedules import tiling
 
 
 def schedule(problem: Problem, reduction: Bilinear, stage: Stage) -> Schedule:
-    _, outer, channels, inner = problem.fold
+    _, outer, channels, inner = problem.collapsed
     sides = (outer, channels, inner) if inner > 1 else (1, channels, outer)
     split = tiling.split(problem, *sides, planar=inner > 1, skew=False)
     count, warps = split.appliers, split.tiling.warps
@@ -17,7 +17,7 @@ def schedule(problem: Problem, reduction: Bilinear, stage: Stage) -> Schedule:
         Launch(spectral.merge, 1, 4, settings),
         Launch(spectral.apply, count, warps, settings),
     ]
-    tables = {"partials": ("float64", count)} | (
-        {} if stage.is_forward else {"dot": ("float64", 1)}
-    )
+    tables = {"partials": Table("float64", count)}
+    if not stage.is_forward:
+        tables["dot"] = Table("float64", 1)
     return Schedule(launches, problem.arrays(stage), tables)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from normkit._core.problem import Problem
-from normkit._core.slots import ITEM_BYTES
+from normkit._core.problem import Problem, Stage
+from normkit._core.slots import ITEM_BYTES, POSITIONS
 
 # Tiles hang over a tensor's end, so offsets turn 64-bit a little before 2**31.
 NEEDS_64_BITS = 2**31 - 2**24
@@ -15,6 +15,9 @@ NEEDS_64_BITS = 2**31 - 2**24
 ON_CHIP, STREAMED = 8192, 2048
 # Sixteen elements for each thread, which leaves it registers for several tiles.
 _ELEMENTS_PER_WARP = 512
+# A 16-bit forward pass is short of instructions before it is short of bandwidth. With this many
+# elements for each warp, fewer threads repeat the work on offsets and statistics.
+LEAN_WARP = 1024
 # The widest load.
 _VECTOR_BYTES = 16
 # Programs that fill the largest cards several times over.
@@ -23,10 +26,14 @@ _ENOUGH_PROGRAMS = 1024
 _WAVES = 4
 # A lane adds this many terms in float32 at most.
 _MOST_STEPS = 16
+# A partial of the moments has five values, and should stand for this many.
+_VALUES_PER_PARTIAL = 64
 # The columns of a streamed tile, in order of preference. Channels-last, a cache line comes first.
 _COLUMNS, _LINE_BYTES = (256, 2048, 64, 16, 4), 128
 # Idle lanes move no bytes. This many lanes for each element, or in all, cost little time.
 _LANES_PER_ELEMENT, _FREE_LANES = 2.5, 1 << 21
+# They do take instructions, so a lean pass allows fewer.
+_LEAN_LANES_PER_ELEMENT, _LEAN_FREE_LANES = 1.25, 1 << 18
 
 
 class Tiling(NamedTuple):
@@ -39,10 +46,11 @@ class Tiling(NamedTuple):
     skewed: bool  # whether rows may start between two vectors
     double: bool  # whether arithmetic is in float64
     long: bool  # whether offsets have 64 bits
+    per_warp: int = _ELEMENTS_PER_WARP
 
     @property
     def warps(self) -> int:
-        return max(self.rows * self.columns // _ELEMENTS_PER_WARP, 1)
+        return max(self.rows * self.columns // self.per_warp, 1)
 
 
 def vector_for(problem: Problem, width: int, planar: bool) -> tuple[int, int]:
@@ -75,9 +83,32 @@ def aligned_tiling(
     return tiling._replace(planar=planar, vector=1 if is_narrowed else tiling.vector)
 
 
-def preferred(problem: Problem, choices: Sequence[int], lanes: Callable[[int], int]) -> int:
+def needs_lean(problem: Problem, stage: Stage) -> bool:
+    """Whether instructions are so scarce that saving some is worth more variants to compile."""
+    return stage.is_forward and ITEM_BYTES[problem.x.dtype] == 2
+
+
+def lean(tile: Tiling, width: int) -> Tiling:
+    """With fewer threads, and no mask for each element where rows of `width` are whole vectors."""
+    if tile.vector == 1:  # Each scalar has an address of its own, which takes registers.
+        return tile
+    return tile._replace(skewed=tile.skewed and width % tile.vector != 0, per_warp=LEAN_WARP)
+
+
+def varies_by_position(problem: Problem) -> bool:
+    """Whether an array has a value for each position, so that tiles must have no skew."""
+    arrays = *problem.inputs.values(), *problem.results.values()
+    return any(array.role == POSITIONS for array in arrays)
+
+
+def preferred(
+    problem: Problem, choices: Sequence[int], lanes: Callable[[int], int], is_lean: bool = False
+) -> int:
     """The first whose programs have few enough lanes in all, or else the one with the fewest."""
-    enough = max(problem.size * _LANES_PER_ELEMENT, _FREE_LANES)
+    if is_lean:
+        enough = max(problem.size * _LEAN_LANES_PER_ELEMENT, _LEAN_FREE_LANES)
+    else:
+        enough = max(problem.size * _LANES_PER_ELEMENT, _FREE_LANES)
     return min(choices, key=lambda choice: max(lanes(choice), enough))
 
 
@@ -105,6 +136,11 @@ class Split(NamedTuple):
     bands: int
     tiles: int
     steps: int
+    depth: int = 1  # the samples that it takes. If they are several, `steps` is 1.
+
+    @property
+    def stacks(self) -> int:
+        return int(cdiv(self.batch, self.depth))
 
     @property
     def pieces(self) -> int:
@@ -112,11 +148,11 @@ class Split(NamedTuple):
 
     @property
     def partials(self) -> int:
-        return self.batch * self.channels * self.pieces
+        return self.stacks * self.channels * self.pieces
 
     @property
     def reducers(self) -> int:
-        return self.batch * self.bands * self.pieces
+        return self.stacks * self.bands * self.pieces
 
     @property
     def appliers(self) -> int:
@@ -131,31 +167,54 @@ class Split(NamedTuple):
     def runs(self) -> int:
         return int(cdiv(self.tiles, self.run))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         derived = {"pieces": self.pieces, "run": self.run, "runs": self.runs}
         return {**self._asdict(), **derived, "T": self.tiling}
 
 
 def split(
-    problem: Problem, batch: int, channels: int, positions: int, planar: bool, skew: bool = True
+    problem: Problem,
+    batch: int,
+    channels: int,
+    positions: int,
+    planar: bool,
+    skew: bool = True,
+    is_lean: bool = False,
 ) -> Split:
     elements = capacity(problem, STREAMED)
     span = vector_for(problem, positions, planar)[1] if planar and skew else positions
     height, width = (channels, span) if planar else (span, channels)
     choices = [] if planar else [_LINE_BYTES // ITEM_BYTES[problem.x.dtype]]
+    if is_lean:  # A planar tile of one row leaves each thread a single channel's statistics.
+        choices.append(elements if planar else choices[0] // 2)
     columns = preferred(
         problem,
         [min(each, elements) for each in (*choices, *_COLUMNS)],
         lambda columns: batch * cdiv(height, elements // columns) * cdiv(width, columns) * elements,
+        is_lean,
     )
     band, length = (elements // columns, columns) if planar else (columns, elements // columns)
     if planar and skew:
         tiling = make_tiling(problem, band, length, positions, planar)
     else:
         tiling = aligned_tiling(problem, band, length, positions if planar else channels, planar)
+    if is_lean:
+        tiling = lean(tiling, positions)
     bands, tiles = cdiv(channels, band), cdiv(span, length)
     steps = min(max(batch * bands * tiles // _ENOUGH_PROGRAMS, 1), _MOST_STEPS, tiles)
     return Split(tiling, batch, channels, positions, bands, tiles, steps)
+
+
+def stacked(problem: Problem, plain: Split) -> Split:
+    """For pooled samples, whose images may be too small to be worth a partial sum each."""
+    _, batch, channels, positions, *_ = plain
+    if batch == 1 or positions >= _VALUES_PER_PARTIAL:
+        return plain
+    if plain.tiles > 1 and plain.tiling.skewed:
+        # A piece starts from its first tile's mean, and with skew that tile may be empty.
+        plain = split(problem, batch, channels, positions, planar=True, skew=False)
+    depth = min(cdiv(_VALUES_PER_PARTIAL * plain.tiles, positions), _MOST_STEPS, batch)
+    return plain._replace(steps=1, depth=depth)
 
 
 def merge_block(partials: int) -> int:

@@ -1,12 +1,11 @@
 """Schedules for local response norm."""
 
-from typing import Any
-
 from triton import cdiv, next_power_of_2
 
 from normkit._core.problem import Problem, Stage, Window
 from normkit._gpu.kernels import window
-from normkit._gpu.launch import Launch, Schedule
+from normkit._gpu.kernels.tiles import Kernel
+from normkit._gpu.launch import Launch, Schedule, Table
 from normkit._gpu.schedules import tiling
 
 # Elements in a tile: twice the usual, since its halo is read but not written.
@@ -20,24 +19,30 @@ _BAND_PER_HALO = 4
 def schedule(problem: Problem, reduction: Window, stage: Stage) -> Schedule:
     before, after, arrays = reduction.before, reduction.after, problem.arrays(stage)
     if stage.is_forward:
-        return Schedule(
-            [_launch(problem, reduction, window.forward, max(before, after))], arrays, {}
-        )
+        is_lean = tiling.needs_lean(problem, stage)
+        forward = _launch(problem, reduction, window.forward, max(before, after), is_lean)
+        return Schedule([forward], arrays, {})
     # A gradient depends on its neighbours' windows, so it reaches twice as far.
     backward = _launch(problem, reduction, window.backward, before + after)
     if backward.settings["ON_CHIP"]:
         return Schedule([backward], arrays, {})
     first = backward._replace(settings={**backward.settings, "dx": None})
-    return Schedule([first, backward], arrays, {"terms": (problem.compute_dtype, problem.size)})
+    return Schedule(
+        [first, backward], arrays, {"terms": Table(problem.compute_dtype, problem.size)}
+    )
 
 
-def _launch(problem: Problem, reduction: Window, kernel: Any, reach: int) -> Launch:
+def _launch(
+    problem: Problem, reduction: Window, kernel: Kernel, reach: int, is_lean: bool = False
+) -> Launch:
     """A tile holds every channel, or a band and its halo. Wider windows go through the cache."""
-    _, outer, channels, inner = problem.fold
+    _, outer, channels, inner = problem.collapsed
     planar = inner > 1
     batch, positions, width = (outer, inner, inner) if planar else (1, outer, channels)
     vector, span = tiling.vector_for(problem, width, planar)
     usual, largest = _PLANAR_BANDS if planar else _CHANNELS_LAST_BANDS
+    if is_lean and span != width:  # Longer rows give less of a tile to their margins.
+        usual //= 2
     halo = reach if planar else cdiv(reach, vector) * vector
     band = max(usual, next_power_of_2(_BAND_PER_HALO * halo))
     on_chip = min(band, channels) <= largest
@@ -52,6 +57,8 @@ def _launch(problem: Problem, reduction: Window, kernel: Any, reach: int) -> Lau
     rows, columns = (band, length) if planar else (length, band)
     tile = tiling.make_tiling(problem, rows, columns, width, planar)
     tile = tile._replace(skewed=bool(margin))
+    if is_lean and on_chip:
+        tile = tiling.lean(tile, width)
     bands = cdiv(channels, band - 2 * halo)
     tiles = cdiv(span if planar else positions, length - 2 * margin)
     settings = {
@@ -60,6 +67,7 @@ def _launch(problem: Problem, reduction: Window, kernel: Any, reach: int) -> Lau
         "bands": bands,
         "tiles": tiles,
         **reduction._asdict(),
+        "largest_base": reduction.largest_base,
         "T": tile,
         "HALO": halo,
         "MARGIN": margin,

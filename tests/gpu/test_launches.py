@@ -1,42 +1,28 @@
 """The way from a call to Triton's launcher, under a stand-in for the driver."""
 
 import contextlib
-import gc
 import random
+import re
 
+import breadth
 import pytest
 import stand_in
 import torch
-import torch.nn.functional as stock
+import torch.nn.functional as native
 import triton
 from torch._subclasses import FakeTensorMode
 
 import normkit.torch as nk
 import normkit.torch.functional as F
-from normkit import _backend, _info
-from normkit._core import cache
-from normkit.torch import _private
-from normkit.torch._kernels import planning, routes
+from normkit import _devices
+from normkit._command import info
+from normkit._command.bench import contenders
+from normkit._gpu import instructions
+from normkit._gpu.kernels import moments, rows
+from normkit.torch._kernels import routes
 from normkit.torch._kernels.memory import TorchMemory
 
-
-@pytest.fixture
-def driver(monkeypatch):
-    """CPU tensors pass for those of GPU 0."""
-
-    def forget():
-        cache.clear()
-        _backend.gpu_obstacle.cache_clear()
-        for kernel in (each for each in gc.get_objects() if type(each) is triton.JITFunction):
-            kernel.device_caches.clear()
-
-    monkeypatch.setattr(planning, "INTERPRETED", True)
-    monkeypatch.setattr(_private, "current_stream", lambda index: 700 + index)
-    monkeypatch.setattr(triton.runtime.driver, "_active", None)
-    triton.runtime.driver.set_active(active := stand_in.Driver())
-    forget()
-    yield active
-    forget()
+pytestmark = pytest.mark.usefixtures("without_self_check")
 
 
 def launched(driver, call):
@@ -100,6 +86,7 @@ def test_kernels_are_loaded_and_launched_on_the_tensors_device(driver, monkeypat
     assert seen == [1] and driver.launches[0][2] == 700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_twenty_drawn_shapes_compile_few_variants(layout, driver):
     draw = random.Random(0).randint
@@ -124,6 +111,46 @@ def test_the_batch_and_the_length_select_no_variant(driver):
     assert len(driver.loaded) == 5 + 3
 
 
+@pytest.mark.parametrize("width", breadth.slow_except([768], [768, 1152, 5120]))
+def test_16_bit_layer_norm_is_lean_and_loads_only_vectors(width, driver):
+    x, weight = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((64, width), width))
+    count = contenders.instructions(lambda: F.layer_norm(x, width, weight, weight))
+    # Its arithmetic alone takes 12. An H100 at full bandwidth has time for 39.
+    assert 12 < count < 39
+    (kernel,) = rows.forward.device_caches[0][0].values()
+    assert all(".v4." in load for load in re.findall(r"ld\.global\S*", kernel.asm["ptx"]))
+
+
+@pytest.mark.parametrize(
+    "layout", [torch.channels_last, breadth.slow(torch.contiguous_format)], ids=str
+)
+def test_a_vae_decoders_16_bit_group_norm_is_lean(layout, driver):
+    x = torch.empty(1, 128, 512, 512, dtype=torch.bfloat16, memory_format=layout)
+    weight = x.new_ones(128)
+    count = contenders.instructions(lambda: F.group_norm(x, 32, weight, weight, activation="silu"))
+    assert 12 < count < 39
+
+
+def test_a_windows_loop_counts_once_for_each_neighbour():
+    code = ["LDG.E.128", "@!P0 BRA LBB1", "LBB0:", "LDS", "FFMA", "@P1 BRA LBB0", "LBB1:"]
+    code += ["STG.E.128", "EXIT"]
+    sass = "\n".join(line if line.endswith(":") else f"--\t{line};" for line in ["MOV", *code])
+    assert [instructions.of_thread(sass, 1, neighbours) for neighbours in (0, 4)] == [5, 17]
+
+
+def test_a_loop_counts_once_for_each_tile_and_a_rare_branch_not_at_all():
+    code = ["MOV", "LBB0:", "@P0 LDG.E.128", "@!P1 BRA LBB1", "FADD", "FADD", "LBB1:"]
+    code += ["STG.E.128", "@P2 BRA LBB0", "EXIT"]
+    sass = "\n".join(line if line.endswith(":") else f"--\t{line};" for line in code)
+    assert [instructions.of_thread(sass, trips) for trips in (1, 3)] == [6, 14]
+
+
+def test_the_wait_for_a_merge_ends_in_an_assertion(driver):
+    F.group_norm(torch.empty(2, 64, 80, 80), 4, torch.ones(64))
+    (kernel,) = moments.apply.device_caches[0][0].values()
+    assert "__assertfail" in kernel.asm["ptx"] and "did not finish" in kernel.asm["ttir"]
+
+
 def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler.")
 
@@ -139,26 +166,24 @@ def no_compiler(*_):
 def test_without_kernels_pytorch_answers_and_one_warning_says_why(
     owner, name, value, reason, driver, monkeypatch
 ):
-    def obstacle(x):
-        return _backend.gpu_obstacle(TorchMemory(x.device))
+    def why_unsupported(x):
+        return _devices.why_gpu_unsupported(TorchMemory(x.device))
 
     x = torch.randn(2, 4, 5)
-    assert obstacle(x) is None and [programs for _, programs, *_ in driver.launches] == [0]
+    assert why_unsupported(x) is None and [programs for _, programs, *_ in driver.launches] == [0]
     driver.launches.clear()
-    for kernel in (each for each in gc.get_objects() if type(each) is triton.JITFunction):
-        kernel.device_caches.clear()
-    _backend.gpu_obstacle.cache_clear()
+    stand_in.forget()
     monkeypatch.setattr(owner or driver, name, value)
-    monkeypatch.setattr(routes, "obstacle", obstacle)
+    monkeypatch.setattr(routes, "why_unsupported", why_unsupported)
     with pytest.warns(RuntimeWarning, match=reason) as warned:
         for _ in range(2):
-            torch.testing.assert_close(F.group_norm(x, 2), stock.group_norm(x, 2))
+            torch.testing.assert_close(F.group_norm(x, 2), native.group_norm(x, 2))
     assert len(warned) == 1 and not driver.launches
     assert reason.split()[-1] in nk.explain(torch.nn.GroupNorm(2, 4).eval(), x)
-    monkeypatch.setattr(routes, "obstacle_on_gpu", lambda index: obstacle(x))
+    monkeypatch.setattr(routes, "why_gpu_index_unsupported", lambda index: why_unsupported(x))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "A card")
-    assert reason in _info.describe()["GPU 0"]
+    assert reason in info.describe()["GPU 0"]
 
 
 def weight_norm(dim):
@@ -190,7 +215,7 @@ def test_autocast_gives_the_installed_pytorchs_dtypes(name, device, monkeypatch)
         x = torch.empty(2, 4, 5, dtype=torch.bfloat16, device=device)
         torch.set_autocast_enabled(device, True)  # The context manager would look for a card.
         try:
-            found, true = (CALLS[name](library, x).dtype for library in (F, stock))
+            found, true = (CALLS[name](library, x).dtype for library in (F, native))
         finally:
             torch.set_autocast_enabled(device, False)
     assert found == true

@@ -4,12 +4,15 @@ import re
 import subprocess
 import tempfile
 
+import torch
 import triton
 from triton.compiler import ASTSource
 
-from normkit import _gpu
+from normkit import _gpu, _ops
+from normkit._core.arrays import present
 from normkit._core.problem import Join, Stage
-from normkit._core.slots import present
+from normkit._gpu import gathered
+from normkit._gpu.program import declared_local_bytes
 from normkit.torch._kernels import planning
 from normkit.torch._operators import arguments
 
@@ -31,7 +34,23 @@ def sources(record, arrays, attributes, *_, in_halves=False):
     schedules = [_gpu.schedule(problem, stage) for stage in stages]
     if in_halves:
         running = dict.fromkeys(("running_mean", "running_var"), problem.inputs["weight"])
-        schedules.append(_gpu.joining(Join(2, 3, 0.1, running)))
+        schedules.append(_gpu.schedule_join(Join(2, 3, 0.1, running)))
+    yield from _sources_of(schedules)
+
+
+def gathered_sources(shapes, dtype):
+    """Of the weight norms of these shapes, as one call."""
+    problems = []
+    for shape in shapes:
+        x = torch.empty(shape, dtype=dtype, device="meta")
+        arrays = {"x": x, "gain": x.new_empty(len(x))}
+        op = arguments.check(_ops.WeightNorm, arrays, {"axis": 0})
+        problems.append(planning.problem_for(op, arrays, dtype, None))
+    for stage in Stage.FORWARD, Stage.BACKWARD:
+        yield from _sources_of([gathered.join([_gpu.schedule(each, stage) for each in problems])])
+
+
+def _sources_of(schedules):
     for schedule in schedules:
         dtypes = {name: array.dtype for name, array in schedule.arrays.items()}
         dtypes |= {name: dtype for name, (dtype, _) in schedule.tables.items()}
@@ -46,6 +65,8 @@ def sources(record, arrays, attributes, *_, in_halves=False):
                     signature[name], constants[name] = "constexpr", value
                 elif isinstance(value, Pointer):
                     signature[name], aligned[(index,)] = str(value), _ALIGNED
+                elif isinstance(value, tuple) and isinstance(value[0], float):
+                    signature[name] = ("fp32",) * len(value)
                 elif isinstance(value, tuple):
                     signature[name] = tuple(map(str, value))
                     aligned |= {(index, each): _ALIGNED for each in range(len(value))}
@@ -67,6 +88,10 @@ def build(source, launch, target):
 
 
 def spilled_bytes(compiled):
+    return max(local_bytes(compiled) - declared_local_bytes(compiled.asm["ptx"]), 0)
+
+
+def local_bytes(compiled):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()

@@ -1,0 +1,184 @@
+"""Kernels that are wrong, or cannot be built, give way to PyTorch's operators with one warning."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cases
+import numpy as np
+import pytest
+import stand_in
+import torch
+import torch.nn.functional as native
+import triton
+from cases import assert_accurate
+from torch_cases import expected, results
+
+import normkit.torch as nk
+import normkit.torch.functional as F
+from normkit import _devices
+from normkit._devices import self_check
+from normkit._gpu import program
+from normkit.torch._kernels import routes
+from normkit.torch._kernels.memory import TorchMemory
+
+MEMORY = TorchMemory(torch.device("cpu"))
+
+
+@pytest.fixture
+def routed(driver, monkeypatch):
+    """New calls ask whether the stand-in has been rejected, as those on a card do."""
+    monkeypatch.setattr(routes, "why_unsupported", lambda x: _devices.faults.get(MEMORY))
+
+
+@pytest.fixture
+def unbuildable(driver, without_self_check, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("ptxas fatal")
+
+    return lambda: monkeypatch.setattr(triton.JITFunction, "warmup", refuse)
+
+
+def step(library, x, weight):
+    y = library.layer_norm(x, [64], weight)
+    return y, *torch.autograd.grad(y, (x, weight), x.detach().cos())
+
+
+def layer_norm_inputs():
+    return torch.randn(8, 64, requires_grad=True), torch.randn(64, requires_grad=True)
+
+
+def test_a_card_that_computes_nothing_is_rejected(driver, routed):
+    inputs = layer_norm_inputs()
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    with pytest.warns(RuntimeWarning, match="layer_norm in float32 came out wrong") as warned:
+        found = [step(F, *inputs) for _ in range(2)]
+    torch.testing.assert_close(found, [step(native, *inputs)] * 2)
+    assert len(warned) == 1
+    assert [name for name, *_ in driver.launches] == ["forward", "backward", "add_up"]
+    assert found[1][0].grad_fn.name() == "NativeLayerNormBackward0"
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert np.array_equal(np.random.get_state()[1], numpy_state)
+    assert "came out wrong" in nk.explain(torch.nn.LayerNorm(64), inputs[0])
+
+
+@pytest.mark.slow
+def test_gathered_weight_norms_are_checked_too(driver, routed, monkeypatch):
+    def weights():
+        return [torch._weight_norm(v, g, 0) for v, g in pairs]
+
+    monkeypatch.setattr(self_check, "ensure", lambda *_: None)
+    pairs = [[torch.nn.Parameter(torch.randn(3, n)) for n in (8, 1)] for _ in range(2)]
+    torch.compiler.reset()
+    with pytest.warns(RuntimeWarning, match="gathered weight_norm in float32 came out wrong"):
+        found = torch.compile(weights, backend="normkit")()
+    both = [(ws, torch.autograd.grad(ws, pairs[1], ws)) for ws in (found, weights())]
+    torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize("spoiled", [None, "y", "dx", "dweight"])
+def test_the_check_sees_each_pass_and_runs_once(spoiled, driver, monkeypatch):
+    def simulate(self, arrays):
+        """A card that computes layer norm, but for one value."""
+        calls.append(self)
+        leaves = [arrays[name].detach().requires_grad_() for name in ("x", "weight", "bias")]
+        with torch.enable_grad():
+            found = {"y": native.layer_norm(leaves[0], [768], *leaves[1:])}
+        if "dy" in arrays:
+            gradients = torch.autograd.grad(found["y"], leaves, arrays["dy"])
+            found = dict(zip(("dx", "dweight", "dbias"), gradients, strict=True))
+        for name, values in found.items():
+            arrays[name].copy_(values.detach()).view(-1)[-1] += 0.1 if name == spoiled else 0
+
+    calls, weight = [], torch.ones(768)
+    monkeypatch.setattr(program.Program, "__call__", simulate)
+    if spoiled:
+        with pytest.warns(RuntimeWarning, match=rf"\({spoiled} is off"):
+            F.layer_norm(torch.randn(3, 768), 768, weight, weight)
+    for rows in 4, 5:
+        F.layer_norm(torch.randn(rows, 768), 768, weight, weight)
+    assert len(calls) == (2 if spoiled else 4) and bool(_devices.faults) == bool(spoiled)
+
+
+def test_no_check_runs_during_graph_capture(driver, monkeypatch):
+    monkeypatch.setattr(TorchMemory, "is_capturing", lambda _: True)
+    inputs = layer_norm_inputs()
+    with pytest.warns(RuntimeWarning, match="during graph capture"):
+        torch.testing.assert_close(step(F, *inputs), step(native, *inputs))
+    assert not driver.launches
+
+
+@pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
+def test_kernels_that_cannot_be_built(case, unbuildable):
+    unbuildable()
+    arrays, dy = case.arrays()
+    with pytest.warns(RuntimeWarning, match="cannot build a kernel.*ptxas fatal") as warned:
+        assert_accurate(results(case, arrays, dy), expected(case, arrays, dy))
+    assert len(warned) == 1
+
+
+def test_a_backward_kernel_that_cannot_be_built(driver, unbuildable):
+    x, weight = layer_norm_inputs()
+    y = F.layer_norm(x, [64], weight)
+    unbuildable()
+    with pytest.warns(RuntimeWarning, match="backward: ptxas fatal"):
+        found = torch.autograd.grad(y, (x, weight), x.detach().cos())
+    torch.testing.assert_close(found, step(native, x, weight)[1:])
+    assert [name for name, *_ in driver.launches] == ["forward"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_custom_operators_fall_back_with_running_statistics(training, unbuildable, monkeypatch):
+    def run(library):
+        running = torch.arange(6.0), torch.arange(6.0) + 1
+        y = library.batch_norm(x, *running, weight, training=training)
+        return y, running, torch.autograd.grad(y, (x, weight), x.detach().cos())
+
+    unbuildable()
+    monkeypatch.setattr(routes, "guards_suffice", lambda *_: False)
+    monkeypatch.setattr(routes, "choose", lambda *_: routes.COMPILED)
+    x, weight = torch.randn(3, 6, 5, requires_grad=True), torch.randn(6, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="cannot build"):
+        torch.testing.assert_close(run(F), run(native))
+
+
+@pytest.mark.filterwarnings("ignore:normkit takes")
+def test_a_result_is_rebuilt_without_kernels(unbuildable):
+    unbuildable()
+    x, weight = layer_norm_inputs()
+    y, total = F.add_layer_norm(x, x.cos(), 64, weight)
+    with torch.no_grad():
+        kept = {"x": total, "weight": weight, "statistics": y.grad_fn.statistics}
+        rebuilt = y.grad_fn.call.rebuild(kept)
+    torch.testing.assert_close(rebuilt, native.layer_norm(x + x.cos(), [64], weight))
+
+
+@pytest.mark.slow
+def test_the_halves_of_a_split_call_fall_back(unbuildable):
+    unbuildable()
+    x, weight = torch.randn(2, 6, 50), torch.randn(6, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="cannot build"):
+        y = F.group_norm(x, 2, weight, statistics=F.group_statistics(x, 2))
+    found, true = (
+        (y, *torch.autograd.grad(y, weight, x)) for y in (y, torch.group_norm(x, 2, weight))
+    )
+    torch.testing.assert_close(found, true)
+
+
+def test_first_calls_in_two_threads_load_one_kernel(driver, without_self_check):
+    load = driver.utils.load_binary
+    driver.utils.load_binary = lambda *arguments: time.sleep(0.05) or load(*arguments)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rows: F.rms_norm(torch.randn(rows, 64), 64), [8, 9]))
+    assert (
+        driver.loaded == ["forward"] and [name for name, *_ in driver.launches] == ["forward"] * 2
+    )
+
+
+def test_a_call_keeps_its_kernel_loaded(driver, without_self_check):
+    x = torch.randn(8, 64)
+    F.rms_norm(x, 64)
+    stand_in.forget_kernels()
+    gc.collect()
+    F.rms_norm(x, 64)
+    assert driver.loaded == ["forward"] and not driver.unloaded
