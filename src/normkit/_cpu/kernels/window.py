@@ -1,7 +1,8 @@
 """Local response norm. Every window is summed afresh, so a large value or a NaN stays local.
 
-With base = k + scale * sum(x²), y = x * base^-beta, and
-dx = dy * base^-beta - 2 * scale * beta * x * sum(dy * y / base) over the mirrored window.
+base = k + scale · Σ x² over the window,  damping = base^−beta,  y = x · damping
+direct = dy · damping,  cross = direct · x / base
+dx = direct − rate · x · Σ cross over the mirrored window
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept
 from normkit._cpu.run import COMPUTE, Kernel, Table
+from normkit._cpu.simd import avx512
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
 from normkit._cpu.simd.functions import power, sqrt
@@ -18,11 +20,38 @@ from normkit._cpu.simd.operands import View
 from normkit._cpu.simd.vector import Vector
 
 
+class Settings(NamedTuple):
+    """Beside the fields of `Window`."""
+
+    rate: float  # 2 * scale * beta
+    largest_base: float
+    size: int
+    pitch: int  # of a channels-last pixel between its margins of zeros
+    channels: int
+    positions: int
+    position_step: int
+    pieces: int
+    one: int = 1  # a window's step in channels-last memory
+
+
+class Constants(NamedTuple):
+    power: str  # as `Window.power`
+
+
+class Lengths(NamedTuple):
+    table_length: int
+
+
+class Kernels(NamedTuple):
+    forward: Kernel
+    backward: Kernel
+
+
 class _Site(NamedTuple):
     """Of one planar channel: its window, clipped at the edges, and its place in the ring."""
 
-    low: int
-    reach: int
+    low: int  # the offset of the window's first channel
+    reach: int  # its number of channels
     slot: int
 
 
@@ -56,12 +85,30 @@ _VIEWS = {
 def _damping(job: Job, at: At) -> tuple[Vector, Vector]:
     """base^-beta and 1 / base."""
     base = at.k + at.scale * at[_VIEWS[job.planar].window].sum(lambda x: x * x)
+    if job.compute == "float32":
+        at.out_of_range_if(base > at.largest_base)
     if job.power == "general":
         return power(base, -at.beta), 1 / base
     if job.power == "one":
         return 1 / base, 1 / base
+    if job.power == "three_quarters" and avx512.serves(base):
+        return _from_estimates(base)
     root = 1 / sqrt(base)
     return root if job.power == "half" else root * sqrt(root), root * root
+
+
+def _from_estimates(base: Vector) -> tuple[Vector, Vector]:
+    """base^−3/4 and 1 / base. Two roots and a division would take three times as long as a copy.
+
+    With q near base^−1/4 and e = 1 − base · q⁴, they are q³ (1 − e)^−3/4 and q⁴ / (1 − e).
+    In float32 the base is at least k, which is positive.
+    """
+    root = avx512.estimated_rsqrt(base)
+    q = root * avx512.estimated_rsqrt(root)
+    square = q * q
+    cube, fourth = square * q, square * square
+    e = 1 - (base * q) * cube
+    return cube + cube * (e * (3 / 4 + e * (21 / 32))), fourth + fourth * (e + e * e)
 
 
 @swept()
@@ -71,9 +118,10 @@ def _respond(job: Job, at: At) -> Outputs:
 
 @swept()
 def _gradient_terms(job: Job, at: At) -> Outputs:
-    views, (damping, inverse) = _VIEWS[job.planar], _damping(job, at)
+    views = _VIEWS[job.planar]
+    damping, inverse_base = _damping(job, at)
     direct = at.dy * damping
-    return {views.direct: direct, views.cross: direct * at[views.x] * inverse}
+    return {views.direct: direct, views.cross: direct * at[views.x] * inverse_base}
 
 
 @swept()
@@ -101,14 +149,14 @@ def _planar_row(job: Job, task: int, channel: int) -> tuple[Tile, _Site]:
 
 
 @inline
-def forward_planar(job: Job, step: int, task: int) -> None:
+def _forward_planar(job: Job, steps: int, task: int) -> None:
     for channel in range(job.channels):
         tile, site = _planar_row(job, task, channel)
         _respond(job, tile, site)
 
 
 @inline
-def backward_planar(job: Job, step: int, task: int) -> None:
+def _backward_planar(job: Job, steps: int, task: int) -> None:
     """The terms of the latest `size` channels wait in a ring, with zeros beyond the edges."""
     for i in range(job.size * job.position_step):
         job.cross[i] = 0.0
@@ -144,28 +192,43 @@ def _padded_pixels(job: Job, task: int) -> Tile:
 
 
 @inline
-def forward_channels_last(job: Job, step: int, task: int) -> None:
+def _forward_channels_last(job: Job, steps: int, task: int) -> None:
     _respond(job, _padded_pixels(job, task), _Site(0, 0, 0))
 
 
 @inline
-def backward_channels_last(job: Job, step: int, task: int) -> None:
+def _backward_channels_last(job: Job, steps: int, task: int) -> None:
     tile = _padded_pixels(job, task)
     _zero_margins(job, tile.rows, job.cross, job.after)
     _gradient_terms(job, tile, _Site(0, 0, 0))
     _input_gradient(job, tile, _Site(0, 0, 0))
 
 
-def _kernel(control: object, sweeps: tuple[object, ...], *tables: str) -> Kernel:
-    return Kernel(control, sweeps, dict.fromkeys(tables, Table(ELEMENTS, COMPUTE)), _Site)
+_TABLE = Table(ELEMENTS, "table_length", COMPUTE)
 
-
-_BACKWARD = _gradient_terms, _input_gradient
-KERNELS = {  # by whether it is planar, and whether it is the forward pass
-    (True, True): _kernel(forward_planar, (_respond,)),
-    (True, False): _kernel(backward_planar, _BACKWARD, "direct", "cross"),
-    (False, True): _kernel(forward_channels_last, (_copy, _respond), "padded"),
-    (False, False): _kernel(
-        backward_channels_last, (_copy, *_BACKWARD), "padded", "direct", "cross"
+PLANAR = Kernels(
+    Kernel("window.forward_planar", _forward_planar, (_respond,), {}, _Site),
+    Kernel(
+        "window.backward_planar",
+        _backward_planar,
+        (_gradient_terms, _input_gradient),
+        dict.fromkeys(("direct", "cross"), _TABLE),
+        _Site,
     ),
-}
+)
+CHANNELS_LAST = Kernels(
+    Kernel(
+        "window.forward_channels_last",
+        _forward_channels_last,
+        (_copy, _respond),
+        {"padded": _TABLE},
+        _Site,
+    ),
+    Kernel(
+        "window.backward_channels_last",
+        _backward_channels_last,
+        (_copy, _gradient_terms, _input_gradient),
+        dict.fromkeys(("padded", "direct", "cross"), _TABLE),
+        _Site,
+    ),
+)

@@ -6,19 +6,22 @@ for a tile, neighbours come from the cache instead, and backward keeps its cross
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from normkit._gpu.kernels.precision import exact, narrow
+from normkit._gpu.kernels.rescaling import (
+    any_of,
+)
 from normkit._gpu.kernels.tiles import (
     Size,
+    Tile,
     channels_from,
     kernel,
     load,
     locate,
     place,
+    rounded,
     store,
 )
 
@@ -32,7 +35,7 @@ def _find(
     T: tl.constexpr,
     HALO: tl.constexpr,
     MARGIN: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """The tile to read, the part of it to write, and what `_window_sums` needs of its place."""
     sample, band, index = locate(bands, tiles, T)
     r, j = tl.arange(0, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
@@ -47,13 +50,18 @@ def _find(
         tile = place(sample, index * T.rows, positions, first, channels, channels, T)
         owned = (j >= HALO) & (j < T.columns - HALO)
         origin = sample
-    written = tile[0], tile[1] & owned, tile[2], tile[3] & owned, tile[4]
+    written = Tile(
+        tile.offsets, tile.valid & owned, tile.touched, tile.whole & owned, tile.is_ragged
+    )
     return tile, written, (channels_from(first, T), channels, positions, origin)
 
 
 @triton.jit
-def _shifted(values: tl.tensor, shift: tl.tensor, site: tl.tuple, T: tl.constexpr) -> Any:
-    """Each element's neighbour `shift` channels on, and zero where the tile ends first."""
+def _shifted(values: tl.tensor, shift: tl.tensor, site: tl.tuple, T: tl.constexpr) -> tl.tensor:
+    """Each element's neighbour `shift` channels on, and zero where the tile's channels end first.
+
+    With skew, a value in the margins may get one from the other end of the row. It is not written.
+    """
     r, j = tl.arange(0, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
     if T.skewed:
         _, _, positions, origin = site
@@ -63,10 +71,13 @@ def _shifted(values: tl.tensor, shift: tl.tensor, site: tl.tuple, T: tl.constexp
         )
     if T.planar:
         r += shift
+        inside = (r >= 0) & (r < T.rows)
     else:
         j += shift
-    inside = (r >= 0) & (r < T.rows) & (j >= 0) & (j < T.columns)
-    index = tl.reshape(tl.where(inside, r * T.columns + j, 0), (T.rows * T.columns,))
+        inside = (j >= 0) & (j < T.columns)
+    # Each side wraps on its own, so a thread's elements share most of this arithmetic.
+    index = (r & (T.rows - 1)) * T.columns + (j & (T.columns - 1))
+    index = tl.reshape(index, (T.rows * T.columns,))
     neighbours = tl.gather(tl.reshape(values, (T.rows * T.columns,)), index, 0)
     return tl.where(inside, tl.reshape(neighbours, (T.rows, T.columns)), 0.0)
 
@@ -75,14 +86,14 @@ def _shifted(values: tl.tensor, shift: tl.tensor, site: tl.tuple, T: tl.constexp
 def _window_sums(
     values: tl.tensor,
     array: tl.tensor,
-    tile: tl.tuple,
+    tile: Tile,
     site: tl.tuple,
     before: Size,
     after: Size,
     SQUARED: tl.constexpr,
     T: tl.constexpr,
     ON_CHIP: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     """`values` is the tile of `array`. Every window is summed afresh, so a NaN stays local."""
     own, channels, positions, _ = site
     total = values * values if SQUARED else values
@@ -92,9 +103,9 @@ def _window_sums(
             neighbour = _shifted(values, shift, site, T)
         else:
             c = own + shift
-            distance = shift.to(tile[0].dtype) * (positions if T.planar else 1)
-            present = tile[1] & (c >= 0) & (c < channels)
-            neighbour = narrow(tl.load(array + tile[0] + distance, present, 0.0), T)
+            distance = shift.to(tile.offsets.dtype) * (positions if T.planar else 1)
+            present = tile.valid & (c >= 0) & (c < channels)
+            neighbour = narrow(tl.load(array + tile.offsets + distance, present, 0.0), T)
         total += neighbour * neighbour if SQUARED else neighbour
     return total
 
@@ -107,7 +118,7 @@ def _damping(
     beta: tl.tensor,
     T: tl.constexpr,
     POWER: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """base^-beta and 1 / base."""
     base = narrow(exact(k), T) + narrow(exact(scale), T) * squares
     if POWER == "general":
@@ -119,6 +130,76 @@ def _damping(
         if POWER == "three_quarters":
             damping *= tl.sqrt(damping)
     return damping, 1 / base
+
+
+@triton.jit
+def _row_of(values: tl.tensor, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """One row of a tile of integers or booleans."""
+    whole = tl.broadcast_to(values, (T.rows, T.columns))
+    return tl.sum(tl.where(tl.arange(0, T.rows)[:, None] == row, whole, 0), 0)
+
+
+@triton.jit
+def _exact_damping(
+    x: tl.tensor, c: tl.tensor, present: tl.tensor, sizes: tl.tuple, numbers: tl.tuple
+) -> tl.tuple:
+    """base^-beta and base in float64, for the elements that `x` points to."""
+    channels, step, before, after = sizes
+    k, scale, beta = numbers
+    squares = tl.full(x.shape, 0.0, tl.float64)
+    for shift in range(-before, after + 1):
+        inside = present & (c + shift >= 0) & (c + shift < channels)
+        neighbour = tl.load(x + shift * step, inside, 0.0).to(tl.float32).to(tl.float64)
+        squares += neighbour * neighbour
+    base = k + scale * squares
+    return tl.where(beta == 0, 1.0, tl.exp2(tl.log2(base) * -beta)), base
+
+
+@triton.jit
+def _in_float64(
+    result: tl.tensor,
+    dy: tl.tensor,
+    x: tl.tensor,
+    written: Tile,
+    site: tl.tuple,
+    before: Size,
+    after: Size,
+    numbers: tl.tuple,
+    T: tl.constexpr,
+) -> None:
+    """Stores y, or with `dy` dx, for a tile with values that are too large for float32 arithmetic.
+
+    It takes one row at a time, so that it needs no more registers than the usual way.
+    """
+    own, channels, positions, _origin = site
+    step = (positions if T.planar else positions * 0 + 1).to(tl.int64)
+    sizes = channels, step, before, after
+    _k, scale, beta = numbers
+    rows = tl.where(written.valid, tl.arange(0, T.rows)[:, None] + 1, 0)
+    for row in range(tl.max(rows)):
+        offsets, c = _row_of(written.offsets, row, T), _row_of(own, row, T)
+        present = _row_of(written.valid.to(tl.int32), row, T) != 0
+        values = tl.load(x + offsets, present, 0.0).to(tl.float32).to(tl.float64)
+        if dy is None:
+            found = values * _exact_damping(x + offsets, c, present, sizes, numbers)[0]
+        else:
+            found = tl.full(values.shape, 0.0, tl.float64)
+            for shift in range(-after, before + 1):
+                inside = present & (c + shift >= 0) & (c + shift < channels)
+                there = offsets + shift * step
+                damping, base = _exact_damping(x + there, c + shift, inside, sizes, numbers)
+                direct = tl.load(dy + there, inside, 0.0).to(tl.float32) * damping
+                cross = direct * tl.load(x + there, inside, 0.0).to(tl.float32) / base
+                found += tl.where(shift == 0, direct, 0.0)
+                found -= tl.where(inside, 2 * scale * beta * values * cross, 0.0)
+        tl.store(result + offsets, rounded(found, result), present)
+
+
+@triton.jit
+def _exceeds(
+    squares: tl.tensor, scale: tl.tensor, largest_base: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    return any_of(narrow(exact(scale), T) * squares > narrow(exact(largest_base), T))
 
 
 @kernel
@@ -134,16 +215,22 @@ def forward(
     k: tl.float64,
     scale: tl.float64,
     beta: tl.float64,
+    largest_base: tl.float64,
     T: tl.constexpr,
     HALO: tl.constexpr,
     MARGIN: tl.constexpr,
     ON_CHIP: tl.constexpr,
     POWER: tl.constexpr,
 ) -> None:
+    """y = x · damping, where damping = base^−beta and base = k + scale · Σ x² over the window."""
     tile, written, site = _find(channels, positions, bands, tiles, T, HALO, MARGIN)
     values = load(x, tile, T)
     squares = _window_sums(values, x, tile, site, before, after, True, T, ON_CHIP)
-    store(y, written, values * _damping(squares, k, scale, beta, T, POWER)[0], T)
+    if not T.double and _exceeds(squares, scale, largest_base, T):
+        numbers = exact(k), exact(scale), exact(beta)
+        _in_float64(y, None, x, written, site, before, after, numbers, T)
+    else:
+        store(y, written, values * _damping(squares, k, scale, beta, T, POWER)[0], T)
 
 
 @kernel
@@ -161,20 +248,28 @@ def backward(
     k: tl.float64,
     scale: tl.float64,
     beta: tl.float64,
+    largest_base: tl.float64,
     T: tl.constexpr,
     HALO: tl.constexpr,
     MARGIN: tl.constexpr,
     ON_CHIP: tl.constexpr,
     POWER: tl.constexpr,
 ) -> None:
-    """With no `dx`, only write the cross terms, for a second launch to sum."""
+    """dx = dy · damping − 2 · scale · beta · x · Σ cross, where cross = dy · damping · x / base.
+
+    The sum is over the channels whose windows hold this one. Without `dx`, the kernel only writes
+    the cross terms, for a second launch to sum.
+    """
     tile, written, site = _find(channels, positions, bands, tiles, T, HALO, MARGIN)
     values, upstream = load(x, tile, T), load(dy, tile, T)
     squares = _window_sums(values, x, tile, site, before, after, True, T, ON_CHIP)
-    damping, inverse = _damping(squares, k, scale, beta, T, POWER)
-    cross = tl.where(tile[1], upstream * damping * values * inverse, 0.0)
+    damping, reciprocal_base = _damping(squares, k, scale, beta, T, POWER)
+    cross = tl.where(tile.valid, upstream * damping * values * reciprocal_base, 0.0)
     if dx is None:
         store(terms, written, cross, T)
+    elif not T.double and _exceeds(squares, scale, largest_base, T):
+        numbers = exact(k), exact(scale), exact(beta)
+        _in_float64(dx, dy, x, written, site, before, after, numbers, T)
     else:
         mirrored = _window_sums(cross, terms, tile, site, after, before, False, T, ON_CHIP)
         rate = narrow(2 * exact(scale) * exact(beta), T)

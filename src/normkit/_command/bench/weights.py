@@ -1,0 +1,127 @@
+"""`normkit bench --weights`: weight norm and renorm as training uses them.
+
+That is all of a vocoder's weight norms in one step, and a max-norm constraint on a table in place.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor, nn
+
+from normkit._command.bench.report import judged, table_of, times, verdict
+from normkit._command.bench.results import WeightsRow, save
+from normkit._command.bench.workloads import Shape
+from normkit.torch import backend, functional
+from normkit.torch._tools import timing
+
+# The channels after the first convolution, in two versions of HiFi-GAN (Kong et al., 2020).
+VOCODERS = {"HiFi-GAN V1": 512, "HiFi-GAN V2": 128}
+TABLE = 50_000, 300
+_SHARE_OVER_THE_LIMIT = 0.01
+_ROUNDS, _SECONDS = 12, 0.5
+_GATHERED_TARGET = 2  # over eager
+
+Calls = Mapping[str, Callable[[], object]]
+
+
+def vocoder_shapes(channels: int) -> Iterator[Shape]:
+    yield channels, 80, 7
+    for upsampling in 16, 16, 4, 4:
+        yield channels, channels // 2, upsampling
+        channels //= 2
+        yield from [(channels, channels, kernel) for kernel in (3, 7, 11) for _ in range(6)]
+    yield 1, channels, 7
+
+
+class _Layers(torch.autograd.Function):
+    """Stands for the rest of the model, and gives each weight a gradient at no cost."""
+
+    @staticmethod
+    def forward(ctx: Any, upstream: Sequence[Tensor], *weights: Tensor) -> Tensor:
+        ctx.upstream = upstream
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.upstream
+
+
+def _weight_norms(channels: int, device: str) -> Calls:
+    """Forward and backward. The back end pays for Dynamo's guards."""
+    shapes = list(vocoder_shapes(channels))
+    directions = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
+    gains = [nn.Parameter(torch.randn(shape[0], 1, 1, device=device)) for shape in shapes]
+    upstream = [torch.randn(shape, device=device) for shape in shapes]
+
+    def weights(norm: Callable[[Tensor, Tensor, int], Tensor]) -> list[Tensor]:
+        return [norm(v, g, 0) for v, g in zip(directions, gains, strict=True)]
+
+    def step(forward: Callable[[], list[Tensor]]) -> Sequence[Tensor]:
+        return torch.autograd.grad(_Layers.apply(upstream, *forward()), [*directions, *gains])
+
+    torch.compiler.reset()
+    native = torch._weight_norm
+    forwards = {
+        "eager": partial(weights, native),
+        "normkit": partial(weights, functional.weight_norm),
+        "backend": partial(torch.compile(weights, backend=backend), native),
+    }
+    torch.testing.assert_close(
+        step(forwards["backend"]), step(forwards["eager"]), rtol=1e-4, atol=1e-4
+    )
+    return {name: partial(step, forward) for name, forward in forwards.items()}
+
+
+def _max_norm(device: str) -> Calls:
+    """Each call first pushes some rows over the limit, as an optimizer step would."""
+    table = functional.renorm(torch.randn(TABLE, device=device), 2, 0, 0.9)
+    pushed, copy = table[:: round(1 / _SHARE_OVER_THE_LIMIT)], torch.empty_like(table)
+
+    def step(constrain: Callable[[], Tensor]) -> Tensor:
+        pushed.mul_(2)
+        return constrain()
+
+    ours = partial(functional.renorm, table, 2, 0, 1.0, inplace=True)
+    true = step(partial(table.renorm, 2, 0, 1.0))
+    torch.testing.assert_close(ours(), true)
+    return {
+        "eager": partial(step, partial(table.renorm_, 2, 0, 1.0)),
+        "normkit": partial(step, ours),
+        "copy": partial(copy.copy_, table),
+    }
+
+
+def show(rows: Sequence[WeightsRow], console: Console, with_targets: bool) -> None:
+    headers = {"normkit": "normkit", "backend": "back end", "copy": "a copy"}
+    table = table_of("Speed-up over eager", "workload", "eager ms", *headers.values(), "target")
+    for row in rows:
+        seconds = row["seconds"]
+        speedups = {name: seconds["eager"] / own for name, own in seconds.items()}
+        if "backend" in seconds:
+            judgement = verdict(f"{_GATHERED_TARGET}×", speedups["backend"] >= _GATHERED_TARGET)
+        else:
+            judgement = verdict("faster than a copy", seconds["normkit"] < seconds["copy"])
+        figures = (times(speedups[name]) if name in seconds else "" for name in headers)
+        table.add_row(row["workload"], f"{seconds['eager'] * 1e3:.2f}", *figures, judgement)
+    console.print(judged(table, with_targets))
+
+
+def main(options: argparse.Namespace, console: Console) -> None:
+    workloads = {
+        f"the weight norms of {name}": partial(_weight_norms, channels, options.device)
+        for name, channels in VOCODERS.items()
+    }
+    workloads["renorm in place"] = partial(_max_norm, options.device)
+    rows: list[WeightsRow] = []
+    for name, prepare in workloads.items():
+        if all(word in name for word in options.words):
+            samples = timing.interleaved(prepare(), _ROUNDS, _SECONDS)
+            rows.append({"workload": name, "seconds": timing.medians(samples)})
+    if not rows:
+        raise SystemExit(f"normkit bench: none of {list(workloads)} has all of {options.words}")
+    save(options, "weights", rows)
+    show(rows, console, options.targets)
