@@ -129,6 +129,33 @@ def test_formula_with_a_distant_running_mean():
     extremes.check_distant_running_mean(by_formula)
 
 
+def test_kernel_with_a_distant_running_mean():
+    extremes.check_distant_running_mean(normkit.torch.functional.batch_norm)
+
+
+@pytest.mark.parametrize(("spread", "weight"), extremes.SPREADS_AND_WEIGHTS)
+@pytest.mark.parametrize("case", extremes.WITH_COEFFICIENTS, ids=str)
+def test_an_extreme_weight(case, spread, weight):
+    extremes.check_extreme_weight(case, spread, weight, "cpu")
+
+
+@pytest.mark.parametrize("shape", [(40, 8, 999), (2, 8, 70001)], ids=str)
+@pytest.mark.parametrize("operator", ["group_norm", "batch_norm"])
+def test_in_place_with_one_extreme_weight(operator, shape):
+    x = np.random.default_rng(0).standard_normal(shape, "f") / 100
+    arguments = [2] if operator == "group_norm" else []
+    weight = np.float32([3, 3, 3, 3, 3, 1e37, 3, 3])
+    true = getattr(_reference, operator)(x, *arguments, weight)[0]
+    getattr(nk, operator)(x, *arguments, weight, out=x)
+    assert_allclose(x / weight[:, None], true / weight[:, None], atol=2e-6)
+
+
+def test_a_dead_channel_does_not_take_float64(launches):
+    x = np.random.default_rng(0).standard_normal((4, 4, 50), "f")
+    nk.batch_norm(x, np.float32([1, 0, 1e-37, 1e-42]))
+    assert [p.run.compute_dtype for p, _ in launches] == ["float32"]
+
+
 def test_running_statistics_move_once():
     x = np.random.default_rng(0).standard_normal((4, 2, 50), "f") * np.float32([[1], [1e15]])
     running = {"running_mean": np.zeros(2, "f"), "running_var": np.zeros(2, "f")}
@@ -155,11 +182,23 @@ def test_an_empty_weight_has_the_norm_zero(features, dim):
     assert torch.equal(layer(torch.ones(2, features[0])), layer.bias.expand(2, -1))
 
 
-@pytest.mark.parametrize("peak", [1e-25, 3e25, 3e38])
+@pytest.mark.parametrize("peak", [1e-36, 1e-25, 3e25, 3e38])
 def test_power_iteration(peak):
     weight = np.random.default_rng(0).random((6, 9), "f")
     y = nk.spectral_norm(weight * np.float32(peak), np.ones(6, "f"), np.ones(9, "f"), 30, eps=0)
     assert_allclose(y, weight / np.linalg.norm(weight, 2), 2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_power_iteration_of_a_tiny_weight_is_that_of_an_ordinary_one(dtype):
+    def vectors(scale):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(9, 6, dtype=dtype)
+        layer.weight.detach().uniform_(0.5, 1).mul_(scale)
+        normkit.torch.parametrizations.spectral_norm(layer, eps=0)
+        return dict(layer.named_buffers())
+
+    torch.testing.assert_close(vectors(2.0**-122), vectors(1.0), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", ("leaky_relu", 0.1)])

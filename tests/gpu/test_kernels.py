@@ -198,6 +198,12 @@ def test_coefficients_stay_in_range(case, x_scale, parameter_scale, dy_scale, de
     extremes.assert_accurate(results(case, arrays, dy, device=device), expected(case, arrays, dy))
 
 
+@pytest.mark.parametrize(("spread", "weight"), extremes.SPREADS_AND_WEIGHTS)
+@pytest.mark.parametrize("case", extremes.WITH_COEFFICIENTS[::3], ids=str)
+def test_an_extreme_weight(case, spread, weight, device):
+    extremes.check_extreme_weight(case, spread, weight, device)
+
+
 def test_a_distant_running_mean(device):
     extremes.check_distant_running_mean(F.batch_norm, device)
 

@@ -68,12 +68,33 @@ WEIGHTED = [
 ]
 
 
+WITH_COEFFICIENTS = [
+    cases.group_norm((2, 6, 35), 3),
+    cases.group_norm((1, 4, 70001), 1),
+    cases.instance_norm((2, 6, 5, 7), channels_last=True),
+    cases.batch_norm((3, 5, 12)),
+    cases.rows("layer_norm", (3, 4, 19)),
+]
+# The weight divided by the spread leaves float32's range, and the result does not.
+SPREADS_AND_WEIGHTS = [(1e-2, 1e37), (1e9, 1e-35)]
+
+
+def check_extreme_weight(case, spread, weight, device):
+    (x, gain, bias), dy = case.arrays()
+    arrays = [x * np.float32(spread), gain * np.float32(weight), bias * np.float32(weight)]
+    dy = dy * np.float32(spread * spread)
+    found = torch_cases.results(case, arrays, dy, device=device)
+    assert_accurate(found, case.expected(arrays, dy))
+
+
 def check_distant_running_mean(function, device="cpu"):
     """x - mean overflows, but the result does not. `function` is called as `batch_norm` is."""
     x = torch.tensor([3e38, -1e38], device=device).repeat(2, 2, 4)
-    mean, variance = x.new_tensor([-3e38, 3e38]), x.new_tensor([100.0, 1e30])
-    true = (x.double() - mean.double()[:, None]) / variance.double().sqrt()[:, None]
-    torch.testing.assert_close(function(x, mean, variance, eps=0), true.float(), rtol=1e-6, atol=0)
+    mean = x.new_tensor([-3e38, 3e38])
+    for variance in x.new_tensor([[100.0, 1e30], [100.0, 1e4]]):
+        true = (x.double() - mean.double()[:, None]) / variance.double().sqrt()[:, None]
+        found = function(x, mean, variance, eps=0)
+        torch.testing.assert_close(found, true.float(), rtol=1e-6, atol=0)
 
 
 def check_infinite_weight(case, device):

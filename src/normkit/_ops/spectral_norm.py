@@ -17,6 +17,10 @@ from normkit._ops.rescaling import unit_for
 
 # Power iteration converges within hundreds of steps, so more than this is a mistake.
 MOST_ITERATIONS = 100_000
+# A vector is scaled by this, to leave room for the sum of a row near the largest float32.
+_ROOM = 2.0**-12
+# Under this, eps admits weights whose scaled products would be subnormal. Those are scaled up.
+_ORDINARY_EPS = 2.0**-80
 
 
 def check_iteration(n_power_iterations: object, eps: object, fewest: int) -> None:
@@ -33,8 +37,14 @@ def iterate(
 
     For v first, pass the transpose and swap the vectors.
     """
-    # Room for the sum of a row that is near the largest float32. Float16 sums in float32.
-    room = 1.0 if xp.dtype_name(matrix) == "float16" else 2.0**-12
+    if min(matrix.shape) == 0:
+        return u, v
+    room: TensorT | float = _ROOM
+    if xp.dtype_name(matrix) == "float16":  # It sums in float32.
+        room = 1.0
+    elif eps < _ORDINARY_EPS:
+        largest = absolute(matrix).max()
+        room = xp.where(largest < _ORDINARY_EPS, 1 / _ROOM, xp.number_like(largest, _ROOM))
 
     def step(matrix: TensorT, vector: TensorT, previous: TensorT) -> TensorT:
         product = xp.mv(matrix, vector * room)
@@ -45,8 +55,6 @@ def iterate(
         is_usable = norm * peak > eps * room
         return xp.where(is_usable, relative / xp.where(is_usable, norm, 1.0), previous)
 
-    if min(matrix.shape) == 0:
-        return u, v
     for _ in range(count):
         u = step(matrix, v, u)
         v = step(matrix.T, u, v)

@@ -3,6 +3,8 @@
 A task that meets one writes no result, and the run is repeated in float64.
 """
 
+import math
+
 from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._cpu.control.inlining import inline
 from normkit._cpu.control.job import Job
@@ -12,6 +14,11 @@ from normkit._cpu.simd.vector import Vector
 
 # Between these, a number and its products with a block's values keep all their bits in float32.
 SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-33, 1e37
+# Up to this, subtracting it from the largest float32 cannot overflow.
+_LARGEST_CENTER = 1e30
+_SMALLEST_NORMAL = 2.0**-126
+# Weight decay leaves dead channels with weights under this, which need no second run.
+_NEGLIGIBLE_WEIGHT = 2.0**-118
 
 
 def require_float32_range(job: Job, at: At, *values: Vector) -> None:
@@ -22,6 +29,15 @@ def require_float32_range(job: Job, at: At, *values: Vector) -> None:
         size = abs(value)
         is_too_small = (size > 0) & (size < SMALLEST_FACTOR)
         at.out_of_range_if(is_too_small | (size > _LARGEST_FACTOR) | size.is_nan())
+
+
+def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vector:
+    """Whether float32 cannot serve (h − mean) · a, where a = rstd · factor."""
+    a = abs(rstd * factor)
+    has_extreme_spread = (rstd < 1 / LARGEST_SPREAD) | (rstd > 1 / SMALLEST_SPREAD)
+    overflows = (a > _LARGEST_FACTOR) & (a < math.inf)
+    loses_bits = (a < _SMALLEST_NORMAL) & (abs(rstd.like(factor)) > _NEGLIGIBLE_WEIGHT)
+    return has_extreme_spread | overflows | loses_bits | (abs(mean) > _LARGEST_CENTER)
 
 
 @inline

@@ -206,7 +206,7 @@ class _Planner:
         if self.transposes:
             results = {"untransposed": results["y"]}
         lengths = forward.Lengths(
-            band_length=grid.channel_step,
+            band_length=self._widest_band(),
             partial_sums=self._partial_sums(runs),
             rows_to_transpose=rows_at_once * grid.channel_step if self.transposes else 0,
         )
@@ -232,9 +232,7 @@ class _Planner:
         can_buffer = grid.fused and self.pool == 1 and grid.block_size <= _MOST_BUFFERED
         sweeps = GradientSweeps(self.formulas, self.arrays, self.steps, problem.compute_dtype)
         constants = sweeps.constants(self.reduction.frozen, self.transposes, can_buffer)
-        widest = grid.channel_step
-        if not grid.fused:
-            widest = max(widest, grid.merge_step(self.group_size))
+        widest = self._widest_band()
         lengths = backward.Lengths(
             band_length=widest,
             partial_sums=self._partial_sums(grid),
@@ -272,6 +270,12 @@ class _Planner:
             sample_rows=grid.pieces,
             repeat=self.repeat,
         )
+
+    def _widest_band(self) -> int:
+        grid = self.grid
+        if grid.fused:
+            return grid.channel_step
+        return max(grid.channel_step, grid.merge_step(self.group_size))
 
     def _block_launches(self) -> list[Launch]:
         return self.grid.launches(self.group_size, self.steps & FUSED, self.pool)

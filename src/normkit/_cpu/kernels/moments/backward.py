@@ -18,7 +18,6 @@ from normkit._cpu.kernels.float_range import leaves_to_float64, require_float32_
 from normkit._cpu.kernels.moments import common
 from normkit._cpu.kernels.moments.common import (
     first_pair,
-    is_out_of_range,
     prepare_coefficients,
     split_off_padding,
     spread_pairs,
@@ -145,13 +144,12 @@ def _control(job: Job, steps: int, task: int) -> None:
         return
     samples = job.pool if job.fused else 1  # The same band of the next sample is `bands` tasks on.
     tile, padding, block = _valid_tile(job, steps, task)
-    if leaves_to_float64(job, is_out_of_range(job, block)):
+    if leaves_to_float64(job, prepare_coefficients(job, block)):
         return
     # A sharded call has them in an array, since other ranks add to them between two runs.
     gradient_means = job.gradient_means if job.gradient_means else job.own_gradient_means
     if not job.fused:
         gradient_means = gradient_means + first_pair(job, block)
-    prepare_coefficients(job, block)
     own = block
     if steps & REDUCE:
         for sample in range(samples):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from normkit._core import expression
 from normkit._core.expression import Expression
-from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._core.hoisting import Hoisted
 from normkit._core.slots import CHANNELS
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept, tabulated
 from normkit._cpu.kernels.blocks import Block, row_of
+from normkit._cpu.kernels.float_range import has_extreme_coefficients
 from normkit._cpu.run import COMPUTE, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
@@ -44,6 +44,7 @@ TABLES = {
     "center": COEFFICIENT,
     "a": COEFFICIENT,
     "b": COEFFICIENT,
+    "is_extreme": COEFFICIENT,
 }
 
 
@@ -80,7 +81,8 @@ def coefficients(job: Job, at: At) -> Outputs:
     a = at.rstd * factor
     # Beside an infinite weight, that term would turn half of the infinities into NaN.
     b = addend - where(abs(a) < math.inf, (mean - center) * a, 0)
-    return {"center": center, "a": a, "b": b, "mean": mean - center}
+    is_extreme = where(has_extreme_coefficients(mean, at.rstd, factor), a.like(1.0), 0)
+    return {"center": center, "a": a, "b": b, "mean": mean - center, "is_extreme": is_extreme}
 
 
 @swept()
@@ -138,18 +140,11 @@ def spread_pairs(
 
 
 @inline
-def is_out_of_range(job: Job, block: Block) -> bool:
-    statistics = job.statistics + first_pair(job, block)
-    size = job.group_size
-    found = False
-    for group in range((block.first_channel % size + block.channels + size - 1) // size):
-        variance = statistics[2 * group + 1] + job.eps
-        found |= variance > LARGEST_SPREAD * LARGEST_SPREAD
-        found |= (variance < SMALLEST_SPREAD * SMALLEST_SPREAD) & (variance >= 0)
-    return found
-
-
-@inline
-def prepare_coefficients(job: Job, block: Block) -> None:
+def prepare_coefficients(job: Job, block: Block) -> bool:
+    """Fills their tables, and returns whether any of them is beyond float32's range."""
     spread_pairs(job, block, job.statistics + first_pair(job, block), job.mean, job.rstd, True)
     coefficients(job, row_of(block.channels), block)
+    is_extreme, found = job.is_extreme, False
+    for c in range(block.channels):
+        found |= is_extreme[c] != 0
+    return found

@@ -16,7 +16,6 @@ from normkit._cpu.kernels.float_range import leaves_to_float64
 from normkit._cpu.kernels.moments import common
 from normkit._cpu.kernels.moments.common import (
     first_pair,
-    is_out_of_range,
     prepare_coefficients,
     split_off_padding,
     valid_positions,
@@ -168,7 +167,7 @@ def _control(job: Job, steps: int, task: int) -> None:
         return
     samples = job.pool if job.fused else 1  # The same band of the next sample is `bands` tasks on.
     whole, block = locate_task(job, steps, task)
-    if job.attempt == REST_IN_FLOAT64 and not is_out_of_range(job, block):
+    if job.attempt == REST_IN_FLOAT64 and not prepare_coefficients(job, block):
         return
     if steps & REDUCE:
         for sample in range(samples):
@@ -177,10 +176,10 @@ def _control(job: Job, steps: int, task: int) -> None:
         return
     if steps & MERGE:
         _merge(job, block)
-    if leaves_to_float64(job, is_out_of_range(job, block)):
+    # A merging launch looks too, so that it stops the run before any input is overwritten.
+    if leaves_to_float64(job, prepare_coefficients(job, block)):
         return
     if steps & APPLY:
-        prepare_coefficients(job, block)
         for sample in range(samples):
             if sample > 0:
                 whole, block = locate_task(job, steps, task + sample * job.bands)
