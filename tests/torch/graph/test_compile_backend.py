@@ -341,6 +341,13 @@ def test_the_logger_says_what_was_fused_and_what_was_left(p, level, caplog):
     assert ("no kernel for these arguments" in record.getMessage()) == (p == 3)
 
 
+def test_a_norm_that_is_left_at_no_loss_gives_no_warning(caplog):
+    with caplog.at_level("INFO", "normkit"):
+        compiled(lambda x: x / x.std(-1, keepdim=True))(torch.randn(N, W))
+    (record,) = [record for record in caplog.records if "back end" in record.getMessage()]
+    assert record.levelname == "INFO" and "would save no pass" in record.getMessage()
+
+
 def test_a_frozen_batch_norm_is_fused_under_autocast(findings, launches):
     def function(x, p):
         return F.conv2d(written_norms.frozen(F.conv2d(x, filters), None, p), filters)

@@ -64,7 +64,7 @@ def run(root: GraphModule, settings: Settings) -> list[report.Finding]:
             continue
         for rewrite in rewriting_passes(settings):
             rewrite(graph)
-        reason = "Inductor fuses it" if settings.for_inductor else "a call would save no pass"
+        reason = "Inductor fuses it" if settings.for_inductor else report.SAVES_NO_PASS
         found += report.survey(graph, reason)
         emit(graph, settings.for_inductor, settings.recomputes)
         graph.lint()  # type: ignore[no-untyped-call]

@@ -16,6 +16,9 @@ _REASON, _FINDINGS = "normkit_reason", "normkit_findings"
 # How many operations may lie between a root and the product that applies it.
 _STEPS_FROM_ROOT = 3
 
+SAVES_NO_PASS = "a call would save no pass"
+"""Such a norm is left at no loss, so it deserves no warning."""
+
 
 class Finding(NamedTuple):
     """A call, or a norm that stays PyTorch's. `problem` then says why."""
@@ -127,10 +130,10 @@ def sentences(found: Sequence[Finding]) -> Iterator[str]:
 
 
 def tell(found: Sequence[Finding], warns: bool) -> None:
-    """With `warns`, a norm that is left makes the message a warning."""
+    """With `warns`, a norm that is left at a loss makes the message a warning."""
     for finding in found:
         for listener in listeners:
             listener(finding)
     if found:
-        is_warning = warns and any(finding.problem is not None for finding in found)
+        is_warning = warns and any(each.problem not in (None, SAVES_NO_PASS) for each in found)
         _log.log(logging.WARNING if is_warning else logging.INFO, "%s", " ".join(sentences(found)))
