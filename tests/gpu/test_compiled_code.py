@@ -185,7 +185,7 @@ def test_a_vocoders_gathered_weights_are_vectorized_without_spills():
         compiled = gpu_compiler.build(source, launch, TARGETS["sm_90"])
         assert not gpu_compiler.spilled_bytes(compiled)
         vector_loads = re.findall(r"ld\.global\.v[248]\.b32", compiled.asm["ptx"])
-        assert len(vector_loads) >= len(launch.settings["TILES"]) > 3
+        assert len(vector_loads) >= len(launch.settings["TILES"].tilings) > 3
 
 
 def tile_elements(source):

@@ -388,7 +388,7 @@ def test_the_gathered_kernels_pass_the_self_check(dtype, tiles, device, programs
     memory = TorchMemory(torch.empty(0).to(device).device)
     found = self_check.gathered_errors(dtype, memory, primitives)
     assert all(share <= self_check._TOLERANCES[dtype] for share in found.values())
-    assert [len(launch.settings["TILES"]) for (launch,) in programs] == [tiles, tiles]
+    assert [len(launch.settings["TILES"].tilings) for (launch,) in programs] == [tiles, tiles]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)

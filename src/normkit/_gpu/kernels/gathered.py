@@ -22,9 +22,6 @@ class Tiles:
 
     tilings: tuple[object, ...]
 
-    def __len__(self) -> int:
-        return len(self.tilings)
-
 
 @triton.constexpr_function
 def _tile(tiles: Tiles, k: int) -> object:
