@@ -54,6 +54,12 @@ def bit():
     return transformers.BitModel(config), (torch.randn(2, 3, 16, 16),)
 
 
+def mobilenet():
+    config = transformers.MobileNetV2Config(depth_multiplier=0.1, finegrained_output=False)
+    model = transformers.MobileNetV2Model(config)
+    return model.conv_stem, (torch.randn(2, 3, 8, 8),)
+
+
 def llama():
     sizes = {
         "hidden_size": 16,
@@ -124,6 +130,21 @@ def test_a_hook_on_a_shared_activation_sees_every_call():
     nk.patch(model)(*inputs)
     assert len(seen) == 6
     assert_close(seen[3:], seen[:3], rtol=1e-4, atol=1e-4)
+
+
+def test_an_optional_activation_is_fused_while_it_is_there():
+    native, (x,) = mobilenet()
+    model = nk.patch(copy.deepcopy(native))
+
+    def fused_calls():
+        assert_close(model(x), native(x), rtol=1e-4, atol=1e-4)
+        return sum(site.calls for site in observe(lambda: model(x)) if site.op.activation)
+
+    assert fused_calls() == 2
+    model.first_conv.activation = native.first_conv.activation = None
+    assert fused_calls() == 1
+    model.conv_3x3.normalization = native.conv_3x3.normalization = None
+    assert fused_calls() == 0
 
 
 def test_source_that_changed_since_the_import_is_left_alone(monkeypatch):

@@ -2,7 +2,8 @@
 
 `h = self.norm(x)` followed by `h = self.act(h)` becomes `h = pair(self.norm, self.act, x)`. The
 intermediate value has no other reader, and `pair` calls both modules whenever it cannot fuse, so
-the rewrite holds whatever the two attributes turn out to be.
+the rewrite holds whatever the two attributes turn out to be. The second statement may stand under
+`if self.act is not None`.
 """
 
 import ast
@@ -91,6 +92,26 @@ def _module_call(node: ast.expr) -> _ModuleCall | None:
     return None
 
 
+class _Step(NamedTuple):
+    """`<variable> = self.<module>(<variable>)`, perhaps under `if <guard>`."""
+
+    variable: str
+    module: str
+    statement: ast.stmt
+    guard: ast.expr | None = None
+
+
+def _step(statement: ast.stmt) -> _Step | None:
+    match statement:
+        case ast.Assign([ast.Name(variable)], value) if call := _module_call(value):
+            if isinstance(call.argument, ast.Name) and call.argument.id == variable:
+                return _Step(variable, call.name, statement)
+        case ast.If(test, [inner], []) if step := _step(inner):
+            if ast.unparse(test) == f"self.{step.module} is not None":
+                return step._replace(statement=statement, guard=test)
+    return None
+
+
 class _Rewriter:
     def __init__(self, norms: Collection[str], knows_nn: bool) -> None:
         self._norms, self._knows_nn, self.sites = norms, knows_nn, 0
@@ -102,26 +123,25 @@ class _Rewriter:
                 statement.body = self.block(statement.body)
                 statement.orelse = self.block(statement.orelse)
             sites = self.sites
-            match statement:
-                case ast.Assign([ast.Name(variable)], value) if call := _module_call(value):
-                    if isinstance(call.argument, ast.Name) and call.argument.id == variable:
-                        joined = self._joined(result, statement, variable, call.name)
+            if step := _step(statement):
+                joined = self._joined(result, step)
             result = joined if self.sites > sites else [*result, statement]
         return result
 
-    def _joined(
-        self, before: list[ast.stmt], statement: ast.stmt, variable: str, following: str
-    ) -> list[ast.stmt]:
-        """`before` and then `statement`, which moves into the branches of a last `if`."""
+    def _joined(self, before: list[ast.stmt], step: _Step) -> list[ast.stmt]:
+        """`before` and then the step, which moves into the branches of a last `if`."""
         match before[-1:]:
             case [ast.If(test, body, orelse) as last]:
-                branches = (self._joined(b, statement, variable, following) for b in (body, orelse))
+                branches = (self._joined(branch, step) for branch in (body, orelse))
                 return [*before[:-1], ast.copy_location(ast.If(test, *branches), last)]
-            case [ast.Assign([ast.Name(name)] as targets, value) as last] if name == variable:
-                if call := self._fused_call(value, following):
+            case [ast.Assign([ast.Name(name)] as targets, value) as last] if name == step.variable:
+                if call := self._fused_call(value, step.module):
                     self.sites += 1
-                    return [*before[:-1], ast.copy_location(ast.Assign(targets, call), last)]
-        return [*before, copy.deepcopy(statement)]
+                    both: ast.stmt = ast.copy_location(ast.Assign(targets, call), last)
+                    if step.guard is not None:
+                        both = ast.copy_location(ast.If(step.guard, [both], [last]), last)
+                    return [*before[:-1], both]
+        return [*before, copy.deepcopy(step.statement)]
 
     def _fused_call(self, value: ast.expr, following: str) -> ast.Call | None:
         if (call := _module_call(value)) and call.name in self._norms:
