@@ -150,6 +150,14 @@ def test_in_place_with_one_extreme_weight(operator, shape):
     assert_allclose(x / weight[:, None], true / weight[:, None], atol=2e-6)
 
 
+@pytest.mark.parametrize("spread", [1.0, 7.0, 1e3, 1e9])
+@pytest.mark.parametrize("weight", [2e-38, 1e-37, 2e-36])
+def test_the_smallest_normal_weights(weight, spread):
+    x = np.random.default_rng(0).standard_normal((2, 4, 50), "f") * np.float32(spread)
+    arguments = x, 2, np.full(4, weight, "f")
+    cases.assert_accurate([nk.group_norm(*arguments)], [_reference.group_norm(*arguments)[0]])
+
+
 def test_a_dead_channel_does_not_take_float64(launches):
     x = np.random.default_rng(0).standard_normal((4, 4, 50), "f")
     nk.batch_norm(x, np.float32([1, 0, 1e-37, 1e-42]))

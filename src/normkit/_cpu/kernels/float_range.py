@@ -16,9 +16,10 @@ from normkit._cpu.simd.vector import Vector
 SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-33, 1e37
 # Up to this, subtracting it from the largest float32 cannot overflow.
 _LARGEST_CENTER = 1e30
+# A subnormal coefficient keeps 20 bits down to this.
+_SMALLEST_COEFFICIENT = 2.0**-130
+# Weight decay leaves dead channels with weights under this. Those have lost their bits already.
 _SMALLEST_NORMAL = 2.0**-126
-# Weight decay leaves dead channels with weights under this, which need no second run.
-_NEGLIGIBLE_WEIGHT = 2.0**-118
 
 
 def require_float32_range(job: Job, at: At, *values: Vector) -> None:
@@ -36,7 +37,7 @@ def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vect
     a = abs(rstd * factor)
     has_extreme_spread = (rstd < 1 / LARGEST_SPREAD) | (rstd > 1 / SMALLEST_SPREAD)
     overflows = (a > _LARGEST_FACTOR) & (a < math.inf)
-    loses_bits = (a < _SMALLEST_NORMAL) & (abs(rstd.like(factor)) > _NEGLIGIBLE_WEIGHT)
+    loses_bits = (a < _SMALLEST_COEFFICIENT) & (abs(rstd.like(factor)) >= _SMALLEST_NORMAL)
     return has_extreme_spread | overflows | loses_bits | (abs(mean) > _LARGEST_CENTER)
 
 
