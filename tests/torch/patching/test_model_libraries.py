@@ -147,6 +147,19 @@ def test_an_optional_activation_is_fused_while_it_is_there():
     assert fused_calls() == 0
 
 
+@pytest.mark.parametrize("replacement", [None, torch.nn.Tanh()], ids=str)
+def test_a_hook_on_the_norm_may_replace_the_activation(replacement):
+    def result_of(layer):
+        layer.normalization.register_forward_hook(
+            lambda *_: setattr(layer, "activation", replacement)
+        )
+        return layer(x)
+
+    stem, (x,) = mobilenet()
+    patched = nk.patch(copy.deepcopy(stem.first_conv))
+    assert_close(result_of(patched), result_of(stem.first_conv), rtol=1e-4, atol=1e-4)
+
+
 def test_source_that_changed_since_the_import_is_left_alone(monkeypatch):
     forward = diffusers.models.resnet.ResnetBlock2D.forward
     assert call_sites.fused(forward, ["norm1"], diffusers.models.resnet.ResnetBlock2D)

@@ -1,6 +1,6 @@
 """Derives a `forward` with fused call sites from the installed source of the original.
 
-`h = self.norm(x)` followed by `h = self.act(h)` becomes `h = pair(self.norm, self.act, x)`. The
+`h = self.norm(x)` followed by `h = self.act(h)` becomes one call of `fusion.pair`. The
 intermediate value has no other reader, and `pair` calls both modules whenever it cannot fuse, so
 the rewrite holds whatever the two attributes turn out to be. The second statement may stand under
 `if self.act is not None`.
@@ -11,7 +11,7 @@ import copy
 import functools
 import linecache
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -74,8 +74,8 @@ def _name(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def _own(name: str) -> ast.Attribute:
-    return ast.Attribute(_name("self"), name, ast.Load())
+def _helper_call(helper: str, settings: Sequence[str | bool], x: ast.expr) -> ast.Call:
+    return ast.Call(_name(helper), [_name("self"), *map(ast.Constant, settings), x], [])
 
 
 class _ModuleCall(NamedTuple):
@@ -93,12 +93,12 @@ def _module_call(node: ast.expr) -> _ModuleCall | None:
 
 
 class _Step(NamedTuple):
-    """`<variable> = self.<module>(<variable>)`, perhaps under `if <guard>`."""
+    """`<variable> = self.<module>(<variable>)`."""
 
     variable: str
     module: str
     statement: ast.stmt
-    guard: ast.expr | None = None
+    is_optional: bool = False  # whether it stands under `if self.<module> is not None`
 
 
 def _step(statement: ast.stmt) -> _Step | None:
@@ -108,7 +108,7 @@ def _step(statement: ast.stmt) -> _Step | None:
                 return _Step(variable, call.name, statement)
         case ast.If(test, [inner], []) if step := _step(inner):
             if ast.unparse(test) == f"self.{step.module} is not None":
-                return step._replace(statement=statement, guard=test)
+                return step._replace(statement=statement, is_optional=True)
     return None
 
 
@@ -135,19 +135,17 @@ class _Rewriter:
                 branches = (self._joined(branch, step) for branch in (body, orelse))
                 return [*before[:-1], ast.copy_location(ast.If(test, *branches), last)]
             case [ast.Assign([ast.Name(name)] as targets, value) as last] if name == step.variable:
-                if call := self._fused_call(value, step.module):
+                if call := self._fused_call(value, step):
                     self.sites += 1
-                    both: ast.stmt = ast.copy_location(ast.Assign(targets, call), last)
-                    if step.guard is not None:
-                        both = ast.copy_location(ast.If(step.guard, [both], [last]), last)
-                    return [*before[:-1], both]
+                    return [*before[:-1], ast.copy_location(ast.Assign(targets, call), last)]
         return [*before, copy.deepcopy(step.statement)]
 
-    def _fused_call(self, value: ast.expr, following: str) -> ast.Call | None:
+    def _fused_call(self, value: ast.expr, step: _Step) -> ast.Call | None:
+        following = step.module, step.is_optional
         if (call := _module_call(value)) and call.name in self._norms:
-            return ast.Call(_name(_PAIR), [_own(call.name), _own(following), call.argument], [])
+            return _helper_call(_PAIR, [call.name, *following], call.argument)
         match value:
             case ast.Call(function, [x, *rest], []) if self._knows_nn:
                 if list(map(ast.unparse, [function, *rest])) == [_OWN_FUNCTION, *_OWN_ARGUMENTS]:
-                    return ast.Call(_name(_OWN_NORM), [_name("self"), _own(following), x], [])
+                    return _helper_call(_OWN_NORM, following, x)
         return None

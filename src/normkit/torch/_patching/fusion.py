@@ -69,12 +69,16 @@ def _fused(norm: object, following: object, x: object) -> Tensor | None:
         return None
 
 
-def pair(
-    norm: Callable[[object], object], following: Callable[[object], object], x: object
-) -> object:
-    """`following(norm(x))`."""
-    y = _fused(norm, following, x)
-    return following(norm(x)) if y is None else y
+def pair(self: nn.Module, norm: str, following: str, is_optional: bool, x: object) -> object:
+    """`self.<following>(self.<norm>(x))`. An optional module may be None."""
+    module = getattr(self, norm)
+    y = _fused(module, getattr(self, following), x)
+    return _follow(self, following, is_optional, module(x)) if y is None else y
+
+
+def _follow(self: nn.Module, following: str, is_optional: bool, y: object) -> object:
+    module = getattr(self, following)  # Only now, since a hook on the norm may have replaced it.
+    return y if is_optional and module is None else module(y)
 
 
 def sequential(self: nn.Sequential, input: object) -> object:
@@ -92,15 +96,15 @@ def sequential(self: nn.Sequential, input: object) -> object:
     return input
 
 
-def own_group_norm(self: nn.GroupNorm, following: Callable[[Tensor], object], x: Tensor) -> object:
-    """`following(F.group_norm(x, ...))`, in the `forward` of a subclass of `nn.GroupNorm`."""
-    choice = None
-    if isinstance(following, nn.Module) and _is_plain(following):
-        choice = activation(following)
+def own_group_norm(self: nn.GroupNorm, following: str, is_optional: bool, x: Tensor) -> object:
+    """`self.<following>(F.group_norm(x, ...))`, in the `forward` of a subclass of that module."""
+    choice, module = None, getattr(self, following)
+    if isinstance(module, nn.Module) and _is_plain(module):
+        choice = activation(module)
     try:
         if choice:
             return OURS[nn.GroupNorm](self, x, choice)
         y = OURS[nn.GroupNorm](self, x)
     except ARGUMENT_ERRORS:
         y = F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
-    return following(y)
+    return _follow(self, following, is_optional, y)
