@@ -133,6 +133,11 @@ def test_kernel_with_a_distant_running_mean():
     extremes.check_distant_running_mean(normkit.torch.functional.batch_norm)
 
 
+@pytest.mark.parametrize("activation", ["silu", None])
+def test_input_far_from_the_running_statistics(activation):
+    extremes.check_input_far_from_running_statistics(activation)
+
+
 @pytest.mark.parametrize(("spread", "weight"), extremes.SPREADS_AND_WEIGHTS)
 @pytest.mark.parametrize("case", extremes.WITH_COEFFICIENTS, ids=str)
 def test_an_extreme_weight(case, spread, weight):

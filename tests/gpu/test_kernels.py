@@ -208,6 +208,11 @@ def test_a_distant_running_mean(device):
     extremes.check_distant_running_mean(F.batch_norm, device)
 
 
+@pytest.mark.parametrize("activation", ["silu", None])
+def test_input_far_from_the_running_statistics(activation, device):
+    extremes.check_input_far_from_running_statistics(activation, device)
+
+
 @pytest.mark.parametrize("eps", [1e-40, 1e-300])
 @pytest.mark.parametrize("value", [0.0, 1e30])
 @pytest.mark.parametrize("case", [BRANCH_CASES[0], BRANCH_CASES[4], extremes.SMALL[4]], ids=str)

@@ -1,5 +1,6 @@
 """Finite input at the ends of float32's range, for every front end and device."""
 
+import functools
 import math
 
 import cases
@@ -95,6 +96,28 @@ def check_distant_running_mean(function, device="cpu"):
         true = (x.double() - mean.double()[:, None]) / variance.double().sqrt()[:, None]
         found = function(x, mean, variance, eps=0)
         torch.testing.assert_close(found, true.float(), rtol=1e-6, atol=0)
+
+
+def check_input_far_from_running_statistics(activation, device="cpu"):
+    """The standardized input overflows, but a small weight brings every result back in range."""
+    generator = torch.Generator().manual_seed(0)
+    # A channel has one sign, so that no sum cancels and each value has a relative bound.
+    x = torch.rand(2, 4, 9, generator=generator) * torch.tensor([[3e38], [3e38], [-3e38], [3e38]])
+    dy = torch.rand(x.shape, generator=generator) * 1e-10
+    running = torch.ones(4), torch.tensor([1e-6, 1e-2, 1e-6, 100.0])
+    trained = x, torch.tensor([1e-10, -1e-4, 0.0, 0.5]), torch.ones(4)
+
+    def results(function, *placement):
+        x, weight, bias = (t.to(*placement, copy=True).requires_grad_() for t in trained)
+        y = function(x, *(t.to(x) for t in running), weight, bias)
+        return y.detach(), *torch.autograd.grad(y, (x, weight, bias), dy.to(y))
+
+    def by_pytorch(*arguments):
+        return torch_cases.activate(torch.nn.functional.batch_norm(*arguments), activation)
+
+    found = results(functools.partial(functional.batch_norm, activation=activation), device)
+    for value, true in zip(found, results(by_pytorch, torch.float64), strict=True):
+        torch.testing.assert_close(value.cpu().double(), true, rtol=2e-6, atol=0)
 
 
 def check_infinite_weight(case, device):

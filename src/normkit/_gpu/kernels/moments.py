@@ -30,6 +30,7 @@ from normkit._gpu.kernels.merges import (
 from normkit._gpu.kernels.precision import (
     demoted,
     divided,
+    exponent_of,
     halves,
     moved,
     narrow,
@@ -250,19 +251,30 @@ def _group(
 
 @triton.jit
 def _coefficients(
-    mean: tl.tensor, variance: tl.tensor, affine: tl.tuple, eps: tl.float64, T: tl.constexpr
+    mean: tl.tensor,
+    variance: tl.tensor,
+    affine: tl.tuple,
+    eps: tl.float64,
+    T: tl.constexpr,
+    FROZEN: tl.constexpr,
 ) -> tl.tuple:
-    """Make z = (h · unit − center) · a + b, where a = rstd · factor.
+    """Make z = (h · unit − center) · a + b, where a = rstd · factor · headroom.
 
     b is the addend. It also takes up `residue`, the center's rounding error, unless a is infinite.
+    Running statistics do not bound x_hat, so it may overflow where z does not. With FROZEN, a small
+    factor therefore divides the unit by `headroom`, a power of two, though never to under a half.
     """
     factor, addend, displacement = affine
     shift, rstd = rescaled_rstd(mean, variance, eps, T)
+    headroom = 1.0
+    if FROZEN and not T.double:
+        bits = tl.maximum(tl.minimum(1 - exponent_of(factor), shift + 1), 0)
+        shift, headroom = shift - bits, unit_of(bits, T)
     unit = unit_of(shift, T)
     center, residue = moved(halves(mean, shift, T), -displacement * unit)
-    a = rstd * factor
+    a = rstd * (factor * headroom)
     b = addend - tl.where(tl.abs(a) < float("inf"), residue * a, 0.0)
-    return unit, center, a, b, rstd, residue
+    return unit, center, a, b, rstd, residue, headroom
 
 
 @kernel
@@ -290,6 +302,7 @@ def apply(
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
+    FROZEN: tl.constexpr,
 ) -> None:
     """y = after(z), where z = (h · unit − center) · a + b. `total` gets h, and the padding zeros.
 
@@ -311,7 +324,7 @@ def apply(
             tl.store(statistics + group * 2, mean, has_c)
             tl.store(statistics + group * 2 + 1, variance, has_c)
     affine = FORMULAS("coefficients", 0, 0, links, Channels(c, sample_channel, has_c), T)
-    unit, center, a, b, _, _ = _coefficients(mean, variance, affine, eps, T)
+    unit, center, a, b, _, _, _ = _coefficients(mean, variance, affine, eps, T, FROZEN)
     for step in range(run):
         site = band_site(sample, band, index * run + step, channels, positions, T)
         h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
@@ -346,8 +359,9 @@ def reduce_gradient(
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
+    FROZEN: tl.constexpr,
 ) -> None:
-    """For each channel of a piece: sums = Σ dz and products = Σ dz · (h · unit − center).
+    """For each channel of a piece: sums = Σ dz and products = Σ dz · deviation · headroom.
 
     It also writes the gradients that do not wait for dh, or their partial sums.
     """
@@ -359,7 +373,7 @@ def reduce_gradient(
     affine = FORMULAS("coefficients", 0, 0, links, home, T)
     group = _group(own.stack, c, groups, group_size, stacks)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    unit, center, a, b, _, _ = _coefficients(mean, variance, affine, eps, T)
+    unit, center, a, b, _, _, headroom = _coefficients(mean, variance, affine, eps, T, FROZEN)
     sums, products = zeros(T), zeros(T)
     own_sums = FORMULAS("no_sums", 0, 0, links, home, T)
     for step in range(own.steps):
@@ -373,7 +387,7 @@ def reduce_gradient(
         products += dz * deviation
     slot = partials + _partial(own, c, pieces, stacks) * 2
     tl.store(slot, channel_sums(sums, T), c < channels)
-    tl.store(slot + 1, channel_sums(products, T), c < channels)
+    tl.store(slot + 1, channel_sums(products, T) * headroom, c < channels)
     row = (own.stack * pieces + own.number).to(tl.int64) * channels
     FORMULAS("store_sums", own_sums, row, links, home, T)
 
@@ -440,7 +454,7 @@ def apply_gradient(
     affine = FORMULAS("coefficients", 0, 0, links, home, T)
     group = _group(sample, c, groups, group_size, pool)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    unit, center, a, b, rstd, residue = _coefficients(mean, variance, affine, eps, T)
+    unit, center, a, b, rstd, residue, _ = _coefficients(mean, variance, affine, eps, T, FROZEN)
     mean_g_x_hat = demoted(tl.load(gradient_means + group * 2 + 1), 0, T)
     mean_g = demoted(tl.load(gradient_means + group * 2), 0, T)
     x_coefficient = -rstd * rstd * mean_g_x_hat
