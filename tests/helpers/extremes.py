@@ -1,6 +1,5 @@
 """Finite input at the ends of float32's range, for every front end and device."""
 
-import functools
 import math
 
 import cases
@@ -107,16 +106,20 @@ def check_input_far_from_running_statistics(activation, device="cpu"):
     running = torch.ones(4), torch.tensor([1e-6, 1e-2, 1e-6, 100.0])
     trained = x, torch.tensor([1e-10, -1e-4, 0.0, 0.5]), torch.ones(4)
 
-    def results(function, *placement):
-        x, weight, bias = (t.to(*placement, copy=True).requires_grad_() for t in trained)
-        y = function(x, *(t.to(x) for t in running), weight, bias)
-        return y.detach(), *torch.autograd.grad(y, (x, weight, bias), dy.to(y))
+    def by_normkit(x, weight, bias):
+        mean, variance = (t.to(device) for t in running)
+        return functional.batch_norm(x, mean, variance, weight, bias, activation=activation)
 
-    def by_pytorch(*arguments):
-        return torch_cases.activate(torch.nn.functional.batch_norm(*arguments), activation)
+    def by_pytorch(x, weight, bias):
+        mean, variance = (t.double() for t in running)
+        y = torch.nn.functional.batch_norm(x, mean, variance, weight, bias)
+        return torch_cases.activate(y, activation)
 
-    found = results(functools.partial(functional.batch_norm, activation=activation), device)
-    for value, true in zip(found, results(by_pytorch, torch.float64), strict=True):
+    in_float64 = [t.double().requires_grad_() for t in trained]
+    on_device = [t.to(device).requires_grad_() for t in trained]
+    expected = torch_cases.differentiate(by_pytorch, in_float64, dy)
+    found = torch_cases.differentiate(by_normkit, on_device, dy.to(device))
+    for value, true in zip(found, expected, strict=True):
         torch.testing.assert_close(value.cpu().double(), true, rtol=2e-6, atol=0)
 
 

@@ -30,13 +30,13 @@ from normkit._gpu.kernels.merges import (
 from normkit._gpu.kernels.precision import (
     demoted,
     divided,
-    exponent_of,
     halves,
     moved,
     narrow,
 )
 from normkit._gpu.kernels.rescaling import (
     any_of,
+    headroom_bits,
     is_out_of_range,
     limited,
     rescaled_rstd,
@@ -249,6 +249,18 @@ def _group(
     return (sample // pool * groups + tl.minimum(c // group_size, groups - 1)).to(tl.int64)
 
 
+class Coefficients(NamedTuple):
+    """z = deviation · a + b, where deviation = h · unit − center."""
+
+    unit: tl.tensor
+    center: tl.tensor
+    a: tl.tensor
+    b: tl.tensor
+    rstd: tl.tensor  # of h · unit · headroom
+    residue: tl.tensor  # the center's rounding error
+    headroom: tl.tensor  # a power of two that moved from the unit into a; 1 unless FROZEN
+
+
 @triton.jit
 def _coefficients(
     mean: tl.tensor,
@@ -257,24 +269,19 @@ def _coefficients(
     eps: tl.float64,
     T: tl.constexpr,
     FROZEN: tl.constexpr,
-) -> tl.tuple:
-    """Make z = (h · unit − center) · a + b, where a = rstd · factor · headroom.
-
-    b is the addend. It also takes up `residue`, the center's rounding error, unless a is infinite.
-    Running statistics do not bound x_hat, so it may overflow where z does not. With FROZEN, a small
-    factor therefore divides the unit by `headroom`, a power of two, though never to under a half.
-    """
+) -> Coefficients:
+    """a = rstd · factor · headroom. b is the addend, less residue · a where a is finite."""
     factor, addend, displacement = affine
     shift, rstd = rescaled_rstd(mean, variance, eps, T)
     headroom = 1.0
     if FROZEN and not T.double:
-        bits = tl.maximum(tl.minimum(1 - exponent_of(factor), shift + 1), 0)
+        bits = headroom_bits(shift, factor)
         shift, headroom = shift - bits, unit_of(bits, T)
     unit = unit_of(shift, T)
     center, residue = moved(halves(mean, shift, T), -displacement * unit)
     a = rstd * (factor * headroom)
     b = addend - tl.where(tl.abs(a) < float("inf"), residue * a, 0.0)
-    return unit, center, a, b, rstd, residue, headroom
+    return Coefficients(unit, center, a, b, rstd, residue, headroom)
 
 
 @kernel
@@ -324,11 +331,12 @@ def apply(
             tl.store(statistics + group * 2, mean, has_c)
             tl.store(statistics + group * 2 + 1, variance, has_c)
     affine = FORMULAS("coefficients", 0, 0, links, Channels(c, sample_channel, has_c), T)
-    unit, center, a, b, _, _, _ = _coefficients(mean, variance, affine, eps, T, FROZEN)
+    channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
     for step in range(run):
         site = band_site(sample, band, index * run + step, channels, positions, T)
         h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
-        result = FORMULAS("y", h, (h * unit - center) * a + b, links, site, T)
+        z = (h * channel.unit - channel.center) * channel.a + channel.b
+        result = FORMULAS("y", h, z, links, site, T)
         if lengths is not None:
             valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
             result = tl.where(valid, result, 0.0)
@@ -363,7 +371,8 @@ def reduce_gradient(
 ) -> None:
     """For each channel of a piece: sums = Σ dz and products = Σ dz · deviation · headroom.
 
-    It also writes the gradients that do not wait for dh, or their partial sums.
+    The merge knows the unit without headroom. This kernel also writes the gradients that do not
+    wait for dh, or their partial sums.
     """
     clear(tickets)
     channels = groups * group_size
@@ -373,21 +382,21 @@ def reduce_gradient(
     affine = FORMULAS("coefficients", 0, 0, links, home, T)
     group = _group(own.stack, c, groups, group_size, stacks)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    unit, center, a, b, _, _, headroom = _coefficients(mean, variance, affine, eps, T, FROZEN)
+    channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
     sums, products = zeros(T), zeros(T)
     own_sums = FORMULAS("no_sums", 0, 0, links, home, T)
     for step in range(own.steps):
         site = _site(own, step, T)
         valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
         h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
-        deviation = tl.where(valid, h * unit - center, 0.0)
-        point = Point(h, deviation * a + b, load(dy, site.tile, T), valid)
+        deviation = tl.where(valid, h * channel.unit - channel.center, 0.0)
+        point = Point(h, deviation * channel.a + channel.b, load(dy, site.tile, T), valid)
         dz, own_sums = FORMULAS("early", point, own_sums, links, site, T)
         sums += dz
         products += dz * deviation
     slot = partials + _partial(own, c, pieces, stacks) * 2
     tl.store(slot, channel_sums(sums, T), c < channels)
-    tl.store(slot + 1, channel_sums(products, T) * headroom, c < channels)
+    tl.store(slot + 1, channel_sums(products, T) * channel.headroom, c < channels)
     row = (own.stack * pieces + own.number).to(tl.int64) * channels
     FORMULAS("store_sums", own_sums, row, links, home, T)
 
@@ -454,22 +463,22 @@ def apply_gradient(
     affine = FORMULAS("coefficients", 0, 0, links, home, T)
     group = _group(sample, c, groups, group_size, pool)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
-    unit, center, a, b, rstd, residue, _ = _coefficients(mean, variance, affine, eps, T, FROZEN)
+    channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
     mean_g_x_hat = demoted(tl.load(gradient_means + group * 2 + 1), 0, T)
     mean_g = demoted(tl.load(gradient_means + group * 2), 0, T)
-    x_coefficient = -rstd * rstd * mean_g_x_hat
-    constant = -rstd * mean_g - x_coefficient * residue
+    x_coefficient = -channel.rstd * channel.rstd * mean_g_x_hat
+    constant = -channel.rstd * mean_g - x_coefficient * channel.residue
     sums = FORMULAS("no_sums", 0, 0, links, home, T)
     for step in range(run):
         site = band_site(sample, band, index * run + step, channels, positions, T)
         valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
         h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
-        deviation = h * unit - center
-        point = Point(h, deviation * a + b, load(dy, site.tile, T), valid)
-        dh = a * FORMULAS("g", point, 0, links, site, T)
+        deviation = h * channel.unit - channel.center
+        point = Point(h, deviation * channel.a + channel.b, load(dy, site.tile, T), valid)
+        dh = channel.a * FORMULAS("g", point, 0, links, site, T)
         if not FROZEN:
             dh += x_coefficient * deviation + constant
-        dh *= unit
+        dh *= channel.unit
         if dtotal is not None:
             dh += load(dtotal, site.tile, T)
         result, sums = FORMULAS("late", point, (dh, sums), links, site, T)

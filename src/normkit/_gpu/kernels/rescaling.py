@@ -40,6 +40,17 @@ def limited(shift: tl.tensor, mean: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def headroom_bits(shift: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """How far to lower the shift, so that x * unit overflows only where x_hat * factor does.
+
+    Running statistics do not bound x_hat, which a small factor may bring back into range.
+    """
+    to_lift_the_factor = 1 - exponent_of(factor)
+    to_a_unit_of_one_half = shift + 1  # At that unit, no finite input overflows.
+    return tl.maximum(tl.minimum(to_lift_the_factor, to_a_unit_of_one_half), 0)
+
+
+@triton.jit
 def is_out_of_range(squares: tl.tensor, eps: tl.float64) -> tl.tensor:
     """Whether a sum of squares may have overflowed, or has lost terms that matter beside eps."""
     is_tiny = (squares < 2.0**-64) & (exponent_of(exact(eps)) < -80)
