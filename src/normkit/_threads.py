@@ -16,12 +16,20 @@ _FORKED_WITHOUT_EXEC = 0x40
 _FLAGS_FIELD = 6
 
 
+def _read_proc(name: str) -> bytes:
+    """Returns Linux's file about this process, or nothing where it is missing or forbidden.
+
+    A process that has dropped root may no longer read its own `environ`.
+    """
+    try:
+        return Path("/proc/self", name).read_bytes() if sys.platform == "linux" else b""
+    except OSError:
+        return b""
+
+
 def _was_forked() -> bool:
     """Linux flags a process that has forked and not run a new program since."""
-    status = Path("/proc/self/stat")
-    if sys.platform != "linux" or not status.exists():
-        return False
-    fields = status.read_bytes().rpartition(b")")[2].split()  # The name may hold spaces.
+    fields = _read_proc("stat").rpartition(b")")[2].split()  # The name may hold spaces.
     return bool(fields and int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
 
 
@@ -31,10 +39,7 @@ forked = _was_forked()
 
 def _started_with_one_thread() -> bool:
     """Only Linux keeps the environment that a process started with."""
-    started = Path("/proc/self/environ")
-    if sys.platform != "linux" or not started.exists():
-        return False
-    return b"OMP_NUM_THREADS=1" in started.read_bytes().split(b"\0")
+    return b"OMP_NUM_THREADS=1" in _read_proc("environ").split(b"\0")
 
 
 def _default_count() -> int:

@@ -98,3 +98,32 @@ def test_arrays_beside_a_protected_page_survive_some_tail_lengths(python):
 @pytest.mark.slow
 def test_arrays_beside_a_protected_page_survive_every_tail_length(python):
     assert int(python("import guard_pages; print(guard_pages.run_every_tail())")) > 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_importing_after_paddle_in_a_worker_that_has_dropped_root(python):
+    code = """
+        import ctypes, os, pathlib, sys, types
+        sys.modules["paddle"] = types.ModuleType("paddle")  # as Paddle's import leaves a process
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import normkit
+        source = pathlib.Path(normkit._threads.__file__).read_text()  # Only root may reach it.
+        if os.getuid() == 0:
+            os.setuid(65534)
+        PR_SET_DUMPABLE = 4
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Dropping root does this.
+        assert not os.access("/proc/self/environ", os.R_OK)
+        exec(source, module := {})
+        assert module["get_num_threads"]() == len(os.sched_getaffinity(0))
+    """
+    python(code)
+
+
+def test_kernels_compile_although_numbas_jit_is_disabled(python, tmp_path):
+    code = """
+        import numba, numpy as np, normkit.numpy as nk
+        y, pullback = nk.group_norm_vjp(np.arange(48, dtype="f").reshape(2, 4, 6), 2)
+        assert abs(y.std() - 1) < 1e-3 and abs(pullback(y)[0]).max() < 1e-3
+        assert numba.njit(own := lambda: 1) is own  # The user's functions still stay Python.
+    """
+    python(code, NUMBA_DISABLE_JIT=1, NORMKIT_CACHE_DIR=tmp_path)

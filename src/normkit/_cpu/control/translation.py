@@ -5,12 +5,13 @@ which makes a first call take twice as long.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 from numba import types
-from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core import codegen, compiler, config, typed_passes, untyped_passes
 from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -52,7 +53,20 @@ class _Pipeline(compiler.CompilerBase):
         return [manager]
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Suspends NUMBA_DISABLE_JIT, under which Numba cannot compile built-ins such as `int`."""
+    settings = vars(config)
+    config.reload_config()  # Otherwise the compiler would, and might undo the next line.
+    was_disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], False
+    try:
+        yield
+    finally:
+        settings["DISABLE_JIT"] = was_disabled
+
+
 @functools.cache
+@_jit_enabled()
 def translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
     """Numba's result for these argument types: a signature, a description and a library."""
     flags: Any = compiler.Flags()

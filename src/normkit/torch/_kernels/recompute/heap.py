@@ -6,6 +6,7 @@ another of its size was freed. A convolution's temporaries leave such holes in e
 
 import ctypes
 import mmap
+import os
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from pathlib import Path
 _SLACK = 16 << 20
 _SIZES = Path("/proc/self/statm")
 
-IS_OBSERVABLE = sys.platform == "linux" and _SIZES.exists()
+IS_OBSERVABLE = sys.platform == "linux" and os.access(_SIZES, os.R_OK)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if IS_OBSERVABLE else None
 _most_needed = 0
 """The most bytes that were resident right after a trim."""
