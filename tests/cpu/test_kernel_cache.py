@@ -4,18 +4,22 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import resource
 import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import breadth
 import pytest
 from filelock import FileLock
 
+import normkit
 from normkit import _files
 from normkit._command.cli import main
 from normkit._cpu import cache, compiler
@@ -197,6 +201,60 @@ def test_one_line_is_logged_after_two_seconds(folder, monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "normkit"):
         lines = [compiler._wait_for(None) or len(caplog.records) for _ in range(5)]
     assert lines == [0, 0, 1, 1, 1] and "once" in caplog.text and str(folder) in caplog.text
+
+
+@pytest.mark.parametrize("changed", ["__init__.py", "_core/layout.py", "_cpu/kernels/rows.py"])
+def test_an_upgrade_of_a_zip_gets_another_folder(changed, python, tmp_path):
+    package, archive = Path(normkit.__file__).parent, tmp_path / "app.zip"
+
+    def folder_of_release(version):
+        with zipfile.ZipFile(archive, "w") as zipped:
+            for path in package.rglob("*.py"):
+                line = f"__version__ = '{version}'" if path == package / changed else ""
+                zipped.writestr(str(path.relative_to(package.parent)), path.read_text() + line)
+        code = """
+            from normkit._cpu import cache
+            assert "app.zip" in cache.__file__
+            print(cache.folder())
+        """
+        return python(code, PYTHONPATH=archive)
+
+    assert folder_of_release("1.0") != folder_of_release("1.1")
+
+
+def test_the_cache_is_private_under_any_umask(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMKIT_CACHE_DIR", str(tmp_path / "app/cache"))
+    cache.folder.cache_clear()
+    umask = os.umask(0)
+    try:
+        cache.fill("unit", lambda: b"code")
+    finally:
+        os.umask(umask)
+    created = tmp_path / "app", cache.root(), cache.folder()
+    assert [path.stat().st_mode & 0o777 for path in created] == [0o755, 0o700, 0o700]
+    assert cache.read("unit") == b"code"
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="changes its user")
+def test_another_user_reads_a_cache_after_the_documented_step(python, request):
+    manual = (request.config.rootpath / "docs/compiling.md").read_text()
+    (step,) = re.findall("chmod .*", manual)
+    as_another_user = """
+        import os
+        from normkit._command import info
+        from normkit._cpu import cache
+        folder = cache.folder()
+        os.setuid(65534)
+        info._size(folder, *cache.other_folders())
+        print(cache.fill("unit", lambda: b"own").decode(), os.access(folder, os.W_OK))
+    """
+    with tempfile.TemporaryDirectory() as image:  # Other users cannot reach pytest's folders.
+        os.chmod(image, 0o755)
+        place = {"NORMKIT_CACHE_DIR": f"{image}/cache"}
+        python("from normkit._cpu import cache; cache.fill('unit', lambda: b'warmed')", **place)
+        assert python(as_another_user, **place) == "own False"
+        subprocess.run(step, shell=True, env=os.environ | place, check=True)
+        assert python(as_another_user, **place) == "warmed False"
 
 
 def test_a_tilde_is_expanded(tmp_path, monkeypatch):

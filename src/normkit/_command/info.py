@@ -1,5 +1,6 @@
 """`normkit info`: the versions, processor, GPUs and kernel cache that a bug report needs."""
 
+import os
 import platform
 import shlex
 import subprocess
@@ -33,7 +34,8 @@ def processor() -> dict[str, str]:
 
 
 def _size(*folders: Path) -> str:
-    size = sum(path.stat().st_size for folder in folders for path in folder.glob("*.o"))
+    readable = [folder for folder in folders if os.access(folder, os.R_OK)]  # Others' are private.
+    size = sum(path.stat().st_size for folder in readable for path in folder.glob("*.o"))
     return f"{size / 2**20:.1f} MiB"
 
 

@@ -7,15 +7,16 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable
-from importlib import metadata
+from collections.abc import Callable, Iterator
+from importlib import metadata, resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import llvmlite
 import platformdirs
 from filelock import FileLock, Timeout
 
-from normkit import _files
+from normkit import __version__, _files
 from normkit._cpu import target
 
 # Seconds. A build takes a few, so a process that holds a lock for longer has been suspended.
@@ -32,12 +33,22 @@ def root() -> Path:
         return Path(os.devnull)
 
 
+def _sources(package: Traversable) -> Iterator[bytes]:
+    """Reads a package's modules, from a folder or a zip. A frozen program may have no files."""
+    entries = package.iterdir() if package.is_dir() else []
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry.read_bytes()
+        elif entry.name != "__pycache__":
+            yield from _sources(entry)
+
+
 @functools.cache
 def folder() -> Path:
-    package, digest = Path(__file__).parent, hashlib.sha256()
-    for source in sorted([*package.rglob("*.py"), *(package.parent / "_core").glob("*.py")]):
-        digest.update(source.read_bytes())
-    versions = metadata.version("numba"), llvmlite.__version__
+    package, digest = resources.files("normkit"), hashlib.sha256()
+    for source in *_sources(package / "_cpu"), *_sources(package / "_core"):
+        digest.update(source)
+    versions = __version__, metadata.version("numba"), llvmlite.__version__
     digest.update(repr((versions, target.TRIPLE, target.CPU, target.FEATURES)).encode())
     return root() / digest.hexdigest()[:16]
 
@@ -57,10 +68,20 @@ def read(name: str) -> bytes | None:
     return code if stored[:_DIGEST_BYTES] == hashlib.sha256(code).digest() else None
 
 
+def _create_folders() -> None:
+    """Later processes run what is stored here, so no other user may write it, under any umask."""
+    cache = folder().parent
+    for parent in reversed(cache.parents):  # These may come to hold other programs' files.
+        parent.mkdir(0o755, exist_ok=True)
+    for private in cache, folder():
+        private.mkdir(0o700, exist_ok=True)
+
+
 def fill(name: str, build: Callable[[], bytes]) -> bytes:
     """Build it unless another process just has. Without a writable cache it stays in memory."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, Timeout):
+            _create_folders()  # The lock would create them with the umask's permissions.
             held.enter_context(FileLock(folder() / f"{name}.lock", LONGEST_WAIT))
         if (code := read(name)) is None:
             code = build()
