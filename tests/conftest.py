@@ -19,16 +19,16 @@ def pytest_configure():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The (program, threads) of each norm's CPU kernel call, as proof that the fast path ran."""
+    """The program of each norm's CPU kernel call, as proof that the fast path ran."""
     from normkit._cpu.kernels import transpose
     from normkit._cpu.program import Program
 
     seen, launch = [], Program.launch
 
-    def record(program, threads, arguments):
+    def record(program, arguments):
         if program.run.kernel is not transpose.KERNEL:
-            seen.append((program, threads))
-        return launch(program, threads, arguments)
+            seen.append(program)
+        return launch(program, arguments)
 
     monkeypatch.setattr(Program, "launch", record)
     return seen

@@ -3,6 +3,7 @@
 import cases
 import numpy as np
 import pytest
+import shares
 from numpy_cases import results
 
 import normkit
@@ -38,16 +39,18 @@ def test_a_kernel_reaches_the_c_library(launches):
     assert len(launches) == 2
 
 
-def test_threads_give_the_same_bits(launches, monkeypatch):
+def test_threads_give_the_same_bits(monkeypatch):
     case = cases.group_norm((1, 6, 40001), 1, "silu")
-    alone = results(case, *case.arrays())
-    monkeypatch.setattr(normkit._threads, "_count", 3)
-    for found, true in zip(results(case, *case.arrays()), alone, strict=True):
+    with shares.counting_threads() as threads:
+        alone = results(case, *case.arrays())
+        monkeypatch.setattr(normkit._threads, "_count", 3)
+        together = results(case, *case.arrays())
+    for found, true in zip(together, alone, strict=True):
         assert np.array_equal(found, true)
-    assert [threads for _, threads in launches] == [1, 1, 3, 3]
+    assert threads == [1, 1, 3, 3]
 
 
-def test_pytorch_trains_a_model_through_the_back_end(launches, two_torch_threads):
+def test_pytorch_trains_a_model_through_the_back_end(two_torch_threads):
     import torch
     from torch import nn
 
@@ -59,6 +62,7 @@ def test_pytorch_trains_a_model_through_the_back_end(launches, two_torch_threads
         y = forward(x)
         return y, torch.autograd.grad(y.square().mean(), list(model.parameters()))
 
-    found = step(torch.compile(model, backend="normkit"))
+    with shares.counting_threads() as threads:
+        found = step(torch.compile(model, backend="normkit"))
     torch.testing.assert_close(found, step(model), rtol=1e-4, atol=1e-5)
-    assert max(threads for _, threads in launches) == 2
+    assert max(threads) == 2

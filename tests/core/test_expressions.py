@@ -176,7 +176,7 @@ def test_backward_keeps_only_what_its_expressions_read():
 def test_a_new_number_compiles_nothing(launches):
     for slope in 0.5, 3.0:
         check(Case("map", ("sin", ("mul", "x", "n0")), numbers=(slope,)))
-    first, _, second, _ = (program.run for program, _ in launches)
+    first, _, second, _ = (program.run for program in launches)
     assert first.numbers != second.numbers and variant_of(first) == variant_of(second)
 
 

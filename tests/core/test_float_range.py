@@ -104,7 +104,7 @@ def test_only_extreme_input_takes_float64(poison, launches):
     x[0] = poison
     nk.group_norm(x, 2)
     nk.group_norm(x * 3e25, 2)
-    assert [p.run.compute_dtype for p, _ in launches] == ["float32", "float32", "float64"]
+    assert [p.run.compute_dtype for p in launches] == ["float32", "float32", "float64"]
 
 
 @pytest.mark.parametrize("shape", [(40, 8, 999), (2, 4, 70001)], ids=str)
@@ -166,7 +166,7 @@ def test_the_smallest_normal_weights(weight, spread):
 def test_a_dead_channel_does_not_take_float64(launches):
     x = np.random.default_rng(0).standard_normal((4, 4, 50), "f")
     nk.batch_norm(x, np.float32([1, 0, 1e-37, 1e-42]))
-    assert [p.run.compute_dtype for p, _ in launches] == ["float32"]
+    assert [p.run.compute_dtype for p in launches] == ["float32"]
 
 
 def test_running_statistics_move_once():

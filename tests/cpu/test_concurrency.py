@@ -10,6 +10,7 @@ from pathlib import Path
 
 import breadth
 import pytest
+import shares
 import torch
 from compilations import COUNT_COMPILATIONS, UNITS
 from threaded_cases import CASES
@@ -41,15 +42,15 @@ def test_eight_threads_from_the_first_call_on(python, tmp_path):
     assert "rows.forward" in labels and len(labels) == len(set(labels))
 
 
-def test_eight_threads_and_changing_thread_counts_give_the_same_bits(launches, two_torch_threads):
+def test_eight_threads_and_changing_thread_counts_give_the_same_bits(two_torch_threads):
     before, first = torch.get_num_threads(), everything()
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        found = list(threads.map(everything, range(8)))
+    with concurrent.futures.ThreadPoolExecutor(8) as callers:
+        found = list(callers.map(everything, range(8)))
     for count in 1, 5, before:
         torch.set_num_threads(count)
-        launches.clear()
-        found.append(everything())
-        assert max(threads for _, threads in launches) == torch.get_num_threads() == count
+        with shares.counting_threads() as threads:
+            found.append(everything())
+        assert max(threads) == torch.get_num_threads() == count
     torch.testing.assert_close(found, [first] * len(found), rtol=0, atol=0)
 
 

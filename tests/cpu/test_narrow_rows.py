@@ -15,7 +15,7 @@ CHANNELS = pytest.mark.parametrize("channels", [2, 3, 8, 16, 17, 24, 48, 63])
 
 
 def assert_joined(launches):
-    assert launches and all(program.run.constants["joins_rows"] for program, _ in launches)
+    assert launches and all(program.run.constants["joins_rows"] for program in launches)
 
 
 @CHANNELS

@@ -1,8 +1,10 @@
-"""Runs the driver on a Python function in place of a kernel, to see who does each share."""
+"""Gives the driver a Python function in place of a kernel, to see who does each share."""
 
+import contextlib
 import ctypes
 import struct
 import threading
+from unittest import mock
 
 from normkit._cpu import compiler, layout, program
 from normkit._cpu.control import driver
@@ -27,6 +29,34 @@ def launch(openmp, shares, threads=None, meet=False):
     assert _run(arguments, plan.pack(openmp, [Launch(0, shares)])) == driver.DONE
     assert sorted(share for share, _ in done) == list(range(shares))
     return [thread for _, thread in sorted(done)]
+
+
+@contextlib.contextmanager
+def counting_threads():
+    """Yields a list that gets, for each kernel call, how many threads ran its shares."""
+    counts, real_launch = [], program.Program.launch
+    head = struct.Struct(f"{len(driver.Plan._fields)}q")
+
+    def observed_launch(own, arguments):
+        plan = driver.Plan(*head.unpack_from(own._plan))
+        threads, meetings = set(), {}
+
+        @_Entry
+        def entry(share, shares, *rest):
+            threads.add(threading.get_native_id())
+            # Without a meeting, the caller could take back the share of a worker that wakes late.
+            with contextlib.suppress(threading.BrokenBarrierError):
+                meetings.setdefault(shares, threading.Barrier(shares, timeout=60)).wait()
+            _Entry(plan.entry)(share, shares, *rest)
+
+        observed = plan._replace(entry=ctypes.cast(entry, ctypes.c_void_p).value)
+        with mock.patch.object(own, "_plan", head.pack(*observed) + own._plan[head.size :]):
+            status = real_launch(own, arguments)
+        counts.append(len(threads))
+        return status
+
+    with mock.patch.object(program.Program, "launch", observed_launch):
+        yield counts
 
 
 def keeps_its_threads(openmp):

@@ -6,6 +6,7 @@ import breadth
 import cases
 import numpy as np
 import pytest
+import shares
 from cases import assert_accurate
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,15 +48,17 @@ def test_16_bit_result_is_the_float32_result_rounded_once(case, dtype):
 
 
 @pytest.mark.parametrize("case", cases.LARGE, ids=str)
-def test_any_thread_count_gives_the_same_bits(case, launches, monkeypatch):
+def test_any_thread_count_gives_the_same_bits(case, monkeypatch):
     monkeypatch.setattr(normkit._threads, "_count", 1)
     monkeypatch.setattr(program, "_ELEMENTS_PER_POOL_THREAD", program._ELEMENTS_PER_THREAD)
     cache.clear()  # A planned call keeps its limit.
-    alone = results(case, *case.arrays())
-    normkit.set_num_threads(3)
-    for found, true in zip(results(case, *case.arrays()), alone, strict=True):
+    with shares.counting_threads() as threads:
+        alone = results(case, *case.arrays())
+        normkit.set_num_threads(3)
+        together = results(case, *case.arrays())
+    for found, true in zip(together, alone, strict=True):
         assert np.array_equal(found, true)
-    assert launches[0][1] == 1 and launches[-1][1] > 1
+    assert threads[0] == 1 and threads[-1] > 1
 
 
 # NumPy's parameters may be float64 beside any input.
@@ -208,4 +211,4 @@ def test_backward_keeps_the_slope_of_a_block_in_cache(shape, kept, channels_last
     case = cases.group_norm(shape, 2, "silu", channels_last=channels_last)
     arrays, dy = case.arrays()
     cases.assert_accurate(results(case, arrays, dy), case.expected(arrays, dy), "float32")
-    assert (launches[-1][0].run.constants["dz_again"].name == "buffered") == kept
+    assert (launches[-1].run.constants["dz_again"].name == "buffered") == kept

@@ -41,7 +41,7 @@ def test_vision_models_give_paddles_results_with_every_norm_converted(name, laun
 
 
 def activations(launches):
-    results = [dict(program.run.constants["results"])["y"] for program, _ in launches]
+    results = [dict(program.run.constants["results"])["y"] for program in launches]
     return [[y.primitive] if y.arguments else [] for y in results]
 
 

@@ -6,6 +6,7 @@ import breadth
 import cases
 import numpy as np
 import pytest
+import shares
 import torch
 from cases import assert_accurate
 from torch._prims_common import suggest_memory_format
@@ -183,12 +184,13 @@ def test_changes_between_the_passes_are_noticed():
         y.sum().backward()
 
 
-def test_follows_pytorchs_thread_count(launches):
+def test_follows_pytorchs_thread_count():
     before = torch.get_num_threads()
     for count in 1, 3, before:
         torch.set_num_threads(count)
-        F.group_norm(torch.zeros(256, 2, 1 << 14), 1)
-        assert launches[-1][1] == torch.get_num_threads() == count
+        with shares.counting_threads() as threads:
+            F.group_norm(torch.zeros(256, 2, 1 << 14), 1)
+        assert threads[-1] == torch.get_num_threads() == count
 
 
 @traced

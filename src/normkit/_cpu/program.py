@@ -65,20 +65,19 @@ class Program(Generic[ArrayT]):
         self._plan = plan.pack(openmp, run.launches)
 
     def __call__(self, arrays: Mapping[str, ArrayT]) -> None:
-        threads = available = 1
-        if self._most_threads > 1 and not _threads.forked:
-            available = self._memory.threads()
-            threads = min(available, self._most_threads)
+        is_alone = self._most_threads == 1 or _threads.forked
+        threads = 1 if is_alone else self._memory.threads()
         addresses = [*map(self._memory.address, self._pick(arrays))]
         for index, length in self._huge_outputs:
             advise_huge_pages(addresses[index], length)
-        status = self.launch(threads, self._pack(available, self._fixed, *addresses))
+        status = self.launch(self._pack(threads, self._fixed, *addresses))
         if status == driver.NO_MEMORY:
-            raise OutOfMemory(f"can't allocate memory for the workspace of {threads} threads")
+            used = min(threads, self._most_threads)
+            raise OutOfMemory(f"can't allocate memory for the workspace of {used} threads")
         if status != driver.DONE:
             self._repeat_in_float64(arrays, addresses, stopped_at=status)
 
-    def launch(self, threads: int, arguments: bytes) -> int:
+    def launch(self, arguments: bytes) -> int:
         """The GIL is released meanwhile."""
         return self._run(arguments, self._plan)
 

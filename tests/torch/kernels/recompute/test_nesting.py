@@ -119,5 +119,5 @@ def test_drawn_programs(seeds, launches):
             assert_same_bits(program)
         except RuntimeError as error:
             assert "'write'" in str(program) and "recompute()" in str(error), (program, error)
-    rebuilt = [program for program, _ in launches if not program.run.launches[0].steps & REDUCE]
+    rebuilt = [program for program in launches if not program.run.launches[0].steps & REDUCE]
     assert len(rebuilt) > len(seeds)
