@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_ops": {"_core"},
     "_reference": set(),
     "_explain": set(),
-    "_cpu": {"_core", "_files", "_threads", "numba", "llvmlite"},
+    "_cpu": {"__version__", "_core", "_files", "_threads", "numba", "llvmlite"},
     "_gpu": {"_core", "triton"},
     "paddle": FRONT_END | {"paddle"},
     "numpy": FRONT_END,

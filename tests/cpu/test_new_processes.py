@@ -119,6 +119,7 @@ def test_importing_after_paddle_in_a_worker_that_has_dropped_root(python):
     python(code)
 
 
+@pytest.mark.slow
 def test_kernels_compile_although_numbas_jit_is_disabled(python, tmp_path):
     code = """
         import numba, numpy as np, normkit.numpy as nk
