@@ -30,3 +30,36 @@ def test_importing_normkit_changes_nothing_in_paddle(python):
         after = state()
         assert not [key for key, value in before.items() if after[key] is not value]
     """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", ["sys", "torch"])
+def test_pytorch_is_itself_after_paddles_first_call_on_a_gpu(earlier, python):
+    """The card is a stand-in that is too old, so the call ends once Triton has asked about it."""
+    python(f"""
+        import {earlier}, contextlib, importlib, sys, paddle
+        from types import SimpleNamespace
+        from unittest import mock
+        from normkit import _devices
+        from normkit.paddle._kernels import memory, planning
+
+        class Card(memory.PaddleGpuMemory):
+            __init__, on_device = object.__init__, contextlib.nullcontext
+
+        def create_driver():
+            from triton.backends.driver import GPUDriver
+            GPUDriver.__init__(driver)
+            return driver
+
+        driver = SimpleNamespace(get_current_target=lambda: mock.Mock(backend="cuda", arch=75))
+        importlib.import_module("triton.runtime.driver")._create_driver = create_driver
+        planning.BACKEND, planning.memory_of = "triton", lambda index: Card()
+        x = mock.Mock(**{{"place.is_cpu_place.return_value": False}})
+        hooks, before = list(sys.meta_path), sys.modules.get("torch")
+        assert planning._bind(None, {{"x": x}}, "float32", False) is None
+        assert "capability is 7.5" in str(_devices.faults)
+        assert sys.meta_path == hooks and sys.modules.get("torch") is before
+        assert driver.get_current_device is paddle.cuda.current_device
+        import torch
+        assert torch.Tensor is not paddle.Tensor
+    """)

@@ -1,5 +1,7 @@
 """Kernels that are wrong, or cannot be built, give way to PyTorch's operators with one warning."""
 
+import copy
+import functools
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from torch_cases import expected, results
 import normkit.torch as nk
 import normkit.torch.functional as F
 from normkit import _devices
+from normkit._command import info
 from normkit._devices import self_check
 from normkit._gpu import program
 from normkit.torch._kernels import routes
@@ -98,6 +101,54 @@ def test_the_check_sees_each_pass_and_runs_once(spoiled, driver, monkeypatch):
     for rows in 4, 5:
         F.layer_norm(torch.randn(rows, 768), 768, weight, weight)
     assert len(calls) == (2 if spoiled else 4) and bool(_devices.faults) == bool(spoiled)
+
+
+def failing_once(function, error):
+    errors = [copy.copy(error)]  # Its traceback would keep kernels alive beyond the test.
+
+    def stand_in_for_function(*arguments):
+        if errors:
+            raise errors.pop()
+        return function(*arguments)
+
+    return stand_in_for_function
+
+
+FULL_DRIVER = RuntimeError("Triton Error [CUDA]: out of memory")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"), MemoryError()],
+    ids=["PyTorch's", "Paddle's"],
+)
+def test_a_check_that_runs_out_of_memory_is_repeated(error, driver, routed, monkeypatch):
+    monkeypatch.setattr(TorchMemory, "from_numpy", failing_once(TorchMemory.from_numpy, error))
+    inputs = layer_norm_inputs()
+    with pytest.raises(type(error)):
+        step(F, *inputs)
+    assert not _devices.faults and not driver.launches
+    with pytest.warns(RuntimeWarning, match="came out wrong"):  # The stand-in computes nothing.
+        step(F, *inputs)
+
+
+def test_a_rehearsal_that_runs_out_of_memory_is_repeated(driver, monkeypatch):
+    ask = functools.partial(_devices.why_gpu_unsupported, MEMORY)
+    monkeypatch.setattr(routes, "why_gpu_index_unsupported", lambda _: ask())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
+    driver.utils.load_binary = failing_once(driver.utils.load_binary, FULL_DRIVER)
+    assert "out of memory" in info._gpus()["GPU 0"]
+    assert ask() is None and len(driver.launches) == 1
+
+
+def test_a_kernel_that_finds_no_memory_is_loaded_by_the_next_call(driver, without_self_check):
+    driver.utils.load_binary = failing_once(driver.utils.load_binary, FULL_DRIVER)
+    x = torch.randn(8, 64)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        F.rms_norm(x, 64)
+    F.rms_norm(x, 64)
+    assert not _devices.faults and driver.loaded == ["forward"] and len(driver.launches) == 1
 
 
 def test_no_check_runs_during_graph_capture(driver, monkeypatch):

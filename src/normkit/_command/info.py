@@ -52,12 +52,17 @@ def _gpus() -> dict[str, str]:
         return {}
     import torch
 
+    from normkit import _devices
     from normkit.torch._kernels import routes
 
     def state(index: int) -> str:
-        reason = routes.why_gpu_index_unsupported(index)
+        name = torch.cuda.get_device_name(index)
+        try:
+            reason = routes.why_gpu_index_unsupported(index)
+        except (MemoryError, RuntimeError) as error:
+            return f"{name}, not checked: {_devices.in_brief(error)}"
         path = f"PyTorch's operators: {reason}" if reason else "normkit's kernels"
-        return f"{torch.cuda.get_device_name(index)}, with {path}"
+        return f"{name}, with {path}"
 
     return {f"GPU {index}": state(index) for index in range(torch.cuda.device_count())}
 

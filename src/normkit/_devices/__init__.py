@@ -23,6 +23,7 @@ from normkit._core.interfaces import Memory
 _CHOICES = ("framework", "triton")
 _OLDEST_TRITON = (3, 6)
 _LOWEST_COMPUTE_CAPABILITY = 80  # as Triton writes 8.0
+_OUT_OF_MEMORY = "out of memory|allocate memory"
 NOT_INSTALLED = "Triton is not installed"
 
 BACKEND = os.environ.get("NORMKIT_BACKEND") or None
@@ -44,6 +45,9 @@ class GpuMemory(Memory[ArrayT], Protocol[ArrayT]):
 
     def on_device(self) -> AbstractContextManager[object]: ...
 
+    def hosting_triton(self) -> AbstractContextManager[object]:
+        """Within this, Triton's `import torch` finds something that knows the framework's GPUs."""
+
     def __hash__(self) -> int: ...
 
     def is_capturing(self) -> bool:
@@ -56,7 +60,10 @@ class GpuMemory(Memory[ArrayT], Protocol[ArrayT]):
 
 
 def why_gpu_unsupported(memory: GpuMemory[ArrayT]) -> str | None:
-    """Why the kernels cannot run on this memory's GPU, if they cannot."""
+    """Why the kernels cannot run on this memory's GPU, if they cannot.
+
+    If the GPU is too full to find out, that error is raised, and the next call tries again.
+    """
     return faults.get(memory) or _why_triton_fails(memory)
 
 
@@ -67,6 +74,16 @@ def reject(memory: GpuMemory[ArrayT], reason: str) -> None:
         cache.clear()  # Its calls would not ask again.
         message = f"normkit takes the framework's own operators on GPU {memory.index}: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such an error says nothing about the kernels, so it must not reject a GPU.
+
+    Only its message tells, since the frameworks, the drivers and Triton share no class for it.
+    """
+    if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error), re.IGNORECASE):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def in_brief(error: Exception) -> str:
@@ -85,6 +102,8 @@ def _why_triton_fails(memory: GpuMemory[ArrayT]) -> str | None:
         with memory.on_device():
             reason = _try_triton(memory)
     except Exception as error:  # Triton has no one class for a missing compiler, header or driver.
+        if is_out_of_memory(error):
+            raise
         reason = cannot_build(error)
     if reason:
         reject(memory, reason)
@@ -99,7 +118,9 @@ def _try_triton(memory: GpuMemory[ArrayT]) -> str | None:
         return f"Triton is {triton.__version__}, expected 3.6 or later"
     if triton.knobs.runtime.interpret:
         return "TRITON_INTERPRET is set, and normkit interprets only on CPU tensors"
-    target = triton.runtime.driver.active.get_current_target()
+    with memory.hosting_triton():
+        driver = triton.runtime.driver.active  # The first read creates it.
+    target = driver.get_current_target()
     if target.backend == "cuda" and target.arch < _LOWEST_COMPUTE_CAPABILITY:
         return f"its compute capability is {target.arch / 10}, expected 8.0 or more"
     importlib.import_module("normkit._gpu").rehearse(memory)

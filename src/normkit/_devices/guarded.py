@@ -88,6 +88,8 @@ class _GuardedGpu(Generic[TensorT]):
                 try:
                     return kernels(arrays)
                 except BuildError as error:
+                    if _devices.is_out_of_memory(error):
+                        raise
                     _devices.reject(own, _devices.cannot_build(error))
             return fallback(arrays)
 

@@ -85,7 +85,10 @@ _lock = threading.Lock()  # Other threads must wait for the verdict.
 
 
 def ensure(problem: Problem, memory: GpuMemory[TensorT], xp: Namespace[TensorT]) -> None:
-    """Checks the problem's reduction and dtype once for each GPU, and rejects a GPU that fails."""
+    """Checks the problem's reduction and dtype once for each GPU, and rejects a GPU that fails.
+
+    If the GPU is too full for the check, that error is raised, and the next call checks again.
+    """
     reduction, dtype = type(problem.reduction), problem.dx.dtype
     checks = [
         (sample.record.name, partial(errors, sample, dtype, memory, xp))
@@ -125,6 +128,8 @@ def _fault(
         try:
             found = check()
         except Exception as error:  # Building, loading and launching each have their own.
+            if _devices.is_out_of_memory(error):
+                raise
             return f"a small {name} failed ({_devices.in_brief(error)})"
     for array, share in found.items():
         if not share <= tolerance:

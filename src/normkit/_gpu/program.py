@@ -138,7 +138,7 @@ def _build(launch: Launch, arguments: Sequence[object]) -> Any:
     try:
         for options in launch.options(triton.runtime.driver.active.get_current_target().backend):
             kernel = launch.kernel.warmup(*arguments, grid=(1,), **options)
-            kernel.run  # noqa: B018 (reading it loads the code)
+            kernel._init_handles()  # Reading `run` loads the code too, but never tries again.
             if 4 * kernel.n_spills <= declared_local_bytes(kernel.asm.get("ptx", "")):
                 break
     except Exception as error:  # Each stage of the compiler has its own.

@@ -100,6 +100,10 @@ class PaddleGpuMemory(PaddleMemory):
     def on_device(self) -> AbstractContextManager[object]:
         return paddle.device.device_guard(f"gpu:{self.index}")
 
+    def hosting_triton(self) -> AbstractContextManager[object]:
+        """Paddle stands in for PyTorch, and Triton's driver keeps the functions that it finds."""
+        return paddle.compat.use_torch_proxy_guard(silent=True)
+
     def stream(self) -> int:
         return int(paddle._C._cuda_getCurrentRawStream(self.index))
 

@@ -1,6 +1,5 @@
 """Finds the bound call for a set of tensors in the cache, or checks them and makes one."""
 
-import functools
 import importlib
 from collections.abc import Mapping
 from typing import Any
@@ -82,7 +81,6 @@ def _bind(
         memory = memory_of(None)
         device = _gpu_kernels() if INTERPRETED else _cpu
     elif place.is_gpu_place() and BACKEND == "triton":
-        _host_triton()
         memory = memory_of(place.gpu_device_id())
         assert isinstance(memory, PaddleGpuMemory)
         if why_gpu_unsupported(memory):
@@ -103,9 +101,3 @@ def _bind(
 def _gpu_kernels() -> Device[Any]:
     """Imported late, since they need Triton."""
     return importlib.import_module("normkit._gpu")
-
-
-@functools.cache
-def _host_triton() -> None:
-    """Triton asks PyTorch for the device. Each call of this would add an import hook."""
-    paddle.enable_compat(scope={"triton"})

@@ -1,7 +1,7 @@
 """PyTorch's tensors, as calls and kernels need them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,9 @@ class TorchMemory:
 
     def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing
+
+    def hosting_triton(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def stream(self) -> int:
         return _private.current_stream(self.index)
