@@ -2,6 +2,7 @@
 
 import copy
 
+import breadth
 import cases
 import numpy as np
 import paddle
@@ -211,3 +212,61 @@ def test_a_frozen_layer_under_no_grad_and_the_framework_setting(launches, monkey
     monkeypatch.setattr("normkit.paddle._graph.rewriting.BACKEND", "framework")
     assert_close(results(compiled(model), [x.numpy()], dy), true)
     assert len(launches) == 10
+
+
+@pytest.fixture
+def onednn():
+    before = paddle.get_flags("FLAGS_use_onednn")
+    yield lambda: paddle.set_flags({"FLAGS_use_onednn": True})
+    paddle.set_flags(before)
+
+
+AFTER_A_CONVOLUTION = {
+    "group": lambda h: F.group_norm(h, 2),
+    "shortcut": lambda h: F.instance_norm(h.sin(), shortcut=h),
+    "batch": lambda h: F.batch_norm(h, None, None, training=True),
+    "layer": lambda h: F.layer_norm(h, 5),
+    "residual": lambda h: F.add_rms_norm(h.sin(), h, 5)[0],
+    "window": lambda h: F.local_response_norm(h, 3, 1.0),
+    "renorm": lambda h: F.renorm(h, 2.0, 1, 1.0),
+}
+
+
+@pytest.mark.parametrize("name", breadth.slow_except(["group"], AFTER_A_CONVOLUTION))
+def test_kernels_read_what_onednn_has_written(name, onednn, launches):
+    """The first convolution writes the norm's input, and the second one its gradient."""
+    paddle.seed(0)
+    first, second = nn.Conv2D(4, 16, 3, padding=1), nn.Conv2D(16, 4, 3, padding=1)
+
+    def model(x):
+        # Paddle itself can crash in training if oneDNN writes a program's output.
+        return second(AFTER_A_CONVOLUTION[name](first(x))).sin()
+
+    x, dy = np.random.default_rng(0).standard_normal((2, 2, 4, 6, 5), "f")
+    true = results(model, [x], dy)
+    onednn()
+    assert_close(results(compiled(model), [x], dy), true)
+    assert len(launches) == 4
+
+
+def test_channels_stay_last_after_onednns_convolution(onednn, launches):
+    """The sizes are equal, so that axes in the wrong order would pass every check."""
+    convolution = nn.Conv2D(4, 4, 1, data_format="NHWC", bias_attr=False)
+    model = nn.Sequential(convolution, nk.GroupNorm(2, 4, data_format="NHWC"))
+    x = paddle.randn([2, 4, 4, 4])
+    with paddle.no_grad():
+        true = model(x)
+        onednn()
+        assert_close([compiled(model)(x)], [true])
+    assert len(launches) == 2
+
+
+def test_onednn_may_be_turned_on_after_tracing(onednn):
+    model = nn.Sequential(nn.Conv2D(4, 16, 3), nk.GroupNorm(2, 16))
+    x = paddle.randn([2, 4, 6, 5])
+    with paddle.no_grad():
+        true = model(x)
+        compiled(model).forward.get_concrete_program(x)
+        onednn()
+        assert_close([model(x)], [true])
+    assert model.forward.get_traced_count() == 1

@@ -124,6 +124,21 @@ def _check_lengths(op: Any, inputs: Mapping[str, Any]) -> None:
             check_length_values(inputs["lengths"].tolist(), inputs["x"].shape, op.channel_axis)
 
 
+def _with_paddles_axes(value: Tensor) -> Tensor:
+    """oneDNN puts channels second even for NHWC, and only Paddle's own operators undo that."""
+    (is_onednn_on,) = paddle.get_flags("FLAGS_use_onednn").values()
+    return paddle.assign(value) if is_onednn_on and value.ndim > 2 else value
+
+
+def _in_plain_layout(tensor: Any) -> Any:
+    """oneDNN's results lie in an order of its own, which their strides do not show.
+
+    Paddle reorders them for its own operators, such as `clone`, but not for a Python operator.
+    They come even where the flag was off during tracing, as for bfloat16.
+    """
+    return tensor.clone() if tensor.layout == "ONEDNN" else tensor
+
+
 def _described(shape: Sequence[int], dtype: paddle.dtype) -> Any:
     return paddle.static.MetaTensor(dtype=dtype, shape=shape)  # type: ignore[attr-defined]
 
@@ -159,7 +174,7 @@ def _register(
         frame_hook, previous = tracer.set_frame_hook(None), framework._dygraph_tracer()
         framework.global_var._dygraph_tracer_ = _TRACER
         try:
-            return by_position(run, *values)
+            return by_position(run, *map(_in_plain_layout, values))
         finally:
             framework.global_var._dygraph_tracer_ = previous
             tracer.set_frame_hook(frame_hook)
@@ -176,7 +191,8 @@ def _register(
     }
 
     def add_to_graph(named: Tensors) -> Tensors:
-        values = _C_ops._run_python_op(*(named[each] for each in inputs), **definition)  # type: ignore[attr-defined]
+        operands = [_with_paddles_axes(named[each]) for each in inputs]
+        values = _C_ops._run_python_op(*operands, **definition)  # type: ignore[attr-defined]
         return dict(zip(outputs, values, strict=True))
 
     return add_to_graph
