@@ -39,7 +39,7 @@ def assert_within_ulps(found, true, ulps, floor=0.0):
 
 
 @DTYPES
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sqrt", "rsqrt"])
+@pytest.mark.parametrize("name", ["exp", "full_exp2", "log", "tanh", "erf", "sqrt", "rsqrt"])
 def test_relative_accuracy(name, dtype, launches):
     x = whole_domain(dtype)
     assert_within_ulps(mapped((name, "x"), x), NATIVE[name](x.double()), 4)

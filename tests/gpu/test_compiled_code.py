@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from normkit import _gpu, _ops
 from normkit._command.bench import contenders, workloads
+from normkit._core.slots import ELEMENTS
 from normkit._gpu.schedules.tiling import Tiling
 from normkit.torch import _dispatch, functional
 
@@ -175,6 +176,33 @@ def test_functions_use_no_instruction_that_is_accurate_only_in_part(dtype, sourc
     ptx = compiled.asm["ptx"]
     assert re.search(r"\bsqrt\.rn\.f(32|64)", ptx)
     assert not re.findall(r"\b(?:sin|cos|lg2|tanh|r?sqrt|div)\.approx", ptx)
+
+
+@pytest.mark.parametrize("step", [("mul", "x", "x"), breadth.slow(("silu", "x"))], ids=str)
+def test_no_step_is_contracted_with_the_next(step, sources_of):
+    """Each last product is contracted with the barrier's zero, and t0 is subtracted after that."""
+    case = expressions.Case("map", ("sub", step, "t0"), roles=(ELEMENTS,))
+    _, source, launch = next(sources_of(case))
+    ptx = gpu_compiler.build(source, launch, TARGETS["sm_90"]).asm["ptx"]
+    contracted = dict(re.findall(r"fma\.rn\.f32\s+(%\w+), %\w+, %\w+, (%\w+);", ptx))
+    minuends = re.findall(r"sub\.f32\s+%\w+, (%\w+),", ptx)
+    assert len(set(contracted.values())) == 1 and set(minuends) == set(contracted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_limits_and_fixed_powers_compile(target, dtype, sources_of):
+    tree = "clamp_min", ("maximum", ("minimum", "x", 2.0), ("full_exp2", "x")), "n0"
+    tree = "multiply_add", ("fixed_power", tree, -0.5), ("div", "n0", "x"), "x"
+    for _, source, launch in sources_of(expressions.Case("map", tree, numbers=(1.5,)), dtype):
+        assert gpu_compiler.build(source, launch, TARGETS[target]).kernel
+
+
+def test_a_quotient_is_rounded_correctly(sources_of):
+    _, source, launch = next(sources_of(expressions.Case("map", ("div", "x", "n0"), numbers=(3,))))
+    ptx = gpu_compiler.build(source, launch, TARGETS["sm_90"]).asm["ptx"]
+    assert set(re.findall(r"div\.\w+\.f32", ptx)) == {"div.rn.f32"}
 
 
 @pytest.mark.slow

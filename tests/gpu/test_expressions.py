@@ -137,6 +137,40 @@ def test_pow_is_that_of_c(dtype, bound, device, programs):
     assert len(programs) == 1
 
 
+@pytest.mark.parametrize("power", [-2.0, *map(breadth.slow, (-0.5, 0.5))])
+def test_a_fixed_power_and_its_slope_are_pytorchs(power, device, programs):
+    x = torch.tensor([*SPECIAL, 1e-11, 1e11], device=device, requires_grad=True)
+    found, true = mapped(("fixed_power", "x", power), x), (x**power).cpu()
+    torch.testing.assert_close(found, true, rtol=3e-7, atol=0, equal_nan=True)
+    slopes = [torch.autograd.grad(y.sum(), x) for y in (found, true)]
+    torch.testing.assert_close(*slopes, rtol=5e-7, atol=0, equal_nan=True)
+    assert len(programs) == 2
+
+
+def test_a_limit_that_is_nan_gives_nan(device, programs):
+    x = torch.tensor(SPECIAL, device=device)
+    tree = "clamp_max", ("strict_clamp_min", ("multiply_add", "x", 2.0, "x"), "n0"), 2.0
+    for limit in 0.5, math.nan:
+        true = (3 * x).clamp(limit, 2.0).cpu()
+        torch.testing.assert_close(mapped(tree, x, numbers=(limit,)), true, equal_nan=True)
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize("name", ["maximum", breadth.slow("minimum")])
+def test_either_nan_is_the_extreme(name, device, programs):
+    a, b = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2).T.contiguous()
+    found = mapped((name, "x", "t0"), a.to(device), b.to(device))
+    torch.testing.assert_close(found, getattr(torch, name)(a, b), equal_nan=True)
+    assert len(programs) == 1
+
+
+def test_the_tanh_exceeds_neither_its_argument_nor_one(device, programs):
+    x = torch.logspace(-10, 2, 2000)
+    found = mapped(("tanh", "x"), x.to(device))
+    assert (found <= x.clamp(max=1)).all() and torch.equal(found[x < 1e-4], x[x < 1e-4])
+    assert len(programs) == 1
+
+
 def test_numbers_and_constants_keep_all_their_digits(device, programs):
     numbers = 0.1, -1 / 3, 1e300, -1e-300, 5e-324, 0.0, math.pi, -7.0
     x, tree = torch.arange(9, dtype=torch.float64) + 0.1, 0.7

@@ -69,7 +69,13 @@ def _mish_parts(xp: Elementwise[ValueT], z: ValueT) -> tuple[ValueT, ValueT, Val
 def _mish_gradient(g: Expression, z: Expression) -> Expression:
     gate, growth, inverse = _mish_parts(SYMBOLIC, z)
     clipped = SYMBOLIC.at_most(z, 21.0)
-    return g * (gate + clipped * (growth * inverse) * (4 * (growth + 1) * inverse))
+    return g * (gate + clipped * growth * (4 * (growth + 1) * inverse * inverse))
+
+
+def _hardswish_gradient(g: Expression, z: Expression) -> Expression:
+    """z is clipped, or else the second derivative at −∞ would be NaN."""
+    rising = SYMBOLIC.at_least(z, -3.0) * (1 / 3) + 0.5
+    return where(z <= -3, 0.0, g * where(z >= 3, 1.0, rising))
 
 
 _LEAKY = Activation(
@@ -110,7 +116,7 @@ ACTIVATIONS = {
     ),
     "hardswish": Activation(
         lambda xp, z: z * (_relu6(xp, z + 3) * (1 / 6)),
-        lambda g, z: where(z <= -3, 0.0, g * where(z >= 3, 1.0, z * (1 / 3) + 0.5)),
+        _hardswish_gradient,
         function="hardswish",
         module="Hardswish",
     ),

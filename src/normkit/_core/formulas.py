@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from normkit._core import expression
+from normkit._core.contraction import round_each_step, without_last_barrier
 from normkit._core.evaluation import gradients
 from normkit._core.expression import ZERO, Expression, operand
 from normkit._core.fusion import DH, X, differentiate
 from normkit._core.hoisting import Hoisted, hoist
-from normkit._core.problem import Moments, Problem, Stage
+from normkit._core.problem import Moments, NoNorm, Problem, Rows, Stage
 from normkit._core.slots import CHANNELS, SAMPLE_CHANNELS
 
 SUMS, PRODUCTS = operand("sum_g"), operand("sum_g_x_hat")
@@ -32,6 +33,30 @@ class Formulas(NamedTuple):
 
 
 def formulas_for(problem: Problem, stage: Stage) -> Formulas:
+    """Each of their steps is rounded on its own, as the framework's operators would round it."""
+    found, reduction = _derive(problem, stage), problem.reduction
+    parameters = _named(problem, [CHANNELS, SAMPLE_CHANNELS])
+    is_uncentered = isinstance(reduction, Rows) and not reduction.centered
+
+    def separate(whole: Expression) -> Expression:
+        return round_each_step(whole, parameters, normalized_is_a_product=is_uncentered)
+
+    def output(whole: Expression) -> Expression:
+        """A norm's results are stored, or go into its own sums, which may take in a product."""
+        has_norm = not isinstance(reduction, NoNorm)
+        is_free = has_norm and whole != found.h
+        return without_last_barrier(separate(whole)) if is_free else separate(whole)
+
+    return Formulas(
+        h=separate(found.h),
+        hoisted=Hoisted(*map(separate, found.hoisted)),
+        outputs={name: output(whole) for name, whole in found.outputs.items()},
+        g=output(found.g),
+        coefficient_gradients=found.coefficient_gradients,
+    )
+
+
+def _derive(problem: Problem, stage: Stage) -> Formulas:
     fusion, plan, arrays = problem.fusion, problem.backward_plan, problem.arrays(stage)
     hoisted = Hoisted()
     if isinstance(problem.reduction, Moments):

@@ -35,6 +35,7 @@ _KEEP_ZERO = (
     "add",
     "sub",
     "mul",
+    "barrier",
     "silu",
     "round_to_float16",
     "round_to_bfloat16",
@@ -68,13 +69,20 @@ class TileFormulas(NamedTuple):
 
 
 def number_arguments(numbers: Iterable[float], dtype: str) -> tuple[float, ...]:
-    """Triton passes the floats in a tuple as float32, so a float64 goes as words of its bits."""
-    arguments = [float(number) for number in numbers]
+    """Returns the numbers, and then a zero for `Trace.barrier`.
+
+    Triton passes the floats in a tuple as float32, so a float64 goes as words of its bits.
+    """
+    arguments = [float(number) for number in (*numbers, 0.0)]
     if dtype == "float64":
         patterns = [int.from_bytes(struct.pack(">d", number)) for number in arguments]
         shifts = [word * _WORD_BITS for word in range(_WORDS)]
         arguments = [float((bits >> by) % 2**_WORD_BITS) for bits in patterns for by in shifts]
-    return tuple(arguments) or (0.0,)  # Triton takes no empty tuple.
+    return tuple(arguments)
+
+
+def _number(index: int) -> str:
+    return f"number(links[1], {index}, T)"
 
 
 class _Parts:
@@ -182,7 +190,7 @@ class _Parts:
 
     def _read(self, name: str) -> Symbol:
         if name in self._formulas.numbers:
-            return self._xp.emit(f"number(links[1], {self._formulas.numbers.index(name)}, T)")
+            return self._xp.emit(_number(self._formulas.numbers.index(name)))
         if self._roles[name] == ELEMENTS:
             return self._xp.emit(f"load({self._pointer(name)}, site.tile, T)")
         place = _PLACES[self._roles[name]]
@@ -211,7 +219,7 @@ class _Parts:
 
 
 def _lines_of(formulas: TileFormulas, part: Callable[..., object]) -> list[str]:
-    xp = Trace(formulas.dtype)
+    xp = Trace(formulas.dtype, zero=_number(len(formulas.numbers)))
     result = part(_Parts(formulas, xp), Symbol(xp, "first"), Symbol(xp, "second"))
     return [*xp.lines, f"result = {0 if result is None else result!r}"]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from normkit._core.activations import by_formula
+from normkit._core.primitives import power_by_formula
 
 
 def _operator(template: str) -> Callable[..., Symbol]:
@@ -38,9 +39,10 @@ class Symbol:
 class Trace:
     """The namespace in which a GPU evaluates expressions."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, zero: str) -> None:
+        """`zero` is code that gives 0.0 in a way that the compiler cannot foresee."""
         self.lines: list[str] = []
-        self._dtype = dtype
+        self._dtype, self._zero = dtype, zero
         self._known: dict[str, Symbol] = {}
 
     def emit(self, template: str, *operands: Symbol | float) -> Symbol:
@@ -66,12 +68,22 @@ class Trace:
     def activate(self, name: str, z: Symbol, *parameter: Symbol | float) -> Symbol:
         return by_formula(self, name, z, *parameter)
 
+    def barrier(self, z: Symbol) -> Symbol:
+        """A product is contracted with this difference, at no cost, and so not with a later sum."""
+        return z - self.emit(self._zero)
+
+    def fixed_power(self, z: Symbol, power: float) -> Symbol:
+        return power_by_formula(self, z, power)
+
     where = _function("tl.where({}, {}, {})")
+    maximum = _function("tl.maximum({}, {}, tl.PropagateNan.ALL)")
+    minimum = _function("tl.minimum({}, {}, tl.PropagateNan.ALL)")
     # Triton takes these from the vendor's library, which reduces a large angle exactly.
     sin, cos = _function("tl.sin({})"), _function("tl.cos({})")
     erf, exp2 = _function("tl.erf({})"), _function("tl.exp2({})")
     # These are in `kernels/functions.py`.
-    exp, log, tanh = _function("exp({})"), _function("log({})"), _function("tanh({})")
+    exp, log, tanh = _function("exp({})"), _function("log({})"), _function("tanh({}, T)")
+    divide, multiply_add = _function("divided({}, {}, T)"), _function("{} * {} + {}")
     sqrt, pow = _function("root({}, T)"), _function("narrow(power({}, {}), T)")
 
     def at_least(self, z: Symbol, limit: Symbol | float) -> Symbol:
@@ -81,7 +93,7 @@ class Trace:
         return self.where(z > limit, limit, z)
 
     def rsqrt(self, z: Symbol) -> Symbol:
-        return 1 / self.sqrt(z)
+        return self.divide(1.0, self.sqrt(z))
 
     def sigmoid(self, z: Symbol) -> Symbol:
         return 1 / (1 + self.exp2(z * (-1 / math.log(2))))

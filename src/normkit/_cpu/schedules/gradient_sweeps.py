@@ -73,5 +73,6 @@ class GradientSweeps(NamedTuple):
             holds_dy = only_masks_dy and dtype == self.arrays["dy"].dtype
             if term == dz and (dtype == self.compute_dtype or holds_dy):
                 return operand(name)  # It is that array's gradient, and storing it rounds nothing.
-        is_costly = expression.operation_count(dz) > _MOST_REPEATED_OPERATIONS
+        barriers = [node for node in expression.nodes(dz) if node.primitive == "barrier"]
+        is_costly = expression.operation_count(dz) - len(barriers) > _MOST_REPEATED_OPERATIONS
         return BUFFERED if is_costly and can_buffer else None

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable
 
 from normkit._core.activations import by_formula
+from normkit._core.primitives import power_by_formula
 from normkit._cpu.simd import avx512, neon
-from normkit._cpu.simd.fitting import fit
+from normkit._cpu.simd.fitting import fit, odd_fit
 from normkit._cpu.simd.storage import rounded as rounded
 from normkit._cpu.simd.trigonometry import cos as cos
 from normkit._cpu.simd.trigonometry import sin as sin
@@ -37,6 +38,23 @@ def activate(name: str, z: Vector, *parameter: Vector | float) -> Vector:
     return by_formula(sys.modules[__name__], name, z, *parameter)
 
 
+def barrier(x: Vector) -> Vector:
+    """It emits no instruction."""
+    return x.call("arithmetic.fence")
+
+
+def divide(a: Vector | float, b: Vector | float) -> Vector | float:
+    return a / b
+
+
+def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
+    return a.call("fmuladd", b, c)
+
+
+def fixed_power(x: Vector, power: float) -> Vector:
+    return power_by_formula(sys.modules[__name__], x, power)
+
+
 def sqrt(x: Vector) -> Vector:
     return x.call("sqrt")
 
@@ -61,6 +79,15 @@ def at_least(x: Vector, limit: Vector | float) -> Vector:
     if neon.clamps_to(limit):
         return x.call("maximum", x.like(limit))
     return where(x < limit, limit, x)
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    """Keeps either NaN. Of two zeros it returns the second, as PyTorch's code for x86 does."""
+    return where(a.is_nan(), a, at_least(b, a))
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    return where(a.is_nan(), a, at_most(b, a))
 
 
 def _format(x: Vector) -> tuple[int, int]:
@@ -113,30 +140,41 @@ def sigmoid(z: Vector) -> Vector:
     return 1 / (1 + exp2(z * (-1 / math.log(2))))
 
 
-def _log2(x: Vector) -> Vector:
-    """For positive, finite x that is not subnormal."""
+def _split(x: Vector) -> tuple[Vector, Vector]:
+    """Returns m and the exponent, where x = m · 2**exponent and m is between √½ and √2.
+
+    x must be positive and finite, and not subnormal.
+    """
     mantissa, bias = _format(x)
-    # Split x into 2**exponent * m, with m between sqrt(1/2) and sqrt(2).
     low = x.like(math.sqrt(0.5)).bits()
     shifted = x.bits() + (x.like(1.0).bits() - low)
     m = ((shifted & (1 << mantissa) - 1) + low).from_bits()
     exponent = (shifted >> mantissa | x.like(2.0**mantissa).bits()).from_bits()
+    return m, exponent - (2.0**mantissa + bias)
+
+
+def _log_series(x: Vector) -> list[float]:
+    """ln(m) / s as a polynomial in s², where s = (m − 1) / (m + 1)."""
+    return [2 / (2 * n + 1) for n in range(11 if x.is_double else 5)]
+
+
+def _log2(x: Vector) -> Vector:
+    m, exponent = _split(x)
     s = (m - 1) / (m + 1)
-    series = [2 / math.log(2) / (2 * n + 1) for n in range(11 if x.is_double else 5)]
-    return s * polynomial(s * s, series) + (exponent - (2.0**mantissa + bias))
-
-
-def log2(x: Vector) -> Vector:
-    mantissa, bias = _format(x)
-    is_subnormal = x < 2.0 ** (1 - bias)
-    found = _log2(where(is_subnormal, x * 2.0**mantissa, x))
-    found = where(is_subnormal, found - mantissa, found)
-    not_positive = where(x < 0, math.nan, x.like(-math.inf))
-    return where(x <= 0, not_positive, where(x < math.inf, found, x))
+    return s * polynomial(s * s, [term / math.log(2) for term in _log_series(x)]) + exponent
 
 
 def log(x: Vector) -> Vector:
-    return log2(x) * math.log(2)
+    """With f = m − 1, the series' first term is f − s · f. So ln(x) never exceeds x − 1."""
+    mantissa, bias = _format(x)
+    is_subnormal = x < 2.0 ** (1 - bias)
+    m, exponent = _split(where(is_subnormal, x * 2.0**mantissa, x))
+    f = m - 1
+    s = f / (m + 1)
+    of_m = f - s * (f - s * s * polynomial(s * s, _log_series(x)[1:]))
+    found = where(is_subnormal, exponent - mantissa, exponent) * math.log(2) + of_m
+    not_positive = where(x < 0, math.nan, x.like(-math.inf))
+    return where(x <= 0, not_positive, where(x < math.inf, found, x))
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
@@ -161,21 +199,9 @@ def _is_integer(x: Vector) -> Vector:
     return (size >= spacing_one) | ((size + spacing_one) - spacing_one).equals(size)
 
 
-@functools.cache
-def _odd_fit(function: Callable[[float], float], limit: float, degree: int) -> list[float]:
-    """function(x) / x for |x| up to the limit, as a polynomial in x² · 2 / limit² − 1."""
-
-    def ratio(u: float) -> float:
-        x = limit * math.sqrt((u + 1) / 2)
-        return function(x) / x
-
-    return fit(ratio, degree)
-
-
 def _odd(x: Vector, function: Callable[[float], float], limit: float, beyond: Vector) -> Vector:
     """An odd function. `beyond` is its value at |x|, by a formula that cancels near zero."""
-    coefficients = _odd_fit(function, limit, 13 if x.is_double else 5)
-    near_zero = x * polynomial(x * x * (2 / limit**2) - 1, coefficients)
+    near_zero = x * polynomial(x * x, odd_fit(function, limit, 13 if x.is_double else 5))
     return where(abs(x) < limit, near_zero, beyond.call("copysign", x))
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from normkit._cpu.simd import instructions
+from normkit._cpu.simd.fitting import odd_fit
 from normkit._cpu.simd.frame import loop
 from normkit._cpu.simd.vector import F64, I64, Vector, polynomial, unless, where
 
@@ -23,11 +24,12 @@ class _Precision(NamedTuple):
     mantissa: int
     part_bits: int  # in each part of π but the last
     largest: float  # up to here, n and a half fits in the bits that a part leaves
-    terms: int  # of the series
+    degree: int  # of the polynomial in r²
+    peak: float  # within this distance d of π/2, the sine rounds as 1 − d² / 2 does
 
 
-_FLOAT32 = _Precision(mantissa=23, part_bits=8, largest=1e5, terms=7)
-_FLOAT64 = _Precision(mantissa=52, part_bits=24, largest=8e8, terms=12)
+_FLOAT32 = _Precision(mantissa=23, part_bits=8, largest=1e5, degree=4, peak=2**-6)
+_FLOAT64 = _Precision(mantissa=52, part_bits=24, largest=8e8, degree=8, peak=2**-14)
 
 
 @functools.cache
@@ -60,9 +62,14 @@ def _shifted_sine(x: Vector, name: str, half_turns: float) -> Vector:
     r = x
     for part in _parts_of_pi(precision.part_bits):
         r = r - n * part
-    r = (r.bits() ^ whole.bits() << (63 if x.is_double else 31)).from_bits()  # −r for an odd n
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(precision.terms)]
-    found = r * polynomial(r * r, series)
+    size, is_odd = abs(r), whole.bits() << (63 if x.is_double else 31)
+    sign = r.bits() ^ size.bits() ^ is_odd
+    magnitude = size * polynomial(r * r, odd_fit(math.sin, math.pi / 2, precision.degree))
+    # The polynomial's rounding errors would miss 1 at a peak, or pass it.
+    scale = math.sqrt(0.5)
+    distance = size * -scale + math.pi / 2 * scale
+    magnitude = where(distance < precision.peak * scale, 1 - distance * distance, magnitude)
+    found = (magnitude.bits() ^ sign).from_bits()
     is_large = abs(x) > precision.largest
     return unless(is_large.any(), found, lambda: where(is_large, _by_lane(x, name), found))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.precision import divided as divided
 from normkit._gpu.kernels.precision import power_of_two
 from normkit._gpu.kernels.precision import root as root
 
@@ -60,7 +61,7 @@ def log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """(1 − e) / (1 + e) with e = exp(−2|x|). Near zero, x / (1 + x² / (3 + x² / (5 + ...)))."""
     DEPTH: tl.constexpr = 8 if x.dtype == tl.float64 else 5
     below = tl.full(x.shape, 2 * DEPTH - 1, x.dtype)
@@ -69,8 +70,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
         above, below = below, below * (2 * (DEPTH - level) - 1) + above * (x * x)
     decay = tl.exp(tl.abs(x) * -2.0)
     is_small = tl.abs(x) < 0.625
-    above = tl.where(is_small, x * above, tl.where(x < 0, decay - 1, 1 - decay))
-    return above / tl.where(is_small, below, 1 + decay)
+    # The ratio is rounded correctly, so the result exceeds neither |x| nor 1.
+    ratio = divided(tl.where(is_small, above, 1 - decay), tl.where(is_small, below, 1 + decay), T)
+    return ratio * tl.where(is_small, x, tl.where(x < 0, -1.0, 1.0))
 
 
 @triton.jit

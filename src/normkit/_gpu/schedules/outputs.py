@@ -17,7 +17,7 @@ from normkit._gpu.schedules import totals
 from normkit._gpu.schedules.totals import Partials
 
 # These have finite slopes. Outside a tile dy is zero, and so is then each term that comes from it.
-_SMOOTH = {OPERAND, CONSTANT, "add", "sub", "mul", *ACTIVATIONS}
+_SMOOTH = {OPERAND, CONSTANT, "add", "sub", "mul", "multiply_add", *ACTIVATIONS}
 _SMOOTH |= {f"round_to_{dtype}" for dtype in FLOAT_DTYPES}
 
 

@@ -1,5 +1,7 @@
 """The namespace that operators' formulas are written in. Reductions keep their axes."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +20,10 @@ tanh = torch.tanh
 sigmoid = torch.sigmoid
 erf = torch.erf
 normal_cdf = torch.special.ndtr
-pow = torch.pow
+pow = fixed_power = torch.pow
+divide = torch.div
+maximum = torch.maximum
+minimum = torch.minimum
 at_least = torch.clamp_min
 at_most = torch.clamp_max
 rsqrt = torch.rsqrt
@@ -32,6 +37,10 @@ count = torch.numel
 
 def activate(name: str, z: Tensor, *parameter: Tensor | float) -> Tensor:
     return by_function(F, name, z, *parameter)
+
+
+def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return torch.addcmul(c, a, b)
 
 
 def where(condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
@@ -53,11 +62,10 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 def rounded(x: Tensor, dtype: str) -> Tensor:
     """Its gradient is not rounded."""
-    return (
-        x
-        if dtype_name(x) == dtype
-        else x + (cast_like(cast(x, dtype), x) - x).detach().nan_to_num(0, 0, 0)
-    )
+    if dtype_name(x) == dtype:
+        return x
+    error = (x - cast_like(cast(x, dtype), x)).detach()
+    return x - error.nan_to_num(0, math.inf, -math.inf)
 
 
 def assign(target: Tensor, values: Tensor) -> None:
