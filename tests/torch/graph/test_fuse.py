@@ -95,7 +95,8 @@ def test_a_map_or_a_sum_is_made_only_where_it_saves_a_pass(function, shape, trai
     ("function", "expected"),
     [
         (lambda x: F.rms_norm(x, [8]).sin(), "sin(round_to_bfloat16(normalized))"),
-        (lambda x: F.instance_norm(x).sin(), "sin(normalized)"),
+        (lambda x: F.silu(F.instance_norm(x) * 2), "silu(mul(normalized, n0))"),
+        (lambda x: F.instance_norm(x).sin(), "sin(round_to_bfloat16(normalized))"),
         (lambda x: F.instance_norm(x).float().sin(), "sin(round_to_bfloat16(normalized))"),
         (lambda x: F.instance_norm(x).half().sin(), "sin(round_to_float16(round_to_bfloat16("),
     ],

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from normkit import _ops
 from normkit._core import expression, layout
+from normkit._core.activations import ACTIVATIONS
 from normkit._core.evaluation import gradients
 from normkit._core.expression import SYMBOLIC as xp
 from normkit._core.expression import Expression
@@ -28,7 +29,6 @@ from normkit.torch._graph.values import (
     needs_gradient,
     order_of,
     shape_of,
-    value,
     varying_axes,
 )
 from normkit.torch._operators.arguments import dtype_name
@@ -71,8 +71,7 @@ class _Writer:
         self.operands: dict[str, _Operand] = {}
         self._numbers: list[float | Node] = []
         self._written: dict[Node, Expression] = {}
-        # A rounding between affine steps would keep them out of such a norm's coefficients.
-        self._rounds_each_step = norm is None or not issubclass(norm.operator, OverPositions)
+        self._has_coefficients = norm is not None and issubclass(norm.operator, OverPositions)
 
     def _tensor(self, node: Node, axes: Axes) -> Expression:
         known = {operand: name for name, operand in self.operands.items()}
@@ -90,8 +89,8 @@ class _Writer:
             raise Refused(f"it has more than {MOST_NUMBERS} numbers")
         return expression.operand(NUMBERS[self._numbers.index(number)])
 
-    def read(self, argument: Node | float, dtype: torch.dtype | None) -> Expression:
-        """As floats, for a reader whose result has this dtype."""
+    def read(self, argument: Node | float, reader: Node) -> Expression:
+        """Returns the argument as floats, with the rounding of its own dtype."""
         if not isinstance(argument, Node) or is_number(argument):
             return self._number(argument)
         if argument not in self._region.nodes:
@@ -99,15 +98,49 @@ class _Writer:
         exact, own = self.exact(argument), dtype_of(argument)
         if own == torch.bool:
             return xp.where(exact, 1.0, 0.0)
-        is_cast = operations.read(argument).name == "to"
-        if own.itemsize == 2 and (self._rounds_each_step or is_cast or own != dtype):
+        if own.itemsize == 2 and not self._is_within_the_norm(argument, reader):
             return expression.rounded(exact, dtype_name(own))
         return exact
 
-    def _condition(self, argument: Node) -> Expression:
+    def _is_within_the_norm(self, argument: Node, reader: Node) -> bool:
+        """Whether both are in the chain of a norm over positions, which is rounded only once.
+
+        A rounding between its steps would keep them out of the norm's coefficients.
+        """
+        if not self._has_coefficients:
+            return False
+        if reader is self._region.anchor:
+            terms = elementwise.tensors_of(argument)
+            is_offset = [shape_of(term) == self._shape for term in terms].count(True) == 1
+            return operations.read(argument).name == "add" and is_offset
+        continues = self._is_affine(reader) or operations.read(reader).name in ACTIVATIONS
+        return continues and self._is_affine(argument) and dtype_of(argument) == dtype_of(reader)
+
+    def _is_affine(self, node: Node) -> bool:
+        """Whether it is the norm's result, times or plus values from outside of the region."""
+        if node is self._region.anchor:
+            return True
+        inside = [each for each in elementwise.tensors_of(node) if each in self._region.nodes]
+        is_linear = operations.read(node).name in ("add", "mul") and len(inside) == 1
+        return is_linear and self._is_affine(inside[0])
+
+    def _operand(self, node: Node, parameter: str) -> Expression:
+        """Returns an argument of a step, converted to the step's dtype as PyTorch converts it."""
+        argument = operations.read(node).arguments[parameter]
+        dtype = elementwise.common_dtype(node)
+        is_converted = is_number(argument) or dtype_of(argument) not in (dtype, torch.bool)
+        is_rounded = is_converted and dtype.itemsize == 2 and operations.read(node).name != "to"
+        if not is_rounded or elementwise.stays_float32(node, parameter):
+            return self.read(argument, node)
+        if isinstance(argument, Node):
+            return expression.rounded(self.read(argument, node), dtype_name(dtype))
+        wide = torch.tensor(argument, dtype=torch.float32, device="cpu")
+        return self._number(wide.to(dtype).item())
+
+    def _condition(self, argument: Node, reader: Node) -> Expression:
         if argument in self._region.steps and dtype_of(argument) == torch.bool:
             return self.exact(argument)
-        return xp.logical_not(xp.eq(self.read(argument, None), 0.0))
+        return xp.logical_not(xp.eq(self.read(argument, reader), 0.0))
 
     def exact(self, node: Node) -> Expression:
         """One of the region's nodes, before it is rounded to its dtype."""
@@ -121,21 +154,16 @@ class _Writer:
         given = {}
         for parameter, argument in arguments.items():
             if name in elementwise.LOGIC or parameter in elementwise.CONDITIONS:
-                given[parameter] = self._condition(argument)
+                given[parameter] = self._condition(argument, node)
             else:
-                given[parameter] = self.read(argument, dtype_of(node))
-        if name in elementwise.COMPARISONS:  # PyTorch first rounds both sides to one dtype.
-            sides = [1.0 if is_number(each) else value(each) for each in arguments.values()]
-            if (common := torch.result_type(*sides)).itemsize == 2:
-                given = {p: expression.rounded(e, dtype_name(common)) for p, e in given.items()}
-        return elementwise.ROWS[name](**given)
+                given[parameter] = self._operand(node, parameter)
+        return elementwise.row_for(node)(**given)
 
     def around_norm(self) -> Fusion:
         """What the norm's call has already, in this region's terms."""
-        norm = self._norm
-        assert norm is not None and norm.fusion is not None
-        stored = self._region.stored
-        new = {"x": self.exact(stored) if stored else self.read(norm.x, dtype_of(norm.x))}
+        norm, (anchor, _, stored) = self._norm, self._region
+        assert norm is not None and norm.fusion is not None and anchor is not None
+        new = {"x": self.exact(stored) if stored else self.read(norm.x, anchor)}
         new |= {n: self._tensor(norm.tensors[n], axes) for n, axes in norm.operand_axes.items()}
         new |= {name: self._number(n) for name, n in zip(NUMBERS, norm.numbers, strict=False)}
         before, after, _ = norm.fusion
@@ -178,7 +206,8 @@ def call_for(region: Region) -> Call:
     has_norm = region.anchor is not None and calls.is_call(region.anchor)
     call = _around_norm(region) if has_norm else _without_norm(region)
     is_double = dtype_of(call.x) == torch.float64
-    if any(is_float(n) and (dtype_of(n) == torch.float64) != is_double for n in region.nodes):
+    dtypes = [*map(dtype_of, region.nodes), *map(elementwise.common_dtype, region.steps)]
+    if any(each.is_floating_point and (each == torch.float64) != is_double for each in dtypes):
         raise Refused("only a part of it is computed in float64")
     _check_gradients_reach(call)
     names = [operations.read(step).name for step in sorted(region.steps)]
@@ -199,7 +228,8 @@ def _around_norm(region: Region) -> Call:
     if not choices:
         raise Refused("no input has the size and the dtype of the result")
     # If x is plainly added, the backward pass can work from the sum alone.
-    terms = fusion.before.arguments if fusion.before.primitive == "add" else ()
+    summands = {"add": fusion.before.arguments, "multiply_add": fusion.before.arguments[2:]}
+    terms = summands.get(fusion.before.primitive, ())
     x = min(choices, key=lambda name: expression.operand(name) not in terms)
     call = writer.finish(norm, fusion, x)
     assert call.fusion is not None
@@ -221,7 +251,7 @@ def _without_norm(region: Region) -> Call:
         if not lies_in(last, layout.contiguous_order(shape_of(last))):
             raise Refused("its result is not contiguous")
         writer = _Writer(region, model, None)
-        after = writer.read(model, None)
+        after = writer.read(model, region.anchor)
         after = after * after if name == "norm" else after
     if not (choices := writer.full_size(after)):
         raise Refused("no input has the size of the result")
