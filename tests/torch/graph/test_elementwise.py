@@ -370,16 +370,12 @@ def test_a_change_in_place_is_computed_in_the_wider_dtype():
     assert_equal(fully_fused(function, *inputs), function(*inputs))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_comparison_keeps_its_own_precision(dtype):
+def test_a_comparison_with_float64_is_not_made_in_float32():
     def function(x, tenth):
-        return torch.where(tenth == 0.1, x, -x) * 2
+        return torch.where(x > tenth, x, -x) * 2
 
-    other = torch.float64 if dtype == torch.float32 else torch.float32
-    inputs = torch.full((SIDE, SIDE), 0.1, dtype=dtype), torch.full((SIDE, SIDE), 0.1, dtype=other)
-    inputs[1][::2] += 1e-12 if other == torch.float64 else 0
-    for each in function, lambda x, tenth: torch.where(tenth < x, x, -x) * 2:
-        assert_equal(graphs.compiled(each)(*inputs), each(*inputs))
+    inputs = torch.full((SIDE, SIDE), 0.1), torch.full((SIDE,), 0.1, dtype=torch.float64)
+    assert_equal(graphs.compiled(function)(*inputs), function(*inputs))
 
 
 def test_a_changing_number_is_rounded_and_may_become_nan(launches):

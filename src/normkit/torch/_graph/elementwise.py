@@ -5,6 +5,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -141,7 +142,7 @@ def common_dtype(node: Node) -> torch.dtype:
     name, arguments, in_place = operations.read(node)
     if not in_place and name not in COMPARISONS and name not in LOGIC:
         return dtype_of(node)
-    sides = [1.0 if is_number(each) else value(each) for each in arguments.values()]
+    sides: list[Any] = [1.0 if is_number(each) else value(each) for each in arguments.values()]
     dtypes = [torch.result_type(sides[0], side) for side in sides[1:]]
     return functools.reduce(torch.promote_types, dtypes) if dtypes else sides[0].dtype
 
