@@ -74,6 +74,44 @@ def test_weight_norm_through_a_layers_life():
     assert_close(layer.weight, weight)
 
 
+def test_a_frozen_weight_stays_frozen():
+    layer = nk.utils.weight_norm(nn.Linear(2, 2, paddle.ParamAttr(trainable=False), False))
+    assert [each.stop_gradient for each in layer.parameters()] == [True, True]
+
+
+def wrapped(library):
+    paddle.seed(0)
+    attr = paddle.ParamAttr(learning_rate=0.1, regularizer=paddle.regularizer.L2Decay(0.5))
+    ones = nn.initializer.Constant(1.0)
+    first = library.utils.weight_norm(nn.Conv2D(3, 4, 3, weight_attr=attr, bias_attr=ones))
+    library.utils.weight_norm(first, "bias", None)
+    removed = library.utils.remove_weight_norm(library.utils.weight_norm(nn.Conv2D(4, 4, 1)))
+    model = nn.Sequential(
+        first, removed, library.utils.spectral_norm(nn.Conv2D(4, 4, 1, weight_attr=attr))
+    )
+    return model, paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+
+
+def test_wrapped_layers_start_step_and_resume_as_paddles(x):
+    def train(library, state=None):
+        with paddle.utils.unique_name.guard():  # Names start as in a new process.
+            model, optimizer = wrapped(library)
+            if state:
+                optimizer.set_state_dict(state)
+            model(x).square().mean().backward()
+            optimizer.step()
+        return {each.name: each.numpy() for each in model.parameters()}, optimizer.state_dict()
+
+    def assert_same(found, true):
+        assert list(found) == list(true)
+        for name in true:
+            assert_close(found[name], true[name])
+
+    true, state = train(nn)
+    assert_same(train(nk)[0], true)
+    assert_same(train(nk, state)[0], train(nn, state)[0])
+
+
 def test_patch_and_unpatch(x, launches):
     class Custom(nn.GroupNorm):
         def forward(self, x):

@@ -94,6 +94,49 @@ def test_train_save_load_and_go_on(kind, dim, tmp_path):
         np.testing.assert_allclose(train(5), late, rtol=1e-6)
 
 
+class Added(nn.Layer):
+    def __init__(self, attr):
+        super().__init__()
+        self.add_parameter("weight", self.create_parameter([4, 3], attr))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize("make", [lambda attr: nn.Linear(4, 3, attr, False), Added])
+def test_a_layer_lists_v_and_g_so_that_an_optimizer_trains_them(make):
+    model = nn.Sequential(make(nk.static.WeightNormParamAttr(1, "w")))
+    names = {key: parameter.name for key, parameter in model.state_dict().items()}
+    assert names == {"0.weight_v": "w_v", "0.weight_g": "w_g"}
+    loss = (model(static.data("x", [None, 4])) - 1).square().mean()
+    paddle.optimizer.SGD(0.05, parameters=model.parameters()).minimize(loss)
+    executor = start()
+    initial = {name: stored(name) for name in names.values()}
+    executor.run(feed={"x": np.ones((2, 4), "f")})
+    assert not any(np.array_equal(stored(name), values) for name, values in initial.items())
+
+
+@pytest.mark.parametrize("dim", [None, -1])
+def test_the_high_level_model_fits_saves_and_loads(dim, tmp_path):
+    network = nn.Linear(4, 3, weight_attr=nk.static.WeightNormParamAttr(dim))
+    specs = [static.InputSpec([None, size], name=name) for name, size in (("x", 4), ("y", 3))]
+    model = paddle.Model(network, *specs)
+    model.prepare(paddle.optimizer.SGD(0.1, parameters=network.parameters()), nn.MSELoss())
+    x = np.random.default_rng(0).standard_normal((8, 4), "f")
+    data = list(zip(x, x[:, :3], strict=True))
+
+    def fit():
+        model.fit(data, batch_size=8, epochs=2, verbose=0)
+        return [stored(each.name) for each in (network.weight_v, network.weight_g)]
+
+    early = fit()
+    model.save(str(tmp_path / "model"))
+    late = fit()
+    assert not any(map(np.array_equal, early, late))
+    model.load(str(tmp_path / "model"))
+    assert_accurate(fit(), late)
+
+
 def test_attributes_reach_both_parameters_of_fc():
     attr = nk.static.WeightNormParamAttr(1, "w", nn.initializer.Constant(2.0), 0.5, trainable=False)
     y = static.nn.fc(static.data("x", [None, 4]), 3, weight_attr=attr, bias_attr=False)

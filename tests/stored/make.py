@@ -150,6 +150,56 @@ def paddle_options_file(folder):
     (folder / "paddle_options.pickle").write_bytes(pickle.dumps((model, x.numpy(), y.numpy())))
 
 
+def paddle_training(is_half):
+    """A model under weight norm, its optimizer, and a function that takes one step."""
+    import paddle
+    from paddle import nn
+
+    import normkit.paddle as nk
+
+    class Momentum(paddle.optimizer.Momentum):
+        """It keeps Paddle's state, but Paddle has no CPU kernel that updates master weights."""
+
+        def _append_optimize_op(self, block, pair):
+            parameter, gradient = pair
+            master = self._master_weights.get(parameter.name, parameter)
+            velocity = self._get_accumulator_master("velocity", parameter)
+            velocity.set_value(velocity * 0.9 + gradient.astype("float32"))
+            master.set_value(master - velocity * 0.1)
+            parameter.set_value(master.astype(parameter.dtype))
+
+    paddle.seed(0)
+    first = nn.Linear(4, 4, bias_attr=nn.initializer.Constant(1.0))
+    nk.utils.weight_norm(nk.utils.weight_norm(first), "bias", None)
+    named = nn.Linear(4, 4, weight_attr="fc", bias_attr="fc_bias")
+    patched = nk.patch(nn.utils.weight_norm(nn.Linear(4, 4)))
+    model = nn.Sequential(first, nk.utils.weight_norm(named), patched)
+    optimizer = Momentum(0.1, parameters=model.parameters(), multi_precision=is_half)
+    if is_half:
+        model.to(dtype="bfloat16")
+
+    def step():
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        optimizer.step()
+        return {key: t.astype("float32").numpy() for key, t in model.state_dict().items()}
+
+    return model, optimizer, step
+
+
+def paddle_training_files(folder):
+    """Checkpoints after one step, and the parameters after the next."""
+    import paddle
+
+    for name, is_half in ("plain", False), ("master", True):
+        with paddle.utils.unique_name.guard():
+            model, optimizer, step = paddle_training(is_half)
+            step()
+            paddle.save(model.state_dict(), str(folder / f"paddle_{name}.pdparams"))
+            paddle.save(optimizer.state_dict(), str(folder / f"paddle_{name}.pdopt"))
+            (folder / f"paddle_{name}.pickle").write_bytes(pickle.dumps(step()))
+
+
 WRITERS = (
     numpy_files,
     torch_files,
@@ -157,6 +207,7 @@ WRITERS = (
     torch_parametrization_files,
     paddle_files,
     paddle_options_file,
+    paddle_training_files,
 )
 
 if __name__ == "__main__":

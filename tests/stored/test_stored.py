@@ -6,6 +6,10 @@ Each folder here is named after the release that wrote it, with `make.py`.
 import copy
 import io
 import pickle
+import re
+import runpy
+import shutil
+import textwrap
 import types
 from pathlib import Path
 
@@ -52,6 +56,7 @@ PRIVATE_NAMES = {
         ("normkit.paddle._classes", "restore"),
         ("normkit.paddle._computed_weights", "Marker"),
     },
+    "2a91ffd": set(),
 }
 
 
@@ -221,3 +226,21 @@ def test_paddle_pickles_of_today_hold_no_new_private_name(path):
 @in_each_release("paddle_model.pickle")
 def test_unpickling_a_paddle_model_may_be_what_imports_normkit(path, python):
     python(f"import pickle; pickle.load(open({str(path)!r}, 'rb'))")
+
+
+@pytest.mark.parametrize("kind", ["plain", "master"])
+def test_a_paddle_optimizer_resumes_after_the_changelogs_step(kind, tmp_path, monkeypatch):
+    import paddle
+
+    changelog = (STORED.parents[1] / "CHANGELOG.md").read_text()
+    (migration,) = re.findall(r"```python\n([^`]*pdopt[^`]*)```", changelog)
+    path = STORED / "2a91ffd" / f"paddle_{kind}.pickle"
+    for suffix in ".pdparams", ".pdopt":
+        shutil.copy(path.with_suffix(suffix), tmp_path / f"model{suffix}")
+    monkeypatch.chdir(tmp_path)
+    build = runpy.run_path(str(STORED / "make.py"))["paddle_training"]
+    with paddle.utils.unique_name.guard():
+        model, optimizer, step = build(is_half=kind == "master")
+        assert model.set_state_dict(paddle.load("model.pdparams")) == ([], [])
+        exec(textwrap.dedent(migration), {"paddle": paddle, "model": model, "optimizer": optimizer})
+        np.testing.assert_equal(step(), load(path))

@@ -1,10 +1,10 @@
 """Weight norm for static graphs, in place of the class of `paddle.static`, which fails in 3.3."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.nn.initializer import Initializer
 from paddle.regularizer import WeightDecayRegularizer
@@ -14,12 +14,25 @@ from normkit._ops.weight_norm import WeightNorm
 from normkit.paddle._operators import fallback
 from normkit.paddle._operators.arguments import argument_errors
 from normkit.paddle._operators.dtypes import dtype_name
+from normkit.paddle._patching import computed_weights
 
 __all__ = ["WeightNormParamAttr"]
 
 # Paddle calls this for every WeightNormParamAttr, and has no public hook.
 _HOOK = "_create_weight_normalize"
 _native_hook = getattr(LayerHelperBase, _HOOK, None)
+_native_setattr, _native_add_parameter = nn.Layer.__setattr__, nn.Layer.add_parameter
+
+
+class _ComputedWeight(NamedTuple):
+    weight: Tensor  # Holding it keeps its id from being reused.
+    v: Tensor
+    g: Tensor
+    axis: int | None
+
+
+_computed: dict[int, _ComputedWeight] = {}
+"""By the id of the weight, since a graph's values take no attributes."""
 
 
 class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
@@ -27,6 +40,7 @@ class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
 
     `dim` is the one dimension that the norm leaves out: -1 is the last, and None leaves out none.
     The startup program sets `g`, of shape `[1, ..., size, ..., 1]`, to the norm of the initial `v`.
+    A layer that keeps the weight as `weight` has the two as its `weight_g` and `weight_v`.
     """
 
     def __init__(
@@ -69,6 +83,30 @@ def _install_hook() -> None:
     """Not before an attribute exists, so that importing normkit changes nothing in Paddle."""
     if _native_hook is not None:
         setattr(LayerHelperBase, _HOOK, _create_weight)
+        nn.Layer.__setattr__ = _set_attribute  # type: ignore[method-assign,assignment]
+        nn.Layer.add_parameter = _add_parameter  # type: ignore[method-assign,assignment]
+
+
+def _set_attribute(self: nn.Layer, name: str, value: object) -> None:
+    """A layer sees only the computed weight, and must list its `v` and `g` as parameters."""
+    computed = _computed.get(id(value))
+    if computed is None:
+        _native_setattr(self, name, value)
+        return
+    _native_setattr(self, f"{name}_v", computed.v)
+    _native_setattr(self, f"{name}_g", computed.g)
+    self._parameters.pop(name, None)
+    vars(self)[name] = value
+    computed_weights.start_computing(self, name, computed.axis)
+
+
+def _add_parameter(self: nn.Layer, name: str, parameter: Tensor) -> Tensor:
+    """Paddle would list the computed weight itself, which no optimizer can train."""
+    is_container = isinstance(self, nn.ParameterList | nn.ParameterDict)  # It reads that list.
+    if id(parameter) not in _computed or is_container:
+        return _native_add_parameter(self, name, parameter)
+    setattr(self, name, parameter)
+    return parameter
 
 
 def _create_weight(
@@ -99,4 +137,6 @@ def _create_weight(
     create = paddle.pir.core.create_parameter
     v = create(dtype, shape, f"{name}_v", initializer=initialize_v, **options)
     g = create(dtype, list(op.gain_shape(shape)), f"{name}_g", initializer=initialize_g, **options)
-    return fallback.results(op, {"x": v, "gain": g}, dtype_name(v.dtype))["y"]
+    weight = fallback.results(op, {"x": v, "gain": g}, dtype_name(v.dtype))["y"]
+    _computed[id(weight)] = _ComputedWeight(weight, v, g, op.axis)
+    return weight

@@ -27,12 +27,15 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
         weight = _weight(layer, name)
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
     if paddle.in_dynamic_mode():
+        # Both are new, in Paddle's order, since an optimizer keeps its state by their names.
+        is_frozen = weight.stop_gradient
         with paddle.no_grad():
-            gain = computed_weights.new_parameter(layer, _norms(weight, axis), weight.stop_gradient)
+            direction = computed_weights.new_parameter(layer, weight, is_frozen)
+            gain = computed_weights.new_parameter(layer, _norms(weight, axis), is_frozen)
     else:
-        gain = _gain_at_startup(weight, axis)
+        direction, gain = weight, _gain_at_startup(weight, axis)
     del layer._parameters[name]
-    layer.add_parameter(f"{name}_v", weight)
+    layer.add_parameter(f"{name}_v", direction)
     layer.add_parameter(f"{name}_g", gain)
     computed_weights.start_computing(layer, name, axis)
     layer.register_forward_pre_hook(computed_weights.Marker(name, axis))  # type: ignore[arg-type]

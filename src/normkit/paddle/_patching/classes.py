@@ -7,6 +7,7 @@ import functools
 from typing import NamedTuple
 
 from paddle import Tensor, nn
+from paddle.pir import Value
 
 from normkit.paddle import functional
 from normkit.paddle._layers.layers import REPLACEMENTS
@@ -79,6 +80,10 @@ def _computed_weight(name: str, axis: int | None) -> property:
     def compute(layer: nn.Layer) -> Tensor:
         v = getattr(layer, f"{name}_v")
         g = getattr(layer, f"{name}_g")
+        # `WeightNormParamAttr` has computed it, but `paddle.Model` moves `v` and `g` to clones.
+        built = vars(layer).get(name)
+        if isinstance(built, Value) and built.block == v.block:
+            return built
         return functional.weight_norm(v, g, axis)
 
     return property(compute)

@@ -47,8 +47,8 @@ def make_plain(layer: nn.Layer, name: str) -> None:
 
 
 def new_parameter(layer: nn.Layer, value: Tensor, stop_gradient: bool) -> Tensor:
-    zeros = nn.initializer.Constant(0.0)
-    parameter = layer.create_parameter(value.shape, dtype=value.dtype, default_initializer=zeros)
+    """It draws initial values as in Paddle's weight norm, so that a seed gives the same model."""
+    parameter = layer.create_parameter(value.shape, dtype=value.dtype)
     parameter.set_value(value)
     parameter.stop_gradient = stop_gradient
     return parameter
