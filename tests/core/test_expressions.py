@@ -183,7 +183,7 @@ def test_a_new_number_compiles_nothing(launches):
 @pytest.mark.parametrize(("role", "barriers"), [(CHANNELS, 0), (ELEMENTS, 1)])
 def test_only_a_norms_weight_and_bias_may_be_contracted(role, barriers, launches):
     check(Case("layer", ("add", ("mul", "normalized", "t0"), "t1"), roles=(CHANNELS, role)))
-    assert repr(launches[0][0].run.constants["y"]).count("barrier") == barriers
+    assert repr(launches[0].run.constants["y"]).count("barrier") == barriers
 
 
 def test_the_oracle_knows_every_primitive():
