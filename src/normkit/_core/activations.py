@@ -73,8 +73,8 @@ def _mish_gradient(g: Expression, z: Expression) -> Expression:
 
 
 def _hardswish_gradient(g: Expression, z: Expression) -> Expression:
-    """z is clipped, or else the second derivative at −∞ would be NaN."""
-    rising = SYMBOLIC.at_least(z, -3.0) * (1 / 3) + 0.5
+    """The flat part selects a constant, so that no infinity makes a second derivative NaN there."""
+    rising = where(z <= -3, 0.0, z) * (1 / 3) + 0.5
     return where(z <= -3, 0.0, g * where(z >= 3, 1.0, rising))
 
 

@@ -9,7 +9,7 @@ from normkit._core.activations import Choice
 from normkit._core.arrays import ArrayT
 from normkit._core.evaluation import evaluate
 from normkit._core.expression import Expression
-from normkit._core.fusion import DH, DY, NORMALIZED, Fusion
+from normkit._core.fusion import DH, DY, NORMALIZED, Fusion, differentiate
 from normkit._core.layout import Shape
 from normkit._core.problem import BackwardPlan
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, Slot, Specs
@@ -154,6 +154,8 @@ class Chained(Operator):
 
         From these each array gets a term for each element. Their sum is its gradient.
         """
+        if DY.name not in arrays:
+            return self._gradients_of_total(xp, arrays, backward_plan)
         derivative = backward_plan.derivative
         (h,) = self.evaluate(xp, [derivative.h], arrays)
         x_hat, pullback = self.standardize(xp, h, arrays)
@@ -162,6 +164,25 @@ class Chained(Operator):
         dh = self.masked(xp, pullback(g), arrays)
         known |= {"g": g, DH.name: dh + arrays["dtotal"] if "dtotal" in arrays else dh}
         terms = expression.replace_in_all(derivative.terms, derivative.g, expression.operand("g"))
+        return self._summed(xp, terms, arrays, known)
+
+    def _gradients_of_total(
+        self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], plan: BackwardPlan
+    ) -> dict[str, TensorT]:
+        """Only the second result has been used. The norm takes no part, since it may be NaN."""
+        fusion = plan.fusion._replace(after=NORMALIZED)
+        trained = tuple(name for name in plan.computed if name in fusion.operands)
+        terms = differentiate(fusion, trained, plan.keeps_h, keeps_y=False).terms
+        return self._summed(xp, terms, arrays, {DH.name: arrays["dtotal"]})
+
+    def _summed(
+        self,
+        xp: Namespace[TensorT],
+        terms: Mapping[str, Expression],
+        arrays: Mapping[str, TensorT],
+        known: Mapping[str, TensorT],
+    ) -> dict[str, TensorT]:
+        """Evaluates each array's terms, and sums them along the axes that the array lacks."""
         values = self.evaluate(xp, list(terms.values()), arrays, known)
         gradients = {}
         for name, term in zip(terms, values, strict=True):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 from normkit._core import expression
+from normkit._core.arrays import present
 from normkit._core.fusion import NORMALIZED, Fusion
 from normkit._core.problem import BackwardPlan
 from normkit._core.slots import as_float
@@ -101,13 +102,14 @@ def gradients(
     wide = widened(xp, op, named)
     if math.prod(named["x"].shape) == 0:
         # An array that was not kept has elements, and so the shape of dy.
-        found = {name: wide.get(name, wide["dy"]) * 0 for name in ("x", *backward_plan.computed)}
+        upstream = wide["dy"] if "dy" in wide else wide["dtotal"]
+        found = {name: wide.get(name, upstream) * 0 for name in ("x", *backward_plan.computed)}
     else:
         found = op.gradient_formula(_sufficient(xp), wide, backward_plan)
     for name in set(found) & set(named):
         found[name] = xp.cast_like(found[name].reshape(named[name].shape), named[name])
     by_source = {f"d{name}": gradient for name, gradient in found.items()}
-    return backward_plan.by_input(by_source | {"dy": named["dy"]})
+    return backward_plan.by_input(by_source | present({"dy": named.get("dy")}))
 
 
 def _sufficient(xp: BasicNamespace[TensorT]) -> Namespace[TensorT]:

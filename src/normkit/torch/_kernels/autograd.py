@@ -84,12 +84,11 @@ class _Kernel(torch.autograd.Function):
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:
     """Only the second result has been used, so what comes after the norm gets no gradient."""
     call: TorchCall = ctx.call
-    plan, y = call.problem.backward_plan, call.problem.results["y"]
+    plan = call.problem.backward_plan
     if dtotal is None or plan.h_is_a_plain_sum:
         return plan.by_input({"dx": dtotal})
     named = dict(zip(plan.kept, ctx.saved_tensors, strict=True))
-    named |= {"dy": torch.zeros_like(dtotal, dtype=arguments.DTYPES[y.dtype]), "dtotal": dtotal}
-    found = gradients_of(call, named, ctx.statistics, needs_dx=True)
+    found = formulas.gradients(primitives, call.op, named | {"dtotal": dtotal}, plan)
     return {name: found.get(name) for name in call.terms_of_total}
 
 
