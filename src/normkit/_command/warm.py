@@ -151,7 +151,7 @@ def _build(samples: Sequence[_Sample], dtype: str) -> None:
     variants = {variant_of(run) for schedule in schedules for run in schedule}
     for variant in variants - _built:
         _built.add(variant)
-        for unit in *compiler.units(variant), compiler.GATHERING:
+        for unit in *compiler.units(variant), compiler.GATHERING, compiler.COMPARING:
             if unit is not None and cache.read(unit.name) is None:
                 compiler.store(unit)
                 if cache.read(unit.name) is None:  # Other callers go on with the code in memory.
