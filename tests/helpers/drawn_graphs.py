@@ -60,6 +60,8 @@ ARITHMETIC = [
     "torch.where(p.mask, {a}, {b})",
     "{a}.add_({b})",
     "{a}.mul_({b})",
+    # This is zero only if each step is rounded.
+    "{a} + ({a} * {b} - ({a} * {b}).clone()).detach() * 1e15",
 ]
 FUNCTIONS = [
     "F.silu({a}, inplace=True)",
@@ -81,6 +83,11 @@ FUNCTIONS = [
     "(-{a}.square()).exp()",
     "({a} * {a} + 2).log()",
     "1 / ({a} * {a} + 1)",
+    "({a}.abs() + 1) ** factor",
+    "({a} * {a} + 1) ** -2",
+    "factor ** {a}.tanh()",
+    "F.hardtanh({a}, -1.0, factor)",
+    "F.hardswish({a})",
 ]
 CASTS = [
     "{a}.to(torch.float8_e4m3fn).to({a}.dtype)",
@@ -111,6 +118,15 @@ LAYERS = [
     *["convolve({a}, p.filters, p.cb, padding=1)"] * 3,
     "convolve({a}, p.filters[:, :1], padding=1, groups=p.cw.numel())",
     "F.conv_transpose2d({a}, p.filters, padding=1)",
+    "F.conv_transpose2d(F.conv2d({a}, p.filters, None, 2, 1), p.filters, None, 2, 1, 1)",
+    "convolve({a}, p.filters, padding=2, dilation=2)",
+    "convolve({a}, p.filters[..., :1, :1] * factor, p.cb)",
+    "convolve({a}, p.filters.chunk(2, 1)[0], padding='same', groups=2)",
+    "F.relu(F.batch_norm(convolve({a}, p.filters, padding=1), p.mean, p.var, p.cw, p.cb) + {c})",
+    "F.interpolate({a}, scale_factor=2.01)[..., 1::2, 1::2]",
+    "F.max_pool3d({a}, 3, 1, 1)",
+    "F.channel_shuffle({a}, 2)",
+    "F.pad({a}, (1, 1, 1, 1), 'reflect')[..., 2:, :-2]",
     "F.linear({a}, p.matrix, p.b)",
     "F.max_pool2d({a}, 3, 1, 1)",
     "F.avg_pool2d({a}, 3, 1, 1)",
@@ -126,8 +142,20 @@ LAYERS = [
     "{a} + {c}.sum(dim, keepdim=True)",
     "{a} * {c}.mean()",
 ]
+# Statements that change a tensor under its old name. No pass has a rule for their methods.
+EDITS = [
+    "{t}.tril_()",
+    "{t}.atan_()",
+    "{t}.cumsum_(1)",
+    "{t}[:, :1].mul_(4)",
+    "{t}.mT.asinh_()",
+    "{t}.contiguous().neg_()",
+    "{t}.data.mul_(3)",
+    "{t}[:, 0] = 1",
+]
 # Statements that stand between a norm and its neighbours, and give no value.
 EFFECTS = [
+    *EDITS[:4],
     *["{t}.mul_(2)"] * 2,
     "{t} += 1",
     "{t}[0] = 0.5",
@@ -156,6 +184,7 @@ SHAPES = [
     (2, 6, 4, 8),
     (4, 4, 4, 4),
     (1, 6, 5, 5),
+    (2, 8, 6, 6),
     (2, 6, 8),
     (2, 6, 6),
     (6, 8),
@@ -169,6 +198,7 @@ class Mix(NamedTuple):
     """How likely each ingredient is. Most faults need several at once, so each program leans."""
 
     effect: float = 0.1
+    edit: float = 0.05  # of the very value that a norm or a convolution reads next
     cast: float = 0.1
     layer: float = 0.2
     checkpoint: float = 0.03
@@ -184,6 +214,8 @@ MIXES = [
     Mix(),
     *[Mix(effect=0.8, overlap=0.6, training=0.2, residual=0.1)] * 2,
     Mix(cast=0.7),
+    Mix(edit=0.8, layer=0.6, training=0.3),
+    Mix(layer=0.9, training=0.1),
     Mix(layer=0.9, permutation=0.2),
     Mix(checkpoint=0.7, training=1),
     Mix(residual=0.9, second_reader=0.7, training=0.9),
@@ -236,6 +268,14 @@ class _Writer:
     def effect(self):
         any(self.keep(Line(self.fill(self.draws.choice(EFFECTS)))) for _ in range(4))
 
+    def edit(self):
+        """Changes the latest value, which may be a cast that a call could skip."""
+        if self.draws.random() < 0.4:
+            self.step(["{a}.half()"])
+            self.step(["{a}.float()"])
+        edits = (self.draws.choice(EDITS).format(t=self.values[-1]) for _ in range(4))
+        any(self.keep(Line(code)) for code in edits)
+
     def neighbour(self):
         if self.draws.random() < self.mix.cast:
             self.step(CASTS)
@@ -262,6 +302,8 @@ class _Writer:
             self.neighbour()
         if chance() < mix.effect / 2:
             self.effect()
+        if chance() < mix.edit:
+            self.edit()
         norms = RARE_NORMS if chance() < 0.2 else NORMS
         if follows_a_sum and chance() < 0.5:
             norms = [norm for norm in NORMS if norm.startswith(("F.layer_norm", "F.rms_norm"))]
@@ -301,8 +343,9 @@ def _draw_arguments(draws, mix, shapes):
 def _draw_later_arguments(draws, mix, first):
     changes = [
         *[{"dim": -1}] * 2,
-        {"factor": 0.25},
+        *[{"factor": 0.25}] * 2,
         {"shape": (first.shape[0] + 1, *first.shape[1:])},
+        {"shape": (*first.shape[:2], *(draws.choice([2, 3, 9]) for _ in first.shape[2:]))},
         {"x_order": _draw_order(draws, mix, len(first.shape))},
         {"is_grad_enabled": not first.is_grad_enabled},
     ]
@@ -322,7 +365,10 @@ def draw(seed, convolves=False):
     dtype, autocasts = draws.choices(
         [(torch.float64, False), (torch.float32, False), (torch.float32, True)], [6, 3, 1]
     )[0]
-    writer = _Writer(draws, mix, Program(calls, dtype, autocasts, recomputes=draws.random() < 0.1))
+    freezes = not first.trained and draws.random() < 0.6
+    if freezes:
+        dtype = torch.float32  # Only that is packed.
+    writer = _Writer(draws, mix, Program(calls, dtype, autocasts, draws.random() < 0.1, freezes))
     for _ in range(draws.choice([1, 2, 2, 3])):
         writer.phrase()
     read_again = [name for name in writer.values[2:-1] if draws.random() < mix.second_reader]

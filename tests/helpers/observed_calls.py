@@ -39,6 +39,7 @@ class Program:
     dtype: torch.dtype
     autocasts: bool = False
     recomputes: bool = False
+    freezes: bool = False
     lines: tuple[Line, ...] = ()
     returned: tuple[str, ...] = ("x",)
 
@@ -74,6 +75,7 @@ class Program:
 
     def __str__(self):
         settings = f"{self.dtype}, autocast {self.autocasts}, recompute {self.recomputes}"
+        settings += f", freeze {self.freezes}"
         return "\n".join([self.source, settings, *map(str, self.calls)])
 
 
@@ -171,6 +173,12 @@ def _observe_call(function, program, arguments, noise):
         for name, tensor in _tensors(arguments, program.dtype, noise).items()
         if name in ("x", "z") or re.search(rf"\bp\.{name}\b", program.source)
     }
+    if program.freezes:  # Only parameters and buffers are frozen.
+        leaves |= {
+            name: torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
+            for name, tensor in leaves.items()
+            if name not in ("x", "z")
+        }
     # Copies, since autograd lets nothing change a leaf.
     given = leaves | {"x": leaves["x"].clone(), "z": leaves["z"].clone()}
     if arguments.overlap and set(arguments.overlap) <= set(given):
@@ -220,7 +228,7 @@ _KINKS = re.compile(r"relu|clamp|max|where\(\w+ >|abs|renorm|normalize\(\w+, 1")
 
 
 def _precision(source, program):
-    if program.autocasts or "float16" in source:
+    if program.autocasts or "float16" in source or ".half()" in source:
         return _HALF
     return _SINGLE if program.dtype == torch.float32 or ".float()" in source else _DOUBLE
 

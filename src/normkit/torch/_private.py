@@ -137,18 +137,17 @@ class _OneDnn:
         self.convolve_into: Any = getattr(convolve_into, "binary", None)
         operators = pack, self.convolve, self.convolve_and_add, self.convolve_into
         self.is_complete = None not in operators and torch.backends.mkldnn.is_available()
-        self._questions = {
-            torch.bfloat16: _find("torch", "ops.mkldnn._is_mkldnn_bf16_supported"),
-            torch.float16: _find("torch", "ops.mkldnn._is_mkldnn_fp16_supported"),
-        }
+        self._has_bfloat16 = _find("torch", "ops.mkldnn._is_mkldnn_bf16_supported")
 
     def computes_in(self, dtype: torch.dtype) -> bool:
-        """For the 16-bit dtypes, which depend on the processor."""
-        question = self._questions.get(dtype)
-        return question is not None and bool(question())
+        """Whether oneDNN, which can be held to an older instruction set, takes this dtype."""
+        if dtype == torch.bfloat16:
+            return self._has_bfloat16 is not None and bool(self._has_bfloat16())
+        return dtype == torch.float32
 
 
 onednn = _OneDnn()
+may_have_amx: Callable[[], bool] = _find("torch", "cpu._is_amx_tile_supported") or (lambda: True)
 
 
 CHECKPOINT_NODE, CHECKPOINT_CONTEXT = "tag_activation_checkpoint", "_checkpoint_context_fn"
@@ -195,6 +194,22 @@ _mode_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_
 DispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
 """Without it, `patch` cannot see what a hand-written norm computes, and leaves it."""
 may_have_modes: Callable[[], int] = _mode_count or (lambda: True)
+
+
+FakeTensorMode = _find("torch._subclasses.fake_tensor", "FakeTensorMode")
+_SchemaInfo = _find("torch", "_C._SchemaInfo")
+"""Without either, or without `DispatchMode`, the back end knows no effects and fuses nothing."""
+
+
+def written_by(operator: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Returns the arguments that an ATen call changes. Batch norm's depend on `training`."""
+    names = [argument.name for argument in operator._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    schema = _SchemaInfo(operator._schema)
+    schema.add_argument_values({n: flag for n, flag in given.items() if isinstance(flag, bool)})
+    # The operators that only update running statistics have no such flag, and do not declare it.
+    undeclared = ("running_mean", "running_var") if "_stats" in operator._schema.name else ()
+    return [each for name, each in given.items() if schema.is_mutable(name) or name in undeclared]
 
 
 def modes_take_custom_operators() -> bool:

@@ -144,6 +144,11 @@ def test_a_norm_that_is_left_is_reported_with_the_reason(findings):
     assert [f.problem for f in findings] == ["another operator reads one of its values"]
 
 
+def _with_relu6(dynamic):
+    """With `dynamic=True` the module's limits are symbols, which may change from call to call."""
+    return "batch_norm + hardtanh" if dynamic else "batch_norm + relu6"
+
+
 def assert_trains_alike(model, convert, shapes=((N, C, H, W),), **tolerances):
     twin = copy.deepcopy(model)
     ours = convert(twin)
@@ -165,11 +170,11 @@ def test_training_with_changing_shapes(patched, breaks, dynamic, findings, launc
         return compiled(normkit.torch.patch(model) if patched else model, dynamic)
 
     assert_trains_alike(Block(breaks=breaks), convert, [(2, C, 5, 6), (3, C, 7, 4), (4, C, 3, 9)])
-    assert set(fused(findings)) == {"batch_norm + relu6", "batch_norm + add + relu"}
+    assert set(fused(findings)) == {_with_relu6(dynamic), "batch_norm + add + relu"}
     assert len(launches) == 3 * 4 and len(findings) <= 4
 
 
-def test_a_limit_that_was_taken_for_relu6s_is_guarded():
+def test_the_limit_of_a_relu6_module_may_change():
     model, x = nn.Sequential(nn.GroupNorm(1, C), nn.ReLU6()), torch.randn(N, C, H)
     ours = compiled(model, dynamic=True)
     for model[1].max_val in 6.0, 0.5:
@@ -214,7 +219,7 @@ def test_a_checkpointed_region_draws_the_same_dropout_mask_again(kind, options, 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_normkits_own_modules_take_their_neighbours_in(dynamic, findings):
     assert_trains_alike(Block(normkit.torch.BatchNorm2d), lambda model: compiled(model, dynamic))
-    assert fused(findings) == ["batch_norm + relu6", "batch_norm + add + relu"]
+    assert fused(findings) == [_with_relu6(dynamic), "batch_norm + add + relu"]
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -238,6 +243,24 @@ def test_the_rest_can_go_to_inductor(recompute, findings, launches):
     model.second[0] = nn.Conv2d(C, C, 3, padding=1).to(memory_format=torch.channels_last)
     assert_trains_alike(model, lambda m: compiled(m, then="inductor", recompute=recompute))
     assert len(fused(findings)) == 2 and len(launches) == 4 + 2 * recompute
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_changing_number_is_left_to_inductor(dynamic, launches, monkeypatch):
+    def function(x, factor):
+        return F.leaky_relu(norm(x * factor), 0.1) * factor
+
+    traces_like_inductor = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(
+        "normkit.torch._private.inductor", lambda *given: traces_like_inductor(*given[:2])
+    )
+    norm, x = nn.LayerNorm(W), torch.randn(N, C, H, W)
+    fast = compiled(function, dynamic=dynamic, then="inductor")
+    for factor in 1.5, 2.5:
+        assert_close(fast(x, factor), function(x, factor))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(fast(x, -0.75), function(x, -0.75))
+    assert len(launches) == 3
 
 
 @pytest.mark.parametrize(("is_training", "reason"), [(True, "channels-last"), (False, "frozen")])

@@ -8,12 +8,36 @@ import torch
 from observed_calls import differences, is_well_conditioned, observe
 from torch._dynamo.exc import TorchDynamoException
 
+import normkit.torch as nk
+
 CHANGED = "modified by an inplace operation"
 
 
 def observe_compiled(program, **keywords):
     torch.compiler.reset()
     return observe(torch.compile(program.function(), **keywords), program)
+
+
+def backend_without_guards(graph, inputs, **keywords):
+    """A guard of its own would make Dynamo capture more graphs than it does for eager mode."""
+    fakes = [node.meta.get("example_value") for node in graph.graph.nodes]
+    guards = next((f.fake_mode.shape_env.guards for f in fakes if hasattr(f, "fake_mode")), [])
+    before = len(guards)
+    run = nk.backend(graph, inputs, **keywords)
+    assert not guards[before:]
+    return run
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_slice_of_a_dynamic_size_gains_no_guard(freeze, any_region_pays):
+    def function(x):
+        return convolution(x)[:, :, 2:].relu()
+
+    convolution, x = torch.nn.Conv2d(4, 4, 1), torch.randn(2, 4, 6, 7)
+    settings = {"dynamic": True, "options": {"freeze": freeze}}
+    with torch.no_grad():
+        found = torch.compile(function, backend=backend_without_guards, **settings)(x)
+        torch.testing.assert_close(found, function(x))
 
 
 def is_dynamos_fault(program, found):
@@ -42,9 +66,9 @@ def changes_what_a_checkpoint_reads(program):
 
 def faults(program):
     true = observe(program.function(), program)
-    options = {"recompute": True} if program.recomputes else None
+    options = {"recompute": program.recomputes, "freeze": program.freezes}
     try:
-        found = observe_compiled(program, backend="normkit", options=options)
+        found = observe_compiled(program, backend=backend_without_guards, options=options)
         sentences = list(differences(program, found, true))
     except Exception as error:
         if CHANGED in str(error) and changes_what_a_checkpoint_reads(program):

@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 from graphs import compiled, fused
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations
+from torch.optim.sgd import sgd
 from torch.testing import assert_close
 
 import normkit.torch as nk
+from normkit._cpu.snapshots import Snapshot
 from normkit.torch import _private
-from normkit.torch._kernels import frozen, packed
+from normkit.torch._kernels import frozen, packed, samples, screened
 
 X = torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -70,7 +73,7 @@ def assert_alike(model, *inputs, fast=None, **tolerances):
     fast = compiled(model, freeze=True) if fast is None else fast
     own, given = [x.clone() for x in inputs], [x.clone() for x in inputs]
     assert_close(fast(*given), model(*own), check_stride=True, **tolerances)
-    assert_close(given, own)
+    assert_close(given, own, equal_nan=True)
     return fast
 
 
@@ -107,7 +110,7 @@ def test_a_batch_norm_goes_into_the_weights(kind, dtype, findings, launches, ren
     before = copy.deepcopy(model.state_dict())
     assert_alike(model, x, fast=assert_alike(model, x))
     assert fused(findings)[0].endswith("+ batch_norm") and not launches
-    assert 1 <= len(renewals) <= 2  # An unpacked weight and its bias are kept apart.
+    assert len(renewals) == 1
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -129,6 +132,103 @@ def test_a_batch_norm_goes_into_the_weights(kind, dtype, findings, launches, ren
 def test_a_convolution_takes_its_activation(activation, name, findings):
     assert_alike(trained(*block()[:2], activation), 8 * X, rtol=1e-5, atol=2e-5)
     assert fused(findings) == [f"frozen conv2d + batch_norm + {name}"]
+
+
+@pytest.mark.parametrize("has_shortcut", [False, True])
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(), nn.ReLU6(), *map(breadth.slow, [nn.Hardtanh(), nn.Hardsigmoid()])]
+)
+def test_an_activation_keeps_a_nan(activation, has_shortcut, findings):
+    model, x = Around(lambda m, x: activation(m.a(x) + x if has_shortcut else m.a(x))), X.clone()
+    x[0, 0, 0, 0] = torch.nan
+    assert assert_alike(model, x, equal_nan=True)(x).isnan().sum() == 4 * 2 * 2
+    assert fused(findings)[0].count("+") == 2 + has_shortcut
+
+
+def _scaled(weight, factor):
+    def change(m):
+        m.a[0].weight.mul_(weight)
+        m.a[0].bias.zero_()
+        m.scale.fill_(factor)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change", "size"),
+    [
+        (torch.float16, _scaled(1e3, 1e-3), 1e-3),
+        (torch.float16, _scaled(1e-3, 6e4), 1e4),
+        (torch.float32, _scaled(1e20, 1e-20), 1e-20),
+        (torch.float32, _scaled(1e-20, 1e30), 1e30),
+        (torch.float32, lambda m: m.scale[1].zero_(), 1),
+    ],
+    ids=["float16 overflows", "float16 vanishes", "overflows", "vanishes", "division by zero"],
+)
+@pytest.mark.parametrize("layer", [nn.Conv2d, breadth.slow(nn.ConvTranspose2d)])
+def test_a_weight_that_would_leave_its_range_is_not_folded(layer, dtype, change, size):
+    model = Around(lambda m, x: (m.a[0](x) / m.scale.view(-1, 1, 1)).relu())
+    model.a[0] = layer(4, 4, 3)
+    fast, x = compiled(model.to(dtype), freeze=True), (X * size).to(dtype)
+    fast(x)  # The weights fit at first, so the graph is the usual one.
+    change(model)
+    true = model(x)
+    largest = true[true.isfinite()].max().item()
+    assert largest > 0
+    assert_close(fast(x), true, rtol=0, atol=4 * torch.finfo(dtype).eps * largest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_shortcut_around_a_grouped_convolution(dtype):
+    model = Around(lambda m, x: F.relu(x + m.a(x)))
+    model.a = trained(nn.Conv2d(8, 8, 3, padding=1, groups=2), nn.BatchNorm2d(8))
+    tolerances = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {}
+    assert_alike(model.to(dtype), torch.randn(2, 8, 6, 6).to(dtype), **tolerances)
+
+
+@pytest.fixture
+def packed_inputs(monkeypatch):
+    """The shape of each input that oneDNN's packed convolution gets."""
+    seen, convolve = [], _private.onednn.convolve
+    monkeypatch.setattr(
+        _private.onednn, "convolve", lambda x, *rest: seen.append(x.shape) or convolve(x, *rest)
+    )
+    return seen
+
+
+def test_onednn_may_be_switched_off_after_compiling(packed_inputs):
+    fast = assert_alike(model := block(), X)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_alike(model, X, fast=fast)
+    assert len(packed_inputs) == 1
+
+
+def test_a_dynamic_size_that_has_not_been_screened_is_not_packed(packed_inputs, findings):
+    model = trained(nn.Conv2d(8, 8, 5, padding=2, groups=2), nn.BatchNorm2d(8), nn.ReLU())
+    fast = compiled(model, dynamic=True, freeze=True)
+    for side in 6, 3, 7:
+        assert_alike(model, torch.randn(2, 8, side, side), fast=fast)
+    assert len(findings) == 1 and [shape[-1] for shape in packed_inputs] == [6, 7]
+
+
+def test_padding_as_large_as_the_filter_is_not_packed(packed_inputs):
+    model = trained(nn.Conv2d(8, 8, 3, 2, 3, groups=2), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 1))
+    assert_alike(model, torch.randn(2, 8, 3, 3))
+    assert packed_inputs == [(2, 8, 4, 4)]
+
+
+def test_another_processor_packs_nothing(packed_inputs, findings, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "SVE256")
+    assert not screened.covers_processor(torch.float32)
+    assert_alike(block(), X)
+    assert fused(findings) == [NORM] and not packed_inputs
+
+
+def test_a_dual_input_keeps_its_tangent():
+    fast = assert_alike(model := block(), X)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(X, X.sin())
+        assert_close(*(forward_ad.unpack_dual(run(dual)).tangent for run in (fast, model)))
 
 
 def test_our_own_batch_norm_is_folded_with_its_activation(findings):
@@ -253,6 +353,13 @@ def step(**keywords):
     return change
 
 
+def functional_step(model):
+    weights = list(model.parameters())
+    gradients = [torch.ones_like(weight) for weight in weights]
+    settings = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False}
+    sgd(weights, gradients, [None] * len(weights), fused=True, lr=0.1, maximize=False, **settings)
+
+
 def move_statistics(model):
     model.train()(X + 3)
     model.eval()
@@ -269,6 +376,9 @@ CHANGES = {
     "patched statistics": lambda model: (move_statistics(nk.patch(model)), nk.unpatch(model)),
     "in place": lambda model: model[0].weight[0].neg_(),
     "new data": lambda model: setattr(model[0].weight, "data", -model[0].weight),
+    "through data": lambda model: model[0].weight.data.mul_(1.5),
+    "through NumPy": lambda model: model[1].bias.detach().numpy().fill(2),
+    "functional fused step": functional_step,
     "eps": lambda model: setattr(model[1], "eps", 0.5),
 }
 
@@ -284,6 +394,52 @@ def test_changes_are_noticed(dynamic, renewals, findings):
         assert_alike(model, X, fast=assert_alike(model, X, fast=fast))
         assert len(renewals) == count, name
     assert set(fused(findings)) == {f"{NORM} + silu"}
+
+
+def _merge_lora(model):
+    weight = model[0].weight
+    weight.data += (torch.randn(len(weight), 2) @ torch.randn(2, weight[0].numel())).view_as(weight)
+
+
+def _copy_average(model):
+    from diffusers.training_utils import EMAModel
+
+    average = EMAModel(model.parameters())
+    average.shadow_params[0].mul_(0.5)
+    average.copy_to(model.parameters())
+
+
+@pytest.mark.parametrize("change", [_merge_lora, breadth.slow(_copy_average)])
+@pytest.mark.parametrize("is_addressable", [True, False], ids=["CPU", "as on a GPU"])
+def test_an_uncounted_change_renews_only_its_own_layer(
+    change, is_addressable, renewals, monkeypatch
+):
+    monkeypatch.setattr(samples, "_is_addressable", lambda weight: is_addressable)
+    model = trained(nn.Conv2d(4, 128, 3), nn.BatchNorm2d(128), nn.Conv2d(128, 4, 1))
+    assert model[0].weight.numel() > samples.WHOLE_UP_TO
+    fast = assert_alike(model, X, fast=assert_alike(model, X))
+    version = model[0].weight._version
+    change(model)
+    for _ in range(2):
+        assert_alike(model, X, fast=fast, rtol=1e-4, atol=1e-4)
+    assert model[0].weight._version == version and len(renewals) == 3
+
+
+def test_all_weights_are_compared_in_one_native_call(monkeypatch):
+    fast = assert_alike(trained(*block(), *block(), *block()), X)
+    seen, matches = [], Snapshot.matches
+    monkeypatch.setattr(Snapshot, "matches", lambda self: seen.append(self) or matches(self))
+    fast(X)
+    assert len(seen) == 1
+
+
+def test_a_buffer_that_is_a_new_view_each_time_leaves_one_copy(renewals):
+    model, table = Around(lambda m, x: m.a[0](x) * by_channel(m)), torch.rand(6, 4) + 0.5
+    fast = compiled(model, freeze=True)
+    for model.scale in table:
+        assert_alike(model, X, fast=fast)
+    gc.collect()
+    assert [each() is not None for each in renewals] == [False] * 5 + [True]
 
 
 def test_another_models_optimizer_changes_nothing(renewals):

@@ -106,6 +106,11 @@ def test_roundings(function, expected):
     assert repr(call.fusion.after).startswith(expected)
 
 
+@torch.compiler.allow_in_graph
+def _opaque(z):
+    return z.sin()
+
+
 def _between(effect):
     def function(x, z):
         h = F.instance_norm(x)
@@ -121,9 +126,11 @@ def _between(effect):
         (lambda x, z: (x * z).relu_(), "instance_norm sin"),
         (lambda x, z: x[0].relu_(), "instance_norm"),
         (lambda x, z: z.relu_(), "instance_norm"),
-        (lambda x, z: torch.ops.aten.sin(z), "instance_norm"),
+        (lambda x, z: torch.ops.aten.sin(z), "instance_norm sin"),
+        (lambda x, z: torch.ops.aten.sin_(z), "instance_norm"),
+        (lambda x, z: _opaque(z), "instance_norm"),
     ],
-    ids=["harmless", "view", "another input", "unknown"],
+    ids=["harmless", "view", "another input", "ATen", "ATen in place", "unknown"],
 )
 def test_a_call_moves_only_past_what_is_known_to_be_harmless(effect, expected):
     assert steps(after_fusing(_between(effect), SMALL, SMALL)) == [expected]

@@ -79,6 +79,18 @@ def changed_through_a_permutation(x, w):
     return h.view(-1) * 2, conv(h, w)
 
 
+def changed_by_an_unnamed_method(x, w):
+    h = conv(x, w).abs()
+    h.log1p_()
+    return conv(h, w)
+
+
+def changed_by_an_assignment(x, w):
+    h = conv(x, w)
+    h[:, 0] = 1
+    return conv(h, w)
+
+
 def added_to_a_planar_tensor(x, w):
     total = x * 2
     total += conv(x, w)
@@ -112,8 +124,10 @@ def excited(x, w):
 def u_net(x, w):
     skip = norm(conv(x, w))
     low = F.interpolate(conv(F.max_pool2d(skip, 2), w), size=skip.shape[2:], mode="bilinear")
-    both = torch.cat([F.pad(low[..., 1:], (1, 0, 0, 0), mode="reflect"), skip.contiguous(), x], 1)
-    return F.conv_transpose2d(both, w.repeat(3, 1, 1, 1))
+    both = torch.cat(
+        [F.pad(low[..., 1:], (1, 0, 0, 0), mode="reflect"), skip.contiguous(), x, x], 1
+    )
+    return F.conv_transpose2d(both, w.repeat(4, 2, 1, 1), stride=2)
 
 
 def response_norm(x, w):
@@ -129,6 +143,8 @@ PROGRAMS = {
     "dropout": lambda x, w: conv(F.dropout(norm(conv(x, w))), w),
     "noise": lambda x, w: conv((h := conv(x, w)) + torch.randn_like(h), w),
     "compared": lambda x, w: (conv(x, w) > 0, conv(x, w).argmax(1)),
+    "odd factor": lambda x, w: F.interpolate(conv(x.repeat(1, 1, 12, 1), w), scale_factor=2.01),
+    "no batch": lambda x, w: F.max_pool3d(conv(x, w), 2),
     "one channel": lambda x, w: conv(conv(x[:, :1] * 2, w[:, :1]), w[:1]),
     "one position": lambda x, w: F.adaptive_avg_pool2d(conv(x, w), 1),
     "lrn": lambda x, w: conv(F.local_response_norm(conv(x, w), 3), w),
@@ -138,7 +154,9 @@ PROGRAMS = {
         norm(F.conv3d(x[:, :, None].repeat(1, 1, 2, 1, 1), w[:, :, None]).relu()), w[:, :, None]
     ),
     "1-d": lambda x, w: F.conv_transpose1d(
-        norm(F.conv1d(x.flatten(2), w[..., 0], padding="same")), w[..., 0], stride=2
+        norm(F.conv1d(x.flatten(2), w[..., 0].repeat(2, 1, 1), padding="same")),
+        w[..., 0].repeat(2, 2, 1),
+        stride=2,
     ),
     **{
         function.__name__: function
@@ -146,6 +164,8 @@ PROGRAMS = {
             changed_through_a_view,
             seen_through_an_older_view,
             changed_through_a_permutation,
+            changed_by_an_unnamed_method,
+            changed_by_an_assignment,
             added_to_a_planar_tensor,
             with_a_hook,
             pre_activation,
@@ -223,3 +243,99 @@ def test_the_rule_takes_large_activations_and_leaves_large_weights(copies):
     ours, are_last = compiled(deep)
     ours(torch.randn(1, 256, 7, 7))
     assert are_last == [False] * 2
+
+
+def test_a_gradient_that_leaves_a_sum_in_place_has_eagers_strides(any_region_pays):
+    def function(x, z, w):
+        h = conv(x, w)
+        h += z
+        return conv(h, w)
+
+    (x, w), (z, _) = tensors(True), tensors(True)
+    ours, are_last = compiled(function)
+    gradients = [torch.autograd.grad(f(x, z, w).sin().sum(), (x, z, w)) for f in (ours, function)]
+    assert_close(*gradients, check_stride=True)
+    assert are_last == [True, True]
+
+
+@pytest.mark.parametrize("side", [7, 8])
+@pytest.mark.parametrize("has_norm", [False, True])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_gradient_of_a_regions_input_has_eagers_strides(
+    side, has_norm, weights, any_region_pays
+):
+    layers = [nn.GroupNorm(2, C)] * has_norm + [nn.Conv2d(C, C, 3), nn.GroupNorm(2, C)]
+    model = nn.Sequential(*layers).to(memory_format=weights)
+    x = torch.randn(2, C, side, side, requires_grad=True)
+    ours, _ = compiled(model)
+    gradients = [torch.autograd.grad(f(x).sin().sum(), x) for f in (ours, model)]
+    assert_close(*gradients, check_stride=True)
+
+
+def test_strides_are_found_without_allocating_a_slices_gaps(monkeypatch):
+    sizes, zeros = [], torch.zeros
+    monkeypatch.setattr(torch, "zeros", lambda *a, **k: sizes.append(a[0]) or zeros(*a, **k))
+    x = torch.rand(1, 256, 256, 3)[:, ::32, ::32].permute(0, 3, 1, 2)
+    ours, _ = compiled(lambda x: F.group_norm(2**x, 1))
+    assert_close(ours(x), F.group_norm(2**x, 1), check_stride=True)
+    assert sizes and max(sizes) < 2 * x.numel()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h: 2**h,
+        lambda h: F.pad(h, [1] * 6, "reflect"),
+        lambda h: F.pad(h, [1] * 6, "replicate"),
+    ],
+    ids=["power", "reflect", "replicate"],
+)
+def test_a_channels_last_input_gives_eagers_strides(step, freeze, any_region_pays):
+    """The fake tensors of these steps have other strides than the real ones."""
+
+    def function(x):
+        h = step(first(x))
+        return h, second(h), norm(h)
+
+    first, second = nn.Conv3d(C, C, 3, padding=1), nn.Conv3d(C, C, 3)
+    x = torch.randn(2, C, 4, 5, 6).contiguous(memory_format=torch.channels_last_3d)
+    with torch.no_grad():
+        ours = torch.compile(function, backend="normkit", options={"freeze": freeze})
+        assert_close(ours(x), function(x), check_stride=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "dtype"),
+    [
+        (lambda: nn.Conv2d(6, 16, 1, 2), (8, 6, 128, 128), torch.float32),
+        (lambda: nn.Conv2d(3, 16, 1, 2), (8, 3, 128, 128), torch.float32),
+        (lambda: nn.Conv3d(1, 16, 3, padding=1), (4, 1, 1, 64, 64), torch.bfloat16),
+        (lambda: nn.Conv3d(4, 8, 3, padding=1), (4, 4, 2, 64, 64), torch.bfloat16),
+        (lambda: nn.Conv2d(6, 16, 7, 7, 3), (256, 6, 28, 14), torch.bfloat16),
+        (lambda: nn.Conv2d(16, 16, 4, 4), (4, 16, 12, 4), torch.bfloat16),
+        (lambda: nn.Conv2d(1, 16, 11, 4, 5), (9, 1, 64, 64), torch.bfloat16),
+        (lambda: nn.Conv2d(8, 8, 3, 1, 2, dilation=2, groups=8), (1, 8, 8, 69), torch.bfloat16),
+    ],
+)
+def test_a_convolution_that_onednn_gets_wrong_stays_planar(make, shape, dtype, any_region_pays):
+    first = make()
+    width = first.out_channels
+    model = nn.Sequential(first, nn.GroupNorm(2, width), type(first)(width, 8, 1)).to(dtype)
+    x = torch.randn(shape).to(dtype)
+    ours, are_last = compiled(model)
+    found, true = (
+        torch.autograd.grad(f(x).float().square().sum(), first.weight)[0] for f in (ours, model)
+    )
+    share = 1e-4 if dtype == torch.float32 else 5e-2
+    assert_close(found, true, rtol=0, atol=share * true.abs().max().item())
+    assert are_last == [False, True]
+
+
+def test_a_dynamic_size_that_has_not_been_screened_stays_planar(any_region_pays, findings):
+    model = nn.Sequential(nn.Conv3d(C, C, 3, padding=1), nn.GroupNorm(2, C))
+    ours, are_last = compiled(model, dynamic=True)
+    for depth in 5, 2, 3:
+        x = torch.randn(2, C, depth, 6, 7)
+        assert_close(ours(x), model(x), check_stride=True)
+    assert are_last == [True, False, True] and len(findings) == 1

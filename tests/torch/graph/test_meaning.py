@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_models import Block
 
+import normkit.torch as nk
+
 
 def test_batch_norm_of_a_transposed_tensor_has_eagers_strides(launches):
     norm, x = nn.BatchNorm1d(4), torch.randn(2, 6, 4).mT
@@ -219,3 +221,95 @@ def test_a_pointwise_weight_norm_in_a_channels_last_model_gives_a_planar_result(
     convolution = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 16, 1))
     model, x = convolution.to(memory_format=torch.channels_last), torch.randn(2, 4, 8, 8)
     torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True)
+
+
+def test_a_dual_tensor_that_the_graph_makes_keeps_its_tangent(python):
+    """It has a process of its own, since such a graph can spoil later dual tensors."""
+    python("""
+        import torch
+        from torch.autograd import forward_ad
+
+        def function(x, tangent):
+            with forward_ad.dual_level():
+                y = torch.nn.functional.layer_norm(forward_ad.make_dual(x, tangent), [8])
+                return forward_ad.unpack_dual(y).tangent
+
+        x, tangent = torch.randn(3, 8), torch.randn(3, 8)
+        with torch.no_grad():
+            true = function(x, tangent)
+            torch.testing.assert_close(torch.compile(function, backend="normkit")(x, tangent), true)
+    """)
+
+
+@pytest.mark.parametrize(("shape", "calls"), [((4,), 0), ((1, 4, 1), 1)])
+def test_a_weight_norms_gain_broadcasts_as_in_eager_mode(shape, calls, launches):
+    def function(v, g):
+        return torch._weight_norm(v, g, 1)
+
+    v, g = torch.randn(4, 4, 4), torch.randn(shape)
+    assert_close(compiled(function)(v, g), function(v, g))
+    assert len(launches) == calls
+
+
+def test_an_unused_norm_of_an_infinity_spoils_no_gradient(findings):
+    def function(x, z):
+        h = x / z
+        return F.group_norm(h, 1), h.reciprocal()
+
+    x, z = torch.randn(2, 4, 8).requires_grad_(), torch.randn(2, 4, 8)
+    with torch.no_grad():
+        x[0, 0, 0] = torch.inf
+    ways = compiled(function), function
+    assert_close(*(torch.autograd.grad(way(x, z)[1].sum(), x) for way in ways))
+    assert fused(findings)[0] == "group_norm + div"
+
+
+class _Changing(nn.Module):
+    """Applies a function of a number that changes from call to call."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.convolution, self.function = nn.Conv2d(4, 4, 1), function
+
+    def forward(self, x, p):
+        return self.function(self, self.convolution(x), p)
+
+
+CHANGING = {
+    "power alone": lambda m, h, p: h.abs() ** p,
+    "power after a norm": lambda m, h, p: F.group_norm(h, 2).abs() ** p,
+    "factor": lambda m, h, p: h * p,
+    "slope": lambda m, h, p: F.leaky_relu(h, p),
+    "limit": lambda m, h, p: F.hardtanh(F.group_norm(h, 2), 0.0, p),
+    "scaled weight": lambda m, h, p: F.conv2d(h, m.convolution.weight * p),
+    "eps": lambda m, h, p: h * (h.square().sum(1, keepdim=True) + p).rsqrt(),
+    "p-norm": lambda m, h, p: F.normalize(h, p) + h.norm(p, 1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": True}], ids=["plain", "frozen"])
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_changing_number_takes_no_more_graphs_than_capturing_does(name, options):
+    model, x = _Changing(CHANGING[name]), torch.randn(2, 4, 3, 3)
+
+    def graphs_with(backend):
+        graphs = []
+        torch.compiler.reset()
+        ours = torch.compile(model, backend=lambda *given: graphs.append(0) or backend(*given))
+        for p in 1.5, 2.0, 3.0, 6.0, 0.5, 1.0:
+            assert_close(ours(x, p), model(x, p))
+        return len(graphs)
+
+    with torch.no_grad():
+        expected = graphs_with(lambda graph, inputs: graph.forward)
+        assert graphs_with(lambda *given: nk.backend(*given, options=options)) == expected
+
+
+def test_a_changing_zero_keeps_its_sign(launches):
+    def function(x, p):
+        return F.layer_norm(x, [8]) / p
+
+    ours, x = compiled(function, dynamic=True), torch.randn(3, 8)
+    for p in 0.0, -0.0, 0.0:
+        assert_close(ours(x, p), function(x, p))
+    assert len(launches) == 3

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from normkit import _ops
 from normkit._core.fusion import Fusion
@@ -17,6 +18,7 @@ from normkit._ops import checks, roles
 from normkit._ops.checks import ArgumentError
 from normkit._ops.lowering import plan_backward
 from normkit._ops.operator import Operator
+from normkit.torch._graph import operations
 from normkit.torch._graph.values import (
     CALL,
     STRIDES,
@@ -45,6 +47,8 @@ FUSED: dict[type[Operator], type[Operator]] = {
     _ops.Sum: _ops.Sum,
 }
 """For each operator that can take its neighbours in, the record that takes expressions."""
+FOR_INDUCTOR = "normkit_for_inductor"
+"""In the `meta` of a graph's module. It is true if the calls will become custom operators."""
 
 
 class Refused(Exception):
@@ -100,6 +104,13 @@ class Call:
     def updated(self) -> list[Node]:
         names = ("running_mean", "running_var") if self.attributes.get("training") else ()
         return [self.tensors[name] for name in names if name in self.tensors]
+
+    @property
+    def settings(self) -> list[Node]:
+        """The nodes among its attributes and numbers."""
+        found: list[Node] = []
+        map_arg((dict(self.attributes), self.numbers), found.append)
+        return found
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -162,6 +173,10 @@ def check(call: Call) -> Checked:
         raise Refused("it takes a tensor that is not a plain one, or whose sizes depend on data")
     if reason := routes.why_unsupported(value(call.x)):
         raise Refused(reason)
+    module = call.x.graph.owning_module
+    is_for_inductor = module is not None and module.meta.get(FOR_INDUCTOR)
+    if is_for_inductor and not all(map(operations.is_settled, call.settings)):
+        raise Refused("one of its numbers may change, and Inductor would compile for each value")
     x, specs = shape_of(call.x), {}
     for name, node in call.tensors.items():
         shape, dtype = shape_of(node), dtype_of(node)

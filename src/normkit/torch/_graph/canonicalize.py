@@ -3,7 +3,7 @@
 from torch.fx import Graph, Node
 
 from normkit.torch import _private
-from normkit.torch._graph import elementwise, operations, patterns
+from normkit.torch._graph import effects, elementwise, operations, patterns
 from normkit.torch._graph.values import has_known_sizes, is_plain, sizes_of, value
 
 
@@ -15,13 +15,15 @@ def canonicalize(graph: Graph) -> None:
             graph.erase_node(node)
         elif operation.name == "size":
             _ask_an_earlier_tensor(node)
+        elif operation.in_place:
+            for target in effects.written(node):
+                if value(target) is value(node):
+                    _name_the_new_value(target, node)
         elif isinstance(source, Node) and is_plain(value(node)):
             is_same = value(node) is value(source)
             if _is_dropout_at_rest(operation) or (is_same and operation.name == "to"):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
-            elif is_same and operation.in_place:
-                _name_the_new_value(source, node)
 
 
 def _is_an_unused_question(node: Node) -> bool:

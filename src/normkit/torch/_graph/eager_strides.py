@@ -2,7 +2,8 @@
 
 On the CPU, a fake group norm of a channels-last tensor is planar from PyTorch 2.14, and a fake
 batch norm of a transposed tensor stays transposed. The real operators do the opposite, as the
-policy says. Every later fake tensor inherits the mistake, so those nodes are run again.
+policy says. `real_strides.py` finds such mistakes in other operators. Every later fake tensor
+inherits a mistake, so those nodes are run again.
 """
 
 from typing import Any
@@ -15,7 +16,16 @@ from torch.fx.node import map_aggregate, map_arg
 from normkit import _ops
 from normkit._core import layout
 from normkit._core.layout import Order, Shape
-from normkit.torch._graph import calls, checkpoints, operations, patterns, recognize, values
+from normkit.torch._graph import (
+    calls,
+    checkpoints,
+    observation,
+    operations,
+    patterns,
+    recognize,
+    values,
+)
+from normkit.torch._graph.real_strides import RealStrides
 from normkit.torch._graph.values import STRIDES, hint, value
 from normkit.torch._kernels import custom_ops
 from normkit.torch._operators import policy
@@ -41,6 +51,7 @@ def annotate(root: GraphModule) -> None:
 
 
 def _correct(module: GraphModule, corrected: Corrected) -> None:
+    real = RealStrides(lambda node: hint(corrected.get(node, value(node)).stride()))
     for node in module.graph.nodes:
         if (region := checkpoints.region_of(module, node)) is not None:
             _correct_region(region, node, corrected)
@@ -49,24 +60,18 @@ def _correct(module: GraphModule, corrected: Corrected) -> None:
         elif (order := _order_by_policy(node, corrected)) is not None:
             fake = value(node)
             shape = hint(tuple(fake.shape))
-            strides, real = hint(fake.stride()), layout.dense_strides(shape, order)
+            strides, true = hint(fake.stride()), layout.dense_strides(shape, order)
             # A convolution takes its layout even from the strides of a weight's axes of size 1.
             is_weight = operations.read(node).name == "weight_norm"
-            if not layout.is_dense(shape, strides, order) or (is_weight and strides != real):
-                corrected[node] = _stand_in(fake, real)
+            if not layout.is_dense(shape, strides, order) or (is_weight and strides != true):
+                corrected[node] = _stand_in(fake, true)
+        elif (asked := real.of(node)) is not None:
+            if asked != hint(value(node).stride()):
+                corrected[node] = _stand_in(value(node), asked)
         elif any(source in corrected for source in node.all_input_nodes):
-            is_known = _is_pytorchs(node) or custom_ops.registered_as(node.target)
+            is_known = observation.is_pytorchs(node) or custom_ops.registered_as(node.target)
             if is_known and all(_has_known_sizes(value(n)) for n in _tensor_inputs(node)):
                 corrected[node] = _run_again(node, corrected)
-
-
-def _is_pytorchs(node: Node) -> bool:
-    """Whether running it on fake tensors runs none of the user's code."""
-    if node.op != "call_function":
-        return node.op == "call_method"
-    home = getattr(node.target, "__module__", None) or ""
-    is_torch = home.partition(".")[0] == "torch" and "ops" not in home and "_dynamo" not in home
-    return is_torch or home in ("_operator", "builtins")
 
 
 def _correct_region(region: GraphModule, call: Node, corrected: Corrected) -> None:
@@ -118,13 +123,12 @@ def _run_again(node: Node, corrected: Corrected) -> Any:
         raise _NeedsTracedStrides
     given = map_arg((node.args, node.kwargs), lambda n: corrected.get(n, value(n)))
     args, kwargs = map_aggregate(given, plain)
-    target: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
     result = value(node)
     while not isinstance(result, Tensor):
         result = result[0]
     try:
         with result.fake_mode:  # type: ignore[attr-defined]
-            return target(*args, **kwargs)
+            return observation.function_of(node)(*args, **kwargs)
     except Exception as error:  # A view that these strides do not allow, above all.
         raise _NeedsTracedStrides from error
 

@@ -1,41 +1,75 @@
 """Who could tell that nodes have moved, have gone, or have been written over.
 
-Only what is known to be harmless passes. A node without a canonical name may write to all that it
-can reach, keep it, or switch a mode. Any two inputs of a graph may overlap.
+`observation.py` finds what each node does. One that it cannot run is unknown: it may write to all
+that it can reach, keep it, or switch a mode. Any two inputs of a graph may overlap.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from normkit._core import layout
-from normkit.torch._graph import calls, operations
+from normkit.torch._graph import calls, observation, operations
 from normkit.torch._graph.calls import Call, Checked, Refused
-from normkit.torch._graph.values import dtype_of, is_float, lies_in, needs_gradient, shape_of, value
+from normkit.torch._graph.observation import Effects
+from normkit.torch._graph.values import (
+    MAY_BE_AN_INPUT,
+    NAME,
+    dtype_of,
+    is_float,
+    lies_in,
+    needs_gradient,
+    shape_of,
+    value,
+)
 
 _OUTSIDE = "memory that the graph did not allocate"
 _INPUTS = "placeholder", "get_attr"
-_RESHAPE_IN_PLACE = (
-    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
-    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
-)
 
 
-def is_understood(graph: Graph) -> bool:
-    """After a reshape in place, a fake tensor no longer shows what the earlier nodes saw."""
-    return not any(operations.spelled_name(node) in _RESHAPE_IN_PLACE for node in graph.nodes)
+def why_not_understood(graph: Graph) -> str | None:
+    """Returns the reason why no pass may touch this graph, if there is one."""
+    names = {operations.spelled_name(node) for node in graph.nodes if node.op not in _INPUTS}
+    if any(map(_changes_metadata, names)):
+        return "the graph reshapes a tensor in place"
+    if any(name.endswith("enter_dual_level") for name in names):
+        return "the graph starts forward-mode differentiation"  # where no call would notice it
+    return None
+
+
+def _changes_metadata(name: str) -> bool:
+    """After such an operation, a fake tensor no longer shows what the earlier nodes saw."""
+    name = name.partition(".")[0]
+    if not name.endswith("_") or name.endswith("__") or not hasattr(torch.ops.aten, name):
+        return False
+    operators = getattr(torch.ops.aten, name)
+    tags = [tag for each in operators.overloads() for tag in getattr(operators, each).tags]
+    return torch.Tag.inplace_view in tags or name == "requires_grad_"
+
+
+def _known_effects(node: Node) -> Effects | None:
+    """The nodes that passes make cannot be run yet, so those declare their effects."""
+    if calls.is_call(node):
+        return Effects(writes=calls.read(node).updated)
+    if MAY_BE_AN_INPUT in node.meta:
+        return Effects(aliases=node.all_input_nodes)
+    is_declared = NAME in node.meta or operations.read(node).name == "result"
+    if is_declared or is_query(node) or node.op in _INPUTS:
+        return Effects()
+    return observation.effects_of(node)
 
 
 def is_unknown(node: Node) -> bool:
-    return node.op not in _INPUTS and not operations.read(node).name
+    return _known_effects(node) is None
 
 
 def is_fresh(node: Node) -> bool:
-    operation = operations.read(node)
-    if operation.name == "to" and operation.arguments:  # Those that do nothing are gone by now.
-        return bool(value(node).dtype != value(operation.arguments["input"]).dtype)
-    return operation.name in operations.FRESH and not operation.in_place
+    """Whether its result is new memory."""
+    found = _known_effects(node)
+    gives_no_tensor = is_query(node) or (value(node) is None and NAME not in node.meta)
+    return found is not None and not (found.aliases or gives_no_tensor or node.op in _INPUTS)
 
 
 def is_query(node: Node) -> bool:
@@ -43,12 +77,16 @@ def is_query(node: Node) -> bool:
     return name in operations.QUERIES or name == "number"
 
 
-def _shared_with(node: Node) -> list[Node]:
-    """The inputs whose memory its result may be."""
-    if is_fresh(node) or is_query(node):
-        return []
-    source = operations.read(node).arguments.get("input")
-    return [source] if isinstance(source, Node) else node.all_input_nodes
+def is_pure(node: Node) -> bool:
+    """Whether it only computes its result, and the same one whenever its inputs are the same."""
+    found = _known_effects(node)
+    return found is not None and not found.writes and not found.draws
+
+
+def _shared_with(node: Node) -> Sequence[Node]:
+    """Returns the inputs whose memory its result may be."""
+    found = _known_effects(node)
+    return node.all_input_nodes if found is None else found.aliases
 
 
 def _origins(nodes: Iterable[Node]) -> set[Node]:
@@ -72,19 +110,12 @@ def _is_a_size(node: Node) -> bool:
     return is_query(node) or (node.op in _INPUTS and not isinstance(value(node), Tensor))
 
 
-def written(node: Node) -> list[Node]:
-    """The inputs that it may change."""
-    operation = operations.read(node)
+def written(node: Node) -> Sequence[Node]:
+    """Returns the inputs that it may change."""
     if node.op == "output":
         return []
-    if is_unknown(node):
-        return node.all_input_nodes
-    if calls.is_call(node):
-        return calls.read(node).updated
-    if operation.in_place:
-        return _shared_with(node)
-    names = ("running_mean", "running_var") if operation.arguments.get("training") else ()
-    return [operation.arguments[name] for name in names if name in operation.arguments]
+    found = _known_effects(node)
+    return node.all_input_nodes if found is None else found.writes
 
 
 def _readers(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
@@ -131,16 +162,17 @@ def is_observable(node: Node) -> bool:
 def must_be_one_tensor(node: Node) -> bool:
     """Whether something could tell if some of its readers got a copy.
 
-    The caller and unknown code can see aliases and gradients, and a view would miss a change.
+    The caller and unknown code can see aliases and gradients. A change would be missed by a view,
+    and by any later reader that does not name the changed tensor.
     """
     readers = list(_readers([node]))
     if any(is_unknown(user) for _, user in readers):
         return True
     has_view = any(
-        alias in _shared_with(user) and not operations.read(user).in_place
-        for alias, user in readers
+        alias in _shared_with(user) and alias not in written(user) for alias, user in readers
     )
-    return has_view and any(alias in written(user) for alias, user in readers)
+    changes = [(alias, user) for alias, user in readers if alias in written(user)]
+    return any(has_view or user < max(alias.users) for alias, user in changes)
 
 
 def has_no_other_name(node: Node, reader: Node) -> bool:
@@ -206,12 +238,12 @@ def _check_moving(nodes: Collection[Node], call: Call) -> None:
         if has_updated and any(_may_be_statistics(source, call) for source in sources):
             raise Refused("its running statistics may be read between its steps")
         if node in nodes:
-            read += sources
+            read += [*sources, node]  # The call computes the node again, without any change to it.
             has_updated = has_updated or (calls.is_call(node) and bool(call.updated))
         elif is_unknown(node):
             raise Refused(f"{operations.spelled_name(node)} runs between its steps")
         elif (targets := written(node)) and _memory(targets) & _memory(read):
-            raise Refused("another operator may change one of its inputs between its steps")
+            raise Refused("another operator may change one of its values between its steps")
 
 
 def _may_be_statistics(node: Node, call: Call) -> bool:
@@ -245,8 +277,13 @@ def _check_kept(nodes: Collection[Node], call: Call, checked: Checked, stored: N
     if not is_changed and any(map(_is_data, origins)):
         inputs = filter(_is_data, last.graph.find_nodes(op="placeholder"))
         is_changed = any(
-            user > last and operations.read(user).in_place and alias in written(user)
+            user > last and _changes_in_place(user) and alias in written(user)
             for alias, user in _readers(inputs)
         )
     if is_changed:
         raise Refused("a tensor that its backward pass needs may be changed later")
+
+
+def _changes_in_place(node: Node) -> bool:
+    """Whether it is known to write, and not just to its running statistics."""
+    return not is_unknown(node) and (operations.read(node).in_place or value(node) is None)

@@ -19,7 +19,7 @@ from normkit._core.layout import Order
 from normkit._core.slots import CHANNELS, SAMPLE_CHANNELS
 from normkit._ops import roles
 from normkit.torch import _dispatch, _private
-from normkit.torch._graph import calls, gather
+from normkit.torch._graph import calls, gather, operations
 from normkit.torch._graph.calls import Call, Reduction, Refused
 from normkit.torch._graph.values import Axes, dtype_of, shape_of, strides_of, varying_axes
 from normkit.torch._kernels import autograd, planning, routes
@@ -39,10 +39,8 @@ _AFFINE_FORMS = {
 def emit(graph: Graph, for_inductor: bool = False, recomputes: bool = False) -> None:
     for node in filter(calls.is_call, graph.nodes):
         call = _by_keywords(calls.read(node))
-        settings: list[Node] = []
-        map_arg((dict(call.attributes), call.numbers), settings.append)
-        node.target = _Emitted(call, settings, for_inductor).as_function()
-        node.args = (*call.tensors.values(), *settings)
+        node.target = _Emitted(call, for_inductor).as_function()
+        node.args = (*call.tensors.values(), *operations.settled(call.settings))
         if recomputes and for_inductor and not call.updated:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": id(node)}
     for node in graph.find_nodes(op="call_function", target=gather.gathered):
@@ -121,10 +119,22 @@ def _order_rule(call: Call) -> Callable[[Tensor], Order]:
     return lambda x: order
 
 
+class _MinusZero(float):
+    """Equals only itself, so that a call that was cached for 0.0 does not answer for −0.0."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = float.__hash__
+
+
+_MINUS_ZERO = _MinusZero(-0.0)
+
+
 class _Bound(NamedTuple):
     """The kernels for the first tensors that a call got. Most calls never get others."""
 
-    settings: Sequence[object]
+    settings: str  # as text, in which 0.0 and −0.0 differ
     may_overwrite: bool
     guard: Guard
     run: autograd.Runner
@@ -133,8 +143,8 @@ class _Bound(NamedTuple):
 class _Emitted:
     """Takes the call's tensors, and then the values of the nodes among its numbers."""
 
-    def __init__(self, call: Call, settings: list[Node], for_inductor: bool) -> None:
-        self._call, self._settings, self._for_inductor = call, settings, for_inductor
+    def __init__(self, call: Call, for_inductor: bool) -> None:
+        self._call, self._settings, self._for_inductor = call, call.settings, for_inductor
         self._names, self._fittings = list(call.tensors), _fittings(call)
         self._fixed, self._order_of = call.fixed_attributes(), _order_rule(call)
         self._dtype = call.dtype if call.reduction is None else call.compute_dtype
@@ -153,7 +163,7 @@ class _Emitted:
             bound = self._bound
             if (
                 bound is not None
-                and bound.settings == given[count:]
+                and bound.settings == repr(given[count:])
                 and bound.may_overwrite == may_overwrite
                 and _may_run_bound(tensors)
                 and bound.guard(tensors)
@@ -186,7 +196,8 @@ class _Emitted:
             found["normalized_shape"] = tuple([tensors["x"].shape[a] for a in call.channel_axes])
         if call.fusion is not None:
             frozen = [name for name in call.operand_axes if not tensors[name].requires_grad]
-            found |= {"number_values": tuple(numbers), "frozen_tensors": tuple(frozen)}
+            numbers = tuple([_MINUS_ZERO if repr(each) == "-0.0" else each for each in numbers])
+            found |= {"number_values": numbers, "frozen_tensors": tuple(frozen)}
         return found
 
     def _dispatch(
@@ -204,14 +215,14 @@ class _Emitted:
         kernels = planning.call_for(record, tensors, attributes, dtype, order)
         arguments.check_result(kernels.op, tensors, dtype, overwrites)
         run = autograd.runner(kernels, tensors, overwrites)
-        self._bound = _Bound(settings, may_overwrite, guard_for(tensors), run)
+        self._bound = _Bound(repr(settings), may_overwrite, guard_for(tensors), run)
         return run(tensors)
 
 
 def _weight_norms(node: Node) -> Callable[..., Sequence[Results]]:
     """Where the gathered kernels cannot serve, each norm runs as it would have alone."""
     members: list[Call] = node.meta[gather.GATHERED]
-    singles = [_Emitted(call, [], for_inductor=False).as_function() for call in members]
+    singles = [_Emitted(call, for_inductor=False).as_function() for call in members]
     distinct = [node.args.index(parameter) for parameter in node.all_input_nodes]
     norms = WeightNorms([dict(call.attributes) for call in members], distinct)
 

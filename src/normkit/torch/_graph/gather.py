@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from normkit import _ops
 from normkit.torch._graph import calls, effects, report
-from normkit.torch._graph.values import CALL, NAME, VALUE, needs_gradient, sizes_of, value
+from normkit.torch._graph.values import CALL, NAME, VALUE, hint, needs_gradient, sizes_of, value
 
 GATHERED = "normkit_gathered"
 """In the `meta` of the node: its calls. Its arguments are the direction and gain of each."""
@@ -66,7 +66,7 @@ def _kind(node: Node) -> object:
 
 
 def _has_room(group: Sequence[Node], node: Node) -> bool:
-    size = sum(int(value(each).numel()) * value(each).itemsize for each in (*group, node))
+    size = sum(hint(value(each).numel()) * value(each).itemsize for each in (*group, node))
     return len(group) < _MOST_WEIGHTS and size <= _MOST_BYTES
 
 

@@ -1,7 +1,6 @@
 """The pass that runs each region of convolutions channels-last, if that pays."""
 
 import dataclasses
-from collections.abc import Callable
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -9,9 +8,11 @@ from torch.fx import Graph, Node
 from normkit import _ops
 from normkit._core import layout
 from normkit._core.layout import Order
-from normkit.torch._graph import calls, layout_costs, layout_plan, operations
+from normkit.torch._graph import calls, convolutions, layout_costs, layout_plan, operations
 from normkit.torch._graph.layout_plan import PACKED, Plan, channels_last, is_convolution
 from normkit.torch._graph.values import (
+    MAY_BE_AN_INPUT,
+    NAME,
     STRIDES,
     VALUE,
     lies_in,
@@ -21,12 +22,9 @@ from normkit.torch._graph.values import (
     strides_of,
     value,
 )
-from normkit.torch._kernels import relayout
+from normkit.torch._kernels import convolving, relayout
 
-_AS_IMAGES: dict[str, Callable[..., Tensor]] = {
-    "conv1d": relayout.conv1d,
-    "conv_transpose1d": relayout.conv_transpose1d,
-}
+_AS_CONTIGUOUS = {NAME: "contiguous", MAY_BE_AN_INPUT: True}
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -56,7 +54,8 @@ def _gain(node: Node) -> float | None:
         return None
     if PACKED in node.meta:
         return 0
-    if (rates := layout_costs.rates_for(node)) is None:
+    rates = layout_costs.rates_for(node)
+    if rates is None or convolutions.screened_geometry(node) is None:
         return None
     x, weight = node.all_input_nodes[0], node.args[1]
     assert isinstance(weight, Node)
@@ -124,6 +123,7 @@ def _carry_out(graph: Graph, plan: Plan) -> None:
 def _converted(graph: Graph, source: Node, order: Order) -> Node:
     node = graph.call_function(relayout.relayout, (source, order))
     node.meta |= {VALUE: value(source), STRIDES: layout.dense_strides(shape_of(source), order)}
+    node.meta |= _AS_CONTIGUOUS
     return node
 
 
@@ -140,14 +140,22 @@ def _adapt(graph: Graph, node: Node, order: Order | None) -> None:
     elif name == "contiguous" and order is not None:
         node.op, node.target = "call_function", relayout.relayout
         node.args = node.all_input_nodes[0], order
-    elif name in layout_plan.CONVOLUTIONS and PACKED not in node.meta:
-        node.target = _AS_IMAGES.get(name, node.target)
-        weight = node.args[1]
-        assert isinstance(weight, Node)
-        planar = layout.dense_strides(shape_of(weight), layout.contiguous_order(shape_of(weight)))
-        is_planar_in_eager = order is not None and strides_of(weight) == planar
-        if needs_gradient(node) and needs_gradient(weight) and is_planar_in_eager:
-            with graph.inserting_before(node):
-                same = graph.call_function(relayout.with_planar_gradient, (weight,))
-            same.meta[VALUE] = value(weight)
-            node.update_arg(1, same)
+        node.meta |= _AS_CONTIGUOUS
+    elif name in layout_plan.CONVOLUTIONS and order is not None:
+        _adapt_convolution(graph, node, name)
+
+
+def _adapt_convolution(graph: Graph, node: Node, name: str) -> None:
+    given = convolutions.arguments_of(node)
+    x, weight = given.pop("input"), given.pop("weight")
+    is_fixed = convolutions.has_fixed_geometry(node) and convolutions.has_fixed_image(node)
+    planar = layout.dense_strides(shape_of(weight), layout.contiguous_order(shape_of(weight)))
+    if needs_gradient(node) and needs_gradient(weight) and strides_of(weight) == planar:
+        with graph.inserting_before(node):
+            weight = graph.call_function(convolving.with_planar_gradient, (weight,))
+        weight.meta |= {VALUE: value(weight.args[0])} | _AS_CONTIGUOUS
+    if is_fixed:
+        node.target, node.args = convolving.CONVOLUTIONS[name], (x, weight)
+    else:
+        node.target, node.args = convolving.convolve_if_screened, (name, x, weight)
+    node.kwargs, node.meta[NAME] = given, name

@@ -1,4 +1,4 @@
-"""Whether convolutions gain from channels-last, by their device, dtype and kind.
+"""Whether convolutions gain from channels-last, by their processor, dtype and kind.
 
 A planar convolution on a CPU reorders its input and its result, and a channels-last one does not.
 But that one first reorders a planar weight, and its arithmetic can be slower. Everything is
@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from normkit.torch._graph import operations
 from normkit.torch._graph.values import dtype_of, needs_gradient, shape_of, value
+from normkit.torch._kernels import screened
 
 
 class Rates(NamedTuple):
@@ -39,8 +40,6 @@ _ON_A_CPU = {
     _Kind("AVX2", torch.float32, trains=False): Rates(3, 1 / 300),
     _Kind("AVX2", torch.float32, trains=True): Rates(5, 1 / 100),
 }
-# Tensor cores read 16-bit images channels-last, and cuDNN would transpose for them.
-_ON_A_GPU = Rates(1, 0)
 
 _PER_CONVERSION = 30_000  # for its Python
 PER_POOLED_ELEMENT = 5
@@ -48,12 +47,9 @@ PER_POOLED_ELEMENT = 5
 
 
 def rates_for(convolution: Node) -> Rates | None:
-    """None where the layout is better left alone, or where that has not been measured."""
-    result, dtype = value(convolution), dtype_of(convolution)
-    is_sequence = len(shape_of(convolution)) == 3
-    if result.is_cuda:
-        return _ON_A_GPU if dtype.itemsize == 2 and not is_sequence else None
-    if not (result.is_cpu and torch.backends.mkldnn.is_available()):
+    """Returns None where the layout is better left alone, or has not been measured and screened."""
+    dtype, is_sequence = dtype_of(convolution), len(shape_of(convolution)) == 3
+    if not (value(convolution).is_cpu and screened.covers_processor(dtype)):
         return None
     instructions = torch.backends.cpu.get_cpu_capability()
     return _ON_A_CPU.get(_Kind(instructions, dtype, needs_gradient(convolution), is_sequence))

@@ -1,7 +1,7 @@
 """Finds the tensors of a graph that can lie in another order than eager's, where nobody can tell.
 
-Channels-last starts at convolutions, and spreads through every operation whose values do not
-depend on the layout. Any other reader gets a copy with eager's strides.
+Channels-last starts at convolutions, and spreads through every operation whose values have been
+found not to depend on the layout. Any other reader gets a copy with eager's strides.
 """
 
 import dataclasses
@@ -19,20 +19,24 @@ from normkit.torch._graph.calls import Call, Refused
 from normkit.torch._graph.elementwise import is_elementwise
 from normkit.torch._graph.values import (
     has_known_sizes,
+    hint,
     is_float,
+    lies_in,
+    needs_gradient,
     order_of,
     shape_of,
     strides_of,
     value,
 )
+from normkit.torch._kernels import screened
 
 PACKED = "normkit_channels_last"
 """In the `meta` of a convolution with packed weights, whose result is always channels-last."""
 
 CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
 # The result of each of these has its input's layout, in two and three dimensions.
-_SPREADING = operations.POOLS | {"pad", "pixel_shuffle"}
-_LIKE_ELEMENTWISE = {"cat", "elu", "prelu", "softplus"}
+_SPREADING = operations.POOLS | {"interpolate", "pad", "pixel_shuffle"}
+_LIKE_ELEMENTWISE = {"cat", "elu", "prelu", "softplus", "unfolded"}
 # These read any layout, and their result's does not depend on it.
 _ENDING = {"linear", "sum", "mean", "size", "dim", "numel"}
 
@@ -80,7 +84,7 @@ def plan(graph: Graph, starts: Collection[Node]) -> Plan:
     found = Plan()
     for node in graph.nodes:
         if node in starts and not calls.is_call(node):
-            _take(found, node, channels_last(len(shape_of(node))))
+            _plan_convolution(found, node)
         elif calls.is_call(node):
             _plan_call(found, node, starts)
         elif any(map(found.is_converted, node.all_input_nodes)):
@@ -104,6 +108,13 @@ def _take(found: Plan, node: Node, order: Order, converts_inputs: bool = True) -
             found.restored_at_once.add(node)
 
 
+def _plan_convolution(found: Plan, node: Node) -> None:
+    """One that is channels-last in eager mode too gives its input a channels-last gradient."""
+    order, x = channels_last(len(shape_of(node))), node.all_input_nodes[0]
+    is_planar = lies_in(node, layout.contiguous_order(shape_of(node)))
+    _take(found, node, order, converts_inputs=is_planar or not needs_gradient(x))
+
+
 def _plan_reader(found: Plan, node: Node) -> None:
     name, arguments, in_place = operations.read(node)
     source = next(filter(found.is_converted, node.all_input_nodes))
@@ -121,7 +132,8 @@ def _plan_reader(found: Plan, node: Node) -> None:
     elif in_place and is_elementwise(node):
         found.inputs[node] = {}
         if found.is_converted(target := arguments["input"]):
-            _take(found, node, found.order(target), converts_inputs=False)
+            # The other operands are converted too, so that their gradients get their strides back.
+            _take(found, node, found.order(target))
     elif not in_place and _follows_its_inputs(node, name):
         leaders = list(filter(found.is_converted, _large_inputs(node)))
         if leaders:
@@ -130,7 +142,10 @@ def _plan_reader(found: Plan, node: Node) -> None:
 
 def _follows_its_inputs(node: Node, name: str) -> bool:
     if name in _SPREADING:
-        return len(shape_of(node)) in (4, 5)
+        arguments = {
+            key: operations.settled(a) for key, a in operations.read(node).arguments.items()
+        }
+        return screened.covers_operation(name, len(shape_of(node)), arguments)
     return name in _LIKE_ELEMENTWISE or (is_elementwise(node) and name != "expand")
 
 
@@ -147,8 +162,8 @@ def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
             found.inputs[node] = {n: order for n in _large_inputs(node) if found.order(n) != order}
     elif leaders or node in starts:
         _take(found, node, order)
-    elif call.stores:
-        return
+    elif call.stores or needs_gradient(call.x):
+        return  # The gradient would keep the result's layout, wherever the kernels copy the input.
     elif call.fusion is not None and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
         _take(found, node, channels_last(len(order)), converts_inputs=False)
 
@@ -188,7 +203,7 @@ def _large_inputs(node: Node) -> list[Node]:
 
 
 def _is_readable(argument: object) -> bool:
-    return is_float(argument) and has_known_sizes(argument) and 0 not in value(argument).shape
+    return is_float(argument) and has_known_sizes(argument) and 0 not in hint(value(argument).shape)
 
 
 def _can_be_restored(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """The canonical form of a node: one name for each operation, and its arguments by name.
 
 A function, a method, an operator and their in-place forms all read alike. What these tables do not
-list has no name, and the passes assume the worst of it.
+list has no name, and so no pass rewrites it. Effects are not listed here: see `observation.py`.
 """
 
 import functools
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from normkit.torch import _private
-from normkit.torch._graph.values import CALL, NAME, hint, is_float, is_number, is_plain, value
-from normkit.torch._kernels import relayout
+from normkit.torch._graph import observation
+from normkit.torch._graph.values import CALL, NAME, is_float, is_number, is_plain, value
 
 Arguments = dict[str, Any]
 
@@ -27,6 +27,7 @@ class Operation(NamedTuple):
     arguments: Mapping[str, Any] = {}
     """Without those that are None. Empty if the operation has no signature below."""
     in_place: bool = False
+    """Whether it returns a tensor that it has written to."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -67,6 +68,7 @@ _SIGNATURES: dict[str, Callable[..., None]] = {
     "where": lambda condition, input, other: None,
     "masked_fill": lambda input, mask, value: None,
     "dropout": lambda input, p, train: None,
+    "pad": lambda input, pad, mode="constant", value=None: None,
     "transpose": lambda input, dim0, dim1: None,
     "movedim": lambda input, source, destination: None,
     "group_norm": lambda input, num_groups, weight=None, bias=None, eps=1e-5, cudnn=True: None,
@@ -107,56 +109,33 @@ MATRIX_PRODUCTS = _words(
     "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 POOLS = _words(
-    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d "
-    "adaptive_avg_pool2d adaptive_avg_pool3d interpolate"
+    "max_pool2d max_pool3d avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d"
 )
 QUERIES = _words("size dim numel item")
 """These give numbers, as arithmetic on sizes does, which is called "number"."""
-VIEWS = _words(
-    "to contiguous reshape permute transpose movedim t squeeze unsqueeze expand expand_as getitem "
-    "chunk split unbind narrow select detach dropout dropout1d dropout2d dropout3d einsum"
+_WITHOUT_SIGNATURE = _words(
+    "to contiguous reshape permute expand norm std normalize local_response_norm cat interpolate "
+    "pixel_shuffle elu softplus prelu"
 )
-"""These change nothing, and may return their input or a view of it."""
 _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", -2: "rsquare"}
-FRESH = (
-    (frozenset(_SIGNATURES) - VIEWS)
-    | MATRIX_PRODUCTS
-    | POOLS
-    | frozenset(_POWERS.values())
-    | _words(
-        "norm normalize local_response_norm matmul mm bmm addmm baddbmm cat stack pad clone roll "
-        "flip repeat repeat_interleave softmax log_softmax scaled_dot_product_attention embedding "
-        "std amax amin cumsum elu softplus glu prelu log1p expm1 pixel_shuffle gather index_select "
-        "zeros ones full arange zeros_like ones_like full_like new_zeros new_ones gelu_tanh "
-        "max min argmax any all tril triu outer floordiv mod rand_like randn_like fused result "
-        "mv dot vdot folded packed gathered"
-    )
-)
-"""These return new memory, unless they work in place. Only running statistics change beside it."""
 
-_NAMES = FRESH | VIEWS | QUERIES | frozenset(_SYNONYMS)
-_IN_PLACE_OPERATORS = {
-    getattr(operator, f"i{name.rstrip('_')}"): name
-    for name in _words("add sub mul truediv floordiv pow mod matmul and_ or_ xor lshift rshift")
-}
+_NAMES = {*_SIGNATURES, *_SYNONYMS, *_WITHOUT_SIGNATURE, *MATRIX_PRODUCTS, *POOLS, *QUERIES}
 _FUNCTIONS: dict[object, str] = {
     **{
-        getattr(home, name + mark): name + mark
+        getattr(home, name + mark): name
         for home in (torch, F, operator)
         for name in _NAMES
         for mark in ("", "_")
         if inspect.isroutine(getattr(home, name + mark, None))
     },
-    **{function: f"{name}_" for function, name in _IN_PLACE_OPERATORS.items()},
-    operator.setitem: "setitem_",
+    **{
+        getattr(operator, f"i{name.rstrip('_')}"): name
+        for name in _words("add sub mul truediv pow and_ or_")
+    },
     torch.special.expit: "sigmoid",
     torch.linalg.vector_norm: "vector_norm",
     torch.linalg.norm: "linalg_norm",
     _private.fused_weight_norm: "weight_norm",
-    relayout.relayout: "contiguous",
-    relayout.with_planar_gradient: "contiguous",
-    relayout.conv1d: "conv1d",
-    relayout.conv_transpose1d: "conv_transpose1d",
 }
 _CACHED = "normkit_operation"
 
@@ -182,27 +161,24 @@ def _read(node: Node) -> Operation:
         return Operation("fused")
     if NAME in node.meta:
         return Operation(node.meta[NAME])
-    if node.target is operator.getitem and sources and CALL in sources[0].meta:
-        # Indexing a single result makes a view of it.
-        return Operation("result" if isinstance(value(sources[0]), tuple) else "getitem")
+    is_of_a_call = node.target is operator.getitem and bool(sources) and CALL in sources[0].meta
+    if is_of_a_call and isinstance(value(sources[0]), tuple):
+        return Operation("result")
     if _is_arithmetic_on_sizes(node):
         return Operation("number")
-    if node.target is getattr and node.args[1] in ("T", "mT") and is_plain(value(node)):
-        return Operation("t")
-    spelled = str(node.target) if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
-    in_place = spelled.endswith("_") and spelled not in ("and_", "or_")
-    name = spelled.removesuffix("_") if in_place else spelled
-    if node.target in _IN_PLACE_OPERATORS and is_number(node.args[0]):  # As in `total += x`.
-        in_place = False
-    has_subclass = any(isinstance(value(n), Tensor) and not is_plain(value(n)) for n in sources)
-    if name not in _NAMES or has_subclass or node.kwargs.get("out") is not None:
+    is_method = node.op == "call_method"
+    name = str(node.target).removesuffix("_") if is_method else _FUNCTIONS.get(node.target, "")
+    if name in QUERIES and all(is_plain(value(n)) or is_number(n) for n in sources):
+        return Operation(name)
+    if (effects := observation.effects_of(node)) is None:
+        return Operation()
+    in_place = any(target in effects.aliases for target in effects.writes)
+    if name not in _NAMES or node.kwargs.get("out") is not None:
         return Operation(in_place=in_place)
     name = _SYNONYMS.get(name, name)
-    if (arguments := _bind(node, name)) is None:
+    if (arguments := _bind(node, name)) is None or "out" in arguments:
         return Operation(in_place=in_place)
-    in_place = bool(arguments.pop("inplace", False)) or in_place
-    if "out" in arguments or "max_norm" in arguments:  # `embedding` then writes to its table.
-        return Operation(in_place=True)
+    arguments.pop("inplace", None)
     if name in _RULES:
         name, arguments = _RULES[name](name, arguments)
     return Operation(name, arguments, in_place)
@@ -262,13 +238,21 @@ def _bind_loosely(node: Node, name: str) -> Arguments:
 
 
 def settled(argument: object) -> Any:
-    """A number that shapes the kernel. If it is a symbol, Dynamo now guards it."""
+    """Returns a number that is the same in every call, and any other argument as it is.
+
+    A symbol counts only if Dynamo has fixed it already. To fix another would add a guard, and the
+    function would be captured again for each value.
+    """
     if isinstance(argument, tuple | list):
         return tuple(map(settled, argument))
     found = value(argument)
-    if isinstance(found, torch.SymInt | torch.SymFloat) and hint(found) is not None:
-        return int(found) if isinstance(found, torch.SymInt) else float(found)
+    if isinstance(found, torch.SymInt | torch.SymFloat) and found.node.expr.is_number:
+        return found.node.hint
     return found if type(found) in (int, float) else argument
+
+
+def is_settled(argument: object) -> bool:
+    return type(settled(argument)) in (int, float)
 
 
 def axes_of(dim: object, rank: int) -> tuple[int, ...] | None:

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule
 
-from normkit.torch._graph import checkpoints, eager_strides, effects, freeze, fuse, report, results
+from normkit.torch._graph import (
+    calls,
+    checkpoints,
+    eager_strides,
+    effects,
+    freeze,
+    fuse,
+    report,
+    results,
+)
 from normkit.torch._graph.canonicalize import canonicalize
 from normkit.torch._graph.clipping import clip_in_place
 from normkit.torch._graph.emit import emit
@@ -57,10 +66,11 @@ def run(root: GraphModule, settings: Settings) -> list[report.Finding]:
     found: list[report.Finding] = []
     for module in checkpoints.with_regions(root):
         graph = module.graph
+        module.meta[calls.FOR_INDUCTOR] = settings.for_inductor
         if module is not root:
             checkpoints.note_buffers(module)
-        if not effects.is_understood(graph):
-            found += report.survey(graph, "the graph reshapes a tensor in place")
+        if reason := effects.why_not_understood(graph):
+            found += report.survey(graph, reason)
             continue
         for rewrite in rewriting_passes(settings):
             rewrite(graph)

@@ -11,6 +11,7 @@ from normkit import _ops
 from normkit._core import layout
 from normkit._core.expression import operand
 from normkit._core.fusion import NORMALIZED, Fusion
+from normkit._core.layout import Shape
 from normkit._ops.fused import NUMBERS, TENSORS
 from normkit.torch._graph import calls, checkpoints, effects, operations, patterns, report
 from normkit.torch._graph.calls import Call, Refused
@@ -64,6 +65,11 @@ def of_function(node: Node) -> Call:
         raise Refused("its sizes depend on data")
     shape = shape_of(given["input"])
     tensors = {"x": given["input"]} | ({"gain": given["g"]} if "g" in given else {})
+    own = attributes(given)
+    if isinstance(own.get("p"), Node) or isinstance(own.get("axis"), Node):
+        raise Refused("its power or its axis may change from call to call")
+    if "g" in given and not _is_one_gain_per_slice(given["g"], shape, own["axis"]):
+        raise Refused("its gain does not have the shape of its norms")
     channel_axes: tuple[int, ...] = (1,)
     if "normalized_shape" in given:
         sizes = hint(given["normalized_shape"])
@@ -82,7 +88,7 @@ def of_function(node: Node) -> Call:
     return Call(
         operator=operator,
         tensors=tensors,
-        attributes=attributes(given),
+        attributes=own,
         channel_axes=channel_axes,
         fusion=Fusion(after=after) if operator in calls.FUSED else None,
         operand_axes=operand_axes,
@@ -90,6 +96,13 @@ def of_function(node: Node) -> Call:
         order=order_of(node),
         is_native=True,
     )
+
+
+def _is_one_gain_per_slice(gain: Node, shape: Shape, axis: int | None) -> bool:
+    """PyTorch would broadcast a flat gain along the last axis, whichever axis the norms have."""
+    if axis is None:
+        return has_known_sizes(gain) and shape_of(gain) in ((), calls.along((), shape))
+    return has_known_sizes(gain) and shape_of(gain) == calls.along([axis % len(shape)], shape)
 
 
 def _of_formula(node: Node) -> tuple[Collection[Node], Call] | None:

@@ -18,7 +18,9 @@ STRIDES = "normkit_strides"
 CALL = "normkit_call"
 """In the `meta` of a fused call. `calls.read` gives the whole of it."""
 NAME = "normkit_name"
-"""In the `meta` of a node that a pass has made, and whose target is in no table of operations."""
+"""In the `meta` of a node that a pass has made, and whose target is in no table of operations.
+Such a node changes nothing, and returns new memory unless it has the next mark too."""
+MAY_BE_AN_INPUT = "normkit_may_be_an_input"
 
 _FLOATS = frozenset(DTYPES.values())
 

@@ -1,6 +1,5 @@
 """Keeps what was computed from a model's weights, until they change or are freed."""
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,97 +7,101 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from normkit.torch import _private
-from normkit.torch._kernels import routes
+from normkit.torch._kernels.samples import Sample
 
 Values = tuple[object, ...]
 
 
+class Group(NamedTuple):
+    """Constants that are computed together, such as one layer's. Its results are new memory."""
+
+    compute: Callable[..., Values]
+    places: Sequence[int]  # of its weights, among those of all groups
+
+
 class _Entry(NamedTuple):
+    """The values for one state of some weights."""
+
     stamp: list[object]
+    sample: Sample
     values: Values
-    storages: dict[int, weakref.ref[torch.UntypedStorage]]  # by address
+    watchers: Sequence[weakref.ref[torch.UntypedStorage]] = ()
+
+    def holds_for(self, weights: Sequence[Tensor], stamp: list[object]) -> bool:
+        # The stamp has the addresses that the sample reads, so it is compared first.
+        return self.stamp == stamp and self.sample.matches(weights)
 
 
 class Frozen:
-    """A function of weights, whose results are new memory. It runs once for each state of them.
+    """Returns the values of several groups. Each is computed once for each state of its weights.
 
-    One graph serves every instance of a class, so there is an entry for each set of weights. That
-    goes when any of their memory does, or moves, and so an address stands for the same memory.
+    One graph serves every instance of a class, so a group has an entry for each set of storages.
+    The entry goes when any of those does.
     """
 
-    def __init__(self, compute: Callable[..., Values], statistics: Sequence[int]) -> None:
-        """`statistics` has the places of the weights whose values must be compared."""
-        self._compute, self._statistics = compute, statistics
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
         self._entries: dict[tuple[int, ...], _Entry] = {}
-        _watch_optimizers().add(self)
+        self._joined: dict[tuple[object, ...], _Entry] = {}
+        """All groups' entries as one, by the weights' addresses. Most calls read only this."""
 
     def __call__(self, *weights: Tensor) -> Values:
-        addresses = tuple(map(Tensor.data_ptr, weights))
         try:
-            stamp: list[object] = [*map(id, weights), *map(_private.version, weights)]
+            stamp = _stamp(weights)
         except RuntimeError:  # A tensor that was made in inference mode counts no changes.
-            return self._compute(*weights)
-        if self._statistics:
-            stamp += _bytes_of([weights[place] for place in self._statistics])
-        entry = self._entries.get(addresses)
-        if entry is None or entry.stamp != stamp:
-            entry = self._renew(addresses, stamp, weights)
-        return entry.values
+            return self._computed_afresh(weights)
+        if _private.has_tangents(weights) and any(map(_is_dual, weights)):
+            return self._computed_afresh(weights)
+        addresses = tuple(stamp[: len(weights)])
+        joined = self._joined.get(addresses)
+        if joined is None or not joined.holds_for(weights, stamp):
+            entries = [self._entry(index, weights) for index in range(len(self._groups))]
+            sample = Sample.joined([entry.sample for entry in entries])
+            values = tuple(value for entry in entries for value in entry.values)
+            joined = self._joined[addresses] = _Entry(stamp, sample, values)
+        return joined.values
 
-    def _renew(
-        self, addresses: tuple[int, ...], stamp: list[object], weights: Sequence[Tensor]
-    ) -> _Entry:
-        # A later call with gradients may have to save the values.
-        with torch.inference_mode(False), torch.no_grad():
-            values = self._compute(*weights)
-        forget = functools.partial(_forget, weakref.ref(self), addresses)
-        storages = [weight.untyped_storage() for weight in weights]
-        watched = {storage.data_ptr(): weakref.ref(storage, forget) for storage in storages}
-        for key, earlier in self._entries.copy().items():
-            if _has_moved(earlier):
-                self._entries.pop(key, None)
-        entry = self._entries[addresses] = _Entry(stamp, values, watched)
+    def _computed_afresh(self, weights: Sequence[Tensor]) -> Values:
+        found = [compute(*[weights[place] for place in places]) for compute, places in self._groups]
+        return tuple(value for values in found for value in values)
+
+    def _entry(self, index: int, all_weights: Sequence[Tensor]) -> _Entry:
+        compute, places = self._groups[index]
+        weights = [all_weights[place] for place in places]
+        key = index, *(id(weight.untyped_storage()) for weight in weights)
+        entry = self._entries.get(key)
+        if entry is None or not entry.holds_for(weights, _stamp(weights)):
+            entry = self._renew(key, compute, weights)
         return entry
 
-    def forget_any_of(self, storages: set[int]) -> None:
-        for addresses, entry in self._entries.copy().items():
-            if not storages.isdisjoint(entry.storages):
-                self._entries.pop(addresses, None)
+    def _renew(
+        self, key: tuple[int, ...], compute: Callable[..., Values], weights: Sequence[Tensor]
+    ) -> _Entry:
+        self._forget(key)
+        # A later call with gradients may have to save the values.
+        with torch.inference_mode(False), torch.no_grad():
+            stamp, sample, values = _stamp(weights), Sample.of(weights), compute(*weights)
+        forget = functools.partial(_on_freeing, weakref.ref(self), key)
+        watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        entry = self._entries[key] = _Entry(stamp, sample, values, watchers)
+        return entry
+
+    def _forget(self, key: tuple[int, ...]) -> None:
+        self._entries.pop(key, None)
+        self._joined.clear()
 
 
-def _has_moved(entry: _Entry) -> bool:
-    """A storage keeps its identity when it is resized, or moved to shared memory."""
-    storages = {address: watched() for address, watched in entry.storages.items()}
-    return any(each is None or each.data_ptr() != address for address, each in storages.items())
+def _stamp(weights: Sequence[Tensor]) -> list[object]:
+    """Returns the weights' addresses, identities and versions."""
+    return [*map(Tensor.data_ptr, weights), *map(id, weights), *map(_private.version, weights)]
 
 
-def _forget(owner: weakref.ref[Frozen], addresses: tuple[int, ...], _storage: object) -> None:
+def _is_dual(weight: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(weight).tangent is not None
+
+
+def _on_freeing(owner: weakref.ref[Frozen], key: tuple[int, ...], _storage: object) -> None:
     if (frozen := owner()) is not None:
-        frozen._entries.pop(addresses, None)
-
-
-def _bytes_of(vectors: list[Tensor]) -> list[bytes]:
-    """Batch norm updates its running statistics without counting a change."""
-    if not all(vector.is_cpu for vector in vectors):
-        vectors = [vector.cpu() for vector in vectors]
-    dense = [vector.contiguous() for vector in vectors]
-    return [ctypes.string_at(vector.data_ptr(), vector.nbytes) for vector in dense]
-
-
-@functools.cache
-def _watch_optimizers() -> weakref.WeakSet[Frozen]:
-    """A fused optimizer counts no changes either. The result is the set that its steps reach."""
-    watching: weakref.WeakSet[Frozen] = weakref.WeakSet()
-
-    def after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if holders := [frozen for frozen in watching if frozen._entries]:
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            stepped = {p.untyped_storage().data_ptr() for p in parameters if routes.are_plain([p])}
-            for frozen in holders:
-                frozen.forget_any_of(stepped)
-
-    register_optimizer_step_post_hook(_private.disable_compiler(after_step))
-    return watching
+        frozen._forget(key)

@@ -1,38 +1,34 @@
 """A convolution whose weight oneDNN has packed once, with a shortcut and an activation after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from normkit.torch import _private
+from normkit.torch._kernels import screened
+from normkit.torch._kernels.screened import Geometry
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 _BYTES_PER_THREAD = 2**21  # about a core's own cache
+# The last arguments of PyTorch's operators. Their activations lose NaNs, so none is asked for.
+_ALONE, _WITH_SUM = ("none", (), ""), ("add", None, None, (), None)
 
-
-class Geometry(NamedTuple):
-    padding: Sequence[int]
-    stride: Sequence[int]
-    dilation: Sequence[int]
-    groups: int
-
-
-class Activation(NamedTuple):
-    """In oneDNN's terms."""
-
-    name: str = "none"
-    numbers: Sequence[float] = ()
-    algorithm: str = ""
+InPlace = Callable[[Tensor], Tensor]
+"""A function that changes its argument, and returns it."""
 
 
 class Packed(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    dtype: torch.dtype
-    layout: torch.memory_format
-    settings: tuple[object, ...]  # the operator's last arguments
+    geometry: Geometry
+    unfolded: InPlace | None
+    """The steps before the shortcut, if the weight could not take them in."""
+    activation: InPlace | None
+    settings: tuple[object, ...]  # the geometry, as the operators take it
 
 
 Layer = tuple[Packed] | tuple[Packed, Tensor]
@@ -40,56 +36,100 @@ Layer = tuple[Packed] | tuple[Packed, Tensor]
 
 
 def is_available(dtype: torch.dtype) -> bool:
-    if not (_private.onednn.is_complete and torch.backends.mkldnn.enabled):
-        return False
-    return dtype == torch.float32 or _private.onednn.computes_in(dtype)
+    is_on = _private.onednn.is_complete and bool(torch.backends.mkldnn.enabled)
+    return is_on and screened.covers_processor(dtype) and _private.onednn.computes_in(dtype)
 
 
 def pack(
     weight: Tensor,
     bias: Tensor | None,
     geometry: Geometry,
-    activation: Activation,
-    has_shortcut: bool,
     input_shape: Sequence[int],
+    unfolded: InPlace | None = None,
+    activation: InPlace | None = None,
 ) -> Packed:
-    """For inputs of about this shape. With others, oneDNN may reorder the weight in each call."""
-    packed = _private.onednn.pack(weight.contiguous(), *geometry, input_shape)
-    after: tuple[object, ...] = activation
-    if has_shortcut:
-        after = "add", None, None if activation.name == "none" else activation.name, (), None
+    """Packs for inputs of about this shape. For others, oneDNN may reorder in each call."""
+    settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
+    if forward_ad.unpack_dual(weight).tangent is None:  # A packed tensor cannot carry one.
+        weight = _private.onednn.pack(weight.contiguous(), *settings, input_shape)
     bias = None if bias is None else bias.clone(memory_format=torch.contiguous_format)
-    return Packed(packed, bias, weight.dtype, _CHANNELS_LAST[weight.ndim], (*geometry, *after))
+    return Packed(weight, bias, geometry, unfolded, activation, settings)
 
 
 def packed_convolution(x: Tensor, packed: Packed, shortcut: Tensor | None = None) -> Tensor:
-    """It takes any layout, and returns new channels-last memory."""
-    weight, bias, dtype, _, settings = packed
-    if x.dtype != dtype:  # Autocast does not know the operator.
-        x = x.to(dtype)
-    if shortcut is None:
-        return _private.onednn.convolve(x, weight, bias, *settings)
-    return _private.onednn.convolve_and_add(x, shortcut, weight, bias, *settings)
+    """Takes any layout, and returns new memory, which is channels-last wherever oneDNN has run."""
+    weight, bias, _, unfolded, activation, settings = packed
+    if x.dtype != weight.dtype:  # Autocast does not know the operator.
+        x = x.to(weight.dtype)
+    if not _takes_onednn(x, packed):
+        y = _planar_convolution(x, packed)
+    elif shortcut is not None and _adds_in_onednn(x, packed, shortcut):
+        y = _private.onednn.convolve_and_add(x, shortcut, weight, bias, *settings, *_WITH_SUM)
+        shortcut = None
+    else:
+        y = _private.onednn.convolve(x, weight, bias, *settings, *_ALONE)
+    if unfolded is not None:
+        y = unfolded(y)
+    if shortcut is not None:
+        y = y.add_(shortcut)
+    return y if activation is None else activation(y)
 
 
 def packed_convolution_into(x: Tensor, packed: Packed, shortcut: Tensor) -> Tensor:
-    """It may write over the shortcut."""
-    weight, bias, dtype, layout, settings = packed
-    if x.dtype == dtype and _is_only_in(x, layout) and _is_only_in(shortcut, layout):
-        return _private.onednn.convolve_into(shortcut, x, weight, bias, *settings)
-    return packed_convolution(x, packed, shortcut)
+    """Does the same, and may write over the shortcut."""
+    weight, bias, _, _, activation, settings = packed
+    if not (_takes_onednn(x, packed) and _adds_in_onednn(x, packed, shortcut)):
+        return packed_convolution(x, packed, shortcut)
+    y = _private.onednn.convolve_into(shortcut, x, weight, bias, *settings, *_WITH_SUM)
+    return y if activation is None else activation(y)
+
+
+def _takes_onednn(x: Tensor, packed: Packed) -> bool:
+    """Each call asks, since neither a dynamic size nor these modes make Dynamo compile again."""
+    return (
+        bool(torch.backends.mkldnn.enabled)
+        and not _private.has_tangents([x, packed.weight])
+        and screened.covers(packed.geometry, x.shape)
+    )
+
+
+def _adds_in_onednn(x: Tensor, packed: Packed, shortcut: Tensor) -> bool:
+    """With groups, or a tensor that could be planar, the operator can fail in 16 bits."""
+    is_plain = packed.geometry.groups == 1 and packed.unfolded is None
+    return is_plain and x.dtype == shortcut.dtype and all(map(_is_only_last, (x, shortcut)))
+
+
+def _is_only_last(tensor: Tensor) -> bool:
+    is_last = tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.ndim])
+    return is_last and not tensor.is_contiguous()
+
+
+def _planar_convolution(x: Tensor, packed: Packed) -> Tensor:
+    """Runs PyTorch's usual convolution. Only a copy settles the strides of axes of size 1."""
+    geometry, convolve = packed.geometry, F.conv2d if x.ndim == 4 else F.conv3d
+    weight = packed.weight.to_dense().reshape(geometry.weight)
+    x, weight = (each.clone(memory_format=torch.contiguous_format) for each in (x, weight))
+    return convolve(
+        x,
+        weight,
+        packed.bias,
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+        geometry.groups,
+    )
 
 
 def packed_block(x: Tensor, layers: Sequence[Layer], growth: float) -> Tensor:
-    """Convolutions in a row, whose largest result is about `growth` times as large as x."""
-    count, (first, *_) = len(x), layers[0]
-    sample_bytes = growth * x.numel() / count * first.dtype.itemsize
+    """Runs convolutions in a row, whose largest result is about `growth` times as large as x."""
+    count, dtype = len(x), layers[0][0].weight.dtype
+    sample_bytes = growth * x.numel() / count * dtype.itemsize
     step = max(1, int(_BYTES_PER_THREAD * torch.get_num_threads() / sample_bytes))
-    if step >= count:
+    if step >= count or _private.has_tangents([x]):
         return _on_samples(x, layers, None)
     parts = [_on_samples(x, layers, slice(start, start + step)) for start in range(0, count, step)]
     shape = count, *parts[0].shape[1:]
-    y = torch.empty(shape, dtype=first.dtype, device=x.device, memory_format=first.layout)
+    y = torch.empty(shape, dtype=dtype, device=x.device, memory_format=_CHANNELS_LAST[x.ndim])
     for whole, part in zip(y.split(step), parts, strict=True):
         whole.copy_(part)
     return y
@@ -100,8 +140,3 @@ def _on_samples(x: Tensor, layers: Sequence[Layer], samples: slice | None) -> Te
     for packed, *shortcut in layers:
         y = packed_convolution(y, packed, *(s if samples is None else s[samples] for s in shortcut))
     return y
-
-
-def _is_only_in(tensor: Tensor, layout: torch.memory_format) -> bool:
-    """With a tensor that could be planar, the operator takes a way that fails in 16 bits."""
-    return tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()

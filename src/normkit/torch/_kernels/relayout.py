@@ -1,11 +1,9 @@
-"""What a graph calls at the edges of a channels-last region, and for convolutions within it."""
+"""The copy that a graph makes at the edges of a channels-last region."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from normkit._core import layout
@@ -16,8 +14,6 @@ from normkit._core.slots import ELEMENTS
 from normkit.torch._kernels import planning, routes
 from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._operators.arguments import dtype_name
-
-Sizes = int | Sequence[int]
 
 
 def relayout(input: Tensor, order: Order) -> Tensor:
@@ -55,52 +51,3 @@ def _copy(input: Tensor, order: Order) -> Tensor:
 def _conformer(device: torch.device, strides: Shape, wanted: Operand) -> Conformer[Tensor, object]:
     """It keeps the transposing kernel for these strides."""
     return Conformer(TorchMemory(device), planning.kernels_for(device))
-
-
-def with_planar_gradient(input: Tensor) -> Tensor:
-    """A contiguous weight. A channels-last convolution would give its gradient that layout."""
-    return input.reshape(-1).view(input.shape) if input.requires_grad else input
-
-
-def _as_image(sequence: Tensor) -> Tensor:
-    """Of one row, and channels-last if the sequence is."""
-    return sequence.mT.unsqueeze(1).permute(0, 3, 1, 2)
-
-
-def _pair(first: int, second: Sizes) -> tuple[int, int]:
-    return first, second[0] if isinstance(second, Sequence) else second
-
-
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """PyTorch's own would first make the input planar."""
-    paddings = padding if isinstance(padding, str) else _pair(0, padding)
-    strides, dilations = _pair(1, stride), _pair(1, dilation)
-    image = F.conv2d(
-        _as_image(input), weight[:, :, None], bias, strides, paddings, dilations, groups
-    )
-    return image.squeeze(2)
-
-
-def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    steps = _pair(1, stride), _pair(0, padding), _pair(0, output_padding)
-    image = F.conv_transpose2d(
-        _as_image(input), weight[:, :, None], bias, *steps, groups, _pair(1, dilation)
-    )
-    return image.squeeze(2)

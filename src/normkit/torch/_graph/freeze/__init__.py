@@ -13,8 +13,8 @@ __all__ = ["add_in_place", "freeze", "mark_weights", "run_blocks_in_parts"]
 def freeze(graph: Graph) -> None:
     for span in constants.spans(graph):
         products = [node for node in span.nodes if folding.has_constant_weight(node, span)]
-        for product in products:
-            folding.fold(product, span)
-        for product in products:
-            packing.pack(product, span)
+        unfolded = {product: folding.fold(product, span) for product in products}
+        for product, steps in unfolded.items():
+            if not packing.pack(product, span, steps) and steps is not None:
+                folding.run_unfolded_after(product, steps)
         keeping.keep(span)

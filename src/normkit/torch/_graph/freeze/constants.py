@@ -14,10 +14,6 @@ from normkit.torch._graph.values import NAME, is_plain, needs_gradient, sizes_of
 from normkit.torch._kernels import routes
 
 _WEIGHT = "normkit_weight"
-_RANDOM = (
-    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
-    *("rand_like", "randn_like", "scaled_dot_product_attention"),
-)
 _NO_VERSIONS = "PyTorch does not count the changes of a tensor that was made in inference mode"
 _REFILLED = "FSDP gathers it again for each call"
 
@@ -97,37 +93,12 @@ def _gather(span: Span) -> None:
 
 def _can_be_constant(node: Node, span: Span) -> bool:
     """If it can, the module's numbers that it reads are written into it."""
-    operation = operations.read(node)
-    tensors = [each for each in node.all_input_nodes if not _is_a_setting(each)]
+    tensors = [each for each in node.all_input_nodes if not operations.is_settled(each)]
     if not tensors or not all(map(span.is_constant, tensors)):
         return False
-    if operation.name in _RANDOM or operation.in_place or effects.written(node):
+    if not effects.is_pure(node) or effects.is_query(node) or effects.is_written(node):
         return False
-    if effects.is_fresh(node):
-        if not _has_fixed_sizes(node) or needs_gradient(node) or effects.is_written(node):
-            return False
-    elif operation.name not in operations.VIEWS or effects.is_written(node):
+    if effects.is_fresh(node) and (not _has_fixed_sizes(node) or needs_gradient(node)):
         return False
-    node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), _settled)
+    node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), operations.settled)
     return True
-
-
-def _is_a_setting(node: Node) -> bool:
-    """With `dynamic=True`, a module's `eps` is a symbol too."""
-    return isinstance(value(node), torch.SymFloat) and is_fixed_number(node)
-
-
-def _settled(node: Node) -> Any:
-    return operations.settled(node) if _is_a_setting(node) else node
-
-
-def is_fixed_number(argument: object) -> bool:
-    """Whether it is a constant, or a float that was given to the graph and can be guarded."""
-    if not isinstance(argument, Node):
-        return type(argument) in (int, float)
-    found = value(argument)
-    if not isinstance(found, torch.SymFloat) or found.node.hint is None:
-        return False
-    if operations.read(argument).name == "item":
-        return argument.all_input_nodes[0].op == "placeholder"
-    return argument.target is torch.sym_float and is_fixed_number(argument.args[0])

@@ -1,5 +1,7 @@
 """Folds a frozen batch norm, or any affine steps by channel, into the weights before it."""
 
+import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +12,15 @@ from torch.fx import Node
 from normkit import _ops
 from normkit._core.activations import ACTIVATIONS
 from normkit.torch._graph import calls, elementwise, emit, operations, recognize, report
-from normkit.torch._graph.freeze.constants import Span, is_fixed_number
+from normkit.torch._graph.convolutions import arguments_of
+from normkit.torch._graph.freeze.constants import Span
 from normkit.torch._graph.values import (
+    NAME,
     STRIDES,
     VALUE,
     dtype_of,
     has_known_sizes,
+    hint,
     is_float,
     needs_gradient,
     shape_of,
@@ -24,11 +29,10 @@ from normkit.torch._graph.values import (
     value,
     varying_axes,
 )
+from normkit.torch._kernels.packed import InPlace
 
-_LINEAR = "input", "weight", "bias"
-_CONVOLUTION = *_LINEAR, "stride", "padding", "dilation", "groups"
-_TRANSPOSED = *_LINEAR, "stride", "padding", "output_padding", "groups", "dilation"
-_DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+# A folded weight's largest value stays this far from zero, so that smaller ones keep their digits.
+_SMALLEST_WEIGHT = 2.0**-90
 
 
 class Step(NamedTuple):
@@ -49,14 +53,6 @@ class Step(NamedTuple):
 _FIELDS = {"mul": "times", "div": "over", "add": "plus", "sub": "minus"}
 
 
-def arguments_of(product: Node) -> dict[str, Any]:
-    """All of them, in the order of the function's parameters."""
-    name = operations.read(product).name
-    names = _LINEAR if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
-    given = _DEFAULTS | dict(zip(names, product.args, strict=False)) | product.kwargs
-    return {name: given.get(name) for name in names}
-
-
 def has_constant_weight(node: Node, span: Span) -> bool:
     """Whether it is a convolution or a linear layer whose weight and bias may be changed."""
     if operations.read(node).name not in operations.MATRIX_PRODUCTS or needs_gradient(node):
@@ -64,7 +60,7 @@ def has_constant_weight(node: Node, span: Span) -> bool:
     weight, bias, groups = map(arguments_of(node).get, ("weight", "bias", "groups"))
     if not (is_float(node) and has_known_sizes(node) and span.is_constant(weight)):
         return False
-    if isinstance(groups, Node) or value(weight).ndim < 2 or 0 in value(weight).shape:
+    if isinstance(groups, Node) or len(shape := hint(value(weight).shape)) < 2 or 0 in shape:
         return False
     return bias is None or (span.is_constant(bias) and value(bias).ndim == 1)
 
@@ -89,13 +85,18 @@ def take_in(product: Node, step: Node, name: str) -> None:
     product.graph.erase_node(step)
 
 
-def fold(product: Node, span: Span) -> None:
-    """Under autocast, the weights are also cast once."""
+def fold(product: Node, span: Span) -> Node | None:
+    """Folds the steps after the product. Under autocast, it also casts the weights once.
+
+    Whether the folded weights fit their dtype shows only when they are computed. The returned
+    constant then has the steps that the product must still run, or is None.
+    """
     given, name = arguments_of(product), operations.read(product).name
     weight, bias, dtype = given["weight"], given["bias"], dtype_of(product)
     channel_axis = len(shape_of(product)) - len(shape_of(weight)) + 1
     steps: list[Step] = []
-    while (node := only_reader(product)) is not None and node < span.end:
+    folds = dtype != torch.float16  # There most weights would lose digits, and some all of them.
+    while folds and (node := only_reader(product)) is not None and node < span.end:
         if not can_stand_for(product, node) or not _has_same_layout(product, node):
             break
         if (step := _batch_norm(node, product, channel_axis, span)) is not None:
@@ -106,17 +107,35 @@ def fold(product: Node, span: Span) -> None:
         else:
             break
         steps.append(step)
-    scales = [s._replace(mean=None, plus=None, minus=None) for s in steps]
-    scales = [step for step in scales if step != Step()]
-    if scales or dtype_of(weight) != dtype:
+    unfolded = None
+    if steps:
         groups = given["groups"] if "transpose" in name else None
-        given["weight"] = span.add(_folded_weight, weight, scales, dtype, groups)
+        folded = span.add(_folded, weight, bias, steps, dtype, groups)
+        given["weight"], given["bias"], unfolded = (
+            span.add(operator.getitem, folded, place) for place in range(3)
+        )
+    else:
+        for key in "weight", "bias":
+            if given[key] is not None and dtype_of(given[key]) != dtype:
+                given[key] = span.add(_cast, given[key], dtype)
+    if given["weight"] is not weight:
         given["weight"].meta[VALUE] = _stand_in(weight, shape_of(weight), strides_of(weight), dtype)
-    if steps or (bias is not None and dtype_of(bias) != dtype):
-        count, device = shape_of(product)[channel_axis], value(product).device
-        given["bias"] = span.add(_folded_bias, bias, steps, dtype, count, device)
+    if given["bias"] is not bias:
+        count = shape_of(product)[channel_axis]
         given["bias"].meta[VALUE] = _stand_in(weight, (count,), (1,), dtype)
     product.args, product.kwargs = tuple(given.values()), {}
+    return unfolded
+
+
+def run_unfolded_after(product: Node, steps: Node) -> None:
+    with product.graph.inserting_after(product):
+        node = product.graph.call_function(_run_unfolded, (product, steps))
+    node.meta |= {NAME: "unfolded", VALUE: value(product), STRIDES: strides_of(product)}
+    product.replace_all_uses_with(node, lambda user: user is not node)
+
+
+def _run_unfolded(y: Tensor, steps: InPlace | None) -> Tensor:
+    return y if steps is None else steps(y)
 
 
 def _has_same_layout(product: Node, step: Node) -> bool:
@@ -145,7 +164,7 @@ def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
     others = {name: tensor for name, tensor in plain.tensors.items() if name != "x"}
     if call.x is not product or not all(map(span.is_constant, others.values())):
         return None
-    if not is_fixed_number(call.attributes["eps"]):
+    if not operations.is_settled(call.attributes["eps"]):
         return None
     return Step(
         mean=others["running_mean"],
@@ -178,7 +197,7 @@ def _arithmetic(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
         first, other = other, first
     if first is not product:
         return None
-    if is_fixed_number(other):
+    if operations.is_settled(other):
         return Step(**{_FIELDS[name]: operations.settled(other)})
     if not span.is_constant(other):
         return None
@@ -187,7 +206,7 @@ def _arithmetic(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
 
 
 def _apply(y: Tensor, steps: list[Step]) -> Tensor:
-    """To one value for each channel."""
+    """Applies the steps to a tensor whose last axis is the channels."""
     for given in steps:
         step = Step(*(each.flatten().to(y) if isinstance(each, Tensor) else each for each in given))
         if step.mean is not None:
@@ -205,27 +224,42 @@ def _apply(y: Tensor, steps: list[Step]) -> Tensor:
     return y
 
 
-def _folded_weight(
-    weight: Tensor, steps: list[Step], dtype: torch.dtype, groups: int | None
-) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True)
+
+
+class _Folded(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    unfolded: InPlace | None
+
+
+def _folded(
+    weight: Tensor, bias: Tensor | None, steps: list[Step], dtype: torch.dtype, groups: int | None
+) -> _Folded:
     """`groups` is given for a transposed convolution, whose result's channels are its second axis.
 
-    The strides stay, since they decide the layout of the result.
+    The weight's strides stay, since they decide the layout of the result.
     """
-    wide = torch.promote_types(dtype, torch.float32)
     filters = weight[None] if groups is None else weight.unflatten(0, (groups, -1)).transpose(1, 2)
-    scale = _apply(weight.new_ones(filters.shape[:2].numel(), dtype=wide), steps)
+    zeros = weight.new_zeros(
+        filters.shape[:2].numel(), dtype=torch.promote_types(dtype, torch.float)
+    )
+    own_bias = zeros if bias is None else zeros + bias
+    scale = _apply(zeros + 1, [s._replace(mean=None, plus=None, minus=None) for s in steps])
     scaled = filters * scale.reshape(*filters.shape[:2], *[1] * (weight.ndim - 1))
     scaled = scaled[0] if groups is None else scaled.transpose(1, 2).flatten(0, 1)
-    return torch.empty_like(weight, dtype=dtype).copy_(scaled)
+    new_weight = torch.empty_like(weight, dtype=dtype).copy_(scaled)
+    new_bias = _apply(own_bias, steps).to(dtype)
+    if _SMALLEST_WEIGHT <= new_weight.abs().max() < torch.inf and new_bias.isfinite().all():
+        return _Folded(new_weight, new_bias, None)
+    # The copies let the model's own tensors be freed.
+    kept = [Step(*(n.clone() if isinstance(n, Tensor) else n for n in step)) for step in steps]
+    unfolded = partial(_apply_in_place, steps=kept, channel_axis=1 - weight.ndim)
+    return _Folded(_cast(weight, dtype), own_bias.to(dtype), unfolded)
 
 
-def _folded_bias(
-    bias: Tensor | None,
-    steps: list[Step],
-    dtype: torch.dtype,
-    count: int,
-    device: torch.device,
-) -> Tensor:
-    y = torch.zeros(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
-    return _apply(y if bias is None else y + bias, steps).to(dtype)
+def _apply_in_place(y: Tensor, steps: list[Step], channel_axis: int) -> Tensor:
+    rows = y.movedim(channel_axis, -1)
+    rows.copy_(_apply(rows.to(torch.promote_types(y.dtype, torch.float)), steps))
+    return y

@@ -1,7 +1,6 @@
 """Moves the constants of a span into graphs of their own, whose results are kept."""
 
 import operator
-from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -10,8 +9,11 @@ from torch.fx import Graph, GraphModule, Node
 from normkit.torch._graph import calls, effects, report
 from normkit.torch._graph.emit import emit
 from normkit.torch._graph.freeze.constants import Span
-from normkit.torch._graph.values import NAME, STRIDES, VALUE, needs_gradient, shape_of, value
-from normkit.torch._kernels.frozen import Frozen, Values
+from normkit.torch._graph.values import MAY_BE_AN_INPUT, NAME, STRIDES, VALUE
+from normkit.torch._kernels.frozen import Frozen, Group, Values
+
+# No later pass may write over what is kept, so it counts as the weights' own memory.
+_KEPT = {NAME: "kept", MAY_BE_AN_INPUT: True}
 
 
 def keep(span: Span) -> None:
@@ -21,8 +23,8 @@ def keep(span: Span) -> None:
     for node in sorted(span.constants, reverse=True):
         if any(user in staying or user not in span.constants for user in node.users):
             (results if effects.is_fresh(node) else staying).add(node)
-    for group in _groups(results, span):
-        _replace(group, sorted(results & group), span)
+    if results:
+        _replace(_groups(results, span), results, span)
     for node in sorted(span.constants, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
@@ -39,46 +41,45 @@ def _groups(results: set[Node], span: Span) -> list[set[Node]]:
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def _replace(group: set[Node], results: list[Node], span: Span) -> None:
-    graph, nodes = span.start.graph, sorted(group)
-    weights = sorted({source for node in nodes for source in node.all_input_nodes} - group)
-    statistics = [place for place, weight in enumerate(weights) if _may_be_statistics(weight)]
-    frozen = Frozen(_as_function(nodes, weights, results), statistics)
+def _replace(groups: list[set[Node]], results: set[Node], span: Span) -> None:
+    """One node checks all the weights, and gives the results of all groups."""
+    graph, nodes = span.start.graph, set().union(*groups)
+    weights = _weights_of(nodes)
+    frozen = Frozen([_as_group(group, weights, results) for group in groups])
 
     def normkit_frozen(*given: Tensor) -> Values:
         return frozen(*given)
 
-    with graph.inserting_before(nodes[0]):
+    in_order = [result for group in groups for result in sorted(results & group)]
+    with graph.inserting_before(min(nodes)):
         kept = graph.call_function(normkit_frozen, tuple(weights))
-        kept.meta[NAME] = "kept"
-        report.note_kept(kept, filter(calls.is_call, nodes))
-        for place, result in enumerate(results):
+        kept.meta |= _KEPT
+        report.note_kept(kept, filter(calls.is_call, sorted(nodes)))
+        for place, result in enumerate(in_order):
             new = graph.call_function(operator.getitem, (kept, place))
-            new.meta |= _about(result) | {NAME: "kept"}
+            new.meta |= _about(result) | _KEPT
             if effects.reaches_the_caller(result):  # who may change it
                 new = graph.call_method("clone", (new,))
                 new.meta |= _about(result)
             result.replace_all_uses_with(new)
 
 
+def _weights_of(nodes: set[Node]) -> list[Node]:
+    return sorted({source for node in nodes for source in node.all_input_nodes} - nodes)
+
+
 def _about(node: Node) -> dict[str, object]:
     return {key: node.meta[key] for key in (VALUE, STRIDES) if key in node.meta}
 
 
-def _may_be_statistics(weight: Node) -> bool:
-    is_vector = value(weight).is_floating_point() and len(shape_of(weight)) == 1
-    return is_vector and not needs_gradient(weight)
-
-
-def _as_function(
-    nodes: Collection[Node], weights: list[Node], results: list[Node]
-) -> Callable[..., Values]:
-    graph, copies = Graph(), {}
+def _as_group(nodes: set[Node], all_weights: list[Node], results: set[Node]) -> Group:
+    graph, copies, weights = Graph(), {}, _weights_of(nodes)
     for weight in weights:
         copies[weight] = graph.placeholder(weight.name)
         copies[weight].meta |= _about(weight)
-    for node in nodes:
+    for node in sorted(nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[result] for result in results))
+    graph.output(tuple(copies[result] for result in sorted(results & nodes)))
     emit(graph)
-    return GraphModule(torch.nn.Module(), graph).forward
+    compute = GraphModule(torch.nn.Module(), graph).forward
+    return Group(compute, places=[all_weights.index(weight) for weight in weights])

@@ -1,19 +1,21 @@
 """On a CPU, gives a convolution its packed weight, and the shortcut and activation after it."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from normkit._core import layout
-from normkit.torch._graph import effects, elementwise, operations, report
+from normkit.torch._graph import convolutions, effects, elementwise, operations, report
 from normkit.torch._graph.freeze import folding
-from normkit.torch._graph.freeze.constants import Span, is_fixed_number
+from normkit.torch._graph.freeze.constants import Span
 from normkit.torch._graph.layout_plan import PACKED
 from normkit.torch._graph.values import (
     NAME,
     dtype_of,
-    has_known_sizes,
     is_float,
     needs_gradient,
     order_of,
@@ -23,70 +25,56 @@ from normkit.torch._graph.values import (
     value,
 )
 from normkit.torch._kernels import packed
-from normkit.torch._kernels.packed import Activation, Geometry
+from normkit.torch._kernels.packed import InPlace, Packed
 
-_ACTIVATIONS: dict[str, Callable[..., Activation]] = {
-    "relu": lambda: Activation("relu"),
-    "relu6": lambda: Activation("hardtanh", (0.0, 6.0)),
-    "hardtanh": lambda min_val, max_val: Activation("hardtanh", (min_val, max_val)),
-    "leaky_relu": lambda negative_slope: Activation("leaky_relu", (negative_slope,)),
-    "silu": lambda: Activation("swish"),
-    "hardswish": lambda: Activation("hardswish"),
-    "hardsigmoid": lambda: Activation("hardsigmoid"),
-    "sigmoid": lambda: Activation("sigmoid"),
-    "tanh": lambda: Activation("tanh"),
-    "gelu": lambda: Activation("gelu", algorithm="none"),
-    "gelu_tanh": lambda: Activation("gelu", algorithm="tanh"),
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "relu": Tensor.relu_,
+    "relu6": partial(F.hardtanh_, min_val=0.0, max_val=6.0),
+    "hardtanh": F.hardtanh_,
+    "leaky_relu": F.leaky_relu_,
+    "silu": partial(F.silu, inplace=True),
+    "hardswish": partial(F.hardswish, inplace=True),
+    "hardsigmoid": partial(F.hardsigmoid, inplace=True),
+    "sigmoid": Tensor.sigmoid_,
+    "tanh": Tensor.tanh_,
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
 }
-"""Each takes the operation's numbers by name."""
+"""The activations that a convolution applies to its own result. Each takes its numbers by name."""
 
 
-def pack(convolution: Node, span: Span) -> None:
-    given = folding.arguments_of(convolution)
-    if not _can_be_packed(convolution, given) or (geometry := _geometry(given)) is None:
-        return
+def pack(convolution: Node, span: Span, unfolded: Node | None) -> bool:
+    """Returns whether it has packed the convolution, which then runs the `unfolded` steps too."""
+    if not _can_be_packed(convolution):
+        return False
+    if (geometry := convolutions.screened_geometry(convolution)) is None:
+        return False
+    given = convolutions.arguments_of(convolution)
     report.note_frozen(convolution)
     shortcut = _take_shortcut(convolution, span)
-    activation = _take_activation(convolution, span, only_relu=shortcut is not None)
-    settings = geometry, activation, shortcut is not None, shape_of(given["input"])
-    weight = span.add(packed.pack, given["weight"], given["bias"], *settings)
+    activation = _take_activation(convolution, span)
+    shape = shape_of(given["input"])
+
+    def pack_weight(weight: Tensor, bias: Tensor | None, steps: InPlace | None) -> Packed:
+        return packed.pack(weight, bias, geometry, shape, steps, activation)
+
+    weight = span.add(pack_weight, given["weight"], given["bias"], unfolded)
     convolution.target = packed.packed_convolution
     convolution.args = given["input"], weight, *([] if shortcut is None else [shortcut])
     convolution.meta |= {NAME: "packed", PACKED: True}
+    return True
 
 
-def _can_be_packed(node: Node, given: dict[str, Any]) -> bool:
+def _can_be_packed(node: Node) -> bool:
     if operations.read(node).name not in ("conv2d", "conv3d") or not value(node).is_cpu:
         return False
-    x, weight = given["input"], given["weight"]
-    if not has_known_sizes(x) or len(shape_of(x)) != len(shape_of(weight)) or 0 in shape_of(x):
-        return False
-    return packed.is_available(dtype_of(node)) and _is_dense(node)
+    is_offered = packed.is_available(dtype_of(node))
+    return is_offered and convolutions.has_fixed_geometry(node) and _is_dense(node)
 
 
 def _is_dense(node: Node) -> bool:
     """Even in its axes of size 1, so that the layout pass can give its strides back."""
     return strides_of(node) == layout.dense_strides(shape_of(node), order_of(node))
-
-
-def _geometry(given: dict[str, Any]) -> Geometry | None:
-    """None if it pads one side more than the other, or if a number is not known."""
-    filter_sizes = shape_of(given["weight"])[2:]
-
-    def by_axis(argument: object) -> tuple[Any, ...]:
-        numbers = operations.settled(argument if isinstance(argument, tuple | list) else [argument])
-        return tuple(numbers) * len(filter_sizes) if len(numbers) == 1 else tuple(numbers)
-
-    stride, dilation = by_axis(given["stride"]), by_axis(given["dilation"])
-    padding = by_axis(0 if given["padding"] in ("valid", "same") else given["padding"])
-    if any(type(number) is not int for number in (*stride, *dilation, *padding)):
-        return None
-    if given["padding"] == "same":
-        totals = [step * (size - 1) for step, size in zip(dilation, filter_sizes, strict=True)]
-        if any(total % 2 for total in totals):
-            return None
-        padding = tuple(total // 2 for total in totals)
-    return Geometry(padding, stride, dilation, given["groups"])
 
 
 def _next_step(convolution: Node, span: Span) -> Node | None:
@@ -117,16 +105,17 @@ def _take_shortcut(convolution: Node, span: Span) -> Node | None:
     return shortcut
 
 
-def _take_activation(convolution: Node, span: Span, only_relu: bool) -> Activation:
-    """After a shortcut, PyTorch's operator offers no other."""
+def _take_activation(convolution: Node, span: Span) -> InPlace | None:
     name, arguments, _ = operations.read(step := _next_step(convolution, span))
     numbers = {key: number for key, number in arguments.items() if key != "input"}
-    if step is None or name not in _ACTIVATIONS or (only_relu and name != "relu"):
-        return Activation()
-    if not all(map(is_fixed_number, numbers.values())):
-        return Activation()
+    if (
+        step is None
+        or name not in _IN_PLACE
+        or not all(map(operations.is_settled, numbers.values()))
+    ):
+        return None
     folding.take_in(convolution, step, name)
-    return _ACTIVATIONS[name](**{key: float(operations.settled(n)) for key, n in numbers.items()})
+    return partial(_IN_PLACE[name], **{key: operations.settled(n) for key, n in numbers.items()})
 
 
 def add_in_place(graph: Graph) -> None:

@@ -1,0 +1,57 @@
+"""Reads the arguments of a convolution or a linear layer from its node."""
+
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from normkit.torch._graph import operations
+from normkit.torch._graph.values import has_known_sizes, hint, shape_of, sizes_of
+from normkit.torch._kernels import screened
+from normkit.torch._kernels.screened import Geometry
+
+_LINEAR = "input", "weight", "bias"
+_CONVOLUTION = *_LINEAR, "stride", "padding", "dilation", "groups"
+_TRANSPOSED = *_LINEAR, "stride", "padding", "output_padding", "groups", "dilation"
+_DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+
+
+def arguments_of(product: Node) -> dict[str, Any]:
+    """Returns all its arguments by name, in the order of the function's parameters."""
+    name = operations.read(product).name
+    names = _LINEAR if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
+    given = _DEFAULTS | dict(zip(names, product.args, strict=False)) | product.kwargs
+    return {name: given.get(name) for name in names}
+
+
+def screened_geometry(convolution: Node) -> Geometry | None:
+    """Returns its geometry in the first call, or None if that call has not been screened."""
+    given = arguments_of(convolution)
+    x, weight = given["input"], given["weight"]
+    groups, *steps = numbers = hint(_settings(given))
+    if not (has_known_sizes(x) and has_known_sizes(weight)) or not _are_constants(numbers):
+        return None
+    is_transposed = "transpose" in operations.read(convolution).name
+    geometry = screened.geometry_of(shape_of(weight), groups, is_transposed, *steps)
+    return geometry if geometry is not None and screened.covers(geometry, shape_of(x)) else None
+
+
+def has_fixed_geometry(convolution: Node) -> bool:
+    """Whether every call has the same filter, stride, padding, dilation and groups."""
+    given = arguments_of(convolution)
+    return _are_constants([operations.settled(_settings(given)), sizes_of(given["weight"])])
+
+
+def has_fixed_image(convolution: Node) -> bool:
+    """Whether every call's input has the same sizes, apart from its batch."""
+    return _are_constants(sizes_of(arguments_of(convolution)["input"])[2:])
+
+
+def _settings(given: dict[str, Any]) -> list[Any]:
+    return [given[name] for name in ("groups", "stride", "padding", "dilation")]
+
+
+def _are_constants(arguments: Any) -> bool:
+    kinds: set[type] = set()
+    map_aggregate(arguments, lambda each: kinds.add(type(each)))
+    return kinds <= {int, str}

@@ -1,0 +1,93 @@
+"""Asks a real operator for its result's strides, by running it once on zeros.
+
+A fake tensor can be trusted while all inputs are planar. Otherwise it errs for some operators, such
+as `2 ** x` and the 3-D paddings, and which those are changes between PyTorch's releases.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from normkit._core import layout
+from normkit._core.layout import Shape
+from normkit.torch._graph import effects, observation, operations
+from normkit.torch._graph.values import dtype_of, has_known_sizes, hint, is_number, shape_of, value
+
+
+class RealStrides:
+    """Remembers its answers, since a model repeats its layers."""
+
+    def __init__(self, strides_of: Callable[[Node], Shape]) -> None:
+        """`strides_of` gives the real strides of a node's inputs."""
+        self._strides_of = strides_of
+        self._known: dict[object, Shape | None] = {}
+
+    def of(self, node: Node) -> Shape | None:
+        """Returns None where the fake tensor is trusted, or the operator cannot be asked."""
+        if not self._is_in_doubt(node):
+            return None
+        arguments = map_arg((node.args, node.kwargs), self._maker)
+        key = node.target, repr(arguments), dtype_of(node)
+        if key not in self._known:
+            self._known[key] = _run(node, arguments)
+        return self._known[key]
+
+    def _is_in_doubt(self, node: Node) -> bool:
+        tensors = [source for source in node.all_input_nodes if not is_number(source)]
+        if not all(has_known_sizes(each) and value(each).is_cpu for each in (node, *tensors)):
+            return False
+        forms = [(shape_of(each), self._strides_of(each)) for each in tensors]
+        if all(_is_planar(strides) for _, strides in forms):
+            return False
+        # This leaves out the products of attention, which are slow and always contiguous.
+        may_pass_it_on = operations.read(node).name or any(_is_last(*form) for form in forms)
+        return bool(may_pass_it_on) and effects.is_fresh(node) and effects.is_pure(node)
+
+    def _maker(self, source: Node) -> Any:
+        if is_number(source):
+            return hint(source)
+        return functools.partial(
+            _zeros, shape_of(source), self._strides_of(source), dtype_of(source)
+        )
+
+
+def _is_planar(strides: Shape) -> bool:
+    """Whether its strides fall from axis to axis, as those of a slice of a planar tensor do."""
+    moving = [stride for stride in strides if stride != 0]
+    return moving == sorted(moving, reverse=True)
+
+
+def _is_last(shape: Shape, strides: Shape) -> bool:
+    return len(shape) in (4, 5) and layout.memory_order(shape, strides)[-1] == 1
+
+
+def _zeros(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    """Gaps are narrowed to one element, since a small slice may span a huge array."""
+    narrowed: dict[int, int] = {}
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        extent = max(extent, size * narrowed.setdefault(stride, min(stride, extent + 1)))
+    steps = [narrowed[stride] for stride in strides]
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, steps, strict=True))
+    return torch.zeros(span, dtype=dtype, device="cpu").as_strided(shape, steps)
+
+
+def _run(node: Node, arguments: Any) -> Shape | None:
+    args, kwargs = map_aggregate(
+        arguments, lambda a: a() if isinstance(a, functools.partial) else a
+    )
+    # The graph may have switched autocast on, and a convolution's kernel depends on the dtype.
+    is_narrow = dtype_of(node) in (torch.bfloat16, torch.float16)
+    autocast = torch.autocast("cpu", dtype_of(node) if is_narrow else None, enabled=is_narrow)
+    try:
+        with warnings.catch_warnings(action="ignore"), autocast:
+            result: Tensor = observation.function_of(node)(*args, **kwargs)
+    except Exception:  # Zeros are no valid input for every operator.
+        return None
+    return result.stride() if tuple(result.shape) == shape_of(node) else None
