@@ -272,6 +272,28 @@ def test_the_gradient_of_a_regions_input_has_eagers_strides(
     assert_close(*gradients, check_stride=True)
 
 
+NORMS = {
+    "batch": lambda x: F.batch_norm(x, *torch.ones(2, x.shape[1]), training=True),
+    "group": lambda x: F.group_norm(x, 1),
+    "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "RMS": lambda x: F.rms_norm(x, x.shape[-1:]),
+    "local response": lambda x: F.local_response_norm(x, 3),
+    "L2": F.normalize,
+}
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 5, 6), (4, 3, 1, 1)], ids=str)
+@pytest.mark.parametrize("name", NORMS)
+def test_axes_of_size_1_pass_eagers_layout_on(name, shape, launches):
+    def function(x):
+        y = NORMS[name](x)
+        return y, torch.cat([x, y], 1), F.interpolate(y, scale_factor=2)
+
+    x = torch.empty_permuted(shape, (0, 2, 3, 1)).normal_()
+    assert_close(torch.compile(function, backend="normkit")(x), function(x), check_stride=True)
+    assert launches
+
+
 def test_strides_are_found_without_allocating_a_slices_gaps(monkeypatch):
     sizes, zeros = [], torch.zeros
     monkeypatch.setattr(torch, "zeros", lambda *a, **k: sizes.append(a[0]) or zeros(*a, **k))

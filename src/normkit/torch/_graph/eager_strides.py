@@ -57,21 +57,24 @@ def _correct(module: GraphModule, corrected: Corrected) -> None:
             _correct_region(region, node, corrected)
         elif not _has_known_sizes(value(node)):
             continue
-        elif (order := _order_by_policy(node, corrected)) is not None:
-            fake = value(node)
-            shape = hint(tuple(fake.shape))
-            strides, true = hint(fake.stride()), layout.dense_strides(shape, order)
-            # A convolution takes its layout even from the strides of a weight's axes of size 1.
-            is_weight = operations.read(node).name == "weight_norm"
-            if not layout.is_dense(shape, strides, order) or (is_weight and strides != true):
-                corrected[node] = _stand_in(fake, true)
-        elif (asked := real.of(node)) is not None:
-            if asked != hint(value(node).stride()):
-                corrected[node] = _stand_in(value(node), asked)
+        elif (true := _true_strides(node, corrected, real)) is not None:
+            if true != hint(value(node).stride()):
+                corrected[node] = _stand_in(value(node), true)
         elif any(source in corrected for source in node.all_input_nodes):
             is_known = observation.is_pytorchs(node) or custom_ops.registered_as(node.target)
             if is_known and all(_has_known_sizes(value(n)) for n in _tensor_inputs(node)):
                 corrected[node] = _run_again(node, corrected)
+
+
+def _true_strides(node: Node, corrected: Corrected, real: RealStrides) -> Shape | None:
+    """Returns None where a fake tensor is right for the inputs' strides."""
+    if (order := _order_by_policy(node, corrected)) is None:
+        return real.of(node)
+    shape = values.shape_of(node)
+    # A convolution or a concatenation takes its layout even from the strides of axes of size 1,
+    # and the policies do not describe those.
+    asked = real.of(node) if 1 in shape else None
+    return asked or layout.dense_strides(shape, order)
 
 
 def _correct_region(region: GraphModule, call: Node, corrected: Corrected) -> None:

@@ -47,7 +47,8 @@ class RealStrides:
             return False
         # This leaves out the products of attention, which are slow and always contiguous.
         may_pass_it_on = operations.read(node).name or any(_is_last(*form) for form in forms)
-        return bool(may_pass_it_on) and effects.is_fresh(node) and effects.is_pure(node)
+        seen = observation.effects_of(node) if may_pass_it_on else None
+        return seen is not None and not seen.draws and effects.is_fresh(node)
 
     def _maker(self, source: Node) -> Any:
         if is_number(source):
