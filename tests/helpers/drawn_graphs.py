@@ -273,8 +273,9 @@ class _Writer:
         if self.draws.random() < 0.4:
             self.step(["{a}.half()"])
             self.step(["{a}.float()"])
-        edits = (self.draws.choice(EDITS).format(t=self.values[-1]) for _ in range(4))
-        any(self.keep(Line(code)) for code in edits)
+        for _ in range(4):
+            if self.keep(Line(self.draws.choice(EDITS).format(t=self.values[-1]))):
+                return
 
     def neighbour(self):
         if self.draws.random() < self.mix.cast:
@@ -368,7 +369,8 @@ def draw(seed, convolves=False):
     freezes = not first.trained and draws.random() < 0.6
     if freezes:
         dtype = torch.float32  # Only that is packed.
-    writer = _Writer(draws, mix, Program(calls, dtype, autocasts, draws.random() < 0.1, freezes))
+    program = Program(calls, dtype, autocasts, recomputes=draws.random() < 0.1, freezes=freezes)
+    writer = _Writer(draws, mix, program)
     for _ in range(draws.choice([1, 2, 2, 3])):
         writer.phrase()
     read_again = [name for name in writer.values[2:-1] if draws.random() < mix.second_reader]

@@ -181,12 +181,14 @@ is_transformed: Callable[[], bool] = (
 _knows_level = _find("torch.autograd.forward_ad", "_current_level") is not None
 
 
+def is_dual(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def has_tangents(tensors: Iterable[object]) -> bool:
     if _knows_level:
         return forward_ad._current_level >= 0
-    return any(
-        isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    )
+    return any(isinstance(t, Tensor) and is_dual(t) for t in tensors)
 
 
 _mode_count = _find("torch", "_C._len_torch_dispatch_stack")

@@ -19,14 +19,12 @@ from normkit.torch._graph.calls import Call, Refused
 from normkit.torch._graph.elementwise import is_elementwise
 from normkit.torch._graph.values import (
     has_known_sizes,
-    hint,
     is_float,
     lies_in,
     needs_gradient,
     order_of,
     shape_of,
     strides_of,
-    value,
 )
 from normkit.torch._kernels import screened
 
@@ -162,7 +160,9 @@ def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
             found.inputs[node] = {n: order for n in _large_inputs(node) if found.order(n) != order}
     elif leaders or node in starts:
         _take(found, node, order)
-    elif call.stores or needs_gradient(call.x):
+    elif call.stores:
+        return
+    elif needs_gradient(call.x):
         return  # The gradient would keep the result's layout, wherever the kernels copy the input.
     elif call.fusion is not None and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
         _take(found, node, channels_last(len(order)), converts_inputs=False)
@@ -203,7 +203,9 @@ def _large_inputs(node: Node) -> list[Node]:
 
 
 def _is_readable(argument: object) -> bool:
-    return is_float(argument) and has_known_sizes(argument) and 0 not in hint(value(argument).shape)
+    if not (isinstance(argument, Node) and is_float(argument) and has_known_sizes(argument)):
+        return False
+    return 0 not in shape_of(argument)
 
 
 def _can_be_restored(node: Node) -> bool:

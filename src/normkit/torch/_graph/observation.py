@@ -49,7 +49,7 @@ class _Form(NamedTuple):
 
 
 def effects_of(node: Node) -> Effects | None:
-    """Returns None for a node that cannot be run so. Such a node may do anything."""
+    """Returns None for a node that cannot run on fake tensors. Such a node may do anything."""
     args, kwargs, found = node.meta.get(_CACHED, (None, None, None))
     if args is not node.args or kwargs is not node.kwargs:
         found = _observe(node)
@@ -73,14 +73,10 @@ def function_of(node: Node) -> Callable[..., Any]:
     return getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
 
 
-def _leaves(values: Any) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate(values, found.append)
-    return found
-
-
-def _tensors(values: object) -> list[Tensor]:
-    return [each for each in _leaves(values) if isinstance(each, Tensor)]
+def _tensors(values: Any) -> list[Tensor]:
+    leaves: list[object] = []
+    map_aggregate(values, leaves.append)
+    return [each for each in leaves if isinstance(each, Tensor)]
 
 
 _remembered: dict[object, _Seen | None] = {}
@@ -104,8 +100,11 @@ def _observe(node: Node) -> Effects | None:
         _remembered[key] = _run(node)
     if (seen := _remembered[key]) is None:
         return None
-    writes, aliases = ([sources[place] for place in sorted(places)] for places in seen[:2])
-    return Effects(writes, aliases, seen.draws)
+    return Effects(
+        writes=[sources[place] for place in sorted(seen.writes)],
+        aliases=[sources[place] for place in sorted(seen.aliases)],
+        draws=seen.draws,
+    )
 
 
 def _form(found: object) -> Any:

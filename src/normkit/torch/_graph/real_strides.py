@@ -32,7 +32,7 @@ class RealStrides:
         """Returns None where the fake tensor is trusted, or the operator cannot be asked."""
         if not self._is_in_doubt(node):
             return None
-        arguments = map_arg((node.args, node.kwargs), self._maker)
+        arguments = map_arg((node.args, node.kwargs), self._stand_in)
         key = node.target, repr(arguments), dtype_of(node)
         if key not in self._known:
             self._known[key] = _run(node, arguments)
@@ -46,11 +46,13 @@ class RealStrides:
         if all(_is_planar(strides) for _, strides in forms):
             return False
         # This leaves out the products of attention, which are slow and always contiguous.
-        may_pass_it_on = operations.read(node).name or any(_is_last(*form) for form in forms)
-        seen = observation.effects_of(node) if may_pass_it_on else None
+        if not operations.read(node).name and not any(_is_channels_last(*form) for form in forms):
+            return False
+        seen = observation.effects_of(node)
         return seen is not None and not seen.draws and effects.is_fresh(node)
 
-    def _maker(self, source: Node) -> Any:
+    def _stand_in(self, source: Node) -> Any:
+        """Returns a number, or a function that makes the tensor, so that a key costs no memory."""
         if is_number(source):
             return hint(source)
         return functools.partial(
@@ -64,7 +66,7 @@ def _is_planar(strides: Shape) -> bool:
     return moving == sorted(moving, reverse=True)
 
 
-def _is_last(shape: Shape, strides: Shape) -> bool:
+def _is_channels_last(shape: Shape, strides: Shape) -> bool:
     return len(shape) in (4, 5) and layout.memory_order(shape, strides)[-1] == 1
 
 

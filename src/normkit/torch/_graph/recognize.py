@@ -100,9 +100,11 @@ def of_function(node: Node) -> Call:
 
 def _is_one_gain_per_slice(gain: Node, shape: Shape, axis: int | None) -> bool:
     """PyTorch would broadcast a flat gain along the last axis, whichever axis the norms have."""
+    if not has_known_sizes(gain):
+        return False
     if axis is None:
-        return has_known_sizes(gain) and shape_of(gain) in ((), calls.along((), shape))
-    return has_known_sizes(gain) and shape_of(gain) == calls.along([axis % len(shape)], shape)
+        return shape_of(gain) in ((), calls.along((), shape))
+    return shape_of(gain) == calls.along([axis % len(shape)], shape)
 
 
 def _of_formula(node: Node) -> tuple[Collection[Node], Call] | None:

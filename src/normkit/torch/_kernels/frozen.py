@@ -21,15 +21,23 @@ class Group(NamedTuple):
     places: Sequence[int]  # of its weights, among those of all groups
 
 
+class _Stamp(NamedTuple):
+    """What PyTorch itself tells about the state of some weights."""
+
+    addresses: tuple[int, ...]
+    identities: tuple[int, ...]
+    versions: tuple[int | None, ...]
+
+
 class _Entry(NamedTuple):
     """The values for one state of some weights."""
 
-    stamp: list[object]
+    stamp: _Stamp
     sample: Sample
     values: Values
     watchers: Sequence[weakref.ref[torch.UntypedStorage]] = ()
 
-    def holds_for(self, weights: Sequence[Tensor], stamp: list[object]) -> bool:
+    def holds_for(self, weights: Sequence[Tensor], stamp: _Stamp) -> bool:
         # The stamp has the addresses that the sample reads, so it is compared first.
         return self.stamp == stamp and self.sample.matches(weights)
 
@@ -44,7 +52,7 @@ class Frozen:
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
         self._entries: dict[tuple[int, ...], _Entry] = {}
-        self._joined: dict[tuple[object, ...], _Entry] = {}
+        self._joined: dict[tuple[int, ...], _Entry] = {}
         """All groups' entries as one, by the weights' addresses. Most calls read only this."""
 
     def __call__(self, *weights: Tensor) -> Values:
@@ -52,15 +60,14 @@ class Frozen:
             stamp = _stamp(weights)
         except RuntimeError:  # A tensor that was made in inference mode counts no changes.
             return self._computed_afresh(weights)
-        if _private.has_tangents(weights) and any(map(_is_dual, weights)):
+        if _private.has_tangents(weights) and any(map(_private.is_dual, weights)):
             return self._computed_afresh(weights)
-        addresses = tuple(stamp[: len(weights)])
-        joined = self._joined.get(addresses)
+        joined = self._joined.get(stamp.addresses)
         if joined is None or not joined.holds_for(weights, stamp):
             entries = [self._entry(index, weights) for index in range(len(self._groups))]
             sample = Sample.joined([entry.sample for entry in entries])
             values = tuple(value for entry in entries for value in entry.values)
-            joined = self._joined[addresses] = _Entry(stamp, sample, values)
+            joined = self._joined[stamp.addresses] = _Entry(stamp, sample, values)
         return joined.values
 
     def _computed_afresh(self, weights: Sequence[Tensor]) -> Values:
@@ -93,13 +100,12 @@ class Frozen:
         self._joined.clear()
 
 
-def _stamp(weights: Sequence[Tensor]) -> list[object]:
-    """Returns the weights' addresses, identities and versions."""
-    return [*map(Tensor.data_ptr, weights), *map(id, weights), *map(_private.version, weights)]
-
-
-def _is_dual(weight: Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(weight).tangent is not None
+def _stamp(weights: Sequence[Tensor]) -> _Stamp:
+    return _Stamp(
+        addresses=tuple(map(Tensor.data_ptr, weights)),
+        identities=tuple(map(id, weights)),
+        versions=tuple(map(_private.version, weights)),
+    )
 
 
 def _on_freeing(owner: weakref.ref[Frozen], key: tuple[int, ...], _storage: object) -> None:

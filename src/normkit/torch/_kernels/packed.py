@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from normkit.torch import _private
 from normkit.torch._kernels import screened
@@ -50,7 +49,7 @@ def pack(
 ) -> Packed:
     """Packs for inputs of about this shape. For others, oneDNN may reorder in each call."""
     settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
-    if forward_ad.unpack_dual(weight).tangent is None:  # A packed tensor cannot carry one.
+    if not _private.is_dual(weight):  # A packed tensor cannot carry a tangent.
         weight = _private.onednn.pack(weight.contiguous(), *settings, input_shape)
     bias = None if bias is None else bias.clone(memory_format=torch.contiguous_format)
     return Packed(weight, bias, geometry, unfolded, activation, settings)
@@ -122,7 +121,8 @@ def _planar_convolution(x: Tensor, packed: Packed) -> Tensor:
 
 def packed_block(x: Tensor, layers: Sequence[Layer], growth: float) -> Tensor:
     """Runs convolutions in a row, whose largest result is about `growth` times as large as x."""
-    count, dtype = len(x), layers[0][0].weight.dtype
+    first, *_ = layers[0]
+    count, dtype = len(x), first.weight.dtype
     sample_bytes = growth * x.numel() / count * dtype.itemsize
     step = max(1, int(_BYTES_PER_THREAD * torch.get_num_threads() / sample_bytes))
     if step >= count or _private.has_tangents([x]):

@@ -17,8 +17,8 @@ from normkit.torch import _private
 
 Sizes = int | Sequence[int]
 
-DTYPES = {"AVX2": (torch.float32,), "AVX512": (torch.float32, torch.bfloat16)}
-"""Those that have been screened, for each of PyTorch's names for an instruction set."""
+_SCREENED_DTYPES = {"AVX2": (torch.float32,), "AVX512": (torch.float32, torch.bfloat16)}
+"""The keys are PyTorch's names for instruction sets."""
 MOST_DILATION = 9
 
 
@@ -103,7 +103,7 @@ def geometry_of(
 
 def covers_processor(dtype: torch.dtype) -> bool:
     """Whether oneDNN's kernels for this dtype on this CPU have been screened."""
-    dtypes = DTYPES.get(torch.backends.cpu.get_cpu_capability(), ())
+    dtypes = _SCREENED_DTYPES.get(torch.backends.cpu.get_cpu_capability(), ())
     takes_amx = dtype == torch.bfloat16 and _private.may_have_amx()  # which has other kernels
     return dtype in dtypes and not takes_amx and torch.backends.mkldnn.is_available()
 

@@ -20,7 +20,6 @@ from normkit.torch._graph.values import (
     VALUE,
     dtype_of,
     has_known_sizes,
-    hint,
     is_float,
     needs_gradient,
     shape_of,
@@ -57,10 +56,11 @@ def has_constant_weight(node: Node, span: Span) -> bool:
     """Whether it is a convolution or a linear layer whose weight and bias may be changed."""
     if operations.read(node).name not in operations.MATRIX_PRODUCTS or needs_gradient(node):
         return False
-    weight, bias, groups = map(arguments_of(node).get, ("weight", "bias", "groups"))
+    given = arguments_of(node)
+    weight, bias, groups = given["weight"], given["bias"], given.get("groups")
     if not (is_float(node) and has_known_sizes(node) and span.is_constant(weight)):
         return False
-    if isinstance(groups, Node) or len(shape := hint(value(weight).shape)) < 2 or 0 in shape:
+    if isinstance(groups, Node) or len(shape_of(weight)) < 2 or 0 in shape_of(weight):
         return False
     return bias is None or (span.is_constant(bias) and value(bias).ndim == 1)
 
