@@ -45,7 +45,6 @@ def without_self_check(monkeypatch):
     from normkit._devices import self_check
 
     monkeypatch.setattr(self_check, "ensure", lambda *_: None)
-    monkeypatch.setattr(self_check, "ensure_gathering", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

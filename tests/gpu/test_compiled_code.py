@@ -140,8 +140,6 @@ def test_every_kernel_compiles(target, variants, sources_of):
     halved = _ops.GroupNorm, meta(x=x, weight=c), {"groups": 2, "eps": 1e-05, "activation": None}
     found |= {key: (None, *rest) for key, *rest in gpu_compiler.sources(*halved, in_halves=True)}
     found |= {key: (None, *rest) for key, *rest in sources_of(expressions.MODELS["response sum"])}
-    weights = gpu_compiler.gathered_sources([(3, 9), (5, 9), (4, 40)], torch.float32)
-    found |= {key: (None, *rest) for key, *rest in weights}
     for _, source, launch in found.values():
         assert gpu_compiler.build(source, launch, TARGETS[target]).kernel
     defined = {
@@ -203,17 +201,6 @@ def test_a_quotient_is_rounded_correctly(sources_of):
     _, source, launch = next(sources_of(expressions.Case("map", ("div", "x", "n0"), numbers=(3,))))
     ptx = gpu_compiler.build(source, launch, TARGETS["sm_90"]).asm["ptx"]
     assert set(re.findall(r"div\.\w+\.f32", ptx)) == {"div.rn.f32"}
-
-
-@pytest.mark.slow
-def test_a_vocoders_gathered_weights_are_vectorized_without_spills():
-    shapes = [(c, c, k) for c in (32, 64, 128, 256) for k in (3, 7, 11) for _ in range(5)]
-    shapes.sort(key=lambda shape: shape[1] * shape[2])
-    for _, source, launch in gpu_compiler.gathered_sources(shapes, torch.bfloat16):
-        compiled = gpu_compiler.build(source, launch, TARGETS["sm_90"])
-        assert not gpu_compiler.spilled_bytes(compiled)
-        vector_loads = re.findall(r"ld\.global\.v[248]\.b32", compiled.asm["ptx"])
-        assert len(vector_loads) >= len(launch.settings["TILES"].tilings) > 3
 
 
 def tile_elements(source):

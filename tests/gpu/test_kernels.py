@@ -21,7 +21,6 @@ from normkit import _ops
 from normkit._core import cache
 from normkit._devices import self_check
 from normkit._gpu.schedules import moments, rows, tiling
-from normkit._reference import TOLERANCES
 from normkit.torch import _private
 from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._operators import primitives
@@ -385,40 +384,3 @@ def test_ranks_are_joined_by_one_kernel(device, programs):
     true = mean, variance, 0.75 + mean / 4, 0.75 + x.var((0, 2)) / 4
     torch.testing.assert_close(found, true)
     assert whole[-1] == 35 and [len(launches) for launches in programs] == [1]
-
-
-# Two weights share a tile, except in 16 bits, where one of them is no whole number of vectors.
-@pytest.mark.parametrize(("dtype", "tiles"), [("float32", 2), ("float16", 3)])
-def test_the_gathered_kernels_pass_the_self_check(dtype, tiles, device, programs):
-    memory = TorchMemory(torch.empty(0).to(device).device)
-    found = self_check.gathered_errors(dtype, memory, primitives)
-    assert all(share <= self_check._TOLERANCES[dtype] for share in found.values())
-    assert [len(launch.settings["TILES"].tilings) for (launch,) in programs] == [tiles, tiles]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
-def test_the_back_end_launches_all_weight_norms_at_once(dtype, device, programs):
-    """The last is normalized along its columns, which takes three launches of its own."""
-    shapes = {(6, 5, 3): 0, (3, 700): 0, (40, 16): 0, (2, 3000): 0, (5, 600): 0, (9, 4): 1}
-    pairs = [
-        (torch.randn(shape), torch.randn([n if a == dim else 1 for a, n in enumerate(shape)]))
-        for shape, dim in shapes.items()
-    ]
-    parameters = [torch.nn.Parameter(each.to(device, dtype)) for pair in pairs for each in pair]
-    wide = [each.detach().double().cpu().requires_grad_() for each in parameters]
-
-    def weights(given):
-        each = zip(given[::2], given[1::2], shapes.values(), strict=True)
-        return [torch._weight_norm(v, g, dim) for v, g, dim in each]
-
-    torch.compiler.reset()
-    found, true = torch.compile(weights, backend="normkit")(parameters), weights(wide)
-    upstream = [torch.randn_like(weight) for weight in found]
-    found += torch.autograd.grad(found, parameters, upstream)
-    true += torch.autograd.grad(true, wide, [dy.double().cpu() for dy in upstream])
-    for ours, theirs in zip(found, true, strict=True):
-        error = (ours.detach().double().cpu() - theirs).abs().max() / theirs.abs().max()
-        assert error <= TOLERANCES[str(dtype).removeprefix("torch.")]
-    names = [[launch.kernel.fn.__name__ for launch in each] for each in programs]
-    assert [each[0] for each in names[::2]] == ["forward_gathered", "backward_gathered"]
-    assert [len(each) for each in names] == [1, 3, 1, 3]

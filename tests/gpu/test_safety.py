@@ -20,7 +20,6 @@ import normkit.torch as nk
 import normkit.torch.functional as F
 from normkit import _devices
 from normkit._command import info
-from normkit._devices import self_check
 from normkit._gpu import program
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.memory import TorchMemory
@@ -63,20 +62,6 @@ def test_a_card_that_computes_nothing_is_rejected(driver, routed):
     assert torch.equal(torch.get_rng_state(), torch_state)
     assert np.array_equal(np.random.get_state()[1], numpy_state)
     assert "came out wrong" in nk.explain(torch.nn.LayerNorm(64), inputs[0])
-
-
-@pytest.mark.slow
-def test_gathered_weight_norms_are_checked_too(driver, routed, monkeypatch):
-    def weights():
-        return [torch._weight_norm(v, g, 0) for v, g in pairs]
-
-    monkeypatch.setattr(self_check, "ensure", lambda *_: None)
-    pairs = [[torch.nn.Parameter(torch.randn(3, n)) for n in (8, 1)] for _ in range(2)]
-    torch.compiler.reset()
-    with pytest.warns(RuntimeWarning, match="gathered weight_norm in float32 came out wrong"):
-        found = torch.compile(weights, backend="normkit")()
-    both = [(ws, torch.autograd.grad(ws, pairs[1], ws)) for ws in (found, weights())]
-    torch.testing.assert_close(*both)
 
 
 @pytest.mark.parametrize("spoiled", [None, "y", "dx", "dweight"])

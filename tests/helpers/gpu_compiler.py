@@ -4,14 +4,12 @@ import re
 import subprocess
 import tempfile
 
-import torch
 import triton
 from triton.compiler import ASTSource
 
-from normkit import _gpu, _ops
+from normkit import _gpu
 from normkit._core.arrays import present
 from normkit._core.problem import Join, Stage
-from normkit._gpu import gathered
 from normkit._gpu.program import declared_local_bytes
 from normkit.torch._kernels import planning
 from normkit.torch._operators import arguments
@@ -36,18 +34,6 @@ def sources(record, arrays, attributes, *_, in_halves=False):
         running = dict.fromkeys(("running_mean", "running_var"), problem.inputs["weight"])
         schedules.append(_gpu.schedule_join(Join(2, 3, 0.1, running)))
     yield from _sources_of(schedules)
-
-
-def gathered_sources(shapes, dtype):
-    """Of the weight norms of these shapes, as one call."""
-    problems = []
-    for shape in shapes:
-        x = torch.empty(shape, dtype=dtype, device="meta")
-        arrays = {"x": x, "gain": x.new_empty(len(x))}
-        op = arguments.check(_ops.WeightNorm, arrays, {"axis": 0})
-        problems.append(planning.problem_for(op, arrays, dtype, None))
-    for stage in Stage.FORWARD, Stage.BACKWARD:
-        yield from _sources_of([gathered.join([_gpu.schedule(each, stage) for each in problems])])
 
 
 def _sources_of(schedules):

@@ -1,6 +1,6 @@
 """What a call needs of a framework and of a device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
 from normkit._core.arrays import ArrayT
@@ -12,12 +12,6 @@ ScheduleT = TypeVar("ScheduleT")
 
 Program = Callable[[Mapping[str, ArrayT]], None]
 """Launches kernels on the arrays that `Problem.arrays` names."""
-
-Columns = Mapping[str, Sequence[ArrayT]]
-"""The arrays of several calls that have the same names: for each name, one array of each call."""
-
-GatheredProgram = Callable[[Columns[ArrayT]], None]
-"""Does the work of several programs."""
 
 
 class BuildError(RuntimeError):
@@ -73,8 +67,3 @@ class Device(Protocol[ScheduleT]):
 
     def bind(self, schedule: ScheduleT, memory: Memory[ArrayT]) -> Program[ArrayT]:
         """Builds the code, or takes it from the kernel cache, and fixes every constant argument."""
-
-    def bind_gathered(
-        self, schedules: Sequence[ScheduleT], memory: Memory[ArrayT]
-    ) -> GatheredProgram[ArrayT]:
-        """Independent schedules, in one launch as far as they allow it. None may work in place."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Stage, Window
-from normkit._cpu.gathered import bind_gathered
 from normkit._cpu.program import bind
 from normkit._cpu.run import Schedule
 from normkit._cpu.schedules import elementwise, moments, rows, slices, spectral, window
@@ -13,7 +12,6 @@ from normkit._cpu.schedules.transpose import schedule_transposition
 
 __all__ = [
     "bind",
-    "bind_gathered",
     "schedule",
     "schedule_join",
     "schedule_transposition",

@@ -19,7 +19,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from normkit._cpu import cache, target
-from normkit._cpu.control import comparing, driver, gathering
+from normkit._cpu.control import comparing, driver
 from normkit._cpu.layout import Field, Variant
 from normkit._cpu.run import Kernel
 from normkit._cpu.simd.frame import RAISES, SYMBOL
@@ -70,7 +70,6 @@ def _translate(kernel: Kernel, fields: Mapping[str, Field]) -> llvm.ModuleRef:
 
 
 DRIVER = _unit("driver", (), functools.partial(_parsed, driver.define))
-GATHERING = _unit("gathering", (), functools.partial(_parsed, gathering.define))
 COMPARING = _unit("comparing", (), functools.partial(_parsed, comparing.define))
 
 

@@ -6,13 +6,12 @@ custom operator in a compiled graph. Their programs fill the same arrays without
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple
 
 from normkit import _devices
 from normkit._core.arrays import ArrayT
-from normkit._core.gathered_call import arrays_of
-from normkit._core.interfaces import BuildError, Columns, Device, GatheredProgram, Memory, Program
+from normkit._core.interfaces import BuildError, Device, Memory, Program
 from normkit._core.problem import Join, Moments, Problem, Stage
 from normkit._devices import GpuMemory
 from normkit._ops import formulas
@@ -20,7 +19,6 @@ from normkit._ops.namespace import Namespace, TensorT
 from normkit._ops.operator import Operator
 
 _BACKWARD = Stage.BACKWARD, Stage.BACKWARD_FROM_BOTH, Stage.PARAMETERS
-_Arrays = TypeVar("_Arrays")
 
 
 class _Ways(NamedTuple, Generic[TensorT]):
@@ -65,24 +63,10 @@ class _GuardedGpu(Generic[TensorT]):
 
     def bind(self, schedule: _Ways[Any], memory: Memory[ArrayT]) -> Program[ArrayT]:
         """`memory` is this device's own, which the protocol cannot say."""
-        return self._guarded(self._gpu.bind(schedule.launches, memory), schedule.fallback)
-
-    def bind_gathered(
-        self, schedules: Sequence[_Ways[Any]], memory: Memory[ArrayT]
-    ) -> GatheredProgram[ArrayT]:
-        def fall_back(columns: Columns[ArrayT]) -> None:
-            for index, schedule in enumerate(schedules):
-                schedule.fallback(arrays_of(columns, index))
-
-        launches = [schedule.launches for schedule in schedules]
-        return self._guarded(self._gpu.bind_gathered(launches, memory), fall_back)
-
-    def _guarded(
-        self, kernels: Callable[[_Arrays], None], fallback: Callable[[_Arrays], None]
-    ) -> Callable[[_Arrays], None]:
+        kernels, fallback = self._gpu.bind(schedule.launches, memory), schedule.fallback
         faults, own = _devices.faults, self._memory
 
-        def run(arrays: _Arrays) -> None:
+        def run(arrays: Mapping[str, ArrayT]) -> None:
             # A rejection is for good, so no kernel reads statistics that a fallback left unwritten.
             if not faults or own not in faults:
                 try:

@@ -15,7 +15,6 @@ from normkit import _devices, _ops
 from normkit._core import layout
 from normkit._core.expression import operand
 from normkit._core.fusion import Fusion, X
-from normkit._core.gathered_call import GatheredCall, arrays_of
 from normkit._core.layout import Shape
 from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Window
 from normkit._core.slots import CHANNELS
@@ -71,11 +70,6 @@ SAMPLES: dict[type, list[Sample]] = {
     Bilinear: [Sample(_ops.SpectralNorm, {"x": (40, 70), "u": (40,), "v": (70,)}, {"axis": 0})],
     NoNorm: [Sample(_ops.Sum, {"x": (2, 4, 600), "t0": (4,)}, {**_PRODUCT, "keeps": CHANNELS})],
 }
-# These need several tiles, and in float32 two of them share one.
-_GATHERED = [
-    Sample(_ops.WeightNorm, {"x": (rows, columns), "gain": (rows, 1)}, {"axis": 0})
-    for rows, columns in ((24, 75), (5, 300), (17, 100))
-]
 
 _Errors = dict[str, float]
 """Of the result and each gradient, as shares of its largest value."""
@@ -95,12 +89,6 @@ def ensure(problem: Problem, memory: GpuMemory[TensorT], xp: Namespace[TensorT])
         for sample in SAMPLES[reduction]
     ]
     _check_once(reduction, dtype, memory, checks)
-
-
-def ensure_gathering(dtype: str, memory: GpuMemory[TensorT], xp: Namespace[TensorT]) -> None:
-    """Likewise for the kernels that take many weight norms."""
-    check = partial(gathered_errors, dtype, memory, xp)
-    _check_once(GatheredCall, dtype, memory, [("gathered weight_norm", check)])
 
 
 def _check_once(
@@ -143,19 +131,6 @@ def errors(
     trial = _Trial(sample, dtype, memory, xp)
     named = trial.call.forward(trial.arrays)
     return trial.errors(named["y"], trial.call.backward(named | {"dy": trial.dy}, needs_dx=True))
-
-
-def gathered_errors(dtype: str, memory: GpuMemory[TensorT], xp: Namespace[TensorT]) -> _Errors:
-    trials = [_Trial(sample, dtype, memory, xp) for sample in _GATHERED]
-    call = GatheredCall([trial.call for trial in trials])
-    inputs = {name: [trial.arrays[name] for trial in trials] for name in trials[0].arrays}
-    columns = call.backward({**call.forward(inputs), "dy": [trial.dy for trial in trials]})
-    found: _Errors = {}
-    for place, trial in enumerate(trials):
-        named = arrays_of(columns, place)
-        own = trial.errors(named["y"], trial.call.problem.backward_plan.by_input(named))
-        found |= {f"{array} of weight {place}": share for array, share in own.items()}
-    return found
 
 
 class _Trial(Generic[TensorT]):

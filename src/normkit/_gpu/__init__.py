@@ -8,7 +8,6 @@ import triton.language as tl
 from normkit._core.arrays import ArrayT
 from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Stage, Window
 from normkit._gpu import program
-from normkit._gpu.gathered import bind_gathered
 from normkit._gpu.launch import Schedule
 from normkit._gpu.program import Program as bind
 from normkit._gpu.schedules import elementwise, moments, rows, slices, spectral, totals, window
@@ -16,7 +15,6 @@ from normkit._gpu.schedules.moments import schedule_join
 
 __all__ = [
     "bind",
-    "bind_gathered",
     "rehearse",
     "schedule",
     "schedule_join",

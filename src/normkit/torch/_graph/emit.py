@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -19,11 +19,10 @@ from normkit._core.layout import Order
 from normkit._core.slots import CHANNELS, SAMPLE_CHANNELS
 from normkit._ops import roles
 from normkit.torch import _dispatch, _private
-from normkit.torch._graph import calls, gather, operations
+from normkit.torch._graph import calls, operations
 from normkit.torch._graph.calls import Call, Reduction, Refused
 from normkit.torch._graph.values import Axes, dtype_of, shape_of, strides_of, varying_axes
 from normkit.torch._kernels import autograd, planning, routes
-from normkit.torch._kernels.gathered import WeightNorms
 from normkit.torch._kernels.guards import Guard, guard_for
 from normkit.torch._operators import arguments, policy, strides
 from normkit.torch._operators.aliases import Results
@@ -43,8 +42,6 @@ def emit(graph: Graph, for_inductor: bool = False, recomputes: bool = False) -> 
         node.args = (*call.tensors.values(), *operations.settled(call.settings))
         if recomputes and for_inductor and not call.updated:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": id(node)}
-    for node in graph.find_nodes(op="call_function", target=gather.gathered):
-        node.target = _weight_norms(node)
 
 
 def _by_keywords(call: Call) -> Call:
@@ -217,21 +214,6 @@ class _Emitted:
         run = autograd.runner(kernels, tensors, overwrites)
         self._bound = _Bound(repr(settings), may_overwrite, guard_for(tensors), run)
         return run(tensors)
-
-
-def _weight_norms(node: Node) -> Callable[..., Sequence[Results]]:
-    """Where the gathered kernels cannot serve, each norm runs as it would have alone."""
-    members: list[Call] = node.meta[gather.GATHERED]
-    singles = [_Emitted(call, for_inductor=False).as_function() for call in members]
-    distinct = [node.args.index(parameter) for parameter in node.all_input_nodes]
-    norms = WeightNorms([dict(call.attributes) for call in members], distinct)
-
-    def normkit_weight_norms(*parameters: Tensor) -> Sequence[Results]:
-        if not _dispatch.observers and norms.can_take(parameters):
-            return norms(parameters)
-        return [one(*parameters[2 * i : 2 * i + 2]) for i, one in enumerate(singles)]
-
-    return normkit_weight_norms
 
 
 def _may_run_bound(tensors: dict[str, Tensor]) -> bool:

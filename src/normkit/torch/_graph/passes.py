@@ -19,7 +19,6 @@ from normkit.torch._graph import (
 from normkit.torch._graph.canonicalize import canonicalize
 from normkit.torch._graph.clipping import clip_in_place
 from normkit.torch._graph.emit import emit
-from normkit.torch._graph.gather import gather_weight_norms
 from normkit.torch._graph.layout import choose_layouts
 from normkit.torch._graph.own_calls import recognize_own_calls
 from normkit.torch._graph.recognize import recognize
@@ -54,7 +53,6 @@ def rewriting_passes(settings: Settings) -> list[Pass]:
         choose_layouts,
         freeze.run_blocks_in_parts,
         freeze.add_in_place,
-        gather_weight_norms,
         clip_in_place,
         results.write_in_place,
     ]

@@ -68,10 +68,6 @@ def note_kept(kept: Node, norms: Iterable[Node]) -> None:
     kept.meta[_FINDINGS] = [Finding(_place(norm), f"frozen {name}") for norm, name in names.items()]
 
 
-def note_gathered(gathered: Node, norms: Iterable[Node]) -> None:
-    gathered.meta[_FINDINGS] = [Finding(_place(norm), "gathered weight_norm") for norm in norms]
-
-
 def note_own(node: Node, name: str) -> None:
     """It runs normkit's kernel, although it is no call."""
     node.meta[_FINDINGS] = [Finding(_place(node), name)]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from normkit import _devices
 from normkit._core import cache, expression
-from normkit._core.gathered_call import GatheredCall
 from normkit._core.interfaces import Device
 from normkit._core.layout import Order
 from normkit._core.problem import Problem
@@ -114,12 +113,6 @@ def bind(
     if on_card:
         self_check.ensure(call.problem, memory, primitives)
     return call
-
-
-def gather(calls: Sequence[TorchCall], device: torch.device) -> GatheredCall[Tensor]:
-    if _is_a_card(device):
-        self_check.ensure_gathering(calls[0].problem.x.dtype, TorchMemory(device), primitives)
-    return GatheredCall(calls)
 
 
 def call_for(
