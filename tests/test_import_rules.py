@@ -12,7 +12,7 @@ import normkit
 
 ROOT = Path(normkit.__file__).parent
 FRAMEWORKS = {"torch", "paddle", "numba", "llvmlite", "triton"}
-FRONT_END = {"_core", "_ops", "_cpu", "_gpu", "_explain", "_threads", "_devices"}
+FRONT_END = {"_core", "_ops", "_cpu", "_gpu", "_explain", "_threads", "_devices", "_docstrings"}
 MAY_IMPORT = {
     "_core": set(),
     "_ops": {"_core"},

@@ -57,12 +57,12 @@ _count = _default_count()
 
 
 def get_num_threads() -> int:
-    """The threads that a call may use. `normkit.torch` follows `torch.get_num_threads()`."""
+    """Returns how many threads a NumPy or Paddle call may use. PyTorch has its own count."""
     return _count
 
 
 def set_num_threads(n: int) -> None:
-    """Set the threads that a call may use. Results do not depend on it."""
+    """Lets NumPy and Paddle calls use `n` threads, from 1 to 1024. Results do not depend on it."""
     global _count
     if isinstance(n, bool) or not isinstance(n, numbers.Integral):
         raise TypeError(f"set_num_threads: n is {n!r}, expected an integer")

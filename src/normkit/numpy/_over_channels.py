@@ -29,7 +29,11 @@ def layer_norm_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`layer_norm`, and a pullback to `(dx, dweight, dbias)`."""
+    """Returns the result of `layer_norm`, and a pullback to `(dx, dweight, dbias)`.
+
+    >>> y, pullback = layer_norm_vjp(np.eye(4), 4, np.ones(4))
+    >>> dx, dweight, dbias = pullback(np.ones_like(y))
+    """
     arrays = dict(x=x, weight=weight, bias=bias, gate=gate)
     arrays |= modulation_arrays("layer_norm", modulation)
     attributes = {
@@ -40,6 +44,15 @@ def layer_norm_vjp(
         "gate_first": gate_first,
     }
     return _bridge.vjp(_ops.LayerNorm, arrays, ("x", "weight", "bias"), attributes, out, out_dtype)
+
+
+@result_of(layer_norm_vjp)
+def layer_norm() -> None:
+    """Standardizes over the last axes, or over `channel_axis`, and then scales and shifts.
+
+    >>> layer_norm([[1.0, 3.0]], 2).round(3)
+    array([[-1.,  1.]])
+    """
 
 
 def rms_norm_vjp(
@@ -56,7 +69,11 @@ def rms_norm_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`rms_norm`, and a pullback to `(dx, dweight)`."""
+    """Returns the result of `rms_norm`, and a pullback to `(dx, dweight)`.
+
+    >>> y, pullback = rms_norm_vjp(np.eye(4), 4, np.ones(4))
+    >>> dx, dweight = pullback(np.ones_like(y))
+    """
     arrays = dict(x=x, weight=weight, gate=gate)
     arrays |= modulation_arrays("rms_norm", modulation)
     attributes = {
@@ -67,6 +84,15 @@ def rms_norm_vjp(
         "gate_first": gate_first,
     }
     return _bridge.vjp(_ops.RMSNorm, arrays, ("x", "weight"), attributes, out, out_dtype)
+
+
+@result_of(rms_norm_vjp)
+def rms_norm() -> None:
+    """Divides by the root mean square over the last axes, or over `channel_axis`, and scales.
+
+    >>> rms_norm([[1.0, 7.0]], 2)
+    array([[0.2, 1.4]])
+    """
 
 
 def add_layer_norm_vjp(
@@ -81,7 +107,11 @@ def add_layer_norm_vjp(
     modulation: tuple[ArrayLike, ArrayLike] | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[tuple[Array, Array], Pullback]:
-    """`add_layer_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight, dbias)`."""
+    """Returns `add_layer_norm`'s pair, and a pullback to `(dx, dresidual, dweight, dbias)`.
+
+    >>> (y, total), pullback = add_layer_norm_vjp(np.eye(4), np.eye(4), 4)
+    >>> dx, dresidual, dweight, dbias = pullback(np.ones_like(y), np.ones_like(total))
+    """
     arrays = dict(x=x, residual=residual, weight=weight, bias=bias)
     positional = tuple(arrays)
     attributes = {
@@ -91,6 +121,14 @@ def add_layer_norm_vjp(
     }
     arrays |= modulation_arrays("add_layer_norm", modulation)
     return _bridge.vjp(_ops.AddLayerNorm, arrays, positional, attributes, None, out_dtype)
+
+
+@result_of(add_layer_norm_vjp)
+def add_layer_norm() -> None:
+    """Returns `layer_norm(x + residual)` and `x + residual`, from one pass over memory.
+
+    >>> y, total = add_layer_norm(np.eye(4), np.eye(4), 4)
+    """
 
 
 def add_rms_norm_vjp(
@@ -104,7 +142,11 @@ def add_rms_norm_vjp(
     modulation: tuple[ArrayLike, ArrayLike] | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[tuple[Array, Array], Pullback]:
-    """`add_rms_norm`, and `pullback(dy, dtotal=None)` to `(dx, dresidual, dweight)`."""
+    """Returns `add_rms_norm`'s pair, and a pullback to `(dx, dresidual, dweight)`.
+
+    >>> (y, total), pullback = add_rms_norm_vjp(np.eye(4), np.eye(4), 4)
+    >>> dx, dresidual, dweight = pullback(np.ones_like(y), np.ones_like(total))
+    """
     arrays = dict(x=x, residual=residual, weight=weight)
     positional = tuple(arrays)
     attributes = {
@@ -114,6 +156,14 @@ def add_rms_norm_vjp(
     }
     arrays |= modulation_arrays("add_rms_norm", modulation)
     return _bridge.vjp(_ops.AddRMSNorm, arrays, positional, attributes, None, out_dtype)
+
+
+@result_of(add_rms_norm_vjp)
+def add_rms_norm() -> None:
+    """Returns `rms_norm(x + residual)` and `x + residual`, from one pass over memory.
+
+    >>> y, total = add_rms_norm(np.eye(4), np.eye(4), 4)
+    """
 
 
 def normalize_vjp(
@@ -128,10 +178,23 @@ def normalize_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`normalize`, and a pullback to `(dx,)`, with the attributes `weight` and `bias`."""
+    """Returns the result of `normalize`, and a pullback to `(dx,)`.
+
+    >>> y, pullback = normalize_vjp(np.eye(4), weight=np.ones(4))
+    >>> dweight = pullback(np.ones_like(y)).weight
+    """
     arrays = dict(x=x, weight=weight, bias=bias)
     attributes = {"p": p, "axis": as_shape(axis), "eps": eps, "activation": activation}
     return _bridge.vjp(_ops.Normalize, arrays, ("x",), attributes, out, out_dtype)
+
+
+@result_of(normalize_vjp)
+def normalize() -> None:
+    """Scales the vectors along `axis` to unit length.
+
+    >>> normalize([[3.0, 4.0]])
+    array([[0.6, 0.8]])
+    """
 
 
 def local_response_norm_vjp(
@@ -144,7 +207,11 @@ def local_response_norm_vjp(
     channel_axis: int = 1,
     convention: str = "torch",
 ) -> tuple[Array, Pullback]:
-    """`local_response_norm`, and a pullback to `(dx,)`."""
+    """Returns the result of `local_response_norm`, and a pullback to `(dx,)`.
+
+    >>> y, pullback = local_response_norm_vjp(np.ones((1, 4, 1)), 3)
+    >>> (dx,) = pullback(np.ones_like(y))
+    """
     attributes = {
         "size": size,
         "alpha": alpha,
@@ -156,23 +223,10 @@ def local_response_norm_vjp(
     return _bridge.vjp(_ops.LocalResponseNorm, dict(x=x), ("x",), attributes)
 
 
-layer_norm = result_of(
-    layer_norm_vjp, "Standardize over the last axes, or over `channel_axis`, then scale and shift."
-)
-rms_norm = result_of(
-    rms_norm_vjp,
-    "Divide by the root mean square over the last axes, or over `channel_axis`, then scale.",
-)
-add_layer_norm = result_of(
-    add_layer_norm_vjp, "`layer_norm(x + residual)` and `x + residual`, in one pass."
-)
-add_rms_norm = result_of(
-    add_rms_norm_vjp, "`rms_norm(x + residual)` and `x + residual`, in one pass."
-)
-normalize = result_of(
-    normalize_vjp, "`x / max(norm(x, p), eps)` along `axis`, then scale and shift."
-)
-local_response_norm = result_of(
-    local_response_norm_vjp,
-    "Damp each value by the squares in a window of `size` neighbouring channels.",
-)
+@result_of(local_response_norm_vjp)
+def local_response_norm() -> None:
+    """Damps each value by the squares in a window of `size` neighbouring channels.
+
+    >>> local_response_norm(np.ones((1, 4, 1)), 3, alpha=3, beta=1).ravel().round(2)
+    array([0.33, 0.25, 0.25, 0.33])
+    """

@@ -4,6 +4,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from normkit import _ops
 from normkit._core.activations import Choice
+from normkit._docstrings import documented
 from normkit._ops import checks
 from normkit._ops.parts import GroupStatistics
 from normkit.numpy import _bridge, _parts
@@ -32,7 +33,11 @@ def group_norm_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`group_norm`, and a pullback to `(dx, dweight, dbias)`."""
+    """Returns the result of `group_norm`, and a pullback to `(dx, dweight, dbias)`.
+
+    >>> y, pullback = group_norm_vjp(np.ones((2, 6, 5)), 3, np.ones(6))
+    >>> dx, dweight, dbias = pullback(np.ones_like(y))
+    """
     arrays = dict(x=x, weight=weight, bias=bias, offset=offset, shortcut=shortcut, lengths=lengths)
     arrays |= modulation_arrays("group_norm", modulation)
     attributes = {
@@ -48,6 +53,16 @@ def group_norm_vjp(
     return _parts.vjp(arrays, _POSITIONAL, attributes, statistics, out, out_dtype)
 
 
+@result_of(group_norm_vjp)
+def group_norm() -> None:
+    """Standardizes each sample's groups of channels, and then scales and shifts each channel.
+
+    >>> group_norm(np.ones((2, 5, 5, 6)), 3, channel_axis=-1, activation="silu").shape
+    (2, 5, 5, 6)
+    """
+
+
+@documented("group_statistics")
 def group_statistics(
     x: ArrayLike,
     num_groups: int,
@@ -56,7 +71,12 @@ def group_statistics(
     channel_axis: int = 1,
     offset: ArrayLike | None = None,
 ) -> GroupStatistics[Array]:
-    """A part's statistics, merged with those of the parts before, for `group_norm(statistics=)`."""
+    """Adds one part of an image to the statistics so far, for `group_norm(statistics=)`.
+
+    >>> top = group_statistics(np.zeros((1, 4, 2, 8)), 2)
+    >>> group_statistics(np.ones((1, 4, 2, 8)), 2, top).mean
+    array([[0.5, 0.5]])
+    """
     return _parts.accumulate(dict(x=x, offset=offset), num_groups, previous, channel_axis)
 
 
@@ -94,7 +114,11 @@ def instance_norm_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`instance_norm`, and a pullback to `(dx, dweight, dbias)`."""
+    """Returns the result of `instance_norm`, and a pullback to `(dx, dweight, dbias)`.
+
+    >>> y, pullback = instance_norm_vjp(np.ones((2, 6, 5)), np.ones(6))
+    >>> dx, dweight, dbias = pullback(np.ones_like(y))
+    """
     arrays = dict(x=x, weight=weight, bias=bias, offset=offset, shortcut=shortcut, lengths=lengths)
     arrays |= dict(running_mean=running_mean, running_var=running_var)
     arrays |= modulation_arrays("instance_norm", modulation)
@@ -107,6 +131,17 @@ def instance_norm_vjp(
         "activation": activation,
     }
     return _bridge.vjp(_ops.InstanceNorm, arrays, _POSITIONAL, attributes, out, out_dtype)
+
+
+@result_of(instance_norm_vjp)
+def instance_norm() -> None:
+    """Standardizes each channel of each sample.
+
+    Beside running statistics, a call must give `training` or a `momentum` (0.1 by default).
+
+    >>> instance_norm([[[1.0, 3.0, 9.0]]], lengths=[2]).round(3)
+    array([[[-1.,  1.,  0.]]])
+    """
 
 
 def batch_norm_vjp(
@@ -125,7 +160,11 @@ def batch_norm_vjp(
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Array, Pullback]:
-    """`batch_norm`, and a pullback to `(dx, dweight, dbias)`."""
+    """Returns the result of `batch_norm`, and a pullback to `(dx, dweight, dbias)`.
+
+    >>> y, pullback = batch_norm_vjp(np.ones((2, 6, 5)), np.ones(6))
+    >>> dx, dweight, dbias = pullback(np.ones_like(y))
+    """
     arrays = dict(x=x, weight=weight, bias=bias, shortcut=shortcut)
     arrays |= dict(running_mean=running_mean, running_var=running_var)
     training, momentum = _training_and_momentum("batch_norm", arrays, training, momentum)
@@ -139,14 +178,12 @@ def batch_norm_vjp(
     return _bridge.vjp(_ops.BatchNorm, arrays, _POSITIONAL, attributes, out, out_dtype)
 
 
-group_norm = result_of(
-    group_norm_vjp, "Standardize each sample's groups of channels, then scale and shift."
-)
-instance_norm = result_of(
-    instance_norm_vjp,
-    "Standardize each sample's channels. Training updates the running statistics in place.",
-)
-batch_norm = result_of(
-    batch_norm_vjp,
-    "Standardize each channel over the batch. Training updates the running statistics in place.",
-)
+@result_of(batch_norm_vjp)
+def batch_norm() -> None:
+    """Standardizes each channel over the whole batch.
+
+    Beside running statistics, a call must give `training` or a `momentum` (0.1 by default).
+
+    >>> batch_norm([[1.0], [3.0]]).ravel().round(3)
+    array([-1.,  1.])
+    """

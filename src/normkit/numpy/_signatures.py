@@ -5,30 +5,41 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from normkit._docstrings import documented
 from normkit.numpy._pullbacks import Pullback
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_RESULT_AND_PULLBACK = """\
+The pair is the plain function's result and a pullback. `pullback(dy)` returns a tuple with
+one gradient for each positional array, or None for an absent one. Those of keyword arrays
+are the tuple's attributes. The pullback reads the inputs again, so leave them unchanged."""
+
 
 def result_of(
-    vjp: Callable[_Arguments, tuple[_Result, Pullback]], doc: str
-) -> Callable[_Arguments, _Result]:
-    """The function of the same arguments that gives the result alone."""
-    name = vjp.__name__.removesuffix("_vjp")
-    signature = inspect.signature(vjp)
+    vjp: Callable[_Arguments, tuple[_Result, Pullback]],
+) -> Callable[[Callable[[], None]], Callable[_Arguments, _Result]]:
+    """Returns a decorator that turns a stub into `vjp` without the pullback, and documents both.
 
-    @functools.wraps(vjp, assigned=())
-    def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        try:
-            return vjp(*arguments, **keywords)[0]
-        except TypeError:
-            try:  # If the arguments do not fit, Python has blamed the other function.
-                signature.bind(*arguments, **keywords)
-            except TypeError as mismatch:
-                raise TypeError(f"{name}() {mismatch}") from None
-            raise
+    The stub gives only the name and the docstring, in a form that an editor can find.
+    """
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+    def replace(stub: Callable[[], None]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(vjp, assigned=())
+        def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            try:
+                return vjp(*arguments, **keywords)[0]
+            except TypeError:
+                try:  # If the arguments do not fit, Python has blamed the other function.
+                    inspect.signature(vjp).bind(*arguments, **keywords)
+                except TypeError as mismatch:
+                    raise TypeError(f"{stub.__name__}() {mismatch}") from None
+                raise
+
+        function.__name__ = function.__qualname__ = stub.__name__
+        function.__doc__ = stub.__doc__
+        documented(stub.__name__, returns=_RESULT_AND_PULLBACK)(vjp)
+        return documented(stub.__name__)(function)
+
+    return replace

@@ -13,6 +13,7 @@ from paddle.utils.decorator_utils import param_two_alias as _aliases
 
 from normkit import _ops
 from normkit._core.activations import Choice as _Choice
+from normkit._docstrings import documented as _documented
 from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.weight_norm import axis_for_dim as _axis_for_dim
 from normkit.paddle import _extras
@@ -33,68 +34,6 @@ __all__ = [
     "rms_norm",
     "weight_norm",
 ]
-
-
-@_overload
-def group_norm(
-    x: _Tensor,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    weight: _Tensor | None = None,
-    bias: _Tensor | None = None,
-    data_format: str = "NCHW",
-    name: str | None = None,
-    *,
-    activation: _Choice = None,
-    lengths: _Tensor | _Sequence[int] | None = None,
-    modulation: tuple[_Tensor, _Tensor] | None = None,
-    offset: _Tensor | None = None,
-    shortcut: _Tensor | None = None,
-    inplace: bool = False,
-    out_dtype: _DTypeLike | None = None,
-) -> _Tensor: ...
-
-
-@_overload
-def group_norm(
-    input: _Tensor,
-    num_groups: int,
-    weight: _Tensor | None = None,
-    bias: _Tensor | None = None,
-    eps: float = 1e-5,
-    *,
-    data_format: str = "NCHW",
-    activation: _Choice = None,
-    lengths: _Tensor | _Sequence[int] | None = None,
-    modulation: tuple[_Tensor, _Tensor] | None = None,
-    offset: _Tensor | None = None,
-    shortcut: _Tensor | None = None,
-    inplace: bool = False,
-    out_dtype: _DTypeLike | None = None,
-) -> _Tensor: ...
-
-
-@_opaque
-def group_norm(*args: _Any, **kwargs: _Any) -> _Tensor:
-    """`paddle.nn.functional.group_norm`, and then `activation` in the same pass.
-
-    Like Paddle's, it takes its arguments in Paddle's order or in PyTorch's:
-
-        group_norm(x, num_groups, epsilon=1e-5, weight=None, bias=None, data_format="NCHW", ...)
-        group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, ...)
-    """
-    third_is_weight = len(args) > 2 and (args[2] is None or hasattr(args[2], "stop_gradient"))
-    if not third_is_weight and kwargs.keys().isdisjoint(_ALIASES):
-        return _group_norm(*args, **kwargs)
-    named: dict[str, _Any] = {}
-    if third_is_weight:
-        if len(args) > 5:
-            raise TypeError(f"group_norm: got {len(args)} arguments in PyTorch's order, expected 5")
-        named = dict(zip(("weight", "bias", "epsilon"), args[2:], strict=False))
-        args = args[:2]
-    renamed = {name: kwargs.pop(alias) for alias, name in _ALIASES.items() if alias in kwargs}
-    return _group_norm(*args, **named, **renamed, **kwargs)  # type: ignore[misc]
-
 
 _ALIASES = {"input": "x", "eps": "epsilon"}
 
@@ -131,6 +70,68 @@ def _group_norm(
     )
 
 
+@_overload
+def group_norm(
+    x: _Tensor,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    data_format: str = "NCHW",
+    name: str | None = None,
+    *,
+    activation: _Choice = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _DTypeLike | None = None,
+) -> _Tensor: ...
+
+
+@_overload
+def group_norm(
+    input: _Tensor,
+    num_groups: int,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    data_format: str = "NCHW",
+    activation: _Choice = None,
+    lengths: _Tensor | _Sequence[int] | None = None,
+    modulation: tuple[_Tensor, _Tensor] | None = None,
+    offset: _Tensor | None = None,
+    shortcut: _Tensor | None = None,
+    inplace: bool = False,
+    out_dtype: _DTypeLike | None = None,
+) -> _Tensor: ...
+
+
+@_documented("group_norm", like=_group_norm)
+@_opaque
+def group_norm(*args: _Any, **kwargs: _Any) -> _Tensor:
+    """Standardizes each sample's groups of channels, like `paddle.nn.functional.group_norm`.
+
+    Like Paddle's, it also takes PyTorch's order: `(input, num_groups, weight, bias, eps)`.
+
+    >>> y = group_norm(paddle.randn([2, 5, 6]), 3, data_format="NLC", activation="silu")
+    """
+    third_is_weight = len(args) > 2 and (args[2] is None or hasattr(args[2], "stop_gradient"))
+    if not third_is_weight and kwargs.keys().isdisjoint(_ALIASES):
+        return _group_norm(*args, **kwargs)
+    named: dict[str, _Any] = {}
+    if third_is_weight:
+        if len(args) > 5:
+            raise TypeError(f"group_norm: got {len(args)} arguments in PyTorch's order, expected 5")
+        named = dict(zip(("weight", "bias", "epsilon"), args[2:], strict=False))
+        args = args[:2]
+    renamed = {name: kwargs.pop(alias) for alias, name in _ALIASES.items() if alias in kwargs}
+    return _group_norm(*args, **named, **renamed, **kwargs)  # type: ignore[misc]
+
+
+@_documented("instance_norm")
 @_opaque
 def instance_norm(
     x: _Tensor,
@@ -152,7 +153,11 @@ def instance_norm(
     inplace: bool = False,
     out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.instance_norm`, which keeps no running statistics either."""
+    """Standardizes each channel of each sample. Like Paddle's, it keeps no running statistics.
+
+    >>> instance_norm(paddle.to_tensor([[[1.0, 3.0, 9.0]]]), lengths=[2]).numpy().round(3)
+    array([[[-1.,  1.,  0.]]], dtype=float32)
+    """
     axis = _channel_axis("instance_norm", data_format)
     arrays = {"x": x, "weight": weight, "bias": bias, "offset": offset, "shortcut": shortcut}
     if lengths is not None or modulation is not None:
@@ -174,6 +179,7 @@ def instance_norm(
     )
 
 
+@_documented("batch_norm")
 @_opaque
 def batch_norm(
     x: _Tensor,
@@ -193,7 +199,13 @@ def batch_norm(
     inplace: bool = False,
     out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.batch_norm`."""
+    """Standardizes each channel over the whole batch, like `paddle.nn.functional.batch_norm`.
+
+    `momentum` weighs the old value, and the running variance is biased.
+
+    >>> mean, variance = paddle.zeros([6]), paddle.ones([6])
+    >>> y = batch_norm(paddle.randn([2, 6, 5, 5]), mean, variance, training=True, activation="relu")
+    """
     axis = _channel_axis("batch_norm", data_format)
     training, momentum = _extras.batch_mode(training, use_global_stats, momentum)
     arrays = {
@@ -220,6 +232,7 @@ def batch_norm(
     )
 
 
+@_documented("layer_norm")
 @_opaque
 @_aliases(["x", "input"], ["epsilon", "eps"])
 def layer_norm(
@@ -238,7 +251,13 @@ def layer_norm(
     inplace: bool = False,
     out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
+    """Standardizes over the last axes or `channel_axis`, like `paddle.nn.functional.layer_norm`.
+
+    As there, the parameters may be flat, and `input` and `eps` are names for `x` and `epsilon`.
+
+    >>> layer_norm(paddle.to_tensor([[1.0, 3.0]]), 2).numpy().round(3)
+    array([[-1.,  1.]], dtype=float32)
+    """
     shape, parameters = _extras.unflattened(normalized_shape, weight=weight, bias=bias)
     arrays = {"x": x, "gate": gate, **parameters, **_extras.modulation("layer_norm", modulation)}
     return _apply(
@@ -256,6 +275,7 @@ def layer_norm(
     )
 
 
+@_documented("rms_norm")
 @_opaque
 def rms_norm(
     input: _Tensor,
@@ -272,7 +292,11 @@ def rms_norm(
     inplace: bool = False,
     out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
+    """Divides by the root mean square over the last axes. Unlike Paddle's, it returns one tensor.
+
+    >>> rms_norm(paddle.to_tensor([[1.0, 7.0]]), 2).numpy().round(3)
+    array([[0.2, 1.4]], dtype=float32)
+    """
     shape, parameters = _extras.unflattened(normalized_shape, weight=weight)
     arrays = {"x": input, "gate": gate, **parameters, **_extras.modulation("rms_norm", modulation)}
     return _apply(
@@ -290,6 +314,7 @@ def rms_norm(
     )
 
 
+@_documented("add_layer_norm")
 @_opaque
 def add_layer_norm(
     x: _Tensor,
@@ -304,7 +329,10 @@ def add_layer_norm(
     modulation: tuple[_Tensor, _Tensor] | None = None,
     out_dtype: _DTypeLike | None = None,
 ) -> tuple[_Tensor, _Tensor]:
-    """`layer_norm(x + residual)` and `x + residual`, in one pass."""
+    """Returns `layer_norm(x + residual)` and `x + residual`, from one pass over memory.
+
+    >>> y, total = add_layer_norm(paddle.randn([2, 5, 8]), paddle.randn([2, 5, 8]), 8)
+    """
     shape, parameters = _extras.unflattened(normalized_shape, weight=weight, bias=bias)
     arrays = {
         "x": x,
@@ -320,6 +348,7 @@ def add_layer_norm(
     )
 
 
+@_documented("add_rms_norm")
 @_opaque
 def add_rms_norm(
     input: _Tensor,
@@ -333,7 +362,10 @@ def add_rms_norm(
     modulation: tuple[_Tensor, _Tensor] | None = None,
     out_dtype: _DTypeLike | None = None,
 ) -> tuple[_Tensor, _Tensor]:
-    """`rms_norm(input + residual)` and `input + residual`, in one pass."""
+    """Returns `rms_norm(input + residual)` and `input + residual`, from one pass over memory.
+
+    >>> y, total = add_rms_norm(paddle.randn([2, 5, 8]), paddle.randn([2, 5, 8]), 8)
+    """
     shape, parameters = _extras.unflattened(normalized_shape, weight=weight)
     arrays = {
         "x": input,
@@ -349,6 +381,7 @@ def add_rms_norm(
     )
 
 
+@_documented("normalize")
 @_opaque
 def normalize(
     x: _Tensor,
@@ -363,7 +396,11 @@ def normalize(
     inplace: bool = False,
     out_dtype: _DTypeLike | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.normalize`. `weight` and `bias` have the length of `axis`."""
+    """Scales the vectors along `axis` to unit length, like `paddle.nn.functional.normalize`.
+
+    >>> normalize(paddle.to_tensor([[3.0, 4.0]])).numpy().round(3)
+    array([[0.6, 0.8]], dtype=float32)
+    """
     arrays = {"x": x, "weight": weight, "bias": bias}
     return _apply(
         _ops.Normalize,
@@ -374,6 +411,7 @@ def normalize(
     )
 
 
+@_documented("local_response_norm")
 @_opaque
 def local_response_norm(
     x: _Tensor,
@@ -384,7 +422,11 @@ def local_response_norm(
     data_format: str = "NCHW",
     name: str | None = None,
 ) -> _Tensor:
-    """`paddle.nn.functional.local_response_norm`."""
+    """Damps each value by the squares in its neighbouring channels, like Paddle's function.
+
+    >>> local_response_norm(paddle.ones([1, 4, 1]), 3, alpha=3, beta=1).numpy().ravel().round(2)
+    array([0.33, 0.25, 0.25, 0.33], dtype=float32)
+    """
     axis = _channel_axis("local_response_norm", data_format)
     return _apply(
         _ops.LocalResponseNorm,
@@ -393,13 +435,23 @@ def local_response_norm(
     )
 
 
+@_documented("renorm")
 @_opaque
 def renorm(x: _Tensor, p: float, axis: int, max_norm: float) -> _Tensor:
-    """`paddle.renorm`: scale each slice along `axis` whose p-norm exceeds `max_norm` down to it."""
+    """Scales each slice whose p-norm exceeds `max_norm` down to it, like `paddle.renorm`.
+
+    >>> renorm(paddle.to_tensor([[3.0, 4.0], [0.3, 0.4]]), 2, 0, 1.0).norm(axis=1).numpy().round(3)
+    array([1. , 0.5], dtype=float32)
+    """
     return _apply(_ops.Renorm, {"x": x}, {"p": p, "axis": axis, "max_norm": max_norm})
 
 
+@_documented("weight_norm")
 @_opaque
 def weight_norm(v: _Tensor, g: _Tensor, dim: int | None = 0) -> _Tensor:
-    """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
+    """Returns the weight of direction `v` and length `g`. As in Paddle, `dim=-1` means None.
+
+    >>> weight_norm(paddle.to_tensor([[3.0, 4.0]]), paddle.to_tensor([0.5])).numpy().round(3)
+    array([[0.3, 0.4]], dtype=float32)
+    """
     return _apply(_ops.WeightNorm, {"x": v, "gain": g}, {"axis": _axis_for_dim(dim)})

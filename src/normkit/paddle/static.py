@@ -9,6 +9,7 @@ from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.nn.initializer import Initializer
 from paddle.regularizer import WeightDecayRegularizer
 
+from normkit._docstrings import documented
 from normkit._ops import checks
 from normkit._ops.weight_norm import WeightNorm
 from normkit.paddle._operators import fallback
@@ -35,12 +36,27 @@ _computed: dict[int, _ComputedWeight] = {}
 """By the id of the weight, since a graph's values take no attributes."""
 
 
+@documented(
+    "weight_norm",
+    returns="A layer that is built with the attribute gets the computed weight.",
+    initializer="What sets the initial `v`.",
+    learning_rate="The factor of the learning rate for both parameters.",
+    regularizer="The weight decay of both parameters, if any.",
+    trainable="Whether both parameters are trained.",
+    do_model_average="Whether model averaging covers them.",
+    need_clip="Whether gradient clipping covers them.",
+)
 class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
-    """Makes a layer's weight `g * v / norm(v)`, and trains `<name>_g` and `<name>_v`.
+    """An attribute for static graphs that trains a weight as `<name>_g` and `<name>_v`.
 
-    `dim` is the one dimension that the norm leaves out: -1 is the last, and None leaves out none.
-    The startup program sets `g`, of shape `[1, ..., size, ..., 1]`, to the norm of the initial `v`.
-    A layer that keeps the weight as `weight` has the two as its `weight_g` and `weight_v`.
+    Here `dim=-1` is the last axis. The startup program sets `g`, of shape `[1, ..., size, ..., 1]`,
+    to the norm of the initial `v`. A layer that keeps the weight as `weight` has the two as its
+    `weight_g` and `weight_v`.
+
+    >>> paddle.enable_static()
+    >>> with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+    ...     layer = paddle.nn.Linear(4, 3, weight_attr=WeightNormParamAttr(dim=1))
+    >>> paddle.disable_static()
     """
 
     def __init__(

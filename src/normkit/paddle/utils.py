@@ -5,6 +5,7 @@ from typing import TypeVar
 import paddle
 from paddle import Tensor, nn
 
+from normkit._docstrings import documented
 from normkit._ops import checks
 from normkit._ops.spectral_norm import check_iteration
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
@@ -17,11 +18,14 @@ __all__ = ["remove_weight_norm", "spectral_norm", "weight_norm"]
 _Layer = TypeVar("_Layer", bound=nn.Layer)
 
 
+@documented("weight_norm", returns="The result is `layer` itself.")
 def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _Layer:
-    """Train `layer.<name>` as a length `<name>_g` and a direction `<name>_v`.
+    """Makes a layer train its weight as a length `<name>_g` and a direction `<name>_v`.
 
-    The layer's output is unchanged. The norm is over every axis but `dim`, or over the whole
-    tensor for None and -1.
+    The layer's output is unchanged. As in Paddle, `dim=-1` means None.
+
+    >>> weight_norm(paddle.nn.Linear(4, 3), dim=1).weight_g.numpy().shape
+    (3,)
     """
     with arguments.argument_errors("weight_norm"):
         weight = _weight(layer, name)
@@ -42,8 +46,12 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
     return layer
 
 
+@documented("weight_norm", returns="The result is `layer` itself.")
 def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
-    """Make `layer.<name>` a plain parameter again, with its current value."""
+    """Makes a weight under weight norm a plain parameter again, with its current value.
+
+    >>> layer = remove_weight_norm(paddle.nn.utils.weight_norm(paddle.nn.Linear(4, 3)))
+    """
     if stored.lacks_marker(layer, name):
         computed_weights.make_plain(layer, name)
     else:
@@ -51,6 +59,7 @@ def remove_weight_norm(layer: _Layer, name: str = "weight") -> _Layer:
     return layer
 
 
+@documented("spectral_norm", returns="The result is `layer` itself.")
 def spectral_norm(
     layer: _Layer,
     name: str = "weight",
@@ -58,9 +67,12 @@ def spectral_norm(
     eps: float = 1e-12,
     dim: int | None = None,
 ) -> _Layer:
-    """Divide `layer.<name>` by its largest singular value, estimated by power iteration.
+    """Makes a layer divide its weight by an estimate of the largest singular value.
 
-    `dim` is the axis of the matrix's rows: by default 1 for `Linear` and transposed convolutions.
+    The estimate moves on only in training mode. `dim=None` is 1 for `Linear` and the transposed
+    convolutions, and otherwise 0.
+
+    >>> layer = spectral_norm(paddle.nn.Linear(4, 3))
     """
     with arguments.argument_errors("spectral_norm"):
         weight = _weight(layer, name)

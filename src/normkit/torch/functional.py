@@ -17,6 +17,7 @@ from torch import dtype as _dtype
 
 from normkit import _ops
 from normkit._core.activations import Choice as _Choice
+from normkit._docstrings import documented as _documented
 from normkit._ops.layer_norm import as_shape as _as_shape
 from normkit._ops.parts import GroupNormOfPart as _GroupNormOfPart
 from normkit._ops.parts import GroupStatistics
@@ -47,6 +48,7 @@ __all__ = [
 _RENORM_EPS = 1e-7
 
 
+@_documented("group_norm")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -64,11 +66,10 @@ def group_norm(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`. `offset` and each of `modulation` are `(N, C)`.
+    """Standardizes each sample's groups of channels, like `torch.nn.functional.group_norm`.
 
-    With `lengths`, each sample of `(N, C, T)` counts only that many positions, and the rest become
-    zero. Where the input is one part of an image, the other parts are on the ranks of
-    `process_group`, or `statistics` are those of the whole, from `group_statistics`.
+    >>> group_norm(torch.randn(2, 6, 5), 3, offset=torch.randn(2, 6), activation="silu").shape
+    torch.Size([2, 6, 5])
     """
     arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
     attributes = {"groups": num_groups, "eps": eps, "activation": activation}
@@ -87,6 +88,7 @@ def group_norm(
     )
 
 
+@_documented("group_statistics")
 def group_statistics(
     input: Tensor,
     num_groups: int,
@@ -94,10 +96,16 @@ def group_statistics(
     *,
     offset: Tensor | None = None,
 ) -> GroupStatistics[Tensor]:
-    """A part's statistics, merged with those of the parts before, for `group_norm(statistics=)`."""
+    """Adds one part of an image to the statistics so far, for `group_norm(statistics=)`.
+
+    >>> top = group_statistics(torch.zeros(1, 4, 2, 8), 2)
+    >>> group_statistics(torch.ones(1, 4, 2, 8), 2, top).mean.tolist()
+    [[0.5, 0.5]]
+    """
     return _parts.accumulate({"x": input, "offset": offset}, num_groups, previous)
 
 
+@_documented("instance_norm")
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -116,7 +124,11 @@ def instance_norm(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, with `group_norm`'s steps and `lengths`."""
+    """Standardizes each channel of each sample, like `torch.nn.functional.instance_norm`.
+
+    >>> instance_norm(torch.tensor([[[1.0, 3.0, 9.0]]]), lengths=[2])
+    tensor([[[-1.0000,  1.0000,  0.0000]]])
+    """
     arrays = {
         "x": input,
         "weight": weight,
@@ -137,6 +149,7 @@ def instance_norm(
     return _apply(_ops.InstanceNorm, arrays, attributes, out_dtype, inplace)
 
 
+@_documented("batch_norm")
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -152,7 +165,11 @@ def batch_norm(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`."""
+    """Standardizes each channel over the whole batch, like `torch.nn.functional.batch_norm`.
+
+    >>> batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True, activation="relu").T
+    tensor([[0.0000, 1.0000]])
+    """
     if isinstance(input, Tensor) and input.ndim == 1 and not input.numel():  # PyTorch takes it.
         return input if inplace else input.to(out_dtype, copy=True)
     arrays = {
@@ -167,6 +184,7 @@ def batch_norm(
     return _apply(_ops.BatchNorm, arrays, attributes, out_dtype, inplace)
 
 
+@_documented("layer_norm")
 def layer_norm(
     input: Tensor,
     normalized_shape: int | _Sequence[int],
@@ -182,7 +200,11 @@ def layer_norm(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`. With `channel_axis`, over that axis and not the last."""
+    """Standardizes over the last axes or `channel_axis`, like `torch.nn.functional.layer_norm`.
+
+    >>> layer_norm(torch.tensor([[1.0, 3.0]]), 2)
+    tensor([[-1.0000,  1.0000]])
+    """
     arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
     if modulation is not None or gate is not None:
         arrays |= _extras.gather("layer_norm", input, modulation, gate=gate)
@@ -196,6 +218,7 @@ def layer_norm(
     return _apply(_ops.LayerNorm, arrays, attributes, out_dtype, inplace)
 
 
+@_documented("rms_norm")
 def rms_norm(
     input: Tensor,
     normalized_shape: int | _Sequence[int],
@@ -210,7 +233,11 @@ def rms_norm(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`. With `channel_axis`, over that axis and not the last."""
+    """Divides by the root mean square over the last axes, like `torch.nn.functional.rms_norm`.
+
+    >>> rms_norm(torch.tensor([[1.0, 7.0]]), 2)
+    tensor([[0.2000, 1.4000]])
+    """
     arrays: dict[str, Tensor | None] = {"x": input, "weight": weight}
     if modulation is not None or gate is not None:
         arrays |= _extras.gather("rms_norm", input, modulation, gate=gate)
@@ -224,6 +251,7 @@ def rms_norm(
     return _apply(_ops.RMSNorm, arrays, attributes, out_dtype, inplace)
 
 
+@_documented("add_layer_norm")
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -236,7 +264,10 @@ def add_layer_norm(
     modulation: tuple[Tensor, Tensor] | None = None,
     out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(input + residual)` and `input + residual`, in one pass."""
+    """Returns `layer_norm(input + residual)` and `input + residual`, from one pass over memory.
+
+    >>> y, total = add_layer_norm(torch.randn(2, 5, 8), torch.randn(2, 5, 8), 8)
+    """
     arrays: dict[str, Tensor | None] = {
         "x": input,
         "weight": weight,
@@ -253,6 +284,7 @@ def add_layer_norm(
     return _apply(_ops.AddLayerNorm, arrays, attributes, out_dtype)
 
 
+@_documented("add_rms_norm")
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -264,7 +296,10 @@ def add_rms_norm(
     modulation: tuple[Tensor, Tensor] | None = None,
     out_dtype: _dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(input + residual)` and `input + residual`, in one pass."""
+    """Returns `rms_norm(input + residual)` and `input + residual`, from one pass over memory.
+
+    >>> y, total = add_rms_norm(torch.randn(2, 5, 8), torch.randn(2, 5, 8), 8)
+    """
     arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "residual": residual}
     if modulation is not None:
         arrays |= _extras.gather("add_rms_norm", input, modulation)
@@ -276,6 +311,7 @@ def add_rms_norm(
     return _apply(_ops.AddRMSNorm, arrays, attributes, out_dtype)
 
 
+@_documented("normalize")
 def normalize(
     input: Tensor,
     p: float = 2.0,
@@ -288,29 +324,47 @@ def normalize(
     inplace: bool = False,
     out_dtype: _dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.normalize`. `weight` and `bias` have the length of `dim`."""
+    """Scales the vectors along `dim` to unit length, like `torch.nn.functional.normalize`.
+
+    >>> normalize(torch.tensor([[3.0, 4.0]]))
+    tensor([[0.6000, 0.8000]])
+    """
     arrays: dict[str, Tensor | None] = {"x": input, "weight": weight, "bias": bias}
     attributes = {"p": p, "axis": _as_shape(dim), "eps": eps, "activation": activation}
     return _apply(_ops.Normalize, arrays, attributes, out_dtype, inplace)
 
 
+@_documented("local_response_norm")
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    """`torch.nn.functional.local_response_norm`."""
+    """Damps each value by the squares in its neighbouring channels, like PyTorch's function.
+
+    >>> local_response_norm(torch.ones(1, 4, 1), 3, alpha=3, beta=1).flatten()
+    tensor([0.3333, 0.2500, 0.2500, 0.3333])
+    """
     attributes = {"size": size, "alpha": alpha, "beta": beta, "k": k}
     return _apply(_ops.LocalResponseNorm, {"x": input}, attributes)
 
 
+@_documented("renorm")
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float, *, inplace: bool = False) -> Tensor:
-    """`torch.renorm`: scale each slice along `dim` whose p-norm exceeds `maxnorm` down to it.
+    """Scales each slice whose p-norm exceeds `maxnorm` down to it, like `torch.renorm`.
 
-    With `inplace` it is `Tensor.renorm_` for a tensor that needs no gradient, or under `no_grad`.
+    As PyTorch does, it adds 1e-7 to the norm that it divides by.
+
+    >>> renorm(torch.tensor([[3.0, 4.0], [0.3, 0.4]]), 2, 0, 1.0).norm(dim=1)
+    tensor([1.0000, 0.5000])
     """
     attributes = {"p": p, "axis": dim, "max_norm": maxnorm, "eps": _RENORM_EPS}
     return _apply(_ops.Renorm, {"x": input}, attributes, inplace=inplace)
 
 
+@_documented("weight_norm")
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0) -> Tensor:
-    """`g * v / norm(v)`, with the norm over every axis but `dim`, or over all for None and -1."""
+    """Returns the weight of direction `v` and length `g`. As in PyTorch, `dim=-1` means None.
+
+    >>> weight_norm(torch.tensor([[3.0, 4.0]]), torch.tensor([0.5]))
+    tensor([[0.3000, 0.4000]])
+    """
     return _apply(_ops.WeightNorm, {"x": v, "gain": g}, {"axis": _axis_for_dim(dim)})

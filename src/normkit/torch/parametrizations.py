@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit._docstrings import documented
 from normkit._ops import checks
 from normkit._ops.spectral_norm import check_iteration
 from normkit._ops.weight_norm import WeightNorm, axis_for_dim
@@ -41,10 +42,14 @@ class _SpectralNorm(_private.SpectralNorm):
         spectral.iterate(weight_mat, self._u, self._v, n_power_iterations, self.eps)
 
 
+@documented("weight_norm", returns="The result is `module` itself.")
 def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0) -> _Module:
-    """Train `module.<name>` as a length `g` and a direction `v`. The module's output is unchanged.
+    """Makes a module train its weight as a length `g` and a direction `v`, with the same output.
 
-    The norm is over every axis but `dim`, or over the whole tensor for None and -1.
+    As in PyTorch, `dim=-1` means None, and the keys of `g` and `v` are `original0` and `original1`.
+
+    >>> weight_norm(torch.nn.Linear(4, 3)).parametrizations.weight.original0.shape
+    torch.Size([3, 1])
     """
     with arguments.argument_errors("weight_norm"):
         weight = _weight(module, name)
@@ -55,6 +60,7 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0) -> _
     return module
 
 
+@documented("spectral_norm", returns="The result is `module` itself.")
 def spectral_norm(
     module: _Module,
     name: str = "weight",
@@ -62,9 +68,12 @@ def spectral_norm(
     eps: float = 1e-12,
     dim: int | None = None,
 ) -> _Module:
-    """Divide `module.<name>` by its largest singular value, estimated by power iteration.
+    """Makes a module divide its weight by an estimate of the largest singular value.
 
-    `dim` is the axis of the matrix's rows: by default 1 for a transposed convolution, else 0.
+    The estimate starts with 15 iterations, and moves on only in training mode. `dim=None` is 1 for
+    a transposed convolution, and otherwise 0.
+
+    >>> layer = spectral_norm(torch.nn.Linear(4, 3))
     """
     with arguments.argument_errors("spectral_norm"):
         weight = _weight(module, name)

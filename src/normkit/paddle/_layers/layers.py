@@ -10,6 +10,7 @@ from paddle.base.dygraph_utils import _append_activation_in_dygraph
 from paddle.pir_utils import append_activation_in_pir
 
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._docstrings import documented
 from normkit._ops import batch_norm, group_norm, layer_norm, local_response_norm
 from normkit.paddle import functional
 from normkit.paddle._layers import spectral
@@ -66,8 +67,14 @@ FUSING_FORWARDS = _WithinSamples.forward, _AcrossSamples.forward
 """A layer with another `forward` may do more than `_normalize`, and so cannot be fused."""
 
 
+@documented("group_norm")
 class GroupNorm(_WithinSamples, nn.GroupNorm):
-    """`paddle.nn.GroupNorm`, and then `activation` in the same pass. `eps` stands for `epsilon`."""
+    """A `paddle.nn.GroupNorm`, which standardizes each sample's groups of channels.
+
+    `eps` is another name for `epsilon`.
+
+    >>> y = GroupNorm(3, 6, data_format="NLC", activation="silu")(paddle.randn([2, 5, 6]))
+    """
 
     def __init__(
         self,
@@ -131,8 +138,12 @@ class GroupNorm(_WithinSamples, nn.GroupNorm):
         )
 
 
+@documented("local_response_norm")
 class LocalResponseNorm(nn.LocalResponseNorm):
-    """`paddle.nn.LocalResponseNorm`."""
+    """A `paddle.nn.LocalResponseNorm`, which damps each value by the squares in nearby channels.
+
+    >>> y = LocalResponseNorm(3)(paddle.randn([2, 6, 5, 5]))
+    """
 
     def __init__(
         self,
@@ -154,10 +165,13 @@ class LocalResponseNorm(nn.LocalResponseNorm):
         )
 
 
+@documented("layer_norm")
 class LayerNorm(GuardsEpsilon, nn.LayerNorm):
-    """`paddle.nn.LayerNorm`. With `channel_axis`, over that axis and not the last.
+    """A `paddle.nn.LayerNorm`, which standardizes over the last axes, or over `channel_axis`.
 
-    `eps` stands for `epsilon`.
+    As in Paddle, the parameters are flat. `eps` is another name for `epsilon`.
+
+    >>> y = LayerNorm(6, channel_axis=1)(paddle.randn([2, 6, 5, 5]))
     """
 
     def __init__(
@@ -280,8 +294,12 @@ class _InstanceNorm(_WithinSamples):
         )
 
 
+@documented("instance_norm")
 class InstanceNorm1D(_InstanceNorm, nn.InstanceNorm1D):
-    """`paddle.nn.InstanceNorm1D`, and then `activation` in the same pass."""
+    """A `paddle.nn.InstanceNorm1D`, which standardizes each channel of each sequence.
+
+    >>> y = InstanceNorm1D(6)(paddle.randn([2, 6, 5]), lengths=[5, 3])
+    """
 
     def __init__(
         self,
@@ -307,12 +325,20 @@ class InstanceNorm1D(_InstanceNorm, nn.InstanceNorm1D):
         )
 
 
+@documented("instance_norm")
 class InstanceNorm2D(_InstanceNorm, nn.InstanceNorm2D):
-    """`paddle.nn.InstanceNorm2D`, and then `activation` in the same pass."""
+    """A `paddle.nn.InstanceNorm2D`, which standardizes each channel of each image.
+
+    >>> y = InstanceNorm2D(6)(paddle.randn([2, 6, 5, 5]))
+    """
 
 
+@documented("instance_norm")
 class InstanceNorm3D(_InstanceNorm, nn.InstanceNorm3D):
-    """`paddle.nn.InstanceNorm3D`, and then `activation` in the same pass."""
+    """A `paddle.nn.InstanceNorm3D`, which standardizes each channel of each volume.
+
+    >>> y = InstanceNorm3D(6)(paddle.randn([2, 6, 3, 5, 5]))
+    """
 
     def __init__(
         self,
@@ -396,8 +422,12 @@ class _BatchNorm(_AcrossSamples):
         )
 
 
+@documented("batch_norm")
 class BatchNorm1D(_BatchNorm, nn.BatchNorm1D):
-    """`paddle.nn.BatchNorm1D`, and then `activation` in the same pass."""
+    """A `paddle.nn.BatchNorm1D`, which standardizes each channel over a batch of sequences.
+
+    >>> y = BatchNorm1D(6, activation="relu")(paddle.randn([2, 6, 5]))
+    """
 
     def __init__(
         self,
@@ -425,12 +455,20 @@ class BatchNorm1D(_BatchNorm, nn.BatchNorm1D):
         )
 
 
+@documented("batch_norm")
 class BatchNorm2D(_BatchNorm, nn.BatchNorm2D):
-    """`paddle.nn.BatchNorm2D`, and then `activation` in the same pass."""
+    """A `paddle.nn.BatchNorm2D`, which standardizes each channel over a batch of images.
+
+    >>> y = BatchNorm2D(6, activation="relu")(paddle.randn([2, 6, 5, 5]))
+    """
 
 
+@documented("batch_norm")
 class BatchNorm3D(_BatchNorm, nn.BatchNorm3D):
-    """`paddle.nn.BatchNorm3D`, and then `activation` in the same pass."""
+    """A `paddle.nn.BatchNorm3D`, which standardizes each channel over a batch of volumes.
+
+    >>> y = BatchNorm3D(6, activation="relu")(paddle.randn([2, 6, 3, 5, 5]))
+    """
 
     def __init__(
         self,
@@ -463,8 +501,23 @@ _FUSED_ACTS = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter
 _FUSED_ACTS |= {"swish": "silu", "hard_swish": "hardswish"}
 
 
+@documented(
+    "batch_norm",
+    act="The name of one of Paddle's activations, which follows the norm.",
+    is_test="It has no effect here: `eval()` sets the mode.",
+    in_place="It has no effect here: a call takes `inplace`.",
+    moving_mean_name="The name of the running mean.",
+    moving_variance_name="The name of the running variance.",
+    do_model_average_for_mean_and_var="Whether model averaging covers the running statistics.",
+    trainable_statistics="Whether to use the input's statistics in evaluation too.",
+)
 class BatchNorm(_AcrossSamples, nn.BatchNorm):
-    """The older `paddle.nn.BatchNorm`. An `act` that a kernel has runs in the same pass."""
+    """The older `paddle.nn.BatchNorm`, which standardizes each channel over the whole batch.
+
+    An `act` that a kernel has runs in the same pass.
+
+    >>> y = BatchNorm(6, act="relu")(paddle.randn([2, 6, 5, 5]))
+    """
 
     def _own_activation(self) -> Choice:
         return _FUSED_ACTS.get(self._act, self._act)  # type: ignore[arg-type]
@@ -501,8 +554,14 @@ class BatchNorm(_AcrossSamples, nn.BatchNorm):
         return append_activation_in_pir(y, self._act)
 
 
+@documented("spectral_norm")
 class SpectralNorm(nn.SpectralNorm):
-    """`paddle.nn.SpectralNorm`, which starts each call from the same vectors."""
+    """A `paddle.nn.SpectralNorm`, which divides a weight by its estimated largest singular value.
+
+    Each call starts from the same `u` and `v`.
+
+    >>> weight = SpectralNorm([4, 3], power_iters=5)(paddle.randn([4, 3]))
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         u, v = spectral.iterate(

@@ -21,7 +21,14 @@ tracer.skip_own_frames(traced=fusion.forward)
 
 
 def patch(model: _Layer) -> _Layer:
-    """Make the model's norms use normkit, fused with the next activation in a `Sequential`."""
+    """Makes the norms of `model` use normkit, in place, and returns it.
+
+    Parameters and checkpoints stay as they are. In a `Sequential`, a norm is fused with the next
+    activation.
+
+    >>> import paddle, normkit.paddle as nk
+    >>> model = nk.patch(paddle.nn.Sequential(paddle.nn.GroupNorm(2, 8), paddle.nn.ReLU()))
+    """
     layers = layers_of("patch", model)
     for layer in reversed(layers):  # A `Sequential` looks at what its members have become.
         convert(layer)
@@ -35,7 +42,11 @@ def patch(model: _Layer) -> _Layer:
 
 
 def unpatch(model: _Layer) -> _Layer:
-    """Undo `patch`."""
+    """Gives `model` the layers that it had before `patch`, in place, and returns it.
+
+    >>> import paddle, normkit.paddle as nk
+    >>> model = nk.unpatch(nk.patch(paddle.nn.GroupNorm(2, 8)))
+    """
     for layer in layers_of("unpatch", model):
         revert(layer)
     return model

@@ -37,11 +37,15 @@ class _Example(NamedTuple):
 
 
 def explain(model: Callable[..., object], /, *inputs: object, **keywords: object) -> str:
-    """Prints, and returns, what `patch` gains on a model, or on a method of one.
+    """Prints, and returns, what `patch` gains on `model`, which is a layer or a method of one.
 
     `inputs` and `keywords` are the model's arguments. If it is in training mode and gradients are
     on, a step is its forward and backward pass, and otherwise its forward pass. Only copies of the
     model run.
+
+    >>> import paddle, normkit.paddle as nk
+    >>> report = nk.explain(paddle.nn.GroupNorm(2, 8), paddle.randn([2, 8, 5, 5]))
+    The ...
     """
     owner = getattr(model, "__self__", model)
     eager = _patching.unpatch(_copy_model(owner))

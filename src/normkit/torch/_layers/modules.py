@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from normkit._core.activations import Choice
+from normkit._docstrings import documented
 from normkit._ops import batch_norm, group_norm, layer_norm, local_response_norm
 from normkit._ops.parts import GroupStatistics
 from normkit.torch import _private, functional
@@ -35,8 +36,12 @@ class _TakesChannelAxis(GuardsEps):
         return None if self.channel_axis in (None, -1) else f"channel_axis={self.channel_axis}"
 
 
+@documented("group_norm")
 class GroupNorm(_TakesActivation, nn.GroupNorm):
-    """`torch.nn.GroupNorm`, and then `activation` in the same pass."""
+    """A `torch.nn.GroupNorm`, which standardizes each sample's groups of channels.
+
+    >>> y = GroupNorm(3, 6, activation="silu")(torch.randn(2, 6, 5), offset=torch.randn(2, 6))
+    """
 
     def __init__(
         self,
@@ -92,8 +97,12 @@ class GroupNorm(_TakesActivation, nn.GroupNorm):
         return super().extra_repr() + _repr_of_option(self, "activation")
 
 
+@documented("local_response_norm")
 class LocalResponseNorm(nn.LocalResponseNorm):
-    """`torch.nn.LocalResponseNorm`."""
+    """A `torch.nn.LocalResponseNorm`, which damps each value by the squares in nearby channels.
+
+    >>> y = LocalResponseNorm(3)(torch.randn(2, 6, 5))
+    """
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         with argument_errors("LocalResponseNorm"):
@@ -104,8 +113,12 @@ class LocalResponseNorm(nn.LocalResponseNorm):
         return forwards.local_response_norm(self, input)
 
 
+@documented("layer_norm")
 class LayerNorm(_TakesChannelAxis, nn.LayerNorm):
-    """`torch.nn.LayerNorm`. With `channel_axis`, over that axis and not the last."""
+    """A `torch.nn.LayerNorm`, which standardizes over the last axes, or over `channel_axis`.
+
+    >>> y = LayerNorm(6, channel_axis=1)(torch.randn(2, 6, 5, 5))
+    """
 
     def __init__(
         self,
@@ -154,8 +167,12 @@ class LayerNorm(_TakesChannelAxis, nn.LayerNorm):
         return super().extra_repr() + _repr_of_option(self, "channel_axis")
 
 
+@documented("rms_norm")
 class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # Its eps may be None.
-    """`torch.nn.RMSNorm`. With `channel_axis`, over that axis and not the last."""
+    """A `torch.nn.RMSNorm`, which divides by the root mean square over the last axes.
+
+    >>> y = RMSNorm(8)(torch.randn(2, 5, 8))
+    """
 
     def __init__(
         self,
@@ -297,34 +314,62 @@ class _InstanceNorm(_WithRunningStatistics):
         )
 
 
+@documented("batch_norm")
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d`, and then `activation` in the same pass."""
+    """A `torch.nn.BatchNorm1d`, which standardizes each channel of `(N, C)` or `(N, C, L)`.
+
+    >>> y = BatchNorm1d(6, activation="relu")(torch.randn(2, 6, 5))
+    """
 
 
+@documented("batch_norm")
 class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d`, and then `activation` in the same pass."""
+    """A `torch.nn.BatchNorm2d`, which standardizes each channel of `(N, C, H, W)`.
+
+    >>> y = BatchNorm2d(6, activation="relu")(torch.randn(2, 6, 5, 5))
+    """
 
 
+@documented("batch_norm")
 class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d`, and then `activation` in the same pass."""
+    """A `torch.nn.BatchNorm3d`, which standardizes each channel of `(N, C, D, H, W)`.
+
+    >>> y = BatchNorm3d(6, activation="relu")(torch.randn(2, 6, 3, 5, 5))
+    """
 
 
+@documented("instance_norm")
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d`, and then `activation` in the same pass. It takes `lengths`."""
+    """A `torch.nn.InstanceNorm1d`, which standardizes each sample's channels of `(N, C, L)`.
+
+    >>> y = InstanceNorm1d(6)(torch.randn(2, 6, 5), lengths=[5, 3])
+    """
 
 
+@documented("instance_norm")
 class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
-    """`torch.nn.InstanceNorm2d`, and then `activation` in the same pass."""
+    """A `torch.nn.InstanceNorm2d`, which standardizes each sample's channels of `(N, C, H, W)`.
+
+    >>> y = InstanceNorm2d(6)(torch.randn(2, 6, 5, 5))
+    """
 
 
+@documented("instance_norm")
 class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
-    """`torch.nn.InstanceNorm3d`, and then `activation` in the same pass."""
+    """A `torch.nn.InstanceNorm3d`, which standardizes each sample's channels of `(N, C, D, H, W)`.
+
+    >>> y = InstanceNorm3d(6)(torch.randn(2, 6, 3, 5, 5))
+    """
 
 
+@documented("batch_norm")
 class SyncBatchNorm(_BatchNorm, _private.BatchNorm):
-    """`torch.nn.SyncBatchNorm`, on the CPU too, and then `activation` in the same pass.
+    """A batch norm over the inputs of many ranks, like `torch.nn.SyncBatchNorm`, on CPUs too.
 
     It is no subclass of that, because DistributedDataParallel refuses those on the CPU.
+    `process_group=None` means all ranks.
+
+    >>> y = SyncBatchNorm(6, activation="relu")(torch.randn(2, 6, 5))
     """
 
     def __init__(
