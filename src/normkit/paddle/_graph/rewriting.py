@@ -20,6 +20,7 @@ from normkit._ops.operator import Operator
 from normkit.paddle._graph import custom_ops
 from normkit.paddle._operators import arguments, fallback
 from normkit.paddle._operators.dtypes import dtype_name
+from normkit.paddle._operators.policy import Use
 
 Tensors = Mapping[str, Tensor]
 # Paddle's type hints do not describe these.
@@ -93,7 +94,7 @@ def _partial_program_from(traced: Any, from_method: bool = False) -> Any:
     is_on_cpu = paddle.device.get_device() == "cpu" and not traced.kwargs["backend"].is_cinn()
     if is_on_cpu and BACKEND != "framework":
         _rewrite(running, ids, calls, _use_kernels)
-    _rewrite(traced, ids, calls, _use_native_form)
+    _rewrite(traced, ids, calls, _use_saved_form)
     return _native_partial_program_from(running, from_method)
 
 
@@ -189,9 +190,10 @@ def _remove_reader(reader: Any) -> object:
     return output
 
 
-def _use_native_form(call: _Subgraph) -> None:
-    if results := fallback.as_written(call.op, call.inputs, call.out_dtype):
-        call.replace(results)
+def _use_saved_form(call: _Subgraph) -> None:
+    traced_form = fallback.form_for(call.op, call.inputs, Use.ANY)
+    if fallback.form_for(call.op, call.inputs, Use.SAVED) is not traced_form:
+        call.replace(fallback.results(call.op, call.inputs, call.out_dtype, Use.SAVED))
 
 
 def _use_kernels(call: _Subgraph) -> None:

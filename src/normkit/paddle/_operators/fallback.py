@@ -1,11 +1,10 @@
 """Results and gradients from Paddle's own operators, where no kernel runs.
 
-That is in a static graph, on most GPUs, and where a gradient must itself be differentiated.
+No kernel runs in a static graph, on most GPUs, or where a gradient must itself be differentiated.
 """
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import TypeGuard
 
 import paddle
@@ -18,62 +17,55 @@ from normkit._ops.local_response_norm import LocalResponseNorm
 from normkit._ops.moments import OverPositions
 from normkit._ops.operator import Operator
 from normkit._ops.weight_norm import WeightNorm
-from normkit.paddle._operators import primitives, written
-from normkit.paddle._operators.policy import POLICIES, native_norm
+from normkit.paddle._operators import primitives
+from normkit.paddle._operators.native import Tensors
+from normkit.paddle._operators.policy import POLICIES, Form, Use
 
 
-def results(op: Operator, arrays: Mapping[str, Tensor], out_dtype: str) -> Mapping[str, Tensor]:
-    """From Paddle's fused operator where it has a sound one, and otherwise from the formula."""
+def results(op: Operator, arrays: Tensors, out_dtype: str, use: Use = Use.ANY) -> Tensors:
+    """Returns the results by name, from a native form if one serves, or else from the formula."""
     x = arrays["x"]
     if _has_too_many_axes(op, x):
         flat_op, flat_arrays = _with_flat_positions(op, arrays)
-        y = results(flat_op, flat_arrays, out_dtype)["y"]
+        y = results(flat_op, flat_arrays, out_dtype, use)["y"]
         return {"y": primitives.reshape_like(y, x)}
-    norm = native_norm(op, arrays)
-    if norm is None or 0 in x.shape:
+    form = form_for(op, arrays, use)
+    if form is None:
         return formulas.results(primitives, op, arrays, out_dtype)
-    wide = formulas.widened(primitives, op, arrays)
-    if any(wide[name] is not arrays[name] for name in op.updated(arrays)):
-        # Paddle would update the widened copy of a running statistic.
-        return formulas.results(primitives, op, arrays, out_dtype)
-    assert isinstance(op, Chained)
     dtype = primitives.dtype_name(x)
-    found = formulas.around(primitives, op, wide, dtype, functools.partial(norm, op))
-    return formulas.narrowed(primitives, found, dtype, out_dtype)
+    wide = {name: primitives.cast(array, _wide_dtype(x)) for name, array in arrays.items()}
+    return formulas.narrowed(primitives, by_form(form, op, wide, dtype), dtype, out_dtype)
 
 
-def as_written(
-    op: Operator, arrays: Mapping[str, Tensor], out_dtype: str
-) -> Mapping[str, Tensor] | None:
-    """From the operators that a model without normkit holds, where `results` has slower ones."""
-    dtype, form = primitives.dtype_name(arrays["x"]), POLICIES[op.name].as_written
-    if form is written.SAME:
-        return None
-    if dtype in ("float16", "bfloat16"):
-        arrays = formulas.widened(primitives, op, arrays)
+def in_static_program(op: Operator, arrays: Tensors, out_dtype: str) -> Tensors:
+    return results(op, arrays, out_dtype, Use.TRAINED)
+
+
+def form_for(op: Operator, arrays: Tensors, use: Use) -> Form | None:
+    """Returns the first of the operator's native forms that serves this call for this use."""
     x = arrays["x"]
-    is_of_one_dtype = all(array.dtype == x.dtype for array in arrays.values())
-    if not is_of_one_dtype or 0 in x.shape or not form.supports(op, arrays):
+    would_update_a_copy = any(
+        primitives.dtype_name(arrays[name]) != _wide_dtype(x) for name in op.updated(arrays)
+    )
+    if would_update_a_copy or 0 in x.shape:
         return None
+    forms = (form for form in POLICIES[op.name].forms if use <= form.highest_use)
+    return next((form for form in forms if form.supports(op, arrays)), None)
+
+
+def by_form(form: Form, op: Operator, arrays: Tensors, dtype: str) -> Tensors:
+    """Runs the form, with any steps around the norm. `dtype` is the input's before widening."""
     if isinstance(op, Chained):
-        found = formulas.around(primitives, op, arrays, dtype, functools.partial(form.build, op))
-    else:
-        found = {"y": form.build(op, arrays)}
-    return formulas.narrowed(primitives, found, dtype, out_dtype)
+        return formulas.around(primitives, op, arrays, dtype, functools.partial(form.build, op))
+    return {"y": form.build(op, arrays)}
 
 
-def in_static_program(
-    op: Operator, arrays: Mapping[str, Tensor], out_dtype: str
-) -> Mapping[str, Tensor]:
-    """One program is both trained and saved."""
-    can_be_trained = POLICIES[op.name].as_written.has_right_gradient
-    return (can_be_trained and as_written(op, arrays, out_dtype)) or results(op, arrays, out_dtype)
+def _wide_dtype(x: Tensor) -> str:
+    return "float64" if x.dtype == paddle.float64 else "float32"
 
 
-def gradients(
-    op: Operator, named: Mapping[str, Tensor], backward_plan: BackwardPlan
-) -> Mapping[str, Tensor]:
-    """From the gradient's formula, which Paddle can differentiate again."""
+def gradients(op: Operator, named: Tensors, backward_plan: BackwardPlan) -> Tensors:
+    """Returns the gradients from their formula, which Paddle can differentiate again."""
     x = named["x"]
     with paddle.amp.auto_cast(False):
         if not _has_too_many_axes(op, x):
@@ -87,14 +79,14 @@ def gradients(
 
 
 def _has_too_many_axes(op: Operator, x: Tensor) -> TypeGuard[OverPositions | LocalResponseNorm]:
-    """Groups add an axis to the nine that Paddle allows, and its slices stop at six."""
+    """Paddle's norms stop at five axes and its slices at six, and groups add an axis."""
     return isinstance(op, OverPositions | LocalResponseNorm) and x.ndim > 5
 
 
 def _with_flat_positions(
-    op: OverPositions | LocalResponseNorm, arrays: Mapping[str, Tensor]
+    op: OverPositions | LocalResponseNorm, arrays: Tensors
 ) -> tuple[Operator, dict[str, Tensor]]:
-    """The same call on `(N, C, positions)` or `(N, positions, C)`."""
+    """Returns the same call on `(N, C, positions)` or `(N, positions, C)`."""
     rank = arrays["x"].ndim
     is_channels_first = op.channel_axis == 1
     first, last = (2, -1) if is_channels_first else (1, -2)
@@ -104,6 +96,6 @@ def _with_flat_positions(
 
 
 def initial_gain(op: WeightNorm, weight: Tensor) -> Tensor:
-    """The g that leaves `weight` unchanged, shaped to broadcast against it."""
+    """Returns the g that leaves `weight` unchanged, shaped to broadcast against it."""
     wide = formulas.widened(primitives, op, {"x": weight})["x"]
     return primitives.cast_like(op.norm(primitives, wide), weight)

@@ -1,140 +1,72 @@
-"""One row for each operator: all that is particular to it in Paddle."""
+"""The table with one row for each operator, which holds all that is particular to it in Paddle."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 from paddle.nn.utils import weight_norm_hook
 
-from normkit._core.slots import CHANNELS
-from normkit._ops import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
-from normkit._ops.moments import OverPositions
-from normkit._ops.operator import Operator
-from normkit.paddle._operators import primitives, written
+from normkit.paddle._operators import native
 
-Tensors = Mapping[str, Tensor]
-NativeNorm = Callable[[Any, Tensors], Tensor]
-"""Paddle's fused norm with its weight and bias, given the record of its own row."""
+
+class Use(enum.IntEnum):
+    """What a result is needed for. Each member asks more of a form than the one before it."""
+
+    SAVED = enum.auto()
+    """A saved program should be as quick as one without normkit, and Paddle's range will do."""
+    TRAINED = enum.auto()
+    """A static program also needs right gradients, whichever of them it asks for."""
+    ANY = enum.auto()
+    """An eager or traced call takes only a fused operator, or else the more careful formula."""
+
+
+class Form(NamedTuple):
+    """One way to write a norm, with its weight and bias, in Paddle's own operators."""
+
+    build: Callable[[Any, native.Tensors], Tensor]
+    supports: Callable[[Any, native.Tensors], bool]
+    highest_use: Use = Use.ANY
 
 
 class Policy(NamedTuple):
     probe: Callable[[Tensor, Tensor], Tensor]
-    """Paddle's operator on a tiny image and a parameter, which shows its dtype under AMP."""
-    native: NativeNorm | None = None
-    """None where the formula always serves."""
-    native_supports: Callable[[Any, Tensors], bool] = lambda op, arrays: True
-    as_written: written.Form = written.SAME
-    """What a model without normkit holds, where that is quicker than the above."""
+    """The probe runs Paddle's operator on a tiny image and a parameter, to show AMP's dtype."""
+    forms: Sequence[Form] = ()
+    """A call takes the first form that serves it, or the operator's formula if none does."""
     argument_names: Mapping[str, str] = {}
-    """Where this operator's differ from Paddle's usual `epsilon` and `dim`."""
-
-
-def native_norm(op: Operator, arrays: Tensors) -> NativeNorm | None:
-    policy = POLICIES[op.name]
-    return policy.native if policy.native_supports(op, arrays) else None
-
-
-def _weight_and_bias(arrays: Tensors) -> tuple[Tensor | None, Tensor | None]:
-    """Paddle's operators take both or neither."""
-    weight, bias = arrays.get("weight"), arrays.get("bias")
-    if weight is None and bias is not None:
-        return paddle.ones_like(bias), bias
-    if bias is None and weight is not None:
-        return weight, paddle.zeros_like(weight)
-    return weight, bias
-
-
-def _data_format(op: OverPositions) -> Literal["NCHW", "NHWC"]:
-    return "NCHW" if op.channel_axis == 1 else "NHWC"
-
-
-def _group_norm(op: GroupNorm, arrays: Tensors) -> Tensor:
-    x, (weight, bias) = arrays["x"], _weight_and_bias(arrays)
-    if weight is None:  # Without them, Paddle's input gradient is wrong.
-        weight = paddle.ones([primitives.sizes_of(x)[op.channel_axis]], x.dtype)
-        bias = paddle.zeros_like(weight)
-    return F.group_norm(x, op.groups, op.eps, weight, bias, _data_format(op))
-
-
-def _supports_group_norm(op: OverPositions, arrays: Tensors) -> bool:
-    return 3 <= arrays["x"].ndim <= 5 and "lengths" not in arrays
-
-
-def _instance_norm(op: InstanceNorm, arrays: Tensors) -> Tensor:
-    weight, bias = _weight_and_bias(arrays)
-    return F.instance_norm(arrays["x"], weight=weight, bias=bias, eps=op.eps)
-
-
-def _supports_instance_norm(op: InstanceNorm, arrays: Tensors) -> bool:
-    return _supports_group_norm(op, arrays) and op.channel_axis == 1
-
-
-def _batch_norm(op: BatchNorm, arrays: Tensors) -> Tensor:
-    weight, bias = _weight_and_bias(arrays)
-    return F.batch_norm(
-        arrays["x"],
-        arrays["running_mean"],
-        arrays["running_var"],
-        weight,
-        bias,
-        training=op.training,
-        momentum=1 - op.momentum,  # Paddle's is the weight of the old value.
-        epsilon=op.eps,
-        data_format=_data_format(op),
-    )
-
-
-def _supports_batch_norm(op: BatchNorm, arrays: Tensors) -> bool:
-    return arrays["x"].ndim <= 5 and "running_mean" in arrays
-
-
-def _layer_norm(op: LayerNorm, arrays: Tensors) -> Tensor:
-    x = arrays["x"]
-    if paddle.in_dynamic_mode() and not x.place.is_cpu_place():
-        weight, bias = (p if p is None else p.reshape([-1]) for p in _weight_and_bias(arrays))
-        return F.layer_norm(x, op.normalized_shape, weight, bias, op.eps)
-    # On the CPU, its input gradient is wrong unless the weight's is asked for too.
-    y = F.layer_norm(x, op.normalized_shape, epsilon=op.eps)
-    if "weight" in arrays:
-        y = y * op.broadcast(CHANNELS, arrays["weight"], y.ndim)
-    if "bias" in arrays:
-        y = y + op.broadcast(CHANNELS, arrays["bias"], y.ndim)
-    return y
-
-
-def _supports_layer_norm(op: LayerNorm, arrays: Tensors) -> bool:
-    return op.channel_axis is None and arrays["x"].ndim > len(op.normalized_shape)
+    """Errors use these names in place of Paddle's usual `epsilon` and `dim`."""
 
 
 _LAYER_NORM = Policy(
     probe=lambda x, p: F.layer_norm(x, [1], p, p),
-    native=_layer_norm,
-    native_supports=_supports_layer_norm,
-    as_written=written.LAYER_NORM,
+    forms=[
+        Form(native.layer_norm, native.is_over_last_axes_on_gpu),
+        Form(native.layer_norm, native.is_over_last_axes, Use.SAVED),
+        Form(native.layer_norm_then_affine, native.is_over_last_axes),
+    ],
 )
+# RMS norm has no form, since Paddle's operator runs only on some devices.
 _RMS_NORM = Policy(probe=lambda x, p: F.rms_norm(x, [1], p)[0], argument_names={"eps": "eps"})
 
-# Paddle's renorm is wrong for p = inf, its RMS norm runs only on some devices, and its other
-# operators without a native form here are formulas themselves.
 POLICIES = {
     "group_norm": Policy(
         probe=lambda x, p: F.group_norm(x, 1, weight=p, bias=p),
-        native=_group_norm,
-        native_supports=_supports_group_norm,
-        as_written=written.GROUP_NORM,
+        forms=[
+            Form(native.group_norm, native.has_unpadded_positions),
+            Form(native.group_norm, native.is_matrix_with_parameters, Use.SAVED),
+        ],
     ),
     "instance_norm": Policy(
         probe=lambda x, p: F.instance_norm(x, weight=p, bias=p),
-        native=_instance_norm,
-        native_supports=_supports_instance_norm,
+        forms=[Form(native.instance_norm, native.supports_instance_norm)],
         argument_names={"eps": "eps"},
     ),
     "batch_norm": Policy(
         probe=lambda x, p: F.batch_norm(x, paddle.ones([1]), paddle.ones([1]), p, p),
-        native=_batch_norm,
-        native_supports=_supports_batch_norm,
+        forms=[Form(native.batch_norm, native.has_running_statistics)],
     ),
     "layer_norm": _LAYER_NORM,
     "add_layer_norm": _LAYER_NORM,
@@ -142,21 +74,24 @@ POLICIES = {
     "add_rms_norm": _RMS_NORM,
     "normalize": Policy(
         probe=lambda x, p: F.normalize(x),
-        as_written=written.NORMALIZE,
+        forms=[Form(native.normalize, native.has_mild_powers, Use.SAVED)],
         argument_names={"axis": "axis"},
     ),
     "local_response_norm": Policy(
-        probe=lambda x, p: F.local_response_norm(x, 1), as_written=written.LOCAL_RESPONSE_NORM
+        probe=lambda x, p: F.local_response_norm(x, 1),
+        forms=[Form(native.local_response_norm, native.fits_float32, Use.TRAINED)],
     ),
     "renorm": Policy(
         probe=lambda x, p: paddle.renorm(x, 2.0, 0, 1.0),
-        as_written=written.RENORM,
+        forms=[Form(native.renorm, native.supports_renorm, Use.SAVED)],
         argument_names={"axis": "axis"},
     ),
     "weight_norm": Policy(
-        probe=lambda x, p: weight_norm_hook._weight_norm(x, p, 1), as_written=written.WEIGHT_NORM
+        probe=lambda x, p: weight_norm_hook._weight_norm(x, p, 1),
+        forms=[Form(native.weight_norm, native.has_known_shape, Use.TRAINED)],
     ),
     "spectral_norm": Policy(
-        probe=lambda x, p: x / paddle.dot(p, p), as_written=written.SPECTRAL_NORM
+        probe=lambda x, p: x / paddle.dot(p, p),
+        forms=[Form(native.spectral_norm, native.has_known_shape, Use.TRAINED)],
     ),
 }

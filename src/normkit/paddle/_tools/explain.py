@@ -13,14 +13,12 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from normkit._explain import tables, timing
-from normkit._ops import formulas
-from normkit._ops.chained import Chained
 from normkit._ops.local_response_norm import LocalResponseNorm
 from normkit._ops.operator import Attributes, Operator
 from normkit.paddle import _dispatch, _patching
-from normkit.paddle._operators import arguments, fallback, primitives
+from normkit.paddle._operators import arguments, fallback, native
 from normkit.paddle._operators.dtypes import dtype_name
-from normkit.paddle._operators.policy import native_norm
+from normkit.paddle._operators.policy import Use
 from normkit.paddle._tools.timing import seconds_of
 
 _ROUNDS = 6
@@ -170,13 +168,13 @@ def _measure(example: _Example, calls: int) -> tables.Kind:
 
 
 def _as_written(op: Operator, arrays: Mapping[str, Tensor]) -> Tensor:
-    """What the model runs without normkit: Paddle's norm, and each step around it by itself."""
-    dtype = dtype_name(arrays["x"].dtype)
-    if isinstance(op, LocalResponseNorm) and dtype == "float32" and arrays["x"].ndim <= 5:
-        data_format: Any = "NCHW" if op.channel_axis == 1 else "NHWC"
-        return F.local_response_norm(arrays["x"], op.size, op.alpha, op.beta, op.k, data_format)
-    if plain := fallback.as_written(op, arrays, dtype):
-        return plain["y"]
-    if isinstance(op, Chained) and (norm := native_norm(op, arrays)):
-        return formulas.around(primitives, op, arrays, dtype, functools.partial(norm, op))["y"]
-    return formulas.results(primitives, op, arrays, dtype)["y"]
+    """Runs what the model runs without normkit: Paddle's norm, and each step around it in turn."""
+    x = arrays["x"]
+    dtype = dtype_name(x.dtype)
+    if isinstance(op, LocalResponseNorm) and dtype == "float32" and x.ndim <= 5:
+        return F.local_response_norm(x, op.size, op.alpha, op.beta, op.k, native.data_format(op))
+    form = fallback.form_for(op, arrays, Use.SAVED)
+    if form is not None and form.highest_use is Use.ANY and x.ndim <= 5:
+        # The model gives a fused operator its half-precision tensors without widening them.
+        return fallback.by_form(form, op, arrays, dtype)["y"]
+    return fallback.results(op, arrays, dtype, Use.SAVED)["y"]
