@@ -1,4 +1,7 @@
-"""Subclasses of Paddle's layers, with the same arguments, parameters and checkpoints."""
+"""Subclasses of Paddle's layers, with the same arguments, parameters and checkpoints.
+
+No `forward` has keyword-only arguments, since `fleet.utils.recompute` refuses such a signature.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +26,8 @@ _Attribute = paddle.ParamAttr | bool | None
 class TakesActivation(GuardsEpsilon):
     """A norm that can apply an activation in the same pass.
 
-    Its `forward` gives `_normalize` its own, and a patched `Sequential` gives it the next layer's.
+    A subclass has `_normalize(input, activation, **keywords)`. Its `forward` passes the layer's own
+    activation, and a patched `Sequential` passes that of the next layer.
     """
 
     def _own_activation(self) -> Choice:
@@ -31,11 +35,11 @@ class TakesActivation(GuardsEpsilon):
 
 
 class _WithinSamples(TakesActivation):
-    """Group and instance norm, whose statistics are each sample's own."""
+    """The base of group and instance norm, whose statistics are each sample's own."""
 
     def forward(
         self,
-        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        input: Tensor,
         lengths: Tensor | Sequence[int] | None = None,
         modulation: tuple[Tensor, Tensor] | None = None,
         offset: Tensor | None = None,
@@ -43,24 +47,31 @@ class _WithinSamples(TakesActivation):
         inplace: bool = False,
         out_dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.group_norm`."""
         return self._normalize(
-            input, self._own_activation(), lengths, modulation, offset, shortcut, inplace, out_dtype
+            input,
+            self._own_activation(),
+            lengths=lengths,
+            modulation=modulation,
+            offset=offset,
+            shortcut=shortcut,
+            inplace=inplace,
+            out_dtype=out_dtype,
         )
 
 
 class _AcrossSamples(TakesActivation):
-    """Both of Paddle's kinds of batch norm."""
+    """The base of both of Paddle's kinds of batch norm."""
 
     def forward(
         self,
-        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        input: Tensor,
         shortcut: Tensor | None = None,
         inplace: bool = False,
         out_dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.batch_norm`."""
-        return self._normalize(input, self._own_activation(), shortcut, inplace, out_dtype)
+        return self._normalize(
+            input, self._own_activation(), shortcut=shortcut, inplace=inplace, out_dtype=out_dtype
+        )
 
 
 FUSING_FORWARDS = _WithinSamples.forward, _AcrossSamples.forward
@@ -110,17 +121,7 @@ class GroupNorm(_WithinSamples, nn.GroupNorm):
         )
         self._activation = activation
 
-    def _normalize(
-        self,
-        input: Tensor,
-        activation: Choice,
-        lengths: Tensor | Sequence[int] | None = None,
-        modulation: tuple[Tensor, Tensor] | None = None,
-        offset: Tensor | None = None,
-        shortcut: Tensor | None = None,
-        inplace: bool = False,
-        out_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **keywords: Any) -> Tensor:
         return functional._group_norm(
             input,
             self._num_groups,
@@ -129,12 +130,7 @@ class GroupNorm(_WithinSamples, nn.GroupNorm):
             self.bias,
             self._data_format,
             activation=activation,
-            lengths=lengths,
-            modulation=modulation,
-            offset=offset,
-            shortcut=shortcut,
-            inplace=inplace,
-            out_dtype=out_dtype,
+            **keywords,
         )
 
 
@@ -207,7 +203,7 @@ class LayerNorm(GuardsEpsilon, nn.LayerNorm):
 
     def forward(
         self,
-        input: Tensor,  # No `*` follows, since `fleet.utils.recompute` refuses such a signature.
+        input: Tensor,
         activation: Choice = None,
         modulation: tuple[Tensor, Tensor] | None = None,
         gate: Tensor | None = None,
@@ -215,7 +211,6 @@ class LayerNorm(GuardsEpsilon, nn.LayerNorm):
         inplace: bool = False,
         out_dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.layer_norm`."""
         return functional.layer_norm(
             input,
             self._normalized_shape,
@@ -240,7 +235,7 @@ def _check_arguments(
     data_format: str,
     activation: Choice,
 ) -> None:
-    """Those of an instance or batch norm layer, before Paddle's constructor sees them."""
+    """Checks an instance or batch norm's arguments before Paddle's constructor sees them."""
     name = type(layer).__name__
     with arguments.argument_errors(name):
         batch_norm.check_layer(num_features, epsilon, momentum, activation)
@@ -248,7 +243,7 @@ def _check_arguments(
 
 
 class _InstanceNorm(_WithinSamples):
-    """The defaults are the 2D layer's."""
+    """The base of the three instance norms. Its default `data_format` is the 2D layer's."""
 
     def __init__(
         self,
@@ -266,17 +261,7 @@ class _InstanceNorm(_WithinSamples):
         super().__init__(num_features, epsilon, momentum, weight_attr, bias_attr, data_format, name)  # type: ignore[call-arg,arg-type]
         self._activation = activation
 
-    def _normalize(
-        self,
-        input: Tensor,
-        activation: Choice,
-        lengths: Tensor | Sequence[int] | None = None,
-        modulation: tuple[Tensor, Tensor] | None = None,
-        offset: Tensor | None = None,
-        shortcut: Tensor | None = None,
-        inplace: bool = False,
-        out_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **keywords: Any) -> Tensor:
         self._check_input_dim(input)
         return functional.instance_norm(
             input,
@@ -285,12 +270,7 @@ class _InstanceNorm(_WithinSamples):
             eps=self._norm_epsilon,
             data_format=self._data_format,
             activation=activation,
-            lengths=lengths,
-            modulation=modulation,
-            offset=offset,
-            shortcut=shortcut,
-            inplace=inplace,
-            out_dtype=out_dtype,
+            **keywords,
         )
 
 
@@ -365,7 +345,7 @@ class InstanceNorm3D(_InstanceNorm, nn.InstanceNorm3D):
 
 
 class _BatchNorm(_AcrossSamples):
-    """The defaults are the 2D layer's."""
+    """The base of the three batch norms. Its default `data_format` is the 2D layer's."""
 
     def __init__(
         self,
@@ -394,14 +374,7 @@ class _BatchNorm(_AcrossSamples):
         )
         self._activation = activation
 
-    def _normalize(
-        self,
-        input: Tensor,
-        activation: Choice,
-        shortcut: Tensor | None = None,
-        inplace: bool = False,
-        out_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **keywords: Any) -> Tensor:
         self._check_data_format(self._data_format)
         self._check_input_dim(input)
         return functional.batch_norm(
@@ -416,9 +389,7 @@ class _BatchNorm(_AcrossSamples):
             data_format=self._data_format,
             use_global_stats=self._use_global_stats,
             activation=activation,
-            shortcut=shortcut,
-            inplace=inplace,
-            out_dtype=out_dtype,
+            **keywords,
         )
 
 
@@ -496,7 +467,7 @@ class BatchNorm3D(_BatchNorm, nn.BatchNorm3D):
         )
 
 
-# The values of `nn.BatchNorm`'s `act` that kernels compute, and normkit's names for them.
+# This maps each `act` of `nn.BatchNorm` that kernels compute to normkit's name for it.
 _FUSED_ACTS = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter}
 _FUSED_ACTS |= {"swish": "silu", "hard_swish": "hardswish"}
 
@@ -522,14 +493,7 @@ class BatchNorm(_AcrossSamples, nn.BatchNorm):
     def _own_activation(self) -> Choice:
         return _FUSED_ACTS.get(self._act, self._act)  # type: ignore[arg-type]
 
-    def _normalize(
-        self,
-        input: Tensor,
-        activation: Choice,
-        shortcut: Tensor | None = None,
-        inplace: bool = False,
-        out_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    def _normalize(self, input: Tensor, activation: Choice, **keywords: Any) -> Tensor:
         is_fused = self._act is None or self._act in _FUSED_ACTS
         training = (self.training or self._trainable_statistics) and not self._use_global_stats
         y = functional.batch_norm(
@@ -543,9 +507,7 @@ class BatchNorm(_AcrossSamples, nn.BatchNorm):
             epsilon=self._norm_epsilon,
             data_format=self._data_layout,
             activation=activation if is_fused else None,
-            shortcut=shortcut,
-            inplace=inplace,
-            out_dtype=out_dtype,
+            **keywords,
         )
         if is_fused:
             return y
@@ -583,7 +545,7 @@ REPLACEMENTS: dict[type[nn.Layer], type[nn.Layer]] = {
     nn.BatchNorm: BatchNorm,
     nn.SpectralNorm: SpectralNorm,
 }
-"""What `patch` puts in the place of each of Paddle's layers."""
+"""`patch` replaces each of Paddle's layers by the class that this table gives for it."""
 
 for _layer in REPLACEMENTS.values():
     _layer.__module__ = "normkit.paddle"  # Pickles name the public path.

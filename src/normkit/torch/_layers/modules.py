@@ -17,16 +17,15 @@ from normkit.torch._operators.aliases import Lengths, Modulation, ProcessGroup
 from normkit.torch._operators.arguments import argument_errors
 
 
-def _repr_of_option(module: nn.Module, name: str) -> str:
-    value = getattr(module, name)
-    return "" if value is None else f", {name}={value!r}"
-
-
 class _TakesActivation(GuardsEps):
     activation: Choice = None
 
     def _extra_option(self) -> str | None:
         return None if self.activation is None else f"activation={self.activation!r}"
+
+    def extra_repr(self) -> str:
+        option = "" if self.activation is None else f", activation={self.activation!r}"
+        return super().extra_repr() + option
 
 
 class _TakesChannelAxis(GuardsEps):
@@ -34,6 +33,10 @@ class _TakesChannelAxis(GuardsEps):
 
     def _extra_option(self) -> str | None:
         return None if self.channel_axis in (None, -1) else f"channel_axis={self.channel_axis}"
+
+    def extra_repr(self) -> str:
+        option = "" if self.channel_axis is None else f", channel_axis={self.channel_axis}"
+        return super().extra_repr() + option
 
 
 @documented("group_norm")
@@ -75,7 +78,6 @@ class GroupNorm(_TakesActivation, nn.GroupNorm):
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.group_norm`."""
         return functional.group_norm(
             input,
             self.num_groups,
@@ -92,9 +94,6 @@ class GroupNorm(_TakesActivation, nn.GroupNorm):
             inplace=inplace,
             out_dtype=out_dtype,
         )
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + _repr_of_option(self, "activation")
 
 
 @documented("local_response_norm")
@@ -147,7 +146,6 @@ class LayerNorm(_TakesChannelAxis, nn.LayerNorm):
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.layer_norm`."""
         return functional.layer_norm(
             input,
             self.normalized_shape,
@@ -163,12 +161,9 @@ class LayerNorm(_TakesChannelAxis, nn.LayerNorm):
             out_dtype=out_dtype,
         )
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + _repr_of_option(self, "channel_axis")
-
 
 @documented("rms_norm")
-class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # Its eps may be None.
+class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # RMS norm's eps may be None.
     """A `torch.nn.RMSNorm`, which divides by the root mean square over the last axes.
 
     >>> y = RMSNorm(8)(torch.randn(2, 5, 8))
@@ -202,7 +197,6 @@ class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # Its eps m
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.rms_norm`."""
         return functional.rms_norm(
             x,
             self.normalized_shape,
@@ -217,12 +211,9 @@ class RMSNorm(_TakesChannelAxis, nn.RMSNorm):  # type: ignore[misc]  # Its eps m
             out_dtype=out_dtype,
         )
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + _repr_of_option(self, "channel_axis")
-
 
 class _WithRunningStatistics(_TakesActivation, _private.NormBase):
-    """What batch and instance norm share. The defaults are batch norm's."""
+    """The base of batch and instance norm. Its constructor has batch norm's defaults."""
 
     def __init__(
         self,
@@ -244,9 +235,6 @@ class _WithRunningStatistics(_TakesActivation, _private.NormBase):
             self.register_parameter("bias", None)
         self.activation = activation
 
-    def extra_repr(self) -> str:
-        return str(super().extra_repr()) + _repr_of_option(self, "activation")
-
 
 class _BatchNorm(_WithRunningStatistics):
     def forward(
@@ -257,7 +245,6 @@ class _BatchNorm(_WithRunningStatistics):
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.batch_norm`."""
         return forwards.batch_norm(
             self, input, self.activation, shortcut=shortcut, inplace=inplace, out_dtype=out_dtype
         )
@@ -300,7 +287,6 @@ class _InstanceNorm(_WithRunningStatistics):
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.instance_norm`."""
         return forwards.instance_norm(
             self,
             input,
@@ -366,7 +352,7 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 class SyncBatchNorm(_BatchNorm, _private.BatchNorm):
     """A batch norm over the inputs of many ranks, like `torch.nn.SyncBatchNorm`, on CPUs too.
 
-    It is no subclass of that, because DistributedDataParallel refuses those on the CPU.
+    It is no subclass of PyTorch's module, which DistributedDataParallel refuses on the CPU.
     `process_group=None` means all ranks.
 
     >>> y = SyncBatchNorm(6, activation="relu")(torch.randn(2, 6, 5))
@@ -409,7 +395,6 @@ class SyncBatchNorm(_BatchNorm, _private.BatchNorm):
         inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The keywords are those of `functional.batch_norm`."""
         return forwards.batch_norm(
             self,
             input,
@@ -424,7 +409,7 @@ class SyncBatchNorm(_BatchNorm, _private.BatchNorm):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_group: ProcessGroup | None = None
     ) -> nn.Module:
-        """Replace every batch norm in `module`, keeping its parameters and buffers."""
+        """Returns `module` with every batch norm replaced by one that has the same tensors."""
         if not isinstance(module, _private.BatchNorm):
             for name, child in module.named_children():
                 module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
