@@ -13,7 +13,7 @@ _Public = TypeVar("_Public", bound=Callable[..., Any])
 
 
 class _Page(NamedTuple):
-    """What an operator's docstrings have in common. `{layouts}` stands for one of `_LAYOUTS`."""
+    """The text in all of one operator's docstrings. `{layouts}` stands for one of `_LAYOUTS`."""
 
     formula: str
     shapes: str
@@ -93,7 +93,8 @@ _OVER_CHANNELS = {
 }
 _ROOT_MEAN_SQUARE = {"eps": "The term beside the mean square. None is 2**-23 (float64: 2**-52)."}
 
-# The arguments' meanings, by scope. A key lists all the names that the frameworks have for one.
+# This table has the arguments' meanings for all docstrings (""), and then for layers, an operator
+# or a framework. An inner key lists all the names that the frameworks have for one argument.
 _ARGUMENTS = {
     "": {
         "x input": "The values to normalize.",
@@ -107,7 +108,7 @@ _ARGUMENTS = {
         "running_var": "The average of earlier unbiased variances, which is updated with it.",
         "training use_input_stats": "Whether to use the input's statistics, not the running ones.",
         "momentum": "The weight of the new value in each running average.",
-        "lengths": "The valid positions of each sample of a 3-D input. The rest become zero.",
+        "lengths": "How many positions of each sample of a 3-D input count. Others become zero.",
         "statistics": "The whole image's `group_statistics`, if the input is one part of it.",
         "previous": "The statistics of the parts before this one, if any.",
         "process_group": "The ranks whose inputs share the statistics.",
@@ -203,7 +204,7 @@ def documented(
         module = public.__module__.partition("._")[0]
         framework, page = module.split(".")[1], _PAGES[operator]
         kind = "layer" if isinstance(public, type) else "function"
-        scopes = "", framework, operator, kind, f"{framework} {operator}"  # Later ones win.
+        scopes = "", framework, operator, kind, f"{framework} {operator}"  # The last one wins.
         meanings = {
             name: meaning
             for scope in scopes

@@ -1,4 +1,4 @@
-"""How many threads the NumPy and Paddle front ends use, and whether this process was forked.
+"""Keeps the thread count of the NumPy and Paddle front ends, and notes a fork of this process.
 
 PyTorch has a thread count that normkit follows. NumPy has none, and Paddle's starts at 1, so
 normkit keeps its own for those two.
@@ -11,9 +11,8 @@ from pathlib import Path
 
 # OpenMP ends the process when it cannot start a thread.
 MOST_THREADS = 1024
-# Linux's PF_FORKNOEXEC, and the place of the flags in /proc/self/stat after the program's name.
-_FORKED_WITHOUT_EXEC = 0x40
-_FLAGS_FIELD = 6
+_FORKED_WITHOUT_EXEC = 0x40  # Linux calls this flag PF_FORKNOEXEC.
+_FLAGS_FIELD = 6  # This index counts the fields of /proc/self/stat after the program's name.
 
 
 def _read_proc(name: str) -> bytes:
@@ -34,7 +33,7 @@ def _was_forked() -> bool:
 
 
 forked = _was_forked()
-"""True in a forked child, where GNU OpenMP would wait forever for its parent's threads."""
+"""`forked` is True in a child, where GNU OpenMP would wait forever for its parent's threads."""
 
 
 def _started_with_one_thread() -> bool:

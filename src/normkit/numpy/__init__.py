@@ -1,8 +1,6 @@
 """The operators on NumPy arrays. A result keeps its input's dtype and layout.
 
-Each `_vjp` returns the result and a pullback. `pullback(dy)` gives a tuple with one gradient per
-positional array, None for an absent one. Those of keyword arrays are its attributes. It reads the
-inputs again, so leave them unchanged. With `out`, the result is written there.
+Each function has a `_vjp` twin, which also returns a pullback that computes the gradients.
 """
 
 from normkit._ops.parts import GroupStatistics

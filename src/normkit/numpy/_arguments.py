@@ -15,14 +15,14 @@ from normkit._ops.operator import Attributes, Operator
 from normkit.numpy._memory import Array
 
 Given = Mapping[str, ArrayLike | None]
-"""A call's arrays by name, as the user gave them. An absent one is None."""
+"""`Given` holds a call's arrays by name, as the user gave them. An absent one is None."""
 
 _Operator = TypeVar("_Operator", bound=Operator)
 
 
 @contextmanager
 def argument_errors(function: str, names: Mapping[str, str] = {}) -> Iterator[None]:
-    """Turn a check's `ArgumentError` into the `ValueError` or `TypeError` that users see."""
+    """Turns a check's `ArgumentError` into the `ValueError` or `TypeError` that users see."""
     try:
         yield
     except ArgumentError as error:
@@ -36,7 +36,7 @@ def describe(array: Array) -> ArraySpec:
 def modulation_arrays(
     function: str, modulation: Sequence[ArrayLike] | None
 ) -> dict[str, ArrayLike]:
-    """The pair as the arrays "scale" and "shift"."""
+    """Returns the modulation's pair as the arrays "scale" and "shift"."""
     if modulation is None:
         return {}
     with argument_errors(function):
@@ -53,7 +53,7 @@ def require_writable(name: str, array: object) -> None:
 
 
 def as_arrays(record: type[Operator], given: Given) -> dict[str, Array]:
-    """Those that are present."""
+    """Returns the arguments that are not None, as plain arrays."""
     arrays: dict[str, Array] = {}
     for name, array in given.items():
         if type(array) is np.ndarray:
@@ -89,14 +89,14 @@ def check(
 def result_dtype(
     function: str, x: Array | None, out: Array | None, out_dtype: DTypeLike | None
 ) -> str | None:
-    """The name of the dtype that the caller asks for, by `out` or `out_dtype`, if any."""
+    """Returns the name of the dtype that the caller asks for by `out` or `out_dtype`, if any."""
     if x is None or (out is None and out_dtype is None):
         return None
     with argument_errors(function):
         try:
             name = None if out_dtype is None else np.dtype(out_dtype).name
         except TypeError:
-            name = repr(out_dtype)  # The check will name it.
+            name = repr(out_dtype)  # The check below reports this name.
         checks.result(describe(x), name, inplace=False)
         if out is None:
             return name

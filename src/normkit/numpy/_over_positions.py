@@ -83,7 +83,7 @@ def group_statistics(
 def _training_and_momentum(
     function: str, arrays: Given, training: bool | None, momentum: float | None
 ) -> tuple[bool, float]:
-    """Their defaults. Running statistics are updated only if the caller says so."""
+    """Fills in both defaults, unless that would update running statistics unasked."""
     has_running = arrays["running_mean"] is not None and arrays["running_var"] is not None
     if has_running and training is None and momentum is None:
         raise ValueError(

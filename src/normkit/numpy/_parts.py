@@ -20,7 +20,7 @@ from normkit.numpy._pullbacks import Pullback, has_gradient, make_pullback
 def accumulate(
     given: Given, num_groups: int, previous: GroupStatistics[Array] | None, channel_axis: int
 ) -> GroupStatistics[Array]:
-    """The first step: this part's statistics, merged with `previous`."""
+    """Returns this part's statistics, merged with `previous`."""
     arrays = _arguments.as_arrays(GroupNormOfPart, given)
     attributes = {"groups": num_groups, "eps": 0.0, "channel_axis": channel_axis}
     op, call = _call_for(arrays, attributes, out_dtype=None)
@@ -39,7 +39,7 @@ def vjp(
     out: Array | None,
     out_dtype: DTypeLike | None,
 ) -> tuple[Array, Pullback]:
-    """The second step: the norm with these statistics, which its pullback takes for constants."""
+    """Returns the norm with the given statistics, and a pullback that takes them for constants."""
     arrays = _arguments.as_arrays(GroupNormOfPart, given)
     dtype = _arguments.result_dtype("group_norm", arrays.get("x"), out, out_dtype)
     op, call = _call_for(arrays, attributes, dtype)

@@ -20,12 +20,13 @@ are the tuple's attributes. The pullback reads the inputs again, so leave them u
 def result_of(
     vjp: Callable[_Arguments, tuple[_Result, Pullback]],
 ) -> Callable[[Callable[[], None]], Callable[_Arguments, _Result]]:
-    """Returns a decorator that turns a stub into `vjp` without the pullback, and documents both.
+    """Returns a decorator that replaces an empty function by `vjp` without its pullback.
 
-    The stub gives only the name and the docstring, in a form that an editor can find.
+    The empty function gives the name and the docstring, in a form that an editor can find. The
+    decorator completes the docstrings of both twins.
     """
 
-    def replace(stub: Callable[[], None]) -> Callable[_Arguments, _Result]:
+    def replace(empty: Callable[[], None]) -> Callable[_Arguments, _Result]:
         @functools.wraps(vjp, assigned=())
         def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
             try:
@@ -34,12 +35,12 @@ def result_of(
                 try:  # If the arguments do not fit, Python has blamed the other function.
                     inspect.signature(vjp).bind(*arguments, **keywords)
                 except TypeError as mismatch:
-                    raise TypeError(f"{stub.__name__}() {mismatch}") from None
+                    raise TypeError(f"{empty.__name__}() {mismatch}") from None
                 raise
 
-        function.__name__ = function.__qualname__ = stub.__name__
-        function.__doc__ = stub.__doc__
-        documented(stub.__name__, returns=_RESULT_AND_PULLBACK)(vjp)
-        return documented(stub.__name__)(function)
+        function.__name__ = function.__qualname__ = empty.__name__
+        function.__doc__ = empty.__doc__
+        documented(empty.__name__, returns=_RESULT_AND_PULLBACK)(vjp)
+        return documented(empty.__name__)(function)
 
     return replace

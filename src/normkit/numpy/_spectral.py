@@ -12,7 +12,7 @@ from normkit.numpy._memory import Array
 def iterate(
     weight: ArrayLike, u: Array, v: Array, count: int, eps: float, axis: int
 ) -> tuple[Array, Array]:
-    """Update the vectors, and return copies that the next update leaves alone."""
+    """Updates the vectors, and returns copies that the next update leaves alone."""
     arrays = _arguments.as_arrays(spectral_norm.SpectralNorm, {"x": weight, "u": u, "v": v})
     op = _arguments.check(spectral_norm.SpectralNorm, arrays, {"axis": axis})
     with _arguments.argument_errors("spectral_norm"):

@@ -18,7 +18,7 @@ _TENSORS = Tensor, paddle.pir.Value
 
 
 def modulation(function: str, pair: Sequence[Tensor] | None) -> dict[str, Tensor]:
-    """The pair as the tensors "scale" and "shift"."""
+    """Returns the modulation's pair as the tensors "scale" and "shift"."""
     if pair is None:
         return {}
     with argument_errors(function):
@@ -28,7 +28,7 @@ def modulation(function: str, pair: Sequence[Tensor] | None) -> dict[str, Tensor
 def lengths(
     function: str, values: Tensor | Sequence[int] | None, x: Tensor, channel_axis: int
 ) -> Tensor | None:
-    """As a tensor. Values that are on the CPU are checked first."""
+    """Returns the lengths as a tensor, after checking those that are on the CPU."""
     if values is None:
         return None
     with argument_errors(function):
@@ -42,7 +42,7 @@ def lengths(
 
 
 def batch_mode(training: bool, use_global_stats: object, momentum: object) -> tuple[bool, float]:
-    """Whether the input's statistics are used, and their weight in the running ones."""
+    """Returns whether the input's statistics are used, and their weight in the running ones."""
     if use_global_stats is None and type(momentum) is float and math.isfinite(momentum):
         return training, 1 - momentum  # The checks below would take a tenth of a small call.
     with argument_errors("batch_norm"):
@@ -54,7 +54,7 @@ def batch_mode(training: bool, use_global_stats: object, momentum: object) -> tu
 def unflattened(
     normalized_shape: object, **parameters: Tensor | None
 ) -> tuple[object, dict[str, Tensor | None]]:
-    """The normalized shape, and the parameters in that shape. Paddle keeps them flat."""
+    """Returns the normalized shape, and Paddle's flat parameters reshaped to it."""
     shape = as_shape(normalized_shape)
     if not isinstance(shape, tuple | list) or len(shape) == 1:
         return shape, parameters

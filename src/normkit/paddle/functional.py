@@ -253,7 +253,7 @@ def layer_norm(
 ) -> _Tensor:
     """Standardizes over the last axes or `channel_axis`, like `paddle.nn.functional.layer_norm`.
 
-    As there, the parameters may be flat, and `input` and `eps` are names for `x` and `epsilon`.
+    As in Paddle, the parameters may be flat, and `input` and `eps` stand for `x` and `epsilon`.
 
     >>> layer_norm(paddle.to_tensor([[1.0, 3.0]]), 2).numpy().round(3)
     array([[-1.,  1.]], dtype=float32)

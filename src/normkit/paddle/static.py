@@ -19,21 +19,21 @@ from normkit.paddle._patching import computed_weights
 
 __all__ = ["WeightNormParamAttr"]
 
-# Paddle calls this for every WeightNormParamAttr, and has no public hook.
+# Paddle calls this method for every WeightNormParamAttr, and has no public hook.
 _HOOK = "_create_weight_normalize"
 _native_hook = getattr(LayerHelperBase, _HOOK, None)
 _native_setattr, _native_add_parameter = nn.Layer.__setattr__, nn.Layer.add_parameter
 
 
 class _ComputedWeight(NamedTuple):
-    weight: Tensor  # Holding it keeps its id from being reused.
+    weight: Tensor  # Holding the weight keeps its id from being reused.
     v: Tensor
     g: Tensor
     axis: int | None
 
 
 _computed: dict[int, _ComputedWeight] = {}
-"""By the id of the weight, since a graph's values take no attributes."""
+"""Computed weights are listed by their ids, since a graph's values take no attributes."""
 
 
 @documented(
@@ -90,13 +90,13 @@ class WeightNormParamAttr(paddle.static.WeightNormParamAttr):
         )
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Unpickling skips `__init__`, and may be what makes a process's first one."""
+        """Installs the hook too, since unpickling skips `__init__`."""
         _install_hook()
         vars(self).update(state)
 
 
 def _install_hook() -> None:
-    """Not before an attribute exists, so that importing normkit changes nothing in Paddle."""
+    """Wraps Paddle's methods. Attributes call this, so that importing normkit changes nothing."""
     if _native_hook is not None:
         setattr(LayerHelperBase, _HOOK, _create_weight)
         nn.Layer.__setattr__ = _set_attribute  # type: ignore[method-assign,assignment]
@@ -104,7 +104,7 @@ def _install_hook() -> None:
 
 
 def _set_attribute(self: nn.Layer, name: str, value: object) -> None:
-    """A layer sees only the computed weight, and must list its `v` and `g` as parameters."""
+    """Replaces `Layer.__setattr__`, to list a computed weight's `v` and `g` as parameters."""
     computed = _computed.get(id(value))
     if computed is None:
         _native_setattr(self, name, value)
@@ -117,8 +117,9 @@ def _set_attribute(self: nn.Layer, name: str, value: object) -> None:
 
 
 def _add_parameter(self: nn.Layer, name: str, parameter: Tensor) -> Tensor:
-    """Paddle would list the computed weight itself, which no optimizer can train."""
-    is_container = isinstance(self, nn.ParameterList | nn.ParameterDict)  # It reads that list.
+    """Replaces `Layer.add_parameter`, which would list a computed weight that nothing can train."""
+    # A container finds its items among its parameters, so the weight must stay there.
+    is_container = isinstance(self, nn.ParameterList | nn.ParameterDict)
     if id(parameter) not in _computed or is_container:
         return _native_add_parameter(self, name, parameter)
     setattr(self, name, parameter)
@@ -141,7 +142,7 @@ def _create_weight(
     options = attr._to_kwargs(with_initializer=True)
     name = options.pop("name")
     initializer = options.pop("initializer")
-    initial: list[Tensor] = []  # v in the startup program
+    initial: list[Tensor] = []  # This receives the startup program's v.
 
     def initialize_v(*args: object) -> Tensor:
         initial.append(initializer(*args))

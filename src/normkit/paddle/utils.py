@@ -1,4 +1,4 @@
-"""As `paddle.nn.utils`, with the same checkpoints."""
+"""Replacements for the norms of `paddle.nn.utils`, with the same checkpoints."""
 
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ def weight_norm(layer: _Layer, name: str = "weight", dim: int | None = 0) -> _La
         weight = _weight(layer, name)
         axis = None if axis_for_dim(dim) is None else checks.axis("dim", dim, weight.ndim)
     if paddle.in_dynamic_mode():
-        # Both are new, in Paddle's order, since an optimizer keeps its state by their names.
+        # Both parameters are made in Paddle's order, since an optimizer keeps its state by name.
         is_frozen = weight.stop_gradient
         with paddle.no_grad():
             direction = computed_weights.new_parameter(layer, weight, is_frozen)
@@ -79,7 +79,7 @@ def spectral_norm(
         dim = dim if dim is None else checks.axis("dim", dim, weight.ndim)
         check_iteration(n_power_iterations, eps, fewest=1)
     paddle.nn.utils.spectral_norm(layer, name, n_power_iterations, eps, dim)
-    hook = list(layer._forward_pre_hooks.values())[-1]  # the one that Paddle has just added
+    hook = list(layer._forward_pre_hooks.values())[-1]  # Paddle has just added this hook.
     hook.__class__ = SpectralHook  # type: ignore[assignment]
     return layer
 
@@ -97,7 +97,7 @@ def _norms(weight: Tensor, axis: int | None) -> Tensor:
 
 
 def _gain_at_startup(weight: Tensor, axis: int | None) -> Tensor:
-    """In a static graph, the startup program computes it from the weight's initial value."""
+    """Returns a static graph's g, which the startup program computes from the initial weight."""
     (initial,) = (
         op.operand_source(0)
         for op in paddle.static.default_startup_program().global_block().ops

@@ -44,7 +44,7 @@ __all__ = [
     "weight_norm",
 ]
 
-# PyTorch's renorm divides by the norm plus this.
+# PyTorch's renorm adds this number to the norm that it divides by.
 _RENORM_EPS = 1e-7
 
 
@@ -170,7 +170,7 @@ def batch_norm(
     >>> batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True, activation="relu").T
     tensor([[0.0000, 1.0000]])
     """
-    if isinstance(input, Tensor) and input.ndim == 1 and not input.numel():  # PyTorch takes it.
+    if isinstance(input, Tensor) and input.ndim == 1 and not input.numel():  # PyTorch allows this.
         return input if inplace else input.to(out_dtype, copy=True)
     arrays = {
         "x": input,

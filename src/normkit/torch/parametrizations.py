@@ -1,4 +1,4 @@
-"""As `torch.nn.utils.parametrizations`, with the same checkpoints."""
+"""Replacements for the norms of `torch.nn.utils.parametrizations`, with the same checkpoints."""
 
 import functools
 from typing import TypeVar
@@ -96,7 +96,7 @@ def _weight(module: nn.Module, name: str) -> Tensor:
     return weight
 
 
-# The suffixes in the checkpoints of `torch.nn.utils.weight_norm` and `spectral_norm`, and ours.
+# These map the keys' suffixes in checkpoints of PyTorch's older hooks to the parametrizations'.
 _WEIGHT_NORM_KEYS = {"g": "original0", "v": "original1"}
 _SPECTRAL_NORM_KEYS = {"orig": "original", "u": "0._u", "v": "0._v"}
 
@@ -109,7 +109,7 @@ def _rename(
     prefix: str,
     *_: object,
 ) -> None:
-    """A pre-hook of `load_state_dict`, which so takes the checkpoints of PyTorch's hooks too."""
+    """Renames keys before `load_state_dict`, so that checkpoints of PyTorch's hooks load too."""
     if all(f"{prefix}{name}_{old}" in state for old in suffixes):
         for old, new in suffixes.items():
             state[f"{prefix}parametrizations.{name}.{new}"] = state.pop(f"{prefix}{name}_{old}")

@@ -1,1 +1,1 @@
-"""What `paddle.jit.to_static` and `paddle.jit.save` make of a call."""
+"""Puts calls into the programs of `paddle.jit.to_static` and `paddle.jit.save`."""

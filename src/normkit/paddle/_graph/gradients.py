@@ -1,6 +1,6 @@
 """Gives Python operators in a graph a gradient, for which Paddle has no registry.
 
-Its own way is a `pylayer` around them. That runs an interpreter of its own on each call, which
+Paddle's own way is a `pylayer` around them. That runs an interpreter of its own on each call, which
 costs many times a small norm, and it fails in a loop. So three functions that Paddle's autodiff
 calls are wrapped. They answer for the operators in `_rules`, and pass all others on.
 """
@@ -17,7 +17,7 @@ _native_call_vjp = _core["call_vjp"]
 
 
 class Backward(NamedTuple):
-    """What Paddle knows of a node when it differentiates it, by position."""
+    """The values of a node that Paddle is differentiating, in the order of the node's own."""
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -26,7 +26,7 @@ class Backward(NamedTuple):
 
 
 Rule = Callable[[Backward], Sequence[Tensor | None]]
-"""Adds the inputs' gradients to the graph."""
+"""A rule adds the gradients of a node's inputs to the graph, and returns them."""
 
 _rules: dict[str, Rule] = {}
 

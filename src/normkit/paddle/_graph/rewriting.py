@@ -23,13 +23,13 @@ from normkit.paddle._operators.dtypes import dtype_name
 from normkit.paddle._operators.policy import Use
 
 Tensors = Mapping[str, Tensor]
-# Paddle's type hints do not describe these.
+# Paddle's type hints do not describe a graph's classes.
 Node = Any
 Program = Any
 
 _native_partial_program_from = pir_partial_program.partial_program_from
 
-# The graph's names for the activations that kernels compute, where those take no setting.
+# This maps a graph's operators to the kernels' activations, for those that take no setting.
 _ACTIVATIONS = {f"pd_op.{name}": name for name in ("relu", "relu6", "silu", "hardswish")}
 _ACTIVATIONS["pd_op.swish"] = "silu"
 
@@ -49,14 +49,14 @@ class _TracedCall(NamedTuple):
 
 
 _traced: dict[int, _TracedCall] = {}
-"""By the id of its last node, until its program is complete."""
+"""Each call is kept by the id of its last node, until its program is complete."""
 
 after_tracing: list[Callable[[], object]] = []
-"""Each is called once, when the program that is being traced is complete."""
+"""Each of these functions is called once, when the program that is being traced is complete."""
 
 
 def trace(op: Operator, arrays: Tensors, out_dtype: str) -> Tensors:
-    """The results from Paddle's own operators, which are noted for `_partial_program_from`."""
+    """Adds the call as Paddle's own operators, and notes those for `_partial_program_from`."""
     vars(pir_partial_program)["partial_program_from"] = _partial_program_from
     values = {name: paddle.pir.core._convert_into_value(array) for name, array in arrays.items()}
     block = paddle.pir.get_current_insertion_point().block()
@@ -83,7 +83,7 @@ def _ports(
 
 
 def _partial_program_from(traced: Any, from_method: bool = False) -> Any:
-    """Paddle calls this once for each traced program, and runs what it returns."""
+    """Rewrites a traced program. Paddle calls this once for each, and runs what it returns."""
     while after_tracing:
         after_tracing.pop()()
     ids = [node.id() for node in _nodes_of(traced.main_program.global_block())]
@@ -99,7 +99,7 @@ def _partial_program_from(traced: Any, from_method: bool = False) -> Any:
 
 
 def _nodes_of(block: Any) -> Iterator[Node]:
-    """Those in branches and loops too."""
+    """Yields the block's nodes, and also those in its branches and loops."""
     for node in block.ops:
         yield node
         for inner in node.blocks():
@@ -134,7 +134,7 @@ class _Subgraph(NamedTuple):
         return dtype_name(self.results["y"].dtype)
 
     def is_closed(self) -> bool:
-        """Whether only its results are read. A gradient that is taken in the graph reads more."""
+        """Tells whether other nodes read only the results. A gradient in the graph reads more."""
         own = {node.id() for node in self.nodes}
         return all(
             user.id() in own
@@ -156,12 +156,15 @@ class _Subgraph(NamedTuple):
 def _rewrite(
     traced: Any, ids: list[int], calls: list[_TracedCall], rule: Callable[[_Subgraph], None]
 ) -> None:
-    """`ids` are those of the traced program's nodes, which a clone has in the same order."""
+    """Applies `rule` to each call whose inner values no other node reads.
+
+    `ids` are those of the traced program's nodes, which a clone has in the same order.
+    """
     program: Program = traced.main_program
     block = program.global_block()
     nodes = dict(zip(ids, _nodes_of(block), strict=True))
     with paddle.static.program_guard(program), paddle.amp.auto_cast(False):
-        # As operands of these, the program's outputs are replaced like any other value.
+        # Each output gets a node that reads it, so that it is replaced like any other value.
         readers = paddle.utils.map_structure(functools.partial(_reader, program), traced.outputs)
         for call in calls:
             inputs = {n: nodes[p.node].operand_source(p.position) for n, p in call.inputs.items()}
@@ -205,7 +208,7 @@ def _use_kernels(call: _Subgraph) -> None:
 
 
 def _with_next_activation(call: _Subgraph) -> _Subgraph:
-    """With the activation that alone reads the result, if the kernel can apply it last."""
+    """Extends the call by the activation that alone reads its result, if a kernel can apply it."""
     y = call.results["y"]
     attributes = call.op.attributes
     is_free = "activation" in attributes and attributes["activation"] is None

@@ -12,27 +12,27 @@ from normkit._core.activations import Choice
 
 
 class GuardsEpsilon(nn.Layer):
-    """The value stays in `__dict__["_epsilon"]`, where pickles have it."""
+    """A layer whose `_epsilon` is guarded. The value stays in `__dict__`, where pickles have it."""
 
     # A layer that `patch` has converted has neither attribute of its own.
     _activation: Choice = None
     _channel_axis: int | None = None
 
     def _extra_option(self) -> str | None:
-        """The setting that makes it differ from Paddle's layer, as the user wrote it."""
+        """Returns the setting that makes this layer differ from Paddle's, as the user wrote it."""
         if self._activation is not None:
             return f"activation={self._activation!r}"
         return None if self._channel_axis in (None, -1) else f"channel_axis={self._channel_axis}"
 
     @property
     def _norm_epsilon(self) -> float:
-        """`_epsilon`, for code that knows of the extra option."""
+        """Returns `_epsilon` unguarded, for code that knows of the extra option."""
         return self.__dict__["_epsilon"]
 
     @property
     def _epsilon(self) -> float:
         if option := self._extra_option():
-            # No AttributeError, which `getattr` with a default would swallow.
+            # `getattr` with a default would swallow an AttributeError.
             raise RuntimeError(
                 f"{type(self).__name__}: a tool that reads _epsilon to rebuild or fold this layer "
                 f"would drop its {option}. Build the model from plain layers, and call "
@@ -45,7 +45,7 @@ class GuardsEpsilon(nn.Layer):
         self.__dict__["_epsilon"] = value
 
     def __dir__(self) -> list[str]:
-        """`inspect.getmembers` reads every attribute that is listed."""
+        """Hides a guarded `_epsilon`, since `inspect.getmembers` reads every listed attribute."""
         names = super().__dir__()
         return [name for name in names if name != "_epsilon"] if self._extra_option() else names
 

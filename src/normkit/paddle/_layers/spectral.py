@@ -1,4 +1,4 @@
-"""Spectral norm: power iteration with Paddle's matrix products, then the scaling kernel."""
+"""Spectral norm iterates with Paddle's matrix products, and then a kernel scales the weight."""
 
 import paddle
 from paddle import Tensor, nn
@@ -13,15 +13,15 @@ from normkit.paddle._operators import primitives
 
 
 class SpectralHook(SpectralNorm):
-    """Paddle's hook, which computes a layer's weight before each call, with normkit's kernel."""
+    """A hook that computes a layer's weight before each call, as Paddle's does, with a kernel."""
 
     def __call__(self, layer: nn.Layer, inputs: object) -> None:
         weight = self.compute_weight(layer, do_power_iteration=layer.training)
         if not in_to_static_mode():
             setattr(layer, self.name, weight)
             return
-        # Paddle would copy it into the last eager weight, whose history it would then follow in
-        # each backward pass. A saved program would drop the copy, and keep that stale weight.
+        # `setattr` would copy the weight into the last eager one, whose history each backward pass
+        # would then follow. A saved program would drop the copy, and keep that stale weight.
         layer._buffers[self.name].detach_()
         vars(layer)[self.name] = weight
         rewriting.after_tracing.append(lambda: vars(layer).pop(self.name, None))
@@ -36,7 +36,7 @@ class SpectralHook(SpectralNorm):
 
 
 class PatchedSpectralHook(SpectralHook):
-    """One that `patch` has converted. `unpatch` leaves those of `utils.spectral_norm` alone."""
+    """A hook that `patch` has converted. `unpatch` leaves those of `utils.spectral_norm` alone."""
 
 
 @opaque
@@ -53,7 +53,7 @@ def _update_and_scale(
 def iterate(
     weight: Tensor, u: Tensor, v: Tensor, dim: int, count: int, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The next `u` and `v`. Paddle updates `v` first."""
+    """Returns `u` and `v` after `count` power iterations, which update `v` first as in Paddle."""
     with paddle.no_grad(), paddle.amp.auto_cast(False):
         transposed = paddle.moveaxis(weight, dim, 0).reshape([u.shape[0], -1]).T
         v, u = spectral_norm.iterate(primitives, transposed, v, u, count, eps)
@@ -62,7 +62,7 @@ def iterate(
 
 @opaque
 def scale(weight: Tensor, u: Tensor, v: Tensor, dim: int) -> Tensor:
-    """`weight / sigma`, where sigma = u · weight v."""
-    # Copies, since a second forward pass may update the vectors before this one's backward.
+    """Returns `weight / sigma`, where sigma = u · weight v."""
+    # The vectors are copied, since a second forward pass may update them before this backward pass.
     arrays = {"x": weight, "u": u.detach().clone(), "v": v.detach().clone()}
     return _dispatch.apply(spectral_norm.SpectralNorm, arrays, {"axis": dim})

@@ -1,1 +1,1 @@
-"""What Paddle does for each operator: its errors, mixed-precision rule and native form."""
+"""Each operator's errors, mixed-precision rule and native forms in Paddle."""

@@ -22,7 +22,7 @@ def is_on() -> bool:
 
 
 def cast(record: type[Operator], arrays: dict[str, Tensor]) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors in precisions that go together, and the result's dtype."""
+    """Returns the tensors in precisions that go together, and the result's dtype."""
     # Nothing has been checked yet, so an argument may be no tensor.
     given = {name: dtype_name(getattr(t, "dtype", None)) for name, t in arrays.items()}
     if given.get("x") not in FLOAT_DTYPES or given["x"] == "float64":
@@ -53,7 +53,7 @@ def cast(record: type[Operator], arrays: dict[str, Tensor]) -> tuple[dict[str, T
 
 
 def _settings() -> Hashable:
-    """All that Paddle's choice of a dtype depends on, beside the operator and its tensors."""
+    """Returns all that Paddle's choice of a dtype depends on, beside the call itself."""
     state = _state()
     operator_lists = framework._dygraph_tracer()._get_amp_op_list()
     modes = state._amp_level, state._amp_dtype, state._use_promote, paddle.device.get_device()
@@ -61,12 +61,15 @@ def _settings() -> Hashable:
 
 
 def _native_dtype(operator: str, x_dtype: str, parameter_dtype: str) -> str:
-    """Paddle's rules depend on the level, the user's lists and the device, so try a tiny call."""
+    """Returns the dtype of a tiny call of Paddle's operator.
+
+    No table could tell it, since the rules depend on the level, the user's lists and the device.
+    """
     x = paddle.ones([2, 1, 2, 1], DTYPES[x_dtype])
     parameter = paddle.ones([1], DTYPES[parameter_dtype])
     try:
         return dtype_name(POLICIES[operator].probe(x, parameter).dtype)
-    except (RuntimeError, ValueError, TypeError):  # It has no kernel for these dtypes.
+    except (RuntimeError, ValueError, TypeError):  # Paddle has no kernel for these dtypes.
         return x_dtype
 
 

@@ -21,7 +21,7 @@ _USUAL_NAMES = {"eps": "epsilon", "axis": "dim"}
 
 @contextmanager
 def argument_errors(function: str, names: Mapping[str, str] = {}) -> Iterator[None]:
-    """Turn a check's `ArgumentError` into the `ValueError` or `TypeError` that users see."""
+    """Turns a check's `ArgumentError` into the `ValueError` or `TypeError` that users see."""
     try:
         yield
     except ArgumentError as error:
@@ -53,7 +53,7 @@ def check(
     out_dtype: object = None,
     inplace: object = False,
 ) -> tuple[Operator, str]:
-    """The operator, and its result's dtype."""
+    """Returns the checked operator, and its result's dtype."""
     with argument_errors(record.name, record.argument_names):
         specs = {name: describe(name, tensor) for name, tensor in arrays.items()}
         op = record.check(specs, **attributes)
@@ -71,9 +71,9 @@ def check(
 
 
 def check_sizes(op: Operator, arrays: Mapping[str, Tensor]) -> None:
-    """Again, now that the sizes which a graph left open are known."""
+    """Checks the call again, now that the sizes which a graph left open are known."""
     attributes = op.attributes
-    if "activation" in attributes:  # It may be a variant that users cannot name.
+    if "activation" in attributes:  # The activation may be a variant that users cannot name.
         attributes["activation"] = None
     check(type(op), arrays, attributes)
 

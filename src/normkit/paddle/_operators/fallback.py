@@ -1,4 +1,4 @@
-"""Results and gradients from Paddle's own operators, where no kernel runs.
+"""Computes results and gradients with Paddle's own operators, where no kernel runs.
 
 No kernel runs in a static graph, on most GPUs, or where a gradient must itself be differentiated.
 """

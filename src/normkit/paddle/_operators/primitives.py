@@ -53,7 +53,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def rounded(x: Tensor, dtype: str) -> Tensor:
-    """Its gradient is not rounded."""
+    """Rounds the values to `dtype`, but keeps their own dtype and leaves the gradient exact."""
     error = constant(cast_like(cast(x, dtype), x) - x)
     return x if dtype_name(x) == dtype else x + where(paddle.isfinite(error), error, 0.0)
 
@@ -68,12 +68,12 @@ def where(condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) 
         return where(~condition, otherwise, chosen)
     if isinstance(otherwise, float):
         otherwise = paddle.zeros_like(chosen) + paddle.full([], otherwise, chosen.dtype)
-    # `expand_as` stops at rank 8.
+    # The `|` broadcasts the condition, since `expand_as` stops at rank 8.
     return paddle.where(condition | paddle.zeros_like(chosen, "bool"), chosen, otherwise)
 
 
 def power(x: Tensor, exponent: float) -> Tensor:
-    """Paddle rounds a plain number to float32, whatever the tensor's dtype."""
+    """Passes the exponent as a tensor, since Paddle would round a plain number to float32."""
     return paddle.pow(x, paddle.full([], exponent, x.dtype))
 
 
@@ -86,7 +86,7 @@ def cast_like(x: Tensor, model: Tensor) -> Tensor:
 
 
 def sizes_of(x: Tensor) -> list[int | Tensor]:
-    """An unknown one is a tensor."""
+    """Returns the size of each axis, as a tensor where it is unknown."""
     return [paddle.shape(x)[axis] if size < 0 else size for axis, size in enumerate(x.shape)]
 
 
@@ -108,7 +108,7 @@ def split_axis(x: Tensor, axis: int, parts: int) -> Tensor:
 
 
 def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Not Paddle's `pad`, whose oneDNN kernel writes out of bounds in Paddle Inference."""
+    """Pads an axis with zeros. In Paddle Inference, oneDNN's `pad` would write out of bounds."""
     zeros = paddle.zeros_like(paddle.slice(x, [axis], [0], [1]))  # oneDNN may permute a `shape`.
     return paddle.concat([*[zeros] * before, x, *[zeros] * after], axis)
 

@@ -14,7 +14,7 @@ from normkit.paddle._layers.spectral import PatchedSpectralHook, SpectralHook
 from normkit.paddle._patching import classes, computed_weights, fusion, stored
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
-_ORIGINAL_HOOKS = "_normkit_original_hooks"  # where a layer keeps Paddle's weight norm hooks
+_ORIGINAL_HOOKS = "_normkit_original_hooks"  # Here a layer keeps Paddle's weight norm hooks.
 
 stored.register_names()
 tracer.skip_own_frames(traced=fusion.forward)
@@ -81,7 +81,7 @@ def revert(layer: nn.Layer) -> None:
         if type(hook) is PatchedSpectralHook:
             hook.__class__ = SpectralNorm  # type: ignore[assignment]
     for key, hook in vars(layer).pop(_ORIGINAL_HOOKS, {}).items():
-        if hook.name in computed_weights.axes_of(layer):  # It may have been removed since.
+        if hook.name in computed_weights.axes_of(layer):  # The user may have removed the norm.
             computed_weights.stop_computing(layer, hook.name)
             hooks[key] = hook
             setattr(layer, hook.name, hook.compute_weight(layer))
@@ -91,7 +91,7 @@ def revert(layer: nn.Layer) -> None:
 
 
 def why_left(layer: nn.Layer) -> str | None:
-    """Why a patched model's layer is not normkit's, if it seems to be a norm."""
+    """Returns why `patch` has left a layer that seems to be a norm, or None for any other layer."""
     if isinstance(layer, tuple(REPLACEMENTS.values())):
         return None
     if isinstance(layer, tuple(REPLACEMENTS)):
@@ -103,12 +103,15 @@ def why_left(layer: nn.Layer) -> str | None:
 
 
 def _pre_hooks(layer: nn.Layer) -> dict[int, Any]:
-    """Paddle's type hints do not allow for its own hooks' classes."""
+    """Returns the hooks untyped, since Paddle's type hints do not allow for its own hooks."""
     return layer._forward_pre_hooks
 
 
 def _ignores_data_format(layer: nn.Layer) -> bool:
-    """Paddle's instance norm does, and a trained model depends on that."""
+    """Tells whether the layer is a channels-last instance norm.
+
+    Paddle's own ignores that format, and a trained model depends on it.
+    """
     if "InstanceNorm" not in type(layer).__name__:
         return False
     return "NC" not in getattr(layer, "_data_format", "NC")

@@ -1,4 +1,4 @@
-"""The class of a converted layer: a generated subclass that tables of classes take for its base.
+"""Generates the class of a converted layer: a subclass that tables of classes take for its base.
 
 A layer is converted by `patch`, by weight norm, or by both. Its `Conversion` says which.
 """
@@ -14,9 +14,9 @@ from normkit.paddle._layers.layers import REPLACEMENTS
 from normkit.paddle._patching import fusion
 
 WeightAxes = tuple[tuple[str, int | None], ...]
-"""For each weight under weight norm, its name and the axis that its norm leaves out."""
+"""Each pair has the name of a weight under weight norm, and the axis that its norm leaves out."""
 
-_CONVERSION = "_normkit_conversion"  # where a generated class keeps it
+_CONVERSION = "_normkit_conversion"  # Here a generated class keeps its `Conversion`.
 
 
 class Conversion(NamedTuple):
@@ -26,7 +26,7 @@ class Conversion(NamedTuple):
 
 
 class _StandsForBase(type):
-    """`paddle.flops` and its kind look `type(layer)` up in a dictionary."""
+    """Makes a class equal its base, since tools like `paddle.flops` look a layer's type up."""
 
     def __hash__(cls) -> int:
         conversion = vars(cls).get(_CONVERSION)
@@ -46,7 +46,7 @@ def convert(layer: nn.Layer, conversion: Conversion) -> None:
 
 
 def restore(base: type[nn.Layer], weight_axes: WeightAxes, is_patched: bool = False) -> nn.Layer:
-    """An empty converted layer. Pickles and copies call this, since its class has no name."""
+    """Returns an empty converted layer for pickles and copies, which cannot import its class."""
     conversion = Conversion(base, weight_axes, is_patched)
     return object.__new__(_class_for(conversion))  # type: ignore[arg-type]
 
@@ -75,12 +75,16 @@ def _class_for(conversion: Conversion) -> type[nn.Layer]:
 
 
 def _computed_weight(name: str, axis: int | None) -> property:
-    """Paddle's hook stores the weight at each call, so it is stale after a checkpoint is loaded."""
+    """Returns a property that computes the weight whenever it is read.
+
+    Paddle's hook stores the weight at each call, so that is stale after a checkpoint is loaded.
+    """
 
     def compute(layer: nn.Layer) -> Tensor:
         v = getattr(layer, f"{name}_v")
         g = getattr(layer, f"{name}_g")
-        # `WeightNormParamAttr` has computed it, but `paddle.Model` moves `v` and `g` to clones.
+        # The weight that `WeightNormParamAttr` built serves, unless `paddle.Model` has since moved
+        # `v` and `g` to a clone of the program.
         built = vars(layer).get(name)
         if isinstance(built, Value) and built.block == v.block:
             return built

@@ -1,4 +1,4 @@
-"""Weight norm on a layer: `<name>` is computed from `<name>_g` and `<name>_v` when it is read."""
+"""Under weight norm, a layer computes `<name>` from `<name>_g` and `<name>_v` when it is read."""
 
 import paddle
 from paddle import Tensor, nn
@@ -18,7 +18,7 @@ class Marker(WeightNorm):
 
 
 def axes_of(layer: nn.Layer) -> dict[str, int | None]:
-    """The axis that each computed weight's norm leaves out, by the weight's name."""
+    """Returns the axis that each computed weight's norm leaves out, by the weight's name."""
     return dict(classes.conversion_of(layer).weight_axes)
 
 
@@ -37,7 +37,7 @@ def _set_axes(layer: nn.Layer, axes: dict[str, int | None]) -> None:
 
 
 def make_plain(layer: nn.Layer, name: str) -> None:
-    """Replace `<name>_g` and `<name>_v` by one parameter with the weight's current value."""
+    """Replaces `<name>_g` and `<name>_v` by one parameter with the weight's current value."""
     with paddle.no_grad():
         value = getattr(layer, name)
     weight = new_parameter(layer, value, getattr(layer, f"{name}_v").stop_gradient)
@@ -47,7 +47,10 @@ def make_plain(layer: nn.Layer, name: str) -> None:
 
 
 def new_parameter(layer: nn.Layer, value: Tensor, stop_gradient: bool) -> Tensor:
-    """It draws initial values as in Paddle's weight norm, so that a seed gives the same model."""
+    """Returns a new parameter of the layer that holds `value`.
+
+    It first draws initial values, as Paddle's weight norm does, so a seed gives the same model.
+    """
     parameter = layer.create_parameter(value.shape, dtype=value.dtype)
     parameter.set_value(value)
     parameter.stop_gradient = stop_gradient

@@ -12,7 +12,7 @@ from normkit.paddle._layers.layers import FUSING_FORWARDS, TakesActivation
 
 
 def activation_of(layer: nn.Layer) -> Choice:
-    """What one of Paddle's own layers computes, if a kernel can compute it."""
+    """Returns the activation that one of Paddle's own layers computes, if kernels have it."""
     cls = type(layer)
     has_paddles_forward = getattr(cls.forward, "__module__", None) == nn.ReLU.__module__
     if not has_paddles_forward or cls is not getattr(nn, cls.__name__, None):
@@ -22,7 +22,7 @@ def activation_of(layer: nn.Layer) -> Choice:
 
 
 def _setting(layer: nn.Layer, name: str) -> object:
-    """As the table of activations has it. Paddle's GELU keeps `approximate` as a flag."""
+    """Returns a layer's setting in PyTorch's terms. Paddle's GELU keeps `approximate` as a flag."""
     value = getattr(layer, f"_{name}")
     if isinstance(value, bool):
         return "tanh" if value else "none"
@@ -30,19 +30,19 @@ def _setting(layer: nn.Layer, name: str) -> object:
 
 
 def _is_plain(layer: nn.Layer) -> bool:
-    """Whether calling it runs its class's `forward`, and nothing else."""
+    """Tells whether calling the layer runs its class's `forward`, and nothing else."""
     return not (layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer))
 
 
 def _fusible_activation(norm: nn.Layer, following: nn.Layer) -> Choice:
-    """None where both layers must be called."""
+    """Returns the activation that the norm can take over, or None if both layers must be called."""
     if type(norm).forward not in FUSING_FORWARDS or norm._own_activation() is not None:
         return None
     return activation_of(following) if _is_plain(norm) and _is_plain(following) else None
 
 
 def has_pair(layer: nn.Layer) -> bool:
-    """Whether it is a `Sequential` in which an activation follows one of normkit's norms."""
+    """Tells whether the layer is a `Sequential` in which an activation follows one of our norms."""
     if type(layer).forward is not nn.Sequential.forward:
         return False
     pairs = itertools.pairwise(layer._sub_layers.values())
@@ -50,7 +50,7 @@ def has_pair(layer: nn.Layer) -> bool:
 
 
 def forward(self: nn.Sequential, input: Tensor) -> Tensor:
-    """That of a converted `Sequential`. In a graph, the pairs are fused after tracing."""
+    """Runs a converted `Sequential`. In a graph, the pairs are fused after tracing instead."""
     if in_sot_simulation_mode() or not paddle.in_dynamic_mode():
         return nn.Sequential.forward(self, input)
     was_fused = False

@@ -25,7 +25,7 @@ _ROUNDS = 6
 
 
 class _Example(NamedTuple):
-    """The first of the norm calls that differ only in their data."""
+    """One norm call, which stands for all those that differ from it only in their data."""
 
     op: Operator
     attributes: Attributes
@@ -82,7 +82,7 @@ def explain(model: Callable[..., object], /, *inputs: object, **keywords: object
 
 
 def _copy_model(model: object) -> nn.Layer:
-    """Paddle's hooks leave computed weights behind, which `deepcopy` cannot copy by itself."""
+    """Copies the model, with the weights that hooks have computed, which `deepcopy` refuses."""
     layers = _patching.layers_of("explain", model)
     assert isinstance(model, nn.Layer)
     held = [value for layer in layers for value in vars(layer).values()]
@@ -101,7 +101,7 @@ def _copy_tensor(tensor: Tensor) -> Tensor:
 
 
 def _differentiate(results: object) -> None:
-    """Run the backward pass from every tensor among the results that has one."""
+    """Runs the backward pass from every tensor among the results that has one."""
     if not paddle.is_grad_enabled():
         return
     distinct = {id(y): y for y in paddle.utils.flatten(results) if isinstance(y, Tensor)}
@@ -110,7 +110,7 @@ def _differentiate(results: object) -> None:
 
 
 def _observe(run: Callable[[], object], names: Mapping[int, str]) -> list[tables.Kind]:
-    """The kinds of norm calls that `run` makes. `names` has the layers' names by their ids."""
+    """Times each kind of norm call that `run` makes. `names` has the layers' names by their ids."""
     examples: dict[Hashable, _Example] = {}
     counts: Counter[Hashable] = Counter()
 
@@ -136,7 +136,7 @@ def _observe(run: Callable[[], object], names: Mapping[int, str]) -> list[tables
 
 
 def _calling_layer(names: Mapping[int, str]) -> str | None:
-    """The innermost layer on the stack. A hook would tell too, but would switch fusion off."""
+    """Returns the name of the innermost layer on the stack. A hook would switch fusion off."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if (name := names.get(id(frame.f_locals.get("self")))) is not None:
