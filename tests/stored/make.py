@@ -55,7 +55,7 @@ def torch_files(folder):
 
 
 def torch_wrapped_file(folder):
-    """A patched norm whose `forward` accelerate has wrapped, so that the pickle holds ours."""
+    """Writes a patched norm whose `forward` accelerate has wrapped, so the pickle holds ours."""
     import torch
     from accelerate.hooks import ModelHook, add_hook_to_module
     from torch import nn
@@ -71,8 +71,32 @@ def torch_wrapped_file(folder):
         torch.save((norm, (x,), norm._old_forward(x)), folder / "torch_wrapped.pt")
 
 
+def torch_rewritten_file(folder):
+    """Writes modules whose `forward` the first releases' `patch` derived from its source.
+
+    One is a block, whose `forward` accelerate has wrapped. The other is a subclass of a norm.
+    """
+    import torch
+    from accelerate.hooks import ModelHook, add_hook_to_module
+    from diffusers.models.resnet import ResnetBlock2D
+    from transformers import BitConfig
+    from transformers.models.bit.modeling_bit import BitGroupNormActivation
+
+    import normkit.torch as nk
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3)
+    block = nk.patch(ResnetBlock2D(in_channels=4, temb_channels=None, groups=2)).eval()
+    add_hook_to_module(block, ModelHook())
+    del block.forward, block._hf_hook
+    norm = nk.patch(BitGroupNormActivation(BitConfig(num_groups=2), 4))
+    with torch.no_grad():
+        stored = block, norm, x, norm(block._old_forward(x, None))
+    torch.save(stored, folder / "torch_rewritten.pt")
+
+
 def torch_parametrization_files(folder):
-    """A parametrized module cannot be pickled, but its parts can, and so can what is left of it."""
+    """Writes the parts of parametrized modules, which cannot be pickled whole, and what is left."""
     import torch
     from torch import nn
     from torch.nn.utils import parametrize
@@ -128,7 +152,7 @@ def paddle_files(folder):
 
 
 def paddle_options_file(folder):
-    """Layers with normkit's own options, and a `Sequential` in which `patch` fuses a pair."""
+    """Writes layers with normkit's own options, and a `Sequential` with a fused pair."""
     import paddle
     from paddle import nn
 
@@ -151,14 +175,14 @@ def paddle_options_file(folder):
 
 
 def paddle_training(is_half):
-    """A model under weight norm, its optimizer, and a function that takes one step."""
+    """Returns a model under weight norm, its optimizer, and a function that takes one step."""
     import paddle
     from paddle import nn
 
     import normkit.paddle as nk
 
     class Momentum(paddle.optimizer.Momentum):
-        """It keeps Paddle's state, but Paddle has no CPU kernel that updates master weights."""
+        """Paddle's optimizer with an update in Python, as no CPU kernel takes master weights."""
 
         def _append_optimize_op(self, block, pair):
             parameter, gradient = pair
@@ -188,7 +212,7 @@ def paddle_training(is_half):
 
 
 def paddle_training_files(folder):
-    """Checkpoints after one step, and the parameters after the next."""
+    """Writes checkpoints after one step, and the parameters after the next."""
     import paddle
 
     for name, is_half in ("plain", False), ("master", True):
@@ -204,6 +228,7 @@ WRITERS = (
     numpy_files,
     torch_files,
     torch_wrapped_file,
+    torch_rewritten_file,
     torch_parametrization_files,
     paddle_files,
     paddle_options_file,

@@ -23,7 +23,7 @@ import normkit.torch as nk
 
 STORED = Path(__file__).parent
 
-# The private (module, name) pairs that each folder's files hold, and so must stay loadable.
+# Each folder's files hold these private (module, name) pairs, which must therefore stay loadable.
 _IN_BOTH_RELEASES = {
     ("normkit.torch._patching.classes", "restore"),
     ("normkit.torch._patching", "WeightHook"),
@@ -46,6 +46,7 @@ PRIVATE_NAMES = {
         ("normkit.torch.parametrizations", "_rename_old_keys"),
         ("normkit.torch.parametrizations", "_rename_old_spectral_keys"),
     },
+    "4b234ee-rewritten": {("normkit.torch._patching.classes", "restore")},
     "5e4eb0a": {
         *_IN_BOTH_RELEASES,
         *_PARAMETRIZATIONS,
@@ -57,11 +58,15 @@ PRIVATE_NAMES = {
         ("normkit.paddle._computed_weights", "Marker"),
     },
     "2a91ffd": set(),
+    "2a91ffd-rewritten": {
+        ("normkit.torch._patching.classes", "restore"),
+        ("normkit.torch._patching.forwards", "Forward"),
+    },
 }
 
 
 def in_each_release(file_name):
-    """Run a test with the `path` of each release's file of this name."""
+    """Runs a test with the `path` of each release's file of this name."""
     paths = sorted(STORED.glob(f"*/{file_name}"))
     assert paths, file_name
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
@@ -135,6 +140,19 @@ def test_no_tool_drops_the_activation_of_a_pickled_module(path):
 def test_patched_diffusers_block(path, launches):
     assert_pytorch_model_gives_its_result(path)
     assert len(launches) == 2
+
+
+@in_each_release("torch_rewritten.pt")
+def test_modules_whose_source_was_rewritten(path, launches):
+    stored = load(path)
+    for block, norm, x, y in stored, pickle.loads(pickle.dumps(stored)):
+        for forward in block, block._old_forward:
+            launches.clear()
+            torch.testing.assert_close(norm(forward(x, None)), y)
+            assert len(launches) == 3
+    launches.clear()
+    torch.testing.assert_close(nk.unpatch(norm)(nk.unpatch(block)._old_forward(x, None)), y)
+    assert not launches
 
 
 @in_each_release("torch_wrapped.pt")

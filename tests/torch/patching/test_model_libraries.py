@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import linecache
 import pickle
 
 import breadth
@@ -14,7 +13,6 @@ from torch.testing import assert_close
 from torch_models import calls
 
 import normkit.torch as nk
-from normkit.torch._patching import call_sites
 from normkit.torch._tools.observing import observe
 
 
@@ -54,12 +52,6 @@ def bit():
     return transformers.BitModel(config), (torch.randn(2, 3, 16, 16),)
 
 
-def mobilenet():
-    config = transformers.MobileNetV2Config(depth_multiplier=0.1, finegrained_output=False)
-    model = transformers.MobileNetV2Model(config)
-    return model.conv_stem, (torch.randn(2, 3, 8, 8),)
-
-
 def llama():
     sizes = {
         "hidden_size": 16,
@@ -71,37 +63,22 @@ def llama():
     return transformers.LlamaForCausalLM(config), (torch.randint(20, (2, 5)),)
 
 
-def scale_shift():
-    return unet(resnet_time_scale_shift="scale_shift")
-
-
 def result(model, inputs):
     y = model(*inputs)[0]
     return [y, *torch.autograd.grad(y.sin().mean(), list(model.parameters()), allow_unused=True)]
 
 
-# With the numbers of norm calls that are fused and that are not.
 @pytest.mark.parametrize(
-    ("build", "fused", "alone"),
-    [
-        (unet, 17, 4),
-        breadth.slow(scale_shift, 9, 11),
-        breadth.slow(vae, 16, 2),
-        (wav2vec2, 1, 5),
-        (bit, 4, 0),
-        (llama, 0, 3),
-    ],
+    ("build", "norm_calls"),
+    [(unet, 21), breadth.slow(vae, 18), (wav2vec2, 6), (bit, 4), (llama, 3)],
 )
-def test_patched_models(build, fused, alone, tmp_path):
+def test_patched_models(build, norm_calls, tmp_path):
     torch.manual_seed(0)
     native, inputs = build()
     model = nk.patch(copy.deepcopy(native.eval()))
     true = result(native, inputs)
     assert_close(result(model, inputs), true, rtol=1e-3, atol=1e-4)
-    counts = [0, 0]
-    for site in observe(lambda: model(*inputs)):
-        counts[not getattr(site.op, "activation", None)] += site.calls
-    assert counts == [fused, alone]
+    assert sum(site.calls for site in observe(lambda: model(*inputs))) == norm_calls
     if build is not wav2vec2:  # PyTorch pickles no parametrized module.
         assert calls(pickle.loads(pickle.dumps(model)), *inputs) == calls(model, *inputs)
     model.save_pretrained(tmp_path)
@@ -120,55 +97,6 @@ def test_patched_models_compile_whole_and_export(build):
     compiled = torch.compile(nk.patch(model), fullgraph=True, backend="aot_eager")
     assert_close(compiled(*inputs)[0], true, rtol=1e-3, atol=1e-4)
     assert "ops.normkit" not in torch.export.export(model, inputs).graph_module.code
-
-
-def test_a_hook_on_a_shared_activation_sees_every_call():
-    model, inputs = unet()
-    seen = []
-    model.down_blocks[0].resnets[0].nonlinearity.register_forward_hook(lambda *a: seen.append(a[1]))
-    model(*inputs)
-    nk.patch(model)(*inputs)
-    assert len(seen) == 6
-    assert_close(seen[3:], seen[:3], rtol=1e-4, atol=1e-4)
-
-
-def test_an_optional_activation_is_fused_while_it_is_there():
-    native, (x,) = mobilenet()
-    model = nk.patch(copy.deepcopy(native))
-
-    def fused_calls():
-        assert_close(model(x), native(x), rtol=1e-4, atol=1e-4)
-        return sum(site.calls for site in observe(lambda: model(x)) if site.op.activation)
-
-    assert fused_calls() == 2
-    model.first_conv.activation = native.first_conv.activation = None
-    assert fused_calls() == 1
-    model.conv_3x3.normalization = native.conv_3x3.normalization = None
-    assert fused_calls() == 0
-
-
-@pytest.mark.parametrize("replacement", [None, torch.nn.Tanh()], ids=str)
-def test_a_hook_on_the_norm_may_replace_the_activation(replacement):
-    def result_of(layer):
-        layer.normalization.register_forward_hook(
-            lambda *_: setattr(layer, "activation", replacement)
-        )
-        return layer(x)
-
-    stem, (x,) = mobilenet()
-    patched = nk.patch(copy.deepcopy(stem.first_conv))
-    assert_close(result_of(patched), result_of(stem.first_conv), rtol=1e-4, atol=1e-4)
-
-
-def test_source_that_changed_since_the_import_is_left_alone(monkeypatch):
-    forward = diffusers.models.resnet.ResnetBlock2D.forward
-    assert call_sites.fused(forward, ["norm1"], diffusers.models.resnet.ResnetBlock2D)
-    lines = linecache.getlines(forward.__code__.co_filename)
-    edited = [
-        line.replace("self.conv1(hidden_states)", "self.conv1(input_tensor)") for line in lines
-    ]
-    monkeypatch.setattr(linecache, "getlines", lambda *_: edited)
-    assert call_sites.fused(forward, ["norm1"], diffusers.models.resnet.ResnetBlock2D) is None
 
 
 def hand_written(model, name):
@@ -213,7 +141,8 @@ def test_patch_imports_no_model_library(python):
 def test_a_forward_that_was_captured_while_patched_survives_unpatch():
     model, inputs = unet()
     true = model(*inputs)[0]
-    nk.patch(model).forward = torch.no_grad()(model.forward)
+    norm = nk.patch(model).conv_norm_out
+    norm.forward = torch.no_grad()(norm.forward)
     assert_close(nk.unpatch(model)(*inputs)[0], true)
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from normkit.torch import _private
-from normkit.torch._patching import call_sites, fusion, hand_written, norms
+from normkit.torch._patching import fusion, hand_written, norms
 
-Kind = str | tuple[str, ...]
-"""Which `forward` a module gets. A tuple names the norms whose call sites are fused. The others are
+Kind = str
+"""A kind says which `forward` a module gets. The kinds are
 
 - "norm": one of PyTorch's norms;
 - "subclass": a subclass of one, with a `forward` of its own;
@@ -42,34 +42,29 @@ def kind_of(module: nn.Module) -> Kind | None:
         has_pair = any(isinstance(a, fusion.NORMS) and fusion.activation(b) for a, b in pairs)
         return "sequential" if has_pair else None
     home = getattr(cls.forward, "__module__", None) or ""
-    if home.startswith(("diffusers.", "transformers")):
-        names = tuple(
-            name for name, child in module.named_children() if isinstance(child, fusion.NORMS)
-        )
-        if (names or isinstance(module, nn.GroupNorm)) and implementation(cls, cls.forward, names):
-            return names
-        if hand_written.recognize(module):
-            return "hand_written"
+    if home.startswith(("diffusers.", "transformers")) and hand_written.recognize(module):
+        return "hand_written"
     is_subclass = isinstance(module, norms.MODULES) and not home.startswith("normkit.")
     return "subclass" if is_subclass else None
 
 
-def implementation(
-    cls: type[nn.Module], method: norms.Function, kind: Kind
-) -> norms.Function | None:
-    """What stands in for the class's method, if anything can."""
-    return _derive(cls, method, kind)  # type: ignore[arg-type]  # Classes are hashable.
+def implementation(cls: type[nn.Module], kind: Kind) -> norms.Function | None:
+    """Returns the function that stands in for the class's `forward`, or None if none can."""
+    return _derive(cls, cls.forward, kind)  # type: ignore[arg-type]  # Classes are hashable.
 
 
 @functools.cache
 def _derive(cls: type[nn.Module], method: norms.Function, kind: Kind) -> norms.Function | None:
-    if isinstance(kind, tuple):
-        return call_sites.fused(method, kind, cls)
-    if kind == "norm":
-        return norms.replacement(cls)
-    if kind == "sequential":
-        return fusion.sequential if norms.is_genuine(method, nn.Sequential) else None
-    return (norms.redirected if kind == "subclass" else hand_written.wrap)(method)
+    match kind:
+        case "norm":
+            return norms.replacement(cls)
+        case "subclass":
+            return norms.redirected(method)
+        case "sequential" if norms.is_genuine(method, nn.Sequential):
+            return fusion.sequential
+        case "hand_written":
+            return hand_written.wrap(method)
+    return None
 
 
 class Forward:
@@ -79,15 +74,16 @@ class Forward:
         self, module: nn.Module, kind: Kind, restore: Callable[[type[nn.Module], Kind], nn.Module]
     ) -> None:
         self.module, self.kind, self._restore = module, kind, restore
-        cls = type(module)
-        self._method, self.function = cls.forward, implementation(cls, cls.forward, kind)
+        self._method = type(module).forward
+        # A pickle may hold a kind that no longer applies to the class.
+        self._function = implementation(type(module), kind) or self._method
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
         module = self.module
         # A compiler does better with PyTorch's own operators, and normkit's back end finds them.
         if _is_compiling() or type(module).forward is not self._method:
             return type(module).forward(module, *arguments, **keywords)
-        return self.function(module, *arguments, **keywords)  # type: ignore[misc]
+        return self._function(module, *arguments, **keywords)
 
     @property
     def __wrapped__(self) -> types.MethodType:

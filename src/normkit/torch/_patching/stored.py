@@ -11,13 +11,21 @@ import types
 from torch import Tensor, nn
 
 from normkit.torch import parametrizations
-from normkit.torch._patching import forwards, weight_hooks
+from normkit.torch._patching import forwards, norms, weight_hooks
 
 
-def restore(base: type[nn.Module], kind: forwards.Kind) -> nn.Module:
-    """An empty module, converted. The base's source may have changed since it was stored."""
+def restore(base: type[nn.Module], kind: forwards.Kind | tuple[str, ...]) -> nn.Module:
+    """Returns an empty module for unpickling to fill, converted if its kind still applies.
+
+    The first releases stored a tuple as the kind of a module whose source they had rewritten.
+    Such a block now runs its own `forward`, and such a norm is converted like any subclass.
+    """
     module = object.__new__(base)
-    if forwards.implementation(base, base.forward, kind) is not None:
+    if isinstance(kind, tuple):
+        if not issubclass(base, norms.MODULES):
+            return module
+        kind = "subclass"
+    if forwards.implementation(base, kind) is not None:
         forwards.Forward(module, kind, restore).install()
     return module
 
