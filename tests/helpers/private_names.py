@@ -32,7 +32,7 @@ class Hidden:
 
 
 def hide(module, path):
-    """For the rest of this process."""
+    """Hides one name from normkit for the rest of this process."""
     *parents, name = path.removesuffix(".apply").split(".")  # A built-in class cannot be changed.
     owner = importlib.import_module(module)
     for parent in parents:
@@ -81,6 +81,8 @@ def exercise(nk):
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x.detach().sin())
         assert_close(*(forward_ad.unpack_dual(f(dual)).tangent for f in (ours, theirs)))
+    for norm in nn.BatchNorm1d(3), nn.InstanceNorm1d(3), nn.InstanceNorm2d(2):
+        assert_close(norm(x), nk.patch(norm)(x))
     assert not ours(torch._efficientzerotensor(x.shape)).any()
 
 

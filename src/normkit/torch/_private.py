@@ -1,10 +1,10 @@
-"""Every private name of PyTorch's that normkit uses, each with a public, slower way.
+"""Every private name of PyTorch's that normkit uses, and what happens if one goes.
 
-Subclasses of PyTorch's modules also override or call the protected methods of their own bases.
+A name is private if it starts with an underscore. Most have a public, slower way beside them.
+Elsewhere, only a subclass of one of PyTorch's modules uses such a name, on `self`.
 """
 
 import importlib
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,10 +15,11 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 NAMES: list[tuple[str, str]] = []
-"""Each module and path that was looked up."""
+"""This lists each module and path that `_find` has looked up, so that tests can hide them."""
 
 
 def _find(module: str, path: str) -> Any:
+    """Returns the object at this dotted path in the module, or None if this PyTorch lacks it."""
     NAMES.append((module, path))
     try:
         found: Any = importlib.import_module(module)
@@ -32,7 +33,7 @@ def _find(module: str, path: str) -> Any:
 # Calls.
 
 TensorGuards = _find("torch", "_C._dynamo.guards.TensorGuards")
-"""Compares tensors with earlier ones in one call. None: compare their attributes from Python."""
+"""This class compares tensors with earlier ones in one call. If it is None, Python does so."""
 
 empty_strided_cpu: Callable[..., Tensor] = _find(
     "torch", "_C._dynamo.guards._empty_strided_cpu"
@@ -50,7 +51,7 @@ _function_base = _find("torch", "_C._FunctionBase.apply")
 def fast_apply(
     function: type[torch.autograd.Function],
 ) -> Callable[..., Tensor | tuple[Tensor, ...]]:
-    """`Function.apply` would look for torch.func's wrappers again, at 5 µs a call."""
+    """Returns the function's `apply` without its search for torch.func's wrappers (5 µs a call)."""
     if _function_base is None:
         return function.apply
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -76,7 +77,10 @@ def disable_compiler(function: _Function) -> _Function:
 
 
 def constant(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result` would import Dynamo. If this goes, graphs break."""
+    """Marks a function whose result Dynamo may take for a constant.
+
+    `torch.compiler.assume_constant_result` would import Dynamo. If the mark goes, graphs break.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -87,7 +91,10 @@ _AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "mti
 
 @constant
 def autocast_widens(operators: tuple[str, ...], device: str) -> bool:
-    """Whether it has a rule for one of these, which for all that norms use is float32."""
+    """Returns whether autocast has a rule for one of these operators.
+
+    For all the operators that norms use, such a rule means float32.
+    """
     if not _has_kernel or device not in _AUTOCAST_KEYS:
         if device == "cpu":
             return "avg_pool3d" in operators
@@ -102,7 +109,7 @@ def inductor(
     mode: str,
     options: Mapping[str, Any],
 ) -> Callable[..., object]:
-    """Publicly, a graph can only be captured again."""
+    """Compiles a captured graph with Inductor. The public way has to capture it again."""
     if (wrapper := _find("torch", "_TorchCompileInductorWrapper")) is None:
         return (
             torch.compile(graph, options=dict(options))
@@ -113,20 +120,26 @@ def inductor(
 
 
 def is_buffer(placeholder: torch.fx.Node) -> bool:
-    """Whether this input of a captured graph is a module's. If these marks go, none is frozen."""
+    """Returns whether this input of a captured graph is a module's buffer.
+
+    If Dynamo's marks go, no buffer is frozen.
+    """
     is_static = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
     return is_static and "_buffers_" in str(placeholder.target)
 
 
 def is_gathered_by_fsdp(placeholder: torch.fx.Node) -> bool:
-    """FSDP refills such a parameter without a trace. If this mark goes, none is frozen."""
+    """Returns whether this input may be a parameter that FSDP refills without a trace.
+
+    If Dynamo's mark goes, no weight is frozen.
+    """
     source = getattr(placeholder, "_dynamo_source", None)
     is_fsdp_module = getattr(getattr(source, "guard_source", None), "is_fsdp_module", None)
     return is_fsdp_module is None or bool(is_fsdp_module())
 
 
 class _OneDnn:
-    """The operators behind Inductor's freezing. Without any one, the public convolution runs."""
+    """The operators behind Inductor's freezing. If one is missing, the public convolution runs."""
 
     def __init__(self) -> None:
         names = "_reorder_convolution_weight", "_convolution_pointwise", "_convolution_pointwise_"
@@ -140,7 +153,7 @@ class _OneDnn:
         self._has_bfloat16 = _find("torch", "ops.mkldnn._is_mkldnn_bf16_supported")
 
     def computes_in(self, dtype: torch.dtype) -> bool:
-        """Whether oneDNN, which can be held to an older instruction set, takes this dtype."""
+        """Returns whether oneDNN takes the dtype. It can be held to an older instruction set."""
         if dtype == torch.bfloat16:
             return self._has_bfloat16 is not None and bool(self._has_bfloat16())
         return dtype == torch.float32
@@ -151,7 +164,7 @@ may_have_amx: Callable[[], bool] = _find("torch", "cpu._is_amx_tile_supported") 
 
 
 CHECKPOINT_NODE, CHECKPOINT_CONTEXT = "tag_activation_checkpoint", "_checkpoint_context_fn"
-"""How a captured graph marks a checkpointed region, and a selective one's policy.
+"""These mark a checkpointed region in a captured graph, and a selective one's policy.
 
 If the first goes, PyTorch runs the region its own way. If the second does, all of it is recomputed.
 """
@@ -161,7 +174,7 @@ If the first goes, PyTorch runs the region its own way. If the second does, all 
 
 
 class _Untransformable(torch.autograd.Function):
-    """torch.func refuses a function that has no `setup_context`."""
+    """A function without `setup_context`, which torch.func refuses and so gives itself away."""
 
     forward = staticmethod(lambda ctx: None)
 
@@ -186,6 +199,7 @@ def is_dual(tensor: Tensor) -> bool:
 
 
 def has_tangents(tensors: Iterable[object]) -> bool:
+    """Returns whether forward-mode differentiation may have given these tensors tangents."""
     if _knows_level:
         return forward_ad._current_level >= 0
     return any(isinstance(t, Tensor) and is_dual(t) for t in tensors)
@@ -194,13 +208,22 @@ def has_tangents(tensors: Iterable[object]) -> bool:
 _mode_count = _find("torch", "_C._len_torch_dispatch_stack")
 _mode_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 DispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
-"""Without it, `patch` cannot see what a hand-written norm computes, and leaves it."""
+"""Without this class, `patch` cannot see what a hand-written norm computes, and leaves it."""
 may_have_modes: Callable[[], int] = _mode_count or (lambda: True)
 
 
+# Without one of these two, or `DispatchMode`, the back end knows no effects and fuses nothing.
 FakeTensorMode = _find("torch._subclasses.fake_tensor", "FakeTensorMode")
 _SchemaInfo = _find("torch", "_C._SchemaInfo")
-"""Without either, or without `DispatchMode`, the back end knows no effects and fuses nothing."""
+
+
+COPYING_OPERATORS, CASTING_OPERATORS = ("clone", "_to_copy"), ("to", "type_as", "_to_copy")
+"""These are the names under which a dispatch mode sees a copy, and a change of dtype."""
+
+
+def runs_other_code(home: str) -> bool:
+    """Returns whether a function from this module of PyTorch's may run code that is not its own."""
+    return any(word in home for word in ("ops", "_dynamo", "distributed"))
 
 
 def written_by(operator: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
@@ -215,7 +238,11 @@ def written_by(operator: Any, args: Sequence[object], kwargs: Mapping[str, objec
 
 
 def modes_take_custom_operators() -> bool:
-    """Selective checkpointing's do. If nobody can tell, a custom operator is right under any."""
+    """Returns whether the active dispatch modes should see a call as a custom operator.
+
+    Those of selective checkpointing should. If nobody can tell, a custom operator is right under
+    any mode.
+    """
     if not (_mode_count and _mode_stack):
         return True
     return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _mode_stack())
@@ -238,41 +265,66 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:
-    """The innermost pair. Without it, `recompute()` keeps everything, and says so."""
+    """Returns the innermost pair of hooks for saved tensors, if there is one.
+
+    If PyTorch does not tell, `recompute()` keeps everything, and says so.
+    """
     return _top_hooks(False) if _top_hooks else None
 
 
 def version(tensor: Tensor) -> int | None:
+    """Returns the tensor's count of changes in place, or None if PyTorch does not tell."""
     return tensor._version if _knows_views else None
 
 
-_GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-_knows_gradient_hooks = None not in [_find("torch", f"Tensor.{name}") for name in _GRADIENT_HOOKS]
-_gradient_hooks = [operator.attrgetter(name) for name in _GRADIENT_HOOKS]
-
-
-def may_have_gradient_hooks(tensors: Sequence[Tensor]) -> bool:
-    """If nobody can tell, or see a change in place, each weight norm has its own autograd node."""
-    if not (_knows_gradient_hooks and _knows_views):
-        return True
-    return any(any(map(hooks_of, tensors)) for hooks_of in _gradient_hooks)
-
-
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Quicker for many. Call it only if `may_have_gradient_hooks` could tell."""
-    return [tensor._version for tensor in tensors]
-
-
 def base(tensor: Tensor) -> Tensor | None:
-    """What it is a view of, or itself. None: changes in place cannot be seen either."""
+    """Returns the tensor that this one is a view of, or itself. None means that nobody can tell."""
     if not _knows_views:
         return None
     return tensor if tensor._base is None else tensor._base
 
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:
-    """Without it, `recompute()` misses a write through `.data` to what has been saved already."""
+    """Returns whether any tensor still uses this storage.
+
+    If PyTorch does not tell, `recompute()` misses a write through `.data` to what has been saved
+    already.
+    """
     return bool(_storage_users) and _storage_users(storage._cdata) > 1
+
+
+# Each row undoes a view of a whole tensor, from what the view's autograd node has saved.
+_UNDO: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "PermuteBackward0": lambda node, view: view.movedim(
+        tuple(range(view.ndim)), tuple(map(_signed, node._saved_dims))
+    ),
+    "TransposeBackward0": lambda node, view: view.transpose(
+        _signed(node._saved_dim0), _signed(node._saved_dim1)
+    ),
+    "ViewBackward0": lambda node, view: view.view(node._saved_self_sym_sizes),
+}
+
+
+def _signed(axis: int) -> int:
+    """Restores the sign of a negative axis, which a node shows as an unsigned 64-bit number."""
+    return axis - 2**64 if axis >= 2**63 else axis
+
+
+def undo_view(node: Any, view: Tensor) -> Tensor | None:
+    """Returns `view` as it was before the operation of this autograd node.
+
+    The result is None for an unknown node, or strides that do not allow it. `recompute()` then
+    keeps a cast of such a view.
+    """
+    try:
+        return _UNDO[node.name()](node, view)
+    except (KeyError, AttributeError, RuntimeError):
+        return None
+
+
+def is_cast(node: Any) -> bool:
+    """Returns whether `Tensor.to` made this autograd node. Otherwise `recompute()` keeps casts."""
+    return bool(node.name() == "ToCopyBackward0")
 
 
 # Modules.
@@ -284,7 +336,7 @@ _knows_hooks = None not in (*_global_hooks, _call_impl) and set(_HOOKS) <= set(v
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether calling it may do anything but run its `forward`."""
+    """Returns whether calling the module may do anything but run its `forward`."""
     return not _knows_hooks or bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -298,12 +350,12 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def pre_hooks(module: nn.Module) -> Sequence[object]:
-    """Without them, the older weight and spectral norms stay PyTorch's."""
+    """Returns the module's forward pre-hooks. If they are hidden, `patch` converts none of them."""
     return list(vars(module).get("_forward_pre_hooks", {}).values())
 
 
 REPLICATE = "_replicate_for_data_parallel"
-"""DataParallel's way to copy a module. If it goes, an attribute of this name does no harm."""
+"""DataParallel copies a module by this method. If it goes, an attribute so named does no harm."""
 
 fused_weight_norm = _find("torch", "_weight_norm") or (
     lambda v, g, dim: v * (g / torch.norm_except_dim(v, 2, dim))
@@ -311,6 +363,7 @@ fused_weight_norm = _find("torch", "_weight_norm") or (
 
 
 def _parametrization(name: str, apply: Callable[[nn.Module], nn.Module]) -> Any:
+    """Returns a parametrization's class, by its name or else from a module that has one."""
     if found := _find("torch.nn.utils.parametrizations", name):
         return found
     return type(apply(nn.Linear(1, 1, device="meta")).parametrizations.weight[0])  # type: ignore[union-attr, index]
@@ -330,4 +383,24 @@ else:
     NormBase = BatchNorm.__base__
     ConvTranspose = nn.ConvTranspose1d.__base__
 check_sync_input = _find("torch.nn", "SyncBatchNorm._check_input_dim") or (lambda self, input: None)
-"""Without it, batch norm's own check refuses an input of too few dimensions."""
+"""This checks the input's rank. Without it, batch norm's own check refuses too few dimensions."""
+_checks_rank = _find("torch.nn", "BatchNorm1d._check_input_dim") is not None
+_tells_rank = _find("torch.nn", "InstanceNorm1d._get_no_batch_dim") is not None
+_UNBATCHED_RANKS = {nn.InstanceNorm1d: 2, nn.InstanceNorm2d: 3, nn.InstanceNorm3d: 4}
+
+
+def check_rank(norm: NormBase, input: Tensor) -> None:
+    """Raises a batch or instance norm module's own error for an input of another rank."""
+    if _checks_rank:
+        norm._check_input_dim(input)
+
+
+def unbatched_rank(norm: Any) -> int:
+    """Returns the rank of an input that an instance norm module takes for a single sample."""
+    if _tells_rank:
+        return norm._get_no_batch_dim()
+    return next(rank for cls, rank in _UNBATCHED_RANKS.items() if isinstance(norm, cls))
+
+
+NORM_METHODS = "forward", "_apply_instance_norm", "_handle_no_batch_input"
+"""These hold a norm module's arithmetic. `patch` passes over any that PyTorch's class lacks."""

@@ -5,6 +5,7 @@ random numbers, and the storage of its result what that is a view of.
 """
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -62,10 +63,9 @@ def is_pytorchs(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "call_method"
     home = getattr(node.target, "__module__", None) or ""
-    if home in ("_operator", "builtins", torch.ops.aten.add.__module__):
+    if home in (operator.add.__module__, "builtins", torch.ops.aten.add.__module__):
         return True
-    runs_other_code = any(word in home for word in ("ops", "_dynamo", "distributed"))
-    return home.partition(".")[0] == "torch" and not runs_other_code
+    return home.partition(".")[0] == "torch" and not _private.runs_other_code(home)
 
 
 def function_of(node: Node) -> Callable[..., Any]:
@@ -190,19 +190,19 @@ class _Watcher(_private.DispatchMode):  # type: ignore[misc, valid-type]
 
     def __torch_dispatch__(
         self,
-        operator: Any,
+        aten: Any,
         types: object,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        result = operator(*args, **(kwargs or {}))
-        self.has_seen_other_code |= operator.namespace not in ("aten", "prim")
-        self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
-        for tensor in _tensors(_private.written_by(operator, args, kwargs or {})):
+        result = aten(*args, **(kwargs or {}))
+        self.has_seen_other_code |= aten.namespace not in ("aten", "prim")
+        self.draws |= torch.Tag.nondeterministic_seeded in aten.tags
+        for tensor in _tensors(_private.written_by(aten, args, kwargs or {})):
             # A copy that its own operator changes was made on purpose, whatever the strides.
             self._copies.pop(tensor.untyped_storage(), None)
             self.writes.update(self.may_be(tensor))
-        if self._counts_copies and operator.overloadpacket.__name__ in ("clone", "_to_copy"):
+        if self._counts_copies and aten.overloadpacket.__name__ in _private.COPYING_OPERATORS:
             source = args[0]
             if (result.dtype, result.device) == (source.dtype, source.device):
                 self._copies[result.untyped_storage()] = self.may_be(source)

@@ -186,7 +186,8 @@ def _read(node: Node) -> Operation:
 
 def _is_arithmetic_on_sizes(node: Node) -> bool:
     home = getattr(node.target, "__module__", None)
-    is_arithmetic = home in ("_operator", "math") or spelled_name(node).startswith("sym_")
+    is_pythons = home in (operator.add.__module__, "math")
+    is_arithmetic = is_pythons or spelled_name(node).startswith("sym_")
     return is_arithmetic and all(
         is_number(each) or isinstance(value(each), torch.Size | torch.SymBool)
         for each in node.all_input_nodes

@@ -47,7 +47,7 @@ def batch_norm(
     process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """With `process_group`, the batch is spread over its ranks."""
-    module._check_input_dim(input)
+    _private.check_rank(module, input)
     mean, variance = module.running_mean, module.running_var
     batches = module.num_batches_tracked if module.training and module.track_running_stats else None
     if batches is not None:  # First, since checkpointing may stop its second run inside the call.
@@ -125,8 +125,8 @@ def instance_norm(
     inplace: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    module._check_input_dim(input)
-    is_batched = input.dim() != module._get_no_batch_dim()  # type: ignore[operator]
+    _private.check_rank(module, input)
+    is_batched = input.dim() != _private.unbatched_rank(module)
     if not is_batched and shortcut is not None:
         shortcut = shortcut.unsqueeze(0)
     y = functional.instance_norm(

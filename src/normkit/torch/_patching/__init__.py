@@ -1,4 +1,4 @@
-"""Converts a model in place."""
+"""`patch` and `unpatch`, which convert a model's norms in place."""
 
 import logging
 from typing import TypeVar
@@ -15,12 +15,20 @@ stored.register_names()
 
 
 def patch(model: _Module) -> _Module:
-    """Make the model's norms use normkit, fused with the next activation where that is safe."""
+    """Makes the model's norms run on normkit's kernels, in place, and returns the model.
+
+    It converts PyTorch's norm modules and their subclasses, weight and spectral norm, and
+    transformers' hand-written RMS norms. In an `nn.Sequential`, a group, batch or instance norm is
+    fused with the activation after it. Classes, parameters, hooks and `state_dict` keys stay as
+    they were. The logger `normkit` names any norms that are left.
+
+    For example, `patch(nn.Sequential(nn.GroupNorm(8, 32), nn.SiLU()))` runs as one kernel.
+    """
     modules = modules_of("patch", model)
     for module in modules:
         convert(module)
     hooks = [hook for module in modules for hook in weight_hooks.converted(module)]
-    converted = len(hooks) + len([module for module in modules if _is_converted_norm(module)])
+    converted = len(hooks) + sum(map(_is_converted_norm, modules))
     left = [type(module).__name__ for module in modules if why_left(module)]
     message = f"normkit.torch.patch converted {converted} norms and left {len(left)}"
     if left or converted == 0:
@@ -32,13 +40,14 @@ def patch(model: _Module) -> _Module:
 
 
 def unpatch(model: _Module) -> _Module:
-    """Undo `patch`."""
+    """Undoes `patch`, in place, and returns the model."""
     for module in modules_of("unpatch", model):
         revert(module)
     return model
 
 
 def modules_of(function: str, model: object) -> list[nn.Module]:
+    """Returns all modules of the model. `function` is the caller's name, for the error."""
     if not isinstance(model, nn.Module):
         found = type(model).__name__
         raise TypeError(f"{function}: model is a {found}, expected a torch.nn.Module")
@@ -46,6 +55,7 @@ def modules_of(function: str, model: object) -> list[nn.Module]:
 
 
 def convert(module: nn.Module) -> None:
+    """Converts one module and its weight hooks, but not its children."""
     weight_hooks.convert(module)
     if not forwards.installed(module) and (kind := forwards.kind_of(module)) is not None:
         forwards.Forward(module, kind, stored.restore).install()
@@ -58,7 +68,7 @@ def revert(module: nn.Module) -> None:
 
 
 def why_left(module: nn.Module) -> str | None:
-    """Why a patched model's module is not normkit's, if it seems to be a norm."""
+    """Returns why `patch` has left a module that seems to be a norm, or None for any other."""
     is_ours = any(cls.__module__.startswith("normkit.") for cls in type(module).__mro__)
     if is_ours or _is_converted_norm(module):
         return None

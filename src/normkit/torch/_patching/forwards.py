@@ -26,12 +26,13 @@ Kind = str
 
 # accelerate keeps the method that it wraps under the second name.
 _PLACES = "forward", "_old_forward"
-# A converted module holds these too, so that it can be pickled, copied and replicated.
+# A converted module also holds these methods, so that it can be pickled, copied and replicated.
 _HELPERS = "__reduce_ex__", "__prepare_scriptable__", _private.REPLICATE
 _is_compiling = torch.compiler.is_compiling
 
 
 def kind_of(module: nn.Module) -> Kind | None:
+    """Returns the kind of `forward` that the module should get, or None if it stays as it is."""
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         return None
@@ -68,7 +69,10 @@ def _derive(cls: type[nn.Module], method: norms.Function, kind: Kind) -> norms.F
 
 
 class Forward:
-    """`restore(cls, kind)` makes an empty module that is converted likewise."""
+    """A converted module's `forward`, which also keeps the module's copies converted.
+
+    Pickles and copies call `restore(cls, kind)`, which makes an empty module with such a `forward`.
+    """
 
     def __init__(
         self, module: nn.Module, kind: Kind, restore: Callable[[type[nn.Module], Kind], nn.Module]
@@ -91,16 +95,16 @@ class Forward:
 
     @property
     def __code__(self) -> types.CodeType:
-        """`torch.export` reads it."""
+        """Returns the code of the class's `forward`, which `torch.export` reads."""
         return type(self.module).forward.__code__
 
     @property
     def plain_norm(self) -> bool:
-        """Whether it computes what PyTorch's module does, and so can take an activation."""
+        """Returns whether it computes what PyTorch's module does, and so can take an activation."""
         return self.kind == "norm" and type(self.module).forward is self._method
 
     def install(self) -> None:
-        """Unless the module has a `forward` of its own that does not end in its class's."""
+        """Puts itself into the module, unless a `forward` there does not end in the class's."""
         own = vars(self.module)
         places = [name for name in _PLACES if name in own and own[name] == self.__wrapped__]
         if places or "forward" not in own:
@@ -110,7 +114,7 @@ class Forward:
             )
 
     def _reduce(self, _: int) -> tuple[object, ...]:
-        """For pickles and copies. A shallow copy must not run the original's `forward`."""
+        """Serves as the module's `__reduce_ex__`, so that a copy gets a `forward` of its own."""
         state = self.module.__getstate__()
         mine = [name for name, value in state.items() if name in _HELPERS or value is self]
         kept = {name: value for name, value in state.items() if name not in mine}
@@ -122,6 +126,7 @@ class Forward:
         return Forward, (self.module, self.kind, self._restore)
 
     def _replicate(self) -> nn.Module:
+        """Copies the module for DataParallel, and gives the replica a `forward` of its own."""
         replica = getattr(type(self.module), _private.REPLICATE)(self.module)
         remove(replica)
         Forward(replica, self.kind, self._restore).install()
@@ -135,11 +140,12 @@ class Forward:
 
 
 def installed(module: nn.Module) -> Forward | None:
+    """Returns the module's `Forward`, even if another `forward` has been wrapped around it."""
     return getattr(vars(module).get(_HELPERS[0]), "__self__", None)
 
 
 def remove(module: nn.Module) -> bool:
-    """Whether there was one."""
+    """Takes a `Forward` out of the module, and returns whether the module was converted."""
     own, was_converted = vars(module), isinstance(installed(module), Forward)
     if was_converted:
         for name in _HELPERS:

@@ -18,7 +18,7 @@ _OWN_FORWARDS = modules.GroupNorm.forward, modules._BatchNorm.forward, modules._
 
 
 def activation(module: nn.Module) -> Choice:
-    """What the module computes, if a kernel can compute it."""
+    """Returns the activation that the module computes, or None if no kernel has it."""
     cls = type(module)
     if not _is_as_written(cls, cls.forward):  # type: ignore[arg-type]  # Classes are hashable.
         return None
@@ -30,6 +30,7 @@ def activation(module: nn.Module) -> Choice:
 
 @functools.cache
 def _is_as_written(cls: type[nn.Module], forward: Function) -> bool:
+    """Returns whether `forward` is the class's own or its base's, as `nn.ReLU6`'s is."""
     return any(is_genuine(forward, owner) for owner in cls.__mro__[:2])
 
 
@@ -62,7 +63,7 @@ def _fused(norm: nn.Module, following: object, x: object) -> Tensor | None:
 
 
 def sequential(self: nn.Sequential, input: object) -> object:
-    """The `forward` of a converted `nn.Sequential`."""
+    """Runs a converted `nn.Sequential`, with one call for each pair that can be fused."""
     layers, index = list(self), 0
     while index < len(layers):
         has_next = index + 1 < len(layers)

@@ -16,17 +16,20 @@ from normkit.torch._operators import strides
 from normkit.torch._patching.norms import Function
 
 RECIPES = "_normkit_recipes"
-"""Where a module keeps a `Recipe`'s fields for each dtype of its input and of its weight."""
+"""Under this name a module keeps a `Recipe`'s fields for each dtype of its input and weight."""
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Recipe(NamedTuple):
-    """How one pair of dtypes is computed. A module stores it as a plain tuple, and pickles too."""
+    """How a module computes one pair of dtypes. Modules and pickles hold it as a plain tuple."""
 
-    eps_name: str  # of the module's attribute
-    adds_one_in: torch.dtype | None  # the dtype of `1 + weight`, where that is the gain
-    rounds_x_hat: bool  # to the input's dtype, before the gain
+    eps_name: str
+    """The module keeps its eps in the attribute of this name."""
+    adds_one_in: torch.dtype | None
+    """The gain is `1 + weight` in this dtype, or the weight itself for None."""
+    rounds_x_hat: bool
+    """This says whether `x_hat` is rounded to the input's dtype before the gain."""
     returns_float32: bool
 
 
@@ -39,6 +42,8 @@ class _Value(NamedTuple):
 
 
 def wrap(original: Function) -> Function:
+    """Returns a `forward` that takes a kernel where it can, and otherwise calls the original."""
+
     @functools.wraps(original)
     def forward(self: nn.Module, *arguments: object, **keywords: object) -> object:
         if len(arguments) == 1 and not keywords and isinstance(arguments[0], Tensor):
@@ -51,6 +56,7 @@ def wrap(original: Function) -> Function:
 
 
 def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
+    """Returns the module's result, or None if this call has no recipe or cannot take a kernel."""
     weight = module.weight
     if not isinstance(weight, Tensor) or routes.choose(x, (x, weight)) is not routes.KERNEL:
         return None
@@ -71,13 +77,16 @@ def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
 
 
 def recognize(module: nn.Module) -> bool:
-    """Whether it is an RMS norm over the last axis. If so, it gets its recipes."""
-    weight = module._parameters.get("weight")
-    has_more = module._modules or module._buffers or len(list(module.parameters())) != 1
-    if weight is None or has_more or weight.ndim != 1 or _private.DispatchMode is object:
+    """Returns whether the module is an RMS norm over the last axis. If so, it gets its recipes."""
+    parameters = dict(module.named_parameters())
+    others = [*module.children(), *module.buffers()]
+    if list(parameters) != ["weight"] or others or parameters["weight"].ndim != 1:
         return False
-    others = [(rank, training) for rank in (2, 3, 4) for training in (False, True)]
-    found = {_recipe(module, torch.float32, torch.float32, *other) for other in others}
+    if _private.DispatchMode is object:
+        return False
+    # It must compute the same at any rank, in training and in evaluation.
+    settings = itertools.product((2, 3, 4), (False, True))
+    found = {_recipe(module, torch.float32, torch.float32, *each) for each in settings}
     if len(found) > 1 or None in found:
         return False
     recipes = {
@@ -88,6 +97,8 @@ def recognize(module: nn.Module) -> bool:
 
 
 class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
+    """A dispatch mode that notes, for each tensor, the operator and the values that made it."""
+
     def __init__(self, **inputs: Tensor) -> None:
         super().__init__()
         self.values = {tensor: _Value(name, tensor.dtype) for name, tensor in inputs.items()}
@@ -104,7 +115,7 @@ class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
         if name == "to" and result is args[0]:
             return result
         arguments = tuple(self.values[a] if isinstance(a, Tensor) else a for a in args)
-        if name in ("to", "_to_copy", "type_as"):
+        if name in _private.CASTING_OPERATORS:
             name, arguments = "cast", arguments[:1]
         elif kwargs:
             name = "unknown"
@@ -115,17 +126,18 @@ class _Recorder(_private.DispatchMode):  # type: ignore[misc, valid-type]
 def _recipe(
     module: nn.Module, dtype: torch.dtype, weight_dtype: torch.dtype, rank: int, training: bool
 ) -> Recipe | None:
-    width = module._parameters["weight"].shape  # type: ignore[union-attr]
+    """Runs a copy of the module on ones, and returns its recipe if it computes an RMS norm."""
+    width = module.get_parameter("weight").shape
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         x = torch.ones((2,) * (rank - 1) + tuple(width), dtype=dtype, device="cpu")
         weight = torch.ones(width, dtype=weight_dtype, device="cpu")
         twin = copy.copy(module)
-        vars(twin).update(_parameters={"weight": weight}, training=training)
+        vars(twin).update(weight=weight, training=training)  # They hide the module's own.
         try:
             with _Recorder(x=x, weight=weight) as recorder:
                 result = type(module).forward(twin, x)
             y = recorder.values[result]
-        except Exception:  # It is something else.
+        except Exception:  # The module is no norm of one input.
             return None
     product = y.arguments[0] if y.operator == "cast" and y.dtype == dtype else y
     if product.operator != "mul" or y.dtype not in (dtype, torch.float32):
@@ -149,7 +161,7 @@ def _recipe(
 
 
 def _unwidened(value: object) -> _Value:
-    """Without casts to float32, which change no value."""
+    """Returns the value before any casts to float32, which change nothing."""
     if not isinstance(value, _Value):
         return _Value("number", torch.float32)
     is_widening = value.operator == "cast" and value.dtype == torch.float32
@@ -157,9 +169,10 @@ def _unwidened(value: object) -> _Value:
 
 
 def _eps_of(x_hat: _Value, rank: int) -> float | None:
-    """The eps in `x * rsqrt(mean(x ** 2) + eps)`, computed in float32. None for anything else."""
+    """Returns eps if the value is `x * rsqrt(mean(x ** 2) + eps)` in float32, or else None."""
 
     def form(value: object) -> object:
+        """Returns the value as nested lists of an operator and its arguments."""
         if not isinstance(value, _Value):
             return value
         value = _unwidened(value)

@@ -12,7 +12,7 @@ from normkit.torch._layers import forwards
 from normkit.torch._operators.arguments import ArgumentTypeError, ArgumentValueError
 
 ARGUMENT_ERRORS = ArgumentValueError, ArgumentTypeError
-"""A converted module falls back on PyTorch after these, since that takes nested tensors too."""
+"""After these errors a converted module calls PyTorch, which also takes nested tensors."""
 
 Function = Callable[..., object]
 
@@ -28,24 +28,23 @@ OURS: dict[type[nn.Module], Callable[..., Tensor]] = {
     _private.SpectralNorm: parametrizations._SpectralNorm.forward,
 }
 MODULES = tuple(OURS)
-# The methods that hold a module's arithmetic.
-_METHODS = "forward", "_apply_instance_norm", "_handle_no_batch_input"
 _FUNCTIONS = {
     getattr(F, name): getattr(functional, name) for name in functional.__all__ if hasattr(F, name)
 }
 
 
 def is_genuine(method: Function | None, owner: type) -> bool:
-    """Whether it was written in this class, whatever has been assigned there since."""
+    """Returns whether the method was written in the owner's body, and not assigned to it since."""
     code = getattr(method, "__code__", None)
     is_named = code is not None and code.co_qualname.startswith(f"{owner.__qualname__}.")
     return is_named and getattr(method, "__globals__", None) is vars(sys.modules[owner.__module__])
 
 
 def replacement(cls: type[nn.Module]) -> Function | None:
-    """None unless the class computes what PyTorch's does."""
+    """Returns normkit's `forward` for the class, or None unless it computes what PyTorch's does."""
     for base, ours in OURS.items():
-        methods = [getattr(cls, name, None) for name in _METHODS if hasattr(base, name)]
+        names = [name for name in _private.NORM_METHODS if hasattr(base, name)]
+        methods = [getattr(cls, name, None) for name in names]
         if issubclass(cls, base) and all(is_genuine(method, base) for method in methods):
             return _with_fallback(ours, cls.forward)
     return None
@@ -62,6 +61,8 @@ def _with_fallback(ours: Function, native: Function) -> Function:
 
 
 class _Redirect(TorchFunctionMode):
+    """A mode in which calls of PyTorch's norm functions go to normkit's."""
+
     def __torch_function__(
         self,
         function: Function,
@@ -77,7 +78,7 @@ class _Redirect(TorchFunctionMode):
 
 
 def redirected(method: Function) -> Function:
-    """A subclass's own `forward`, whose calls of PyTorch's norm functions become normkit's."""
+    """Wraps a subclass's `forward`, so that its calls of PyTorch's norms become normkit's."""
 
     def forward(*arguments: object, **keywords: object) -> object:
         with _Redirect():

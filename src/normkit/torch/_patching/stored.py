@@ -1,4 +1,4 @@
-"""All that keeps pickled PyTorch modules loadable, wherever the code has moved since.
+"""Keeps pickled PyTorch modules loadable, wherever the code has moved since.
 
 A pickle names a class or a function by its module and its name. Those in the tables below are
 fixed. Unpickling one imports `normkit.torch` first, and that registers them. Pickles also hold
@@ -30,7 +30,7 @@ def restore(base: type[nn.Module], kind: forwards.Kind | tuple[str, ...]) -> nn.
     return module
 
 
-# The first release's hooks for `load_state_dict`, which outlive a removed parametrization.
+# These were the first release's hooks for `load_state_dict`. They outlive a parametrization.
 def _rename_weight_norm_keys(name: str, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     parametrizations._rename(parametrizations._WEIGHT_NORM_KEYS, name, None, state, prefix)
 
@@ -41,7 +41,7 @@ def _rename_spectral_norm_keys(
     parametrizations._rename(parametrizations._SPECTRAL_NORM_KEYS, name, None, state, prefix)
 
 
-# What pickles name today.
+# Pickles that are written today hold these names.
 _WRITTEN = {
     ("normkit.torch._patching", "SpectralHook"): weight_hooks.SpectralHook,
     ("normkit.torch._patching", "WeightHook"): weight_hooks.WeightHook,
@@ -52,7 +52,7 @@ _WRITTEN = {
     ("normkit.torch.parametrizations", "_WeightNorm"): parametrizations._WeightNorm,
     ("normkit.torch.parametrizations", "_rename"): parametrizations._rename,
 }
-# What only those of the first release name, and copies that were made of them since.
+# Only the first release's pickles hold these names, and copies that were made of them since.
 _FROM_FIRST_RELEASE = {
     ("normkit.torch.parametrizations", "_rename_old_keys"): _rename_weight_norm_keys,
     ("normkit.torch.parametrizations", "_rename_old_spectral_keys"): _rename_spectral_norm_keys,
@@ -60,6 +60,7 @@ _FROM_FIRST_RELEASE = {
 
 
 def register_names() -> None:
+    """Makes each name in the tables importable, and the one under which its object is pickled."""
     for (path, name), value in (_WRITTEN | _FROM_FIRST_RELEASE).items():
         module = sys.modules.setdefault(path, types.ModuleType(path))
         setattr(module, name, value)

@@ -9,7 +9,7 @@ from normkit.torch import _private, functional
 from normkit.torch._layers import spectral
 from normkit.torch._patching.norms import ARGUMENT_ERRORS
 
-# Where a module keeps the handle by which `refresh` is removed.
+# Under this name a module keeps the handle by which `refresh` is removed.
 _REFRESHER = "_normkit_refresher"
 
 
@@ -39,7 +39,7 @@ _NATIVE = {ours: native for native, ours in _OURS.items()}
 
 @torch.no_grad()
 def refresh(module: nn.Module, _: object) -> None:
-    """The hooks set the weight on each call, so loading a checkpoint would leave it stale."""
+    """Computes the weights again after a checkpoint is loaded, since only a call would do so."""
     for hook in converted(module):
         if isinstance(hook, SpectralHook):
             weight = hook.compute_weight(module, do_power_iteration=False)
@@ -64,5 +64,6 @@ def revert(module: nn.Module) -> None:
 
 
 def converted(module: nn.Module) -> list[WeightHook | SpectralHook]:
+    """Returns those of the module's weight hooks that are normkit's."""
     hooks = _private.pre_hooks(module)
     return [hook for hook in hooks if isinstance(hook, WeightHook | SpectralHook)]
