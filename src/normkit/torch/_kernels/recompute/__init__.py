@@ -10,9 +10,11 @@ from normkit.torch._kernels.recompute.region import Region
 
 @contextlib.contextmanager
 def recompute() -> Iterator[None]:
-    """Within this, no operator keeps a norm's result for backward: that rebuilds it instead.
+    """Saves memory in training: backward rebuilds a norm's result, so no operator keeps it.
 
-    It takes one pass over memory, from the input and the statistics that the norm keeps anyway.
+    Rebuilding takes one pass over memory, from the input and the statistics that the norm keeps
+    anyway. Gradients are the same bit for bit. Put the forward pass of a patched or compiled model
+    inside `with recompute():`, and call `backward` after it. It warns if nothing could be dropped.
     """
     covered_before = Region.covered
     with Region() as region:

@@ -19,9 +19,9 @@ from normkit.torch._kernels.planning import TorchCall
 from normkit.torch._kernels.recompute import heap
 from normkit.torch._operators.arguments import DTYPES
 
-# Smaller holes are soon filled, and a mapping would cost more than their kernel.
+# A smaller result stays in the heap. Its hole is soon filled, and a mapping would cost more time.
 _SMALLEST = 256 << 10
-# Two sizes in turn, as in a bottleneck block, then both find pages that are in use.
+# With two free buffers, both of a bottleneck block's sizes find pages that are already mapped.
 _SPARES = 2
 
 _of_thread = threading.local()
@@ -30,22 +30,27 @@ _of_thread = threading.local()
 @dataclass(eq=False)
 class _Buffer:
     memory: mmap.mmap
-    lease: weakref.ref[memoryview]  # alive while a tensor's storage is
+    lease: weakref.ref[memoryview]
+    """The view that was lent lives as long as a tensor's storage uses it."""
 
 
 class Pool:
-    """It lives from a region's start until the backward pass has read all that was dropped."""
+    """Mappings that are lent to results, and reused once those are freed.
+
+    A pool lives from a region's start until the backward pass has read all that was dropped.
+    """
 
     def __init__(self) -> None:
-        self._buffers: list[_Buffer] = []  # the most recently lent last
+        self._buffers: list[_Buffer] = []  # The most recently lent is the last.
         self.most_lent = 0
 
     @property
     def lent(self) -> int:
-        """In bytes. PyTorch's profiler does not see them."""
+        """Returns the bytes that are in use, which PyTorch's profiler does not see."""
         return sum(len(buffer.memory) for buffer in self._buffers if buffer.lease() is not None)
 
     def lend(self, size: int) -> memoryview:
+        """Returns `size` bytes, from a spare of that size, a resized spare or a new mapping."""
         free = [buffer for buffer in self._buffers if buffer.lease() is None]
         self._buffers = [buffer for buffer in self._buffers if buffer not in free]
         free = free[-_SPARES:]
@@ -64,7 +69,7 @@ class Pool:
 
 
 def pool() -> Pool:
-    """This thread's. Whoever will need it later must hold it."""
+    """Returns this thread's pool, which lives only as long as some caller holds it."""
     found: Pool | None = _of_thread.pool() if hasattr(_of_thread, "pool") else None
     if found is None:
         found = Pool()
@@ -86,7 +91,7 @@ def _new(y: Operand) -> Tensor:
 
 
 def pooled(call: TorchCall, x: Tensor) -> TorchCall:
-    """The same call, with its result in a buffer where that helps."""
+    """Returns a call that puts its result into a buffer, or the given one where that is no gain."""
     if sys.platform != "linux" or not x.is_cpu or _bytes(call.problem.results["y"]) < _SMALLEST:
         return call
     if call.pooled is None:

@@ -1,9 +1,9 @@
-"""Two kilobytes that change when a storage's bytes do, at the cost of reading them once."""
+"""A checksum of two kilobytes that changes when a storage's bytes do, and reads them once."""
 
 import torch
 from torch import Tensor
 
-# A prime, so that no pattern along a tensor's axes falls into the same columns and cancels.
+# This is a prime, so that no pattern along a tensor's axes falls into one column and cancels.
 _COLUMNS = 251
 # PyTorch sums down columns at the speed of memory only while they are short. The count is
 # odd, since an even number of changed signs adds up to nothing in a word's top bit.
@@ -12,7 +12,10 @@ _WORD = 8
 
 
 def checksum(storage: torch.UntypedStorage) -> Tensor:
-    """The wrapping sums of the columns of a matrix of its words, whose last row may be short."""
+    """Returns the wrapping column sums of the storage, read as a matrix of 64-bit words.
+
+    The last row may be short.
+    """
     data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     row = _COLUMNS * _WORD
     in_rows, in_blocks = (len(data) - len(data) % size for size in (row, _ROWS * row))
@@ -24,5 +27,5 @@ def checksum(storage: torch.UntypedStorage) -> Tensor:
 
 
 def _total(rows: Tensor) -> Tensor:
-    """The upper half of each word counts again, where it has room to carry."""
+    """Sums the rows. The upper half of each word is added again below, where it can carry."""
     return (rows + (rows >> 32)).sum(0)

@@ -13,10 +13,10 @@ from normkit.torch import _private
 from normkit.torch._kernels.planning import TorchCall
 from normkit.torch._kernels.recompute import buffers, origins
 from normkit.torch._kernels.recompute.recipes import Dropped, Recipe
-from normkit.torch._kernels.recompute.saved import Delegated, Kept, Layout, Reader, Saved
+from normkit.torch._kernels.recompute.saved import Delegated, Handle, Kept, Saved, View
 from normkit.torch._operators.aliases import Results, Tensors
 
-# Of results that are each rebuilt from the one before. Backward holds them all at once.
+# At most this many results are rebuilt each from the one before, since backward holds them at once.
 _LONGEST_CHAIN = 4
 
 
@@ -34,24 +34,24 @@ _in_use = _InUse()
 
 
 class Region(torch.autograd.graph.saved_tensors_hooks):
-    """`recompute()` without its warning."""
+    """The hooks for saved tensors that `recompute()` enters. Used directly, they never warn."""
 
     covered: ClassVar[int] = 0
-    """How many tensors all regions have dropped."""
+    """This counts the tensors that all regions have dropped."""
 
     def __init__(self) -> None:
         around = innermost_region()
         self._outer: _private.SavedTensorHooks | None = (
             around._outer if around else _private.saved_tensor_hooks()
         )
-        """The nearest hooks of another kind, such as those of `checkpoint`."""
+        """These are the nearest hooks of another kind, such as those of `checkpoint`."""
         self.has_saved = self.has_calls = False
-        self._packed_by_call: list[Reader] | None = None
+        self._packed_by_call: list[Handle] | None = None
         self._in_use = _in_use.results
 
     def __enter__(self) -> Self:  # type: ignore[override]
         self._pool = buffers.pool()
-        self.pack_hook, self.unpack_hook = self._pack, Reader.read
+        self.pack_hook, self.unpack_hook = self._pack, Handle.read
         super().__enter__()
         return self
 
@@ -61,26 +61,29 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
         self._release_unused()
 
     def _release_unused(self) -> None:
+        """Frees each dropped result that the program has let go of."""
         for key, dropped in list(self._in_use.items()):
             if not dropped.is_in_use:
                 del self._in_use[key]
                 dropped.release()
 
-    def _pack(self, tensor: Tensor) -> Reader:
+    def _pack(self, tensor: Tensor) -> Handle:
+        """Drops a tensor that has a recipe, and keeps or delegates any other."""
         self.has_saved = True
         self._release_unused()
         recipe = origins.recipe_for(tensor)
         # A checkpoint's second run must save what its first did, and it sees no earlier recipe.
         if recipe is not None and recipe.outer == self._outer:
-            view = Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-            reader = Reader(self._drop(tensor, recipe), view)
+            view = View(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            handle = Handle(self._drop(tensor, recipe), view)
         else:
-            reader = Reader(Delegated(tensor, self._outer) if self._outer else Kept(tensor))
+            handle = Handle(Delegated(tensor, self._outer) if self._outer else Kept(tensor))
         if self._packed_by_call is not None:
-            self._packed_by_call.append(reader)
-        return reader
+            self._packed_by_call.append(handle)
+        return handle
 
     def _drop(self, tensor: Tensor, recipe: Recipe) -> Saved:
+        """Returns the one `Dropped` of the tensor's storage."""
         storage = tensor.untyped_storage()
         if (dropped := self._in_use.get(id(storage))) is None:
             dropped = self._in_use[id(storage)] = Dropped(recipe, tensor)
@@ -103,7 +106,7 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
         y = results[0] if isinstance(results, tuple) else results
         node: Any = y.grad_fn
         if y.is_cpu and node.statistics.isnan().any():
-            return results  # They no longer show whether the call took its path for large values.
+            return results  # Such statistics do not show whether the path for large values ran.
         large, small = {}, {"statistics": node.statistics}
         for name, each in zip(problem.backward_plan.kept, packed, strict=True):
             if problem.inputs[name].role == ELEMENTS:
@@ -112,13 +115,13 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
                 small[name] = arrays[name].detach().clone()
         recipe = Recipe(call, large, small, y, self._outer)
         if recipe.chain_length <= _LONGEST_CHAIN:
-            # A node outlives its backward pass, and what it has saved does not.
-            packed[0].owned, node.normkit_recipe = recipe, weakref.ref(recipe)
+            # A node outlives its backward pass. So a handle, which does not, owns the recipe.
+            packed[0].keeps_alive, node.normkit_recipe = recipe, weakref.ref(recipe)
         return results
 
 
 def innermost_region() -> Region | None:
-    """The region that would pack a tensor that this thread saved now."""
+    """Returns the region that would pack a tensor that this thread saved now, if any."""
     hooks = _private.saved_tensor_hooks()
     owner = getattr(hooks[0], "__self__", None) if hooks else None
     return owner if isinstance(owner, Region) else None
