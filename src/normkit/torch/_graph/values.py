@@ -1,5 +1,6 @@
 """What Dynamo saw at each node: fake tensors, symbols and constants. Reading adds no guard."""
 
+import math
 from typing import Any
 
 import torch
@@ -77,6 +78,10 @@ def shape_of(node: Node) -> Shape:
     """In this call. Dynamo compiles again before a size becomes 0 or 1, or stops being so."""
     shape: Shape = hint(value(node).shape)
     return shape
+
+
+def numel_of(node: Node) -> int:
+    return math.prod(shape_of(node))
 
 
 def sizes_of(node: Node) -> tuple[object, ...]:
