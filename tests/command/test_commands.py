@@ -1,6 +1,7 @@
 """The `normkit` command: `info`, `check` and each mode of `bench`."""
 
 import collections
+import functools
 import json
 import logging
 import re
@@ -25,8 +26,9 @@ from normkit._command.bench import (
     weights,
     workloads,
 )
-from normkit._command.check import accuracy
+from normkit._command.check import accuracy, devices
 from normkit._command.cli import main
+from normkit._devices.samples import PUBLIC_SAMPLES
 from normkit.torch import patch
 from normkit.torch._tools.observing import observe
 
@@ -105,6 +107,18 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, **rest: renorm(x * 1.001, **rest))
     with pytest.raises(SystemExit, match="FAILED"):
         main(["check"])
+
+
+def test_check_can_run_every_sample_through_pytorch():
+    """A GPU is checked by that way."""
+    run = functools.partial(devices._with_torch, "cpu")
+    for sample in PUBLIC_SAMPLES:
+        assert devices._error(sample, run) <= devices._BOUNDS[sample.dtype], sample
+
+
+def test_every_public_operator_has_a_sample():
+    public = {name.removesuffix("_vjp") for name in normkit.numpy.__all__ if name.endswith("_vjp")}
+    assert {sample.record.name for sample in PUBLIC_SAMPLES} == public
 
 
 def test_gpu_report_gives_bandwidth_and_a_verdict(capsys):

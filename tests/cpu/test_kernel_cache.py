@@ -21,6 +21,7 @@ from filelock import FileLock
 
 import normkit
 from normkit import _files
+from normkit._command import warm
 from normkit._command.cli import main
 from normkit._cpu import cache, compiler
 
@@ -71,6 +72,13 @@ def test_warm_needs_no_framework_and_leaves_nothing_to_compile(operator, python,
     ]
     assert str(tmp_path) in python("; ".join(command), NORMKIT_CACHE_DIR=tmp_path)
     assert python(CALLS[operator], NORMKIT_CACHE_DIR=tmp_path) == "nothing was compiled"
+
+
+def test_warm_without_words_can_schedule_every_operator():
+    tasks = warm._tasks([])
+    assert len({sample.record for sample in tasks}) == 12
+    for sample in tasks:
+        assert list(warm._schedules(next(warm._variations(sample)), "bfloat16"))
 
 
 def test_warm_refuses_an_unknown_word():

@@ -362,7 +362,8 @@ def test_in_place_and_rebuilt_results_have_the_same_bits(case, device, programs)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
 @pytest.mark.parametrize("reduction", list(self_check.SAMPLES)[::-1], ids=lambda r: r.__name__)
 def test_the_kernels_pass_the_self_check(reduction, dtype, device, programs):
-    samples, memory = self_check.SAMPLES[reduction], TorchMemory(torch.empty(0).to(device).device)
+    samples = [sample for sample in self_check.SAMPLES[reduction] if sample.in_self_check]
+    memory = TorchMemory(torch.empty(0).to(device).device)
     found = [self_check.errors(sample, dtype, memory, primitives) for sample in samples]
     assert all(share <= self_check._TOLERANCES[dtype] for each in found for share in each.values())
     assert len(programs) == 2 * len(samples)

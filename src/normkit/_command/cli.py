@@ -1,4 +1,4 @@
-"""The arguments of the `normkit` command.
+"""Parses the arguments of the `normkit` command, and calls the `main` of the chosen module.
 
 Each subcommand is imported only when it runs, so that `--help` is quick and needs no framework.
 """
@@ -11,43 +11,18 @@ from pathlib import Path
 from normkit._core.slots import FLOAT_DTYPES
 
 
-def _info(options: argparse.Namespace) -> None:
-    from normkit._command.info import describe
-
-    for name, value in describe().items():
-        print(f"{name:<14}{value}")
-
-
-def _check(options: argparse.Namespace) -> None:
-    from normkit._command.check import accuracy, devices
-
-    if options.accuracy:
-        accuracy.main()
-    else:
-        devices.main()
-
-
-def _warm(options: argparse.Namespace) -> None:
-    from normkit._command.warm import main
-
-    main(options.words, options.dtypes)
-
-
-def _bench(options: argparse.Namespace) -> None:
-    needs_models = options.models or options.memory or options.first_call
+def _check_bench_options(options: argparse.Namespace) -> None:
+    """Ends `normkit bench` before it measures anything, if it could not finish."""
     if options.plot and (options.memory or options.first_call or options.ranks or options.weights):
         raise SystemExit("normkit bench: --plot draws only workloads and --models")
     packages = ["torch"]
     if options.plot:
         packages.append("matplotlib")
-    if needs_models:
+    if options.models or options.memory or options.first_call:
         packages += ["transformers", "diffusers"]
     for package in packages:
         if not importlib.util.find_spec(package):
             raise SystemExit(f"normkit bench needs {package}: install the 'bench' extra")
-    from normkit._command.bench.run import main
-
-    main(options)
 
 
 def _output_file(text: str) -> str:
@@ -93,16 +68,13 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("normkit", description="Fast normalization operators.")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    info = commands.add_parser("info", help="show versions, vector width, threads and cache")
-    info.set_defaults(run=_info)
+    commands = parser.add_subparsers(required=True, dest="command", metavar="command")
+    commands.add_parser("info", help="show versions, vector width, threads and cache")
 
     check = commands.add_parser("check", help="compare each device's results with the reference")
-    check.set_defaults(run=_check)
     check.add_argument("--accuracy", action="store_true", help="show peers' errors at large means")
 
     warm = commands.add_parser("warm", help="compile CPU kernels ahead of time")
-    warm.set_defaults(run=_warm)
     warm.add_argument("words", nargs="*", help="only the operators whose name holds one of these")
     warm.add_argument(
         "--dtypes",
@@ -113,8 +85,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
 
     bench = commands.add_parser("bench", help="time normkit beside its peers and a plain copy")
-    bench.set_defaults(run=_bench)
     _add_bench_arguments(bench)
 
     options = parser.parse_args(arguments)
-    options.run(options)
+    module = options.command
+    if module == "bench":
+        _check_bench_options(options)
+        module = "bench.run"
+    importlib.import_module(f"normkit._command.{module}").main(options)

@@ -1,5 +1,6 @@
 """`normkit info`: the versions, processor, GPUs and kernel cache that a bug report needs."""
 
+import argparse
 import os
 import platform
 import shlex
@@ -97,3 +98,8 @@ def describe() -> dict[str, str]:
         settings["other caches"] = f"{_size(*others)}, of other versions or processors"
         settings["to clear them"] = _removal(others)
     return versions() | processor() | _gpus() | settings
+
+
+def main(options: argparse.Namespace) -> None:
+    for name, value in describe().items():
+        print(f"{name:<14}{value}")

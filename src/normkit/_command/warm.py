@@ -1,15 +1,14 @@
 """`normkit warm`: builds CPU kernels ahead of time, on every core, without a framework.
 
-Only the schedules know which variants of a kernel exist. So this describes sample calls, without
-any data, schedules each of them, and compiles whatever those schedules would launch.
+Only the schedules know which variants of a kernel exist. So this takes the sample calls to many
+shapes, schedules each of them without any data, and compiles what the schedules would launch.
 """
 
+import argparse
 import itertools
-import math
 import multiprocessing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
 
 from rich.progress import track
 
@@ -19,101 +18,68 @@ from normkit._core import layout
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Problem, Stage
-from normkit._core.slots import CHANNELS, ArraySpec
+from normkit._core.slots import ArraySpec
 from normkit._cpu import cache, compiler
 from normkit._cpu.layout import Variant, variant_of
 from normkit._cpu.run import Schedule
+from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
 from normkit._ops.lowering import lower
-from normkit._ops.operator import Attributes, Operator
 
-# Between them, in both layouts, these take every branch of the schedules that selects a variant:
-# tiny and long rows, one sample and several, blocks that stay in cache and blocks that do not.
-_IMAGES: list[Shape] = [  # (batch, channels, positions)
+# These shapes are (batch, channels, positions) or (rows, channels). Between them, in both layouts,
+# they take every branch of the schedules that selects a variant: tiny and long rows, one sample and
+# several, blocks that stay in cache and blocks that do not.
+_SHAPES: list[Shape] = [
     *itertools.product((1, 16), (6, 64), (6, 99)),
-    (1, 6, 1 << 20),
-    (1, 64, 1 << 20),
-    (1, 8, 1 << 20),
+    *itertools.product((1,), (6, 8, 64), (1 << 20,)),
     (2, 1 << 20, 6),
     (200, 64, 6),
+    *itertools.product((1, 16), (6, 128)),
 ]
-_MATRICES: list[Shape] = [(1, 6), (1, 128), (16, 6), (16, 128)]  # (rows, channels)
 _ACTIVATIONS: list[Choice] = [
     None,
     *((name, 0.01) if ACTIVATIONS[name].parameter else name for name in OFFERED),
 ]
-_AFFINE = [("weight", "bias"), ("weight",), ()]
-_EPS = 1e-5
+# A chain with one of these arrays is compiled on first use.
+_STEPS = {"offset", "scale", "shift", "shortcut", "gate"}
 
 
-class _Sample(NamedTuple):
-    """A call without its data, dtype and layout."""
-
-    operator: type[Operator]
-    shape: Shape
-    attributes: Attributes
-    arrays: Mapping[str, Shape]  # beside the input
+def _with_each_activation(sample: Sample) -> list[Sample]:
+    """Returns the sample once for each activation, or as it is if it can take none."""
+    if "weight" not in sample.arrays or "residual" in sample.arrays:
+        return [sample]
+    return [_with(sample, activation=activation) for activation in _ACTIVATIONS]
 
 
-def _affine_samples(
-    operator: type[Operator], shape: Shape, parameters: Sequence[str], activation: Choice
-) -> Iterator[_Sample]:
-    """For an operator that takes a weight, a bias and an activation."""
-    channels = shape[1]
-    affine: dict[str, Shape] = dict.fromkeys(parameters, (channels,))
-
-    def sample(arrays: Mapping[str, Shape], **attributes: object) -> _Sample:
-        return _Sample(operator, shape, {**attributes, "activation": activation}, arrays)
-
-    if operator is _ops.GroupNorm:
-        for groups in 1, 2, channels:
-            yield sample(affine, groups=groups, eps=_EPS)
-    elif issubclass(operator, _ops.InstanceNorm):  # Batch norm is one too.
-        running = affine | {"running_mean": (channels,), "running_var": (channels,)}
-        for training, arrays in (True, affine), (True, running), (False, running):
-            yield sample(arrays, training=training, momentum=0.1, eps=_EPS, unbiased=False)
-    elif operator is _ops.Normalize:
-        yield sample(affine, p=2, axis=1, eps=1e-12)
-    elif issubclass(operator, _ops.AddLayerNorm):
-        if activation is None:
-            arrays = affine | {"residual": shape}
-            yield sample(arrays, normalized_shape=channels, eps=_EPS, channel_axis=1)
-    elif issubclass(operator, _ops.LayerNorm):  # RMS norm is one too.
-        yield sample(affine, normalized_shape=channels, eps=_EPS, channel_axis=1)
+def _with(sample: Sample, **attributes: object) -> Sample:
+    return sample._replace(attributes={**sample.attributes, **attributes})
 
 
-def _samples(operator: type[Operator], shape: Shape) -> Iterator[_Sample]:
-    axes = range(len(shape))
-    if operator is _ops.LocalResponseNorm:
-        if len(shape) > 2:
-            for beta in 0.5, 0.6, 0.75, 1:
-                yield _Sample(operator, shape, {"size": 5, "alpha": 1e-4, "beta": beta, "k": 1}, {})
-    elif operator is _ops.Renorm:
-        for axis, p in itertools.product(axes, (1, 2, 2.5, 3, 4, math.inf)):
-            yield _Sample(operator, shape, {"p": p, "axis": axis, "max_norm": 1}, {})
-    elif operator is _ops.WeightNorm:
-        for axis in axes:
-            yield _Sample(operator, shape, {"axis": axis}, {"gain": (shape[axis],)})
-    elif operator is _ops.SpectralNorm:
-        if len(shape) == 2:
-            for axis in axes:
-                vectors = {"u": (shape[axis],), "v": (shape[1 - axis],)}
-                yield _Sample(operator, shape, {"axis": axis}, vectors)
-    else:
-        for parameters, activation in itertools.product(_AFFINE, _ACTIVATIONS):
-            yield from _affine_samples(operator, shape, parameters, activation)
+def _variations(sample: Sample) -> Iterator[Sample]:
+    """Yields the sample at each shape and along each axis, with and without its weight and bias."""
+    lowest_rank = 3 if sample.record is _ops.LocalResponseNorm else 2
+    others = tuple(name for name in sample.arrays if name not in AFFINE)
+    choices = [AFFINE, ("weight",), ()] if "weight" in sample.arrays else [()]
+    for shape, parameters in itertools.product(_SHAPES, choices):
+        if len(shape) >= lowest_rank:
+            varied = sample._replace(shape=shape, arrays=others + parameters)
+            if "axis" in sample.attributes:
+                yield from (_with(varied, axis=axis) for axis in range(len(shape)))
+            else:
+                yield varied
 
 
-def _problem(sample: _Sample, order: Order, dtype: str, parameter_dtype: str) -> Problem:
-    specs = {"x": ArraySpec(sample.shape, dtype, "cpu")}
-    for name, shape in sample.arrays.items():
-        is_parameter = sample.operator.slots[name].role == CHANNELS
-        specs[name] = ArraySpec(shape, parameter_dtype if is_parameter else dtype, "cpu")
-    op = sample.operator.check(specs, **sample.attributes)
-    return lower(op, specs, layout.dense_strides(sample.shape, order), order, dtype)
+def _problem(sample: Sample, order: Order, dtype: str, parameter_dtype: str) -> Problem:
+    parameters = *AFFINE, *RUNNING, "gain", "u"
+    specs = {
+        name: ArraySpec(shape, parameter_dtype if name in parameters else dtype, "cpu")
+        for name, shape in sample.shapes.items()
+    }
+    strides = layout.dense_strides(sample.shape, order)
+    return lower(sample.check(specs), specs, strides, order, dtype)
 
 
-def _schedules(sample: _Sample, dtype: str) -> Iterator[Schedule]:
-    """Of every stage, in both layouts, and with float32 parameters beside a 16-bit input too."""
+def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:
+    """Yields the schedule of every stage in both layouts, with 16-bit and float32 parameters."""
     planar = layout.contiguous_order(sample.shape)
     channels_last = (0, *planar[2:], 1)
     parameter_dtypes = {dtype, "float32"} if "16" in dtype else {dtype}
@@ -126,7 +92,7 @@ def _schedules(sample: _Sample, dtype: str) -> Iterator[Schedule]:
             yield _cpu.schedule(problem, Stage.BACKWARD_FROM_BOTH)
         if problem.backward_plan.computed and not problem.needs_dx:
             yield _cpu.schedule(problem, Stage.PARAMETERS)
-        if sample.operator is _ops.InstanceNorm:  # In PyTorch its result is always planar.
+        if sample.record is _ops.InstanceNorm:  # In PyTorch its result is always planar.
             strides = layout.dense_strides(sample.shape, planar)
             if transposed := _cpu.transposing(problem._replace(output_strides=strides)):
                 for stage in usual_stages:
@@ -138,11 +104,11 @@ class _NotStored(Exception):
 
 
 _built: set[Variant] = set()
-"""The variants that this worker process has already been through."""
+"""This worker process has already built these variants, or found them in the cache."""
 
 
-def _build(samples: Sequence[_Sample], dtype: str) -> None:
-    schedules = [schedule for sample in samples for schedule in _schedules(sample, dtype)]
+def _build(sample: Sample, dtype: str) -> None:
+    schedules = [schedule for each in _variations(sample) for schedule in _schedules(each, dtype)]
     rows = 1 << 15
     for columns in 2, 4, 8, 16:
         copy = _cpu.schedule_transposition((rows, columns), (1, rows), (columns, 1), dtype)
@@ -151,39 +117,33 @@ def _build(samples: Sequence[_Sample], dtype: str) -> None:
     variants = {variant_of(run) for schedule in schedules for run in schedule}
     for variant in variants - _built:
         _built.add(variant)
-        for unit in *compiler.units(variant), compiler.GATHERING, compiler.COMPARING:
+        for unit in *compiler.units(variant), compiler.COMPARING:
             if unit is not None and cache.read(unit.name) is None:
                 compiler.store(unit)
                 if cache.read(unit.name) is None:  # Other callers go on with the code in memory.
                     raise _NotStored
 
 
-def _chosen_operators(words: Sequence[str]) -> list[type[Operator]]:
-    operators: list[type[Operator]] = [getattr(_ops, name) for name in _ops.__all__]
-    if not words:
-        return operators
-    names = [operator.name for operator in operators]
+def _tasks(words: Sequence[str]) -> list[Sample]:
+    """Returns the samples that the words select. A process takes all variations of one sample."""
+    names = sorted({sample.record.name for sample in PUBLIC_SAMPLES})
     for word in words:
         if not any(word in name for name in names):
             raise SystemExit(f"normkit warm: {word!r} is in none of {', '.join(names)}")
-    return [operator for operator in operators if any(word in operator.name for word in words)]
-
-
-def _tasks(operators: Sequence[type[Operator]]) -> list[list[_Sample]]:
-    """Samples that differ only in sizes and axes share most variants, so one process takes them."""
-    tasks: dict[tuple[object, ...], list[_Sample]] = {}
-    for operator, shape in itertools.product(operators, _IMAGES + _MATRICES):
-        for sample in _samples(operator, shape):
-            settings = [value for value in sample.attributes.values() if not isinstance(value, int)]
-            tasks.setdefault((operator, *settings), []).append(sample)
+    tasks = {}
+    for sample in PUBLIC_SAMPLES:
+        is_chosen = not words or any(word in sample.record.name for word in words)
+        if is_chosen and _STEPS.isdisjoint(sample.arrays):
+            for each in _with_each_activation(sample):
+                tasks[each.record, each.arrays, *each.attributes.items()] = each
     return list(tasks.values())
 
 
-def main(words: Sequence[str], dtypes: Sequence[str]) -> None:
-    tasks = _tasks(_chosen_operators(words))
+def main(options: argparse.Namespace) -> None:
+    tasks = list(itertools.product(_tasks(options.words), options.dtypes))
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(normkit.get_num_threads(), context) as pool:
-        futures = [pool.submit(_build, samples, dtype) for dtype in dtypes for samples in tasks]
+        futures = [pool.submit(_build, sample, dtype) for sample, dtype in tasks]
         try:
             for future in track(futures, "Building kernels"):
                 future.result()
