@@ -56,7 +56,7 @@ def test_pytorch_is_itself_after_paddles_first_call_on_a_gpu(earlier, python):
         planning.BACKEND, planning.memory_of = "triton", lambda index: Card()
         x = mock.Mock(**{{"place.is_cpu_place.return_value": False}})
         hooks, before = list(sys.meta_path), sys.modules.get("torch")
-        assert planning._bind(None, {{"x": x}}, "float32", False) is None
+        assert planning.bind(None, {{"x": x}}, "float32", False) is None
         assert "capability is 7.5" in str(_devices.faults)
         assert sys.meta_path == hooks and sys.modules.get("torch") is before
         assert driver.get_current_device is paddle.cuda.current_device

@@ -15,7 +15,7 @@ from normkit._core.fusion import MOST_OPERATIONS, Fusion
 from normkit._core.primitives import PRIMITIVES
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._cpu.layout import variant_of
-from normkit._ops import FusedGroupNorm, roles
+from normkit._ops import GroupNorm, roles
 from normkit.torch._kernels import planning, routes
 from normkit.torch._operators import arguments
 
@@ -137,7 +137,7 @@ def test_moments_with_a_second_result_are_rebuilt_only_from_it(step, can_rebuild
     fusion = Fusion(expressions.build((step, "x", "t0")), stores=True)
     tensors = dict.fromkeys(("x", "t0"), torch.empty(2, 6, 37))
     attributes = {"groups": 2, "eps": 1e-5, "expressions": fusion, "tensor_roles": (ELEMENTS,)}
-    op = arguments.check(FusedGroupNorm, tensors, attributes)
+    op = arguments.check(GroupNorm, tensors, attributes)
     assert planning.problem_for(op, tensors, torch.float32, None).can_rebuild == can_rebuild
 
 

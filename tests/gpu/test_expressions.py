@@ -8,7 +8,7 @@ import pytest
 import torch
 from expressions import MODELS, Case
 
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._gpu.schedules import moments, rows, tiling
 
@@ -22,7 +22,7 @@ def kernels_of(programs):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """A small tensor takes a large one's path: several bands, pieces and steps."""
-    cache.clear()
+    dispatch.clear()
     for name, value in {"ON_CHIP": 32, "STREAMED": 64, "_ENOUGH_PROGRAMS": 4, "_WAVES": 1}.items():
         monkeypatch.setattr(tiling, name, value)
     monkeypatch.setattr(tiling, "_COLUMNS", (16,))
@@ -32,7 +32,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(rows, "_PROGRAMS", 2)
     monkeypatch.setattr(moments, "_MOST_TICKETS", 3)
     yield
-    cache.clear()
+    dispatch.clear()
 
 
 @pytest.mark.parametrize("name", breadth.slow_except(["response sum"], list(MODELS)))

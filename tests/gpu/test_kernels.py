@@ -18,7 +18,7 @@ from torch_cases import differentiate, expected, function_of, leaves, results, t
 import normkit.torch
 import normkit.torch.functional as F
 from normkit import _ops
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._devices import self_check
 from normkit._gpu.schedules import moments, rows, tiling
 from normkit.torch import _private
@@ -69,11 +69,11 @@ if torch.cuda.is_available():  # The interpreter takes an hour over such a windo
 @pytest.fixture
 def replan(monkeypatch):
     """Change a launch rule's constant, so that a small tensor takes a large one's path."""
-    cache.clear()
+    dispatch.clear()
     monkeypatch.setattr(rows, "_PROGRAMS", 2)
     monkeypatch.setattr(moments, "_MOST_TICKETS", 3)
     yield lambda name, value: monkeypatch.setattr(tiling, name, value)
-    cache.clear()
+    dispatch.clear()
 
 
 def check(case, device, dtype="float32", arrays=None):

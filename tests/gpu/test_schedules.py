@@ -14,7 +14,7 @@ def schedule(record, stage, shape, channels, dtype=torch.bfloat16, **attributes)
     shapes = {"x": shape, "weight": channels, "bias": channels}
     arrays = {name: torch.empty(size, dtype=dtype, device="meta") for name, size in shapes.items()}
     op = arguments.check(record, arrays, {"eps": 1e-5, **attributes})
-    return _gpu.schedule(planning.problem_for(op, arrays, dtype, None), stage)
+    return _gpu.schedule(planning.problem_for(op, op.in_slots(arrays), dtype, None), stage)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

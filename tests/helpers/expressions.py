@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from normkit import _ops
 from normkit._core import expression
-from normkit._core.fusion import Fusion
+from normkit._core.fusion import TENSORS, Fusion
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._ops import roles
 from normkit.torch import _dispatch
@@ -93,7 +93,7 @@ class Case(NamedTuple):
     def tensors(self, dtype=torch.float32, device="cpu"):
         generator = torch.Generator().manual_seed(0)
         found = {}
-        for name, role in zip(("x", *_ops.fused.TENSORS), (ELEMENTS, *self.roles), strict=False):
+        for name, role in zip(("x", *TENSORS), (ELEMENTS, *self.roles), strict=False):
             values = torch.randn(roles.shape_of(role, self.shape, [1]), generator=generator)
             if self.channels_last:
                 values = values.mT.contiguous().mT
@@ -103,19 +103,19 @@ class Case(NamedTuple):
             found |= {"running_mean": statistics[0], "running_var": statistics[1]}
         return found
 
-    def call(self, tensors, **options):
+    def call(self, tensors, out_dtype=None, inplace=False, order=None):
         """The results, as a tuple."""
         channels = self.shape[1]
         running = {"training": self.kind != "frozen", "momentum": 0.1, "eps": EPS}
         rows = {"normalized_shape": (channels,), "eps": EPS, "channel_axis": 1}
         record, attributes = {
-            "group": (_ops.FusedGroupNorm, {"groups": 2, "eps": EPS}),
-            "instance": (_ops.FusedInstanceNorm, running),
-            "batch": (_ops.FusedBatchNorm, running),
-            "frozen": (_ops.FusedBatchNorm, running),
-            "layer": (_ops.FusedLayerNorm, rows),
-            "grouped_rms": (_ops.FusedRMSNorm, rows | {"groups": 2}),
-            "normalize": (_ops.FusedNormalize, {"p": 2, "axis": 1, "eps": EPS}),
+            "group": (_ops.GroupNorm, {"groups": 2, "eps": EPS}),
+            "instance": (_ops.InstanceNorm, running),
+            "batch": (_ops.BatchNorm, running),
+            "frozen": (_ops.BatchNorm, running),
+            "layer": (_ops.LayerNorm, rows),
+            "grouped_rms": (_ops.RMSNorm, rows | {"groups": 2}),
+            "normalize": (_ops.Normalize, {"p": 2, "axis": 1, "eps": EPS}),
             "map": (_ops.Map, {"axis": (1,)}),
             "sum": (_ops.Sum, {"axis": (1,), "keeps": self.keeps}),
         }[self.kind]
@@ -125,7 +125,7 @@ class Case(NamedTuple):
             "frozen_tensors": tuple(name for name in self.frozen if name != "x"),
             "number_values": self.numbers,
         }
-        found = _dispatch.apply(record, tensors, attributes, **options)
+        found = _dispatch.apply(record, tensors, attributes, out_dtype, inplace, order)
         return found if self.stores else (found,)
 
     def oracle(self, tensors, dtype):

@@ -26,7 +26,7 @@ def sources(record, arrays, attributes, *_, in_halves=False):
     """For each launch: a key that tells variants apart, the source and the launch."""
     arrays = present(arrays)
     op = arguments.check(record, arrays, attributes)
-    problem = planning.problem_for(op, arrays, arrays["x"].dtype, None)
+    problem = planning.problem_for(op, op.in_slots(arrays), arrays["x"].dtype, None)
     halves = Stage.MEASURE, Stage.APPLY, Stage.MEASURE_GRADIENT, Stage.APPLY_GRADIENT
     stages = halves if in_halves else (Stage.FORWARD, Stage.BACKWARD)
     schedules = [_gpu.schedule(problem, stage) for stage in stages]

@@ -11,7 +11,7 @@ from numpy_cases import results
 
 import normkit
 from normkit import _cpu, _ops
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._core.call import Call
 from normkit._core.slots import ArraySpec
 from normkit._cpu import bind, layout, program, schedule_transposition, target
@@ -72,7 +72,7 @@ def check(case, dtype, at_end):
         return copy
 
     NumpyMemory.allocator = allocator
-    cache.clear()  # A planned call keeps its allocators.
+    dispatch.clear()  # A planned call keeps its allocators.
     guard_workspace(at_end, alive := [])
     arrays, dy = case.arrays(dtype)
     found = results(case, [place(array) for array in arrays], place(dy))
@@ -88,7 +88,7 @@ def check_transposing(shape, at_end):
     (x, *_), dy = case.arrays()
     specs = {"x": ArraySpec(shape, "float32", "cpu")}
     op = _ops.InstanceNorm.check(specs, training=True, momentum=0.1, eps=1e-5, unbiased=False)
-    problem = lower(op, specs, memory.strides(x), (0, 1, 2), "float32")
+    problem = lower(op, op.in_slots(specs), memory.strides(x), (0, 1, 2), "float32")
     call, planar = Call(problem, memory, _cpu, {"x": x}), guarded(shape, None, dy.dtype, at_end)
     planar[...] = dy
     named = call.forward({"x": x})

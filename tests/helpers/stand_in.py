@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from normkit import _devices
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._devices import self_check
 from normkit.torch import _private
 from normkit.torch._kernels import planning
@@ -55,7 +55,7 @@ def forget_kernels():
 
 def forget():
     """As in a new process."""
-    cache.clear()
+    dispatch.clear()
     _devices.faults.clear()
     _devices._why_triton_fails.cache_clear()
     self_check._checked.clear()

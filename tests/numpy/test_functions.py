@@ -14,7 +14,7 @@ from numpy_cases import as_users_hold_it, random_cases, results
 
 import normkit
 import normkit.numpy as nk
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._cpu import program
 from normkit.numpy._memory import NumpyMemory
 
@@ -51,7 +51,7 @@ def test_16_bit_result_is_the_float32_result_rounded_once(case, dtype):
 def test_any_thread_count_gives_the_same_bits(case, monkeypatch):
     monkeypatch.setattr(normkit._threads, "_count", 1)
     monkeypatch.setattr(program, "_ELEMENTS_PER_POOL_THREAD", program._ELEMENTS_PER_THREAD)
-    cache.clear()  # A planned call keeps its limit.
+    dispatch.clear()  # A planned call keeps its limit.
     with shares.counting_threads() as threads:
         alone = results(case, *case.arrays())
         normkit.set_num_threads(3)

@@ -243,6 +243,6 @@ def test_millions_of_channels_need_little_workspace(shape, stage):
     specs |= dict.fromkeys(("weight", "bias"), ArraySpec(shape[1:2], "float32", "cpu"))
     op = _ops.BatchNorm.check(specs, training=True, momentum=0.1, eps=1e-5)
     order = tuple(range(len(shape)))
-    problem = lower(op, specs, layout.dense_strides(shape, order), order, "float32")
+    problem = lower(op, op.in_slots(specs), layout.dense_strides(shape, order), order, "float32")
     (run,) = _cpu.schedule(problem, stage)
     assert sum(program.table_bytes(run).values()) < problem.size

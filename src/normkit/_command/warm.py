@@ -75,7 +75,8 @@ def _problem(sample: Sample, order: Order, dtype: str, parameter_dtype: str) -> 
         for name, shape in sample.shapes.items()
     }
     strides = layout.dense_strides(sample.shape, order)
-    return lower(sample.check(specs), specs, strides, order, dtype)
+    op = sample.check(specs)
+    return lower(op, op.in_slots(specs), strides, order, dtype)
 
 
 def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:

@@ -2,16 +2,17 @@
 
 import copy
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Generic, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Self
 
 from normkit._core.arrays import ArrayT
 from normkit._core.conforming import Conformer
-from normkit._core.interfaces import Device, Memory, Program, ScheduleT
+from normkit._core.interfaces import Device, Inference, Memory, Program, ScheduleT
 from normkit._core.picking import picker
 from normkit._core.problem import Operand, Problem, Stage
-from normkit._core.slots import ELEMENTS
+from normkit._core.slots import ELEMENTS, ITEM_BYTES
 
 
 class Programs(Generic[ArrayT, ScheduleT]):
@@ -19,15 +20,24 @@ class Programs(Generic[ArrayT, ScheduleT]):
 
     def __init__(self, problem: Problem, memory: Memory[ArrayT], device: Device[ScheduleT]) -> None:
         self.problem, self._memory, self._device = problem, memory, device
-        self.new_results = allocators(memory, {**problem.results, "statistics": problem.statistics})
+        self.new_results = allocators(memory, problem.results)
+        self.new_statistics = memory.allocator(*problem.statistics.form)
         self._built: dict[str, Program[ArrayT]] = {}
 
     def __getitem__(self, stage: Stage) -> Program[ArrayT]:
-        # By name, which hashes faster than an Enum. A lock could be inherited held by a fork.
+        # A name hashes faster than an Enum. There is no lock, since a fork could inherit it held.
         if (program := self._built.get(stage._name_)) is None:
             schedule = self._device.schedule(self.problem, stage)
             program = self._built[stage.name] = self._device.bind(schedule, self._memory)
         return program
+
+    @functools.cached_property
+    def inference(self) -> Inference[ArrayT]:
+        if own := self._device.bind_inference(self.problem, self._memory):
+            return own
+        forward, new_statistics = self[Stage.FORWARD], self.new_statistics
+        names = "statistics", *self.problem.results, *self.problem.inputs
+        return lambda arrays: forward(dict(zip(names, (new_statistics(), *arrays), strict=True)))
 
     def with_result_from(self, new_y: Callable[[Operand], ArrayT]) -> Self:
         twin, own = copy.copy(self), functools.partial(new_y, self.problem.results["y"])
@@ -51,9 +61,9 @@ class Call(Generic[ArrayT]):
     ) -> None:
         self.problem, self.memory, self.device = problem, memory, device
         self.results = operator.itemgetter(*problem.results)
-        """Takes the result from what `forward` returns, or the pair of results."""
+        """This takes the result, or the pair of results, from what `forward` returns."""
         self.kept = picker(problem.backward_plan.kept.values())
-        """Takes from it what `backward` needs beside the statistics."""
+        """This takes what `backward` needs from it, beside the statistics."""
         self.conformer = Conformer(memory, device)
         self.programs = Programs(problem, memory, device)
         """These write the result in the input's layout. The caller may want another."""
@@ -63,66 +73,100 @@ class Call(Generic[ArrayT]):
         self._has_elements, self._needs_dx = problem.size > 0, problem.needs_dx
         self._inputs_are_readable = self.conformer.are_readable(examples, problem.inputs)
         self._changes_layout = problem.changes_layout
+        self.is_direct = (
+            self._has_elements and self._inputs_are_readable and not self._changes_layout
+        )
+        """If this is true, kernels run on the caller's arrays as they lie, without any copy."""
+        self._is_simple = self.is_direct and len(problem.results) == 1
+        self._can_overwrite = self._is_simple and problem.results["y"] == problem.inputs["x"]
+        self._input_bytes = [
+            math.prod(each.shape) * ITEM_BYTES[each.dtype] for each in problem.inputs.values()
+        ]
+        self._in_order = picker([*problem.results, *problem.inputs])
+        self._new_y = self.programs.new_results[0][1]
         self._new_dx = memory.allocator(*problem.dx.form)
         self._new_gradients = allocators(memory, problem.gradients)
         self._by_input = problem.backward_plan.by_input
 
-    @functools.cached_property
-    def is_direct(self) -> bool:
-        """Whether kernels run on the caller's arrays as they lie, without any copy."""
-        return self._has_elements and self._inputs_are_readable and not self._changes_layout
-
     def with_result_from(self, new_y: Callable[[Operand], ArrayT]) -> Self:
-        """A twin that shares the programs, and whose kernels write to arrays from `new_y`."""
+        """Returns a twin with the same programs, whose `forward` writes to arrays from `new_y`."""
         twin = copy.copy(self)
         twin.programs = self.programs.with_result_from(new_y)
         if self._transposing is not None:
             twin._transposing = self._transposing.with_result_from(new_y)
         return twin
 
-    def forward(self, arrays: Mapping[str, ArrayT], out: ArrayT | None = None) -> dict[str, ArrayT]:
-        """The arrays, with the results and the statistics added. `out` may be the input itself."""
-        if out is not None:
-            return self._forward_into(out, arrays)
-        programs, named = self._transposing or self.programs, {**arrays}
+    def infer(self, inputs: Sequence[ArrayT]) -> Any:
+        """Returns the result, or the pair of results, when no backward pass will follow.
+
+        The inputs come in the order of `problem.inputs`.
+        """
+        if self._is_simple:
+            y = self._new_y()
+            self.programs.inference((y, *inputs))
+            return y
+        return self.results(self.forward(self.by_name(inputs), keeps_statistics=False))
+
+    def infer_in_place(self, inputs: Sequence[ArrayT]) -> None:
+        """Works as `infer` does, but writes the result over x."""
+        if self._can_overwrite and not self._any_overlaps_x(inputs):
+            self.programs.inference((inputs[0], *inputs))
+        else:
+            self.forward(self.by_name(inputs), out=inputs[0], keeps_statistics=False)
+
+    def _any_overlaps_x(self, inputs: Sequence[ArrayT]) -> bool:
+        address, sizes = self.memory.address, self._input_bytes
+        start = address(inputs[0])
+        for index in range(1, len(inputs)):
+            if -sizes[index] < address(inputs[index]) - start < sizes[0]:
+                return True
+        return False
+
+    def by_name(self, inputs: Sequence[ArrayT]) -> dict[str, ArrayT]:
+        return dict(zip(self.problem.inputs, inputs))  # noqa: B905 (`strict` is slow)
+
+    def forward(
+        self, arrays: Mapping[str, ArrayT], out: ArrayT | None = None, keeps_statistics: bool = True
+    ) -> dict[str, ArrayT]:
+        """Returns the arrays with the results and the statistics. `out` may be the input itself."""
+        programs = self._transposing if self._transposing and out is None else self.programs
+        named = {**arrays}
+        if out is not None and self._can_write(out, arrays):
+            named["y"] = out
         for name, new in programs.new_results:
-            named[name] = new()
-        self._launch_forward(programs, named)
-        if self._changes_layout and self._transposing is None:
+            if name not in named:
+                named[name] = new()
+        if keeps_statistics:
+            named["statistics"] = programs.new_statistics()
+        if self._has_elements:
+            readable = named
+            if not self._inputs_are_readable:
+                readable = self.conformer.conform_all(named, self.problem.inputs)
+            if keeps_statistics:
+                programs[Stage.FORWARD](readable)
+            else:
+                programs.inference(self._in_order(readable))
+            if readable is not named:
+                self.conformer.write_back(named, readable, self.problem.updated)
+        if out is not None:
+            if named["y"] is not out and self._has_elements:
+                self.memory.assign(out, named["y"])
+            named["y"] = out
+        elif self._changes_layout and self._transposing is None:
             self.lay_out_results(named)
         return named
 
-    def _forward_into(self, out: ArrayT, arrays: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
-        named = {**arrays}
-        is_direct = self._has_elements and self.conformer.can_write(
+    def _can_write(self, out: ArrayT, arrays: Mapping[str, ArrayT]) -> bool:
+        return self._has_elements and self.conformer.can_write(
             out, arrays, self.problem, self._inputs_are_readable
         )
-        for name, new in self.programs.new_results:
-            named[name] = out if is_direct and name == "y" else new()
-        self._launch_forward(self.programs, named)
-        if self._has_elements and not is_direct:
-            self.memory.assign(out, named["y"])
-        named["y"] = out
-        return named
-
-    def _launch_forward(
-        self, programs: Programs[ArrayT, ScheduleT], named: Mapping[str, ArrayT]
-    ) -> None:
-        if not self._has_elements:
-            return
-        if self._inputs_are_readable:
-            programs[Stage.FORWARD](named)
-            return
-        conformed = self.conformer.conform_all(named, self.problem.inputs)
-        programs[Stage.FORWARD](conformed)
-        self.conformer.write_back(named, conformed, self.problem.updated)
 
     def backward(
         self, named: dict[str, ArrayT], needs_dx: bool, are_readable: bool = False
     ) -> dict[str, ArrayT]:
-        """The gradients by the names of the inputs. Some may be one array.
+        """Returns the gradients by the names of the inputs. Some may be one array.
 
-        `named` has what was kept, "statistics", "dy" and perhaps "dtotal". It is added to.
+        `named` has what was kept, "statistics", "dy" and perhaps "dtotal". The call adds to it.
         """
         needs_dx = needs_dx or self._needs_dx
         self.add_gradients(named, needs_dx, zeros=not self._has_elements)
@@ -145,11 +189,11 @@ class Call(Generic[ArrayT]):
         return self.memory.is_readable(dy, *programs.problem.results["y"].form)
 
     def reads_in_place(self, named: Mapping[str, ArrayT]) -> bool:
-        """Whether `backward` may be told `are_readable` for arrays laid out as these."""
+        """Returns whether `backward` may be told `are_readable` for arrays laid out as these."""
         return self.conformer.are_readable(named, self.problem.arrays(Stage.BACKWARD_FROM_BOTH))
 
     def rebuild(self, kept: Mapping[str, ArrayT]) -> ArrayT:
-        """The result again, bit for bit, from what was kept and the statistics."""
+        """Computes the result again, bit for bit, from what was kept and the statistics."""
         programs = self._transposing or self.programs
         named = {**kept, "y": dict(programs.new_results)["y"]()}
         if self._has_elements:
@@ -159,7 +203,7 @@ class Call(Generic[ArrayT]):
         return named["y"]
 
     def add_gradients(self, named: dict[str, ArrayT], needs_dx: bool, zeros: bool) -> None:
-        """New arrays for them. With `zeros`, sums over the elements start at zero."""
+        """Allocates the gradients. With `zeros`, sums over the elements start at zero."""
         if needs_dx:
             named["dx"] = self._new_dx()
         for name, new in self._new_gradients:
@@ -170,7 +214,7 @@ class Call(Generic[ArrayT]):
                     named[name] = self.memory.full(operand.shape, 0.0, operand.dtype)
 
     def lay_out_results(self, named: dict[str, ArrayT]) -> None:
-        """Replace them by copies in the caller's strides, where they have others."""
+        """Replaces the results by copies in the caller's strides, where they have others."""
         for name in self.problem.results:
             if name in named:
                 named[name] = self.conformer.conform(named[name], self.problem.as_returned(name))

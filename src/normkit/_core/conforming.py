@@ -20,7 +20,7 @@ class Conformer(Generic[ArrayT, ScheduleT]):
         self._transpositions: dict[tuple[Shape, Operand], Program[ArrayT] | None] = {}
 
     def are_readable(self, arrays: Mapping[str, ArrayT], operands: Mapping[str, Operand]) -> bool:
-        """Whether kernels can read each of the operands that is among the arrays as it lies."""
+        """Returns whether kernels can read each operand that is among the arrays as it lies."""
         return all(
             self._memory.is_readable(arrays[name], *operand.form)
             for name, operand in operands.items()
@@ -34,7 +34,7 @@ class Conformer(Generic[ArrayT, ScheduleT]):
         return {**arrays, **conformed}
 
     def conform(self, array: ArrayT, operand: Operand) -> ArrayT:
-        """The array itself if kernels can read it in the operand's form, else a copy."""
+        """Returns the array itself if kernels can read it in the operand's form, or else a copy."""
         memory = self._memory
         if memory.is_readable(array, *operand.form):
             return array
@@ -53,7 +53,7 @@ class Conformer(Generic[ArrayT, ScheduleT]):
     def write_back(
         self, arrays: Mapping[str, ArrayT], conformed: Mapping[str, ArrayT], names: Collection[str]
     ) -> None:
-        """Where kernels have updated a copy, update the caller's array too."""
+        """Updates each of the caller's arrays of which kernels have updated a copy."""
         for name in names:
             if conformed[name] is not arrays[name]:
                 self._memory.assign(arrays[name], conformed[name])
@@ -61,7 +61,7 @@ class Conformer(Generic[ArrayT, ScheduleT]):
     def can_write(
         self, out: ArrayT, arrays: Mapping[str, ArrayT], problem: Problem, are_readable: bool
     ) -> bool:
-        """Whether kernels can write the result there. It must match any input that it overlaps."""
+        """Returns whether kernels can write to `out`. It must match each input it overlaps."""
         memory, y = self._memory, problem.results["y"]
         if not memory.is_readable(out, *y.form):
             return False

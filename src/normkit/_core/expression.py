@@ -7,8 +7,7 @@ each primitive means, and `evaluation.py` computes values and gradients.
 from __future__ import annotations
 
 import hashlib
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 OPERAND, CONSTANT = "operand", "constant"
 
@@ -163,28 +162,29 @@ def replace_in_all(
     return {name: replace(whole, part, new) for name, whole in wholes.items()}
 
 
-def to_text(results: Iterable[Expression]) -> str:
-    """JSON: each node's primitive and arguments, and the results. A number is a node's place."""
-    results = list(results)
+def to_text(results: Sequence[Expression]) -> str:
+    """Writes a row for each node, and a last one for the results. Nodes are named by their rows.
+
+    `torch.compile` traces this function, and it could not trace `json`.
+    """
     listed = nodes(*results)
-    places = {node: place for place, node in enumerate(listed)}
-    rows: list[Sequence[object]] = []
-    for node in listed:
-        if node.arguments:
-            rows.append([node.primitive, *(places[each] for each in node.arguments)])
-        else:
-            rows.append([node.primitive, node.name if node.primitive == OPERAND else node.value])
-    return json.dumps({"nodes": rows, "results": [places[result] for result in results]})
+    places = {node.key: str(place) for place, node in enumerate(listed)}
+    rows = [
+        [node.primitive, *([places[each.key] for each in node.arguments] or [node.key])]
+        for node in listed
+    ]
+    rows.append([places[result.key] for result in results])
+    return ";".join([" ".join(row) for row in rows])
 
 
 def from_text(text: str) -> list[Expression]:
-    stored = json.loads(text)
+    *rows, results = [row.split() for row in text.split(";")]
     built: list[Expression] = []
-    for primitive, *rest in stored["nodes"]:
+    for primitive, *rest in rows:
         if primitive == OPERAND:
-            built.append(operand(*rest))
+            built.append(operand(rest[0]))
         elif primitive == CONSTANT:
-            built.append(constant(*rest))
+            built.append(constant(float(rest[0])))
         else:
-            built.append(apply(primitive, *(built[place] for place in rest)))
-    return [built[place] for place in stored["results"]]
+            built.append(apply(primitive, *(built[int(place)] for place in rest)))
+    return [built[int(place)] for place in results]

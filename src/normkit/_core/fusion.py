@@ -6,7 +6,6 @@
 """
 
 import functools
-import json
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -25,6 +24,8 @@ _H = operand("h")
 MOST_TENSORS, MOST_NUMBERS, MOST_OPERATIONS = 8, 8, 32
 """The size of one call's expressions, beside x. Larger ones would spill registers, and take long
 to compile."""
+TENSORS = tuple(f"t{index}" for index in range(MOST_TENSORS))
+NUMBERS = tuple(f"n{index}" for index in range(MOST_NUMBERS))
 
 
 class Fusion(NamedTuple):
@@ -48,13 +49,13 @@ class Fusion(NamedTuple):
         return X.name in expression.operands(replace(self.after, self.before, _H))
 
     def to_text(self) -> str:
-        return json.dumps([expression.to_text([self.before, self.after]), self.stores])
+        return f"{expression.to_text([self.before, self.after])}|{self.stores}"
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        both, stores = json.loads(text)
+        both, stores = text.split("|")
         before, after = expression.from_text(both)
-        return cls(before, after, stores)
+        return cls(before, after, stores == "True")
 
 
 class Derivative(NamedTuple):

@@ -1,6 +1,6 @@
-"""What a call needs of a framework and of a device."""
+"""These protocols say what a call needs of a framework and of a device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from normkit._core.arrays import ArrayT
@@ -11,7 +11,10 @@ from normkit._core.slots import ArraySpec
 ScheduleT = TypeVar("ScheduleT")
 
 Program = Callable[[Mapping[str, ArrayT]], None]
-"""Launches kernels on the arrays that `Problem.arrays` names."""
+"""A program launches kernels on the arrays that `Problem.arrays` names."""
+
+Inference = Callable[[Sequence[ArrayT]], None]
+"""This forward program takes a problem's results and then its inputs, but no statistics."""
 
 
 class BuildError(RuntimeError):
@@ -22,7 +25,7 @@ class Memory(Protocol[ArrayT]):
     """A framework's arrays on one device. Strides count elements."""
 
     openmp_libraries: tuple[str | None, ...]
-    """Where to look for the framework's OpenMP runtime. None is the process's global symbols."""
+    """These may hold the framework's OpenMP runtime. None stands for the global symbols."""
 
     def describe(self, array: ArrayT) -> ArraySpec: ...
 
@@ -31,20 +34,20 @@ class Memory(Protocol[ArrayT]):
     def address(self, array: ArrayT) -> int: ...
 
     def is_readable(self, array: ArrayT, shape: Shape, strides: Shape, dtype: str) -> bool:
-        """Whether kernels can take its address for that of an array in this form."""
+        """Returns whether kernels can take the array's address for that of one in this form."""
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], ArrayT]:
-        """Makes an uninitialized array on each call."""
+        """Returns a function that makes an uninitialized array on each call."""
 
     def full(self, shape: Shape, value: float, dtype: str) -> ArrayT: ...
 
     def copy(self, array: ArrayT, shape: Shape, strides: Shape, dtype: str) -> ArrayT:
-        """A readable copy of an array that has this shape."""
+        """Returns a readable copy of an array that has this shape."""
 
     def assign(self, array: ArrayT, values: ArrayT) -> None: ...
 
     def threads(self) -> int:
-        """How many a CPU kernel may use."""
+        """Returns how many threads a CPU kernel may use."""
 
 
 class Device(Protocol[ScheduleT]):
@@ -60,10 +63,13 @@ class Device(Protocol[ScheduleT]):
     def schedule_transposition(
         self, shape: Shape, source: Shape, target: Shape, dtype: str
     ) -> ScheduleT | None:
-        """Copies "x" to "y", which has other strides. None where the framework's copy serves."""
+        """Schedules a copy of "x" to "y" in other strides, unless the framework's copy serves."""
 
     def transposing(self, problem: Problem) -> Problem | None:
-        """The problem with its result in `output_strides`, if kernels can write that layout."""
+        """Returns the problem with its result in `output_strides`, if kernels can write them."""
 
     def bind(self, schedule: ScheduleT, memory: Memory[ArrayT]) -> Program[ArrayT]:
         """Builds the code, or takes it from the kernel cache, and fixes every constant argument."""
+
+    def bind_inference(self, problem: Problem, memory: Memory[ArrayT]) -> Inference[ArrayT] | None:
+        """Binds the forward pass with its statistics in the workspace, if the device can do so."""

@@ -1,12 +1,11 @@
-"""Takes several values from a mapping in one step, which a call's hot path needs."""
+"""Takes several values from a mapping or a sequence in one step, as a cached call must."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
+from typing import Any
 
-from normkit._core.arrays import ArrayT
 
-
-def picker(names: Collection[str]) -> Callable[[Mapping[str, ArrayT]], tuple[ArrayT, ...]]:
-    """As `operator.itemgetter`, but it gives a tuple for one name too."""
-    pick = operator.itemgetter(*names)
-    return pick if len(names) > 1 else lambda arrays: (pick(arrays),)
+def picker(keys: Collection[str | int]) -> Callable[[Any], tuple[Any, ...]]:
+    """Works as `operator.itemgetter` does, but its function returns a tuple for one key too."""
+    pick = operator.itemgetter(*keys)
+    return pick if len(keys) > 1 else lambda arrays: (pick(arrays),)

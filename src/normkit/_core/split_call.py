@@ -10,20 +10,20 @@ from normkit._core.problem import Join, Moments, Stage
 
 
 class SplitCall(Generic[ArrayT]):
-    """For a call whose reduction is `Moments`. Statistics are flat (mean, variance) pairs."""
+    """The two steps of a call with `Moments`. Statistics are flat (mean, variance) pairs."""
 
     def __init__(self, call: Call[ArrayT]) -> None:
         self._call, self._problem, self._memory = call, call.problem, call.memory
         self._joins: dict[tuple[int, bool], Program[ArrayT]] = {}
 
     def measure(self, arrays: Mapping[str, ArrayT], statistics: ArrayT | None = None) -> ArrayT:
-        """The part's own statistics, which are zero where it is empty."""
+        """Returns the part's own statistics, which are zero where it is empty."""
         statistics = self._zero_statistics() if statistics is None else statistics
         self._run(Stage.MEASURE, {**arrays, "statistics": statistics})
         return statistics
 
     def join(self, parts: ArrayT, ranks: int, running: Mapping[str, ArrayT]) -> ArrayT:
-        """The whole tensor's statistics and count, as `Join` says. It updates `running`."""
+        """Returns the whole tensor's statistics and count, as in `Join`, and updates `running`."""
         problem, device, conformer = self._problem, self._call.device, self._call.conformer
         assert isinstance(problem.reduction, Moments)
         operands = {name: problem.inputs[name] for name in running}
@@ -38,7 +38,7 @@ class SplitCall(Generic[ArrayT]):
         return whole
 
     def apply(self, arrays: Mapping[str, ArrayT], statistics: ArrayT) -> dict[str, ArrayT]:
-        """As `Call.forward`, with given statistics."""
+        """Does what `Call.forward` does, with the given statistics."""
         y = self._memory.allocator(*self._problem.results["y"].form)()
         named = {**arrays, "y": y, "statistics": statistics}
         self._run(Stage.APPLY, named)
@@ -48,7 +48,7 @@ class SplitCall(Generic[ArrayT]):
     def backward(
         self, named: Mapping[str, ArrayT], join: Callable[[ArrayT], ArrayT], needs_dx: bool
     ) -> dict[str, ArrayT]:
-        """As `Call.backward`. `join` turns this part's gradient means into the whole tensor's."""
+        """Returns the gradients. `join` turns the part's gradient means into the tensor's."""
         named = {**named, "gradient_means": self._zero_statistics()}
         needs_dx = needs_dx or self._problem.needs_dx
         self._call.add_gradients(named, needs_dx, zeros=True)

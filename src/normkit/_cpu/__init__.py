@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from normkit._core.arrays import ArrayT
+from normkit._core.interfaces import Inference, Memory
 from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slices, Stage, Window
-from normkit._cpu.program import bind
+from normkit._cpu.program import Program, bind
 from normkit._cpu.run import Schedule
 from normkit._cpu.schedules import elementwise, moments, rows, slices, spectral, window
 from normkit._cpu.schedules.moments import schedule_join, transposing
@@ -12,6 +14,7 @@ from normkit._cpu.schedules.transpose import schedule_transposition
 
 __all__ = [
     "bind",
+    "bind_inference",
     "schedule",
     "schedule_join",
     "schedule_transposition",
@@ -30,3 +33,9 @@ _SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
 
 def schedule(problem: Problem, stage: Stage) -> Schedule:
     return _SCHEDULERS[type(problem.reduction)](problem, problem.reduction, stage)
+
+
+def bind_inference(problem: Problem, memory: Memory[ArrayT]) -> Inference[ArrayT] | None:
+    """A workspace lasts for one run, so it cannot hold the statistics of several."""
+    runs = schedule(problem, Stage.FORWARD)
+    return Program(runs[0], memory, [*problem.results, *problem.inputs]) if len(runs) == 1 else None

@@ -2,11 +2,12 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from normkit import _threads
 from normkit._core.arrays import ArrayT
@@ -27,7 +28,8 @@ _ELEMENTS_PER_POOL_THREAD = 65536
 # From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
 _HUGE_PAGES_FROM = 4 << 20
 
-Driver = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+_WORD_BYTES = 8
 
 
 def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, ArrayT]], None]:
@@ -41,10 +43,20 @@ def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, A
 
 
 class Program(Generic[ArrayT]):
-    """One run. All but the threads and the arrays' addresses is packed once, for the driver."""
+    """One run. All but the threads and the arrays' addresses is packed once, for the driver.
 
-    def __init__(self, run: Run, memory: Memory[ArrayT], resumes: bool = False) -> None:
-        self.run, self._memory = run, memory
+    A program takes its arrays by name. If it has an `order` of names, it takes a sequence of arrays
+    instead, and keeps the statistics in its workspace.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        memory: Memory[ArrayT],
+        order: Sequence[str] | None = None,
+        resumes: bool = False,
+    ) -> None:
+        self.run, self._memory, self._address = run, memory, memory.address
         self._in_float64: dict[bool, Program[ArrayT]] = {}
         variant = layout.variant_of(run)
         run_address, entry, *sweeps = compiler.addresses(variant)
@@ -52,46 +64,62 @@ class Program(Generic[ArrayT]):
         tasks = max(launch.tasks for launch in run.launches)
         openmp = pool.openmp(memory.openmp_libraries)
         self._most_threads = min(useful_threads(run.size, openmp), tasks)
-        names = [name for name in variant.array_order if name in run.arrays]
-        self._pick = picker(names)
-        self._huge_outputs = huge_outputs(run, names)
-        workspace = lay_out_tables(run)
+
+        self._names = [name for name in variant.array_order if name in run.arrays]
+        self._owns_statistics = order is not None and "statistics" in run.arrays
+        given = self._names[1:] if self._owns_statistics else self._names  # They come first.
+        self._pick = picker(given if order is None else [order.index(name) for name in given])
+        self._huge_outputs = huge_outputs(run, given)
+
+        statistics = math.prod(run.arrays["statistics"].shape) if self._owns_statistics else 0
+        workspace = lay_out_tables(run, reserved_bytes=statistics * ITEM_BYTES["float64"])
         self._fixed = fixed_arguments(run, sweeps, workspace, resumes)
-        places = "".join("Q" if name in run.arrays else "8x" for name in variant.array_order)
+        places = "".join("Q" if name in given else "8x" for name in variant.array_order)
         packing = struct.Struct(f"q{len(self._fixed)}s{places}")
         self._pack = packing.pack
         sizes = packing.size, workspace.shared_bytes, len(run.launches), self._most_threads
         plan = driver.Plan(*sizes, entry, *allocation_functions())
+        if self._owns_statistics:
+            plan = plan._replace(statistics_word=1 + len(self._fixed) // _WORD_BYTES)
         self._plan = plan.pack(openmp, run.launches)
 
-    def __call__(self, arrays: Mapping[str, ArrayT]) -> None:
+    def __call__(self, arrays: Mapping[str, ArrayT] | Sequence[ArrayT]) -> None:
         is_alone = self._most_threads == 1 or _threads.forked
         threads = 1 if is_alone else self._memory.threads()
-        addresses = [*map(self._memory.address, self._pick(arrays))]
+        addresses = [*map(self._address, self._pick(arrays))]
         for index, length in self._huge_outputs:
             advise_huge_pages(addresses[index], length)
-        status = self.launch(self._pack(threads, self._fixed, *addresses))
-        if status == driver.NO_MEMORY:
-            used = min(threads, self._most_threads)
-            raise OutOfMemory(f"can't allocate memory for the workspace of {used} threads")
-        if status != driver.DONE:
-            self._repeat_in_float64(arrays, addresses, stopped_at=status)
+        if stop := self.launch(self._pack(threads, self._fixed, *addresses)):
+            self._recover(stop, threads, addresses)
 
     def launch(self, arguments: bytes) -> int:
-        """The GIL is released meanwhile."""
+        """Calls the driver, which runs without the GIL."""
         return self._run(arguments, self._plan)
 
-    def _repeat_in_float64(
-        self, arrays: Mapping[str, ArrayT], addresses: list[int], stopped_at: int
-    ) -> None:
+    def _recover(self, stop: int, threads: int, addresses: list[int]) -> None:
+        """Handles what the driver has returned in place of `DONE`."""
+        if stop == driver.NO_MEMORY:
+            used = min(threads, self._most_threads)
+            raise OutOfMemory(f"can't allocate memory for the workspace of {used} threads")
+        words = (ctypes.c_int64 * layout.HEADER_WORDS).from_address(stop)
+        try:
+            if self._owns_statistics:
+                addresses = [words[layout.WORKSPACE], *addresses]
+            self._repeat_in_float64(threads, addresses, stopped_at=words[layout.OUT_OF_RANGE])
+        finally:
+            _c_library().free(ctypes.c_void_p(stop))
+
+    def _repeat_in_float64(self, threads: int, addresses: list[int], stopped_at: int) -> None:
         """Float64 holds the square of any float32. Its kernels are built when first needed."""
-        is_forward = "dy" not in self.run.arrays and "y" in self.run.arrays
-        is_in_place = is_forward and addresses.count(self._memory.address(arrays["y"])) > 1
+        is_forward = "dy" not in self._names and "y" in self._names
+        is_in_place = is_forward and addresses.count(addresses[self._names.index("y")]) > 1
         resumes = is_in_place and bool(stopped_at & APPLY)
         if resumes not in self._in_float64:
             run = self.run._replace(compute_dtype="float64")
-            self._in_float64[resumes] = Program(run, self._memory, resumes)
-        self._in_float64[resumes](arrays)
+            self._in_float64[resumes] = Program(run, self._memory, resumes=resumes)
+        wide = self._in_float64[resumes]
+        if stop := wide.launch(wide._pack(threads, wide._fixed, *addresses)):
+            wide._recover(stop, threads, addresses)
 
 
 def useful_threads(elements: int, openmp: OpenMP) -> int:
@@ -102,7 +130,7 @@ def useful_threads(elements: int, openmp: OpenMP) -> int:
 def fixed_arguments(
     run: Run, sweeps: Sequence[int], workspace: "Workspace", resumes: bool = False
 ) -> bytes:
-    """The words between the first, which is the workspace, and the arrays' addresses."""
+    """Packs the words between the first, which is the workspace, and the arrays' addresses."""
     numbers = *run.numbers.values(), *[0] * (layout.NUMBER_WORDS - len(run.numbers))
     attempt = layout.IN_FLOAT32 if run.compute_dtype == "float32" else layout.IN_FLOAT64
     header = workspace.private_bytes, 0, layout.REST_IN_FLOAT64 if resumes else attempt
@@ -112,7 +140,7 @@ def fixed_arguments(
 
 
 def huge_outputs(run: Run, names: Sequence[str]) -> list[tuple[int, int]]:
-    """For each output that should lie on huge pages, its place among the names and its bytes."""
+    """Returns the place among the names, and the bytes, of each output that needs huge pages."""
     return [
         (index, length)
         for index, name in enumerate(names)
@@ -139,18 +167,18 @@ def table_bytes(run: Run) -> dict[str, int]:
 class Workspace(NamedTuple):
     """The shared tables come first, and then each thread's own."""
 
-    words: list[int]  # each table's offset, and its stride from one thread to the next
+    words: list[int]  # Each table has an offset, and a stride from one thread to the next.
     shared_bytes: int
     private_bytes: int
 
 
-def lay_out_tables(run: Run) -> Workspace:
-    sizes = {name: -(-size // CACHE_LINE) * CACHE_LINE for name, size in table_bytes(run).items()}
-    shared = run.shared
-    shared_bytes = sum(sizes[name] for name in shared)
-    private_bytes = sum(sizes.values()) - shared_bytes
+def lay_out_tables(run: Run, reserved_bytes: int = 0) -> Workspace:
+    """Places the tables behind the first `reserved_bytes` of the workspace."""
+    sizes = {name: _whole_lines(size) for name, size in table_bytes(run).items()}
+    shared, shared_end = run.shared, _whole_lines(reserved_bytes)
+    shared_bytes = private_end = shared_end + sum(sizes[name] for name in shared)
+    private_bytes = sum(size for name, size in sizes.items() if name not in shared)
     words: list[int] = []
-    shared_end, private_end = 0, shared_bytes
     for name, size in sizes.items():
         if name in shared:
             words += shared_end, 0
@@ -161,10 +189,19 @@ def lay_out_tables(run: Run) -> Workspace:
     return Workspace(words, shared_bytes, private_bytes)
 
 
+def _whole_lines(size: int) -> int:
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
 @functools.cache
-def allocation_functions() -> tuple[int, ...]:
-    library = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
-    return tuple(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (library.malloc, library.free))
+def _c_library() -> Any:
+    return ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
+
+
+def allocation_functions() -> list[int]:
+    """Returns the addresses of `malloc` and `free`."""
+    functions = _c_library().malloc, _c_library().free
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 class OutOfMemory(MemoryError, RuntimeError):
@@ -172,7 +209,7 @@ class OutOfMemory(MemoryError, RuntimeError):
 
 
 def advise_huge_pages(address: int, length: int) -> None:
-    """Only fresh memory, judged by its middle page. Pages that are in use cost no faults."""
+    """Advises only for fresh memory, judged by its middle page. Used pages cost no faults."""
     advise, look_up = _paging()
     skipped, is_resident = -address % mmap.PAGESIZE, ctypes.c_ubyte()
     look_up((address + length // 2) & -mmap.PAGESIZE, 1, is_resident)
@@ -183,7 +220,7 @@ def advise_huge_pages(address: int, length: int) -> None:
 @functools.cache
 def _paging() -> tuple[Callable[..., int], ...]:
     span = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-    library = ctypes.CDLL(None)
+    library = _c_library()
     advise = ctypes.CFUNCTYPE(*span, ctypes.c_int)(("madvise", library))
     look_up = ctypes.CFUNCTYPE(*span, ctypes.POINTER(ctypes.c_ubyte))(("mincore", library))
     return advise, look_up

@@ -16,7 +16,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from normkit._core import cache
+from normkit._core import dispatch
 from normkit._core.arrays import ArrayT
 from normkit._core.interfaces import Memory
 
@@ -71,7 +71,7 @@ def reject(memory: GpuMemory[ArrayT], reason: str) -> None:
     """From now on the framework's operators serve on this GPU. It warns once."""
     if memory not in faults:
         faults[memory] = reason
-        cache.clear()  # Its calls would not ask again.
+        dispatch.clear()  # Its calls would not ask again.
         message = f"normkit takes the framework's own operators on GPU {memory.index}: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 

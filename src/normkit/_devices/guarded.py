@@ -45,6 +45,7 @@ class _GuardedGpu(Generic[TensorT]):
         self._gpu: Device[Any] = importlib.import_module("normkit._gpu")
         self.schedule_transposition = self._gpu.schedule_transposition
         self.transposing = self._gpu.transposing
+        self.bind_inference = self._gpu.bind_inference
 
     def schedule(self, problem: Problem, stage: Stage) -> _Ways[Any]:
         if stage is Stage.FORWARD:

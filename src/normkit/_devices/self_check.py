@@ -86,6 +86,7 @@ def errors(
 
     arrays = {name: drawn(shape) for name, shape in sample.shapes.items()}
     op = sample.check({name: memory.describe(array) for name, array in arrays.items()})
+    arrays = op.in_slots(arrays)
     dy = drawn(op.result_shape(sample.shape))
     y, gradients, plan = _run_kernels(op, arrays, dy, dtype, memory)
     wide = {name: on_host(array) for name, array in arrays.items()}

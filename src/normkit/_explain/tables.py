@@ -96,10 +96,7 @@ def _is_beyond_the_norms(samples: Mapping[str, Sequence[float]], kinds: Sequence
 
 
 def _label(op: _Operator) -> str:
-    activation = getattr(op, "activation", None)
-    if isinstance(activation, tuple):
-        activation, _parameter = activation
-    return f"{op.name} + {activation}" if activation else op.name
+    return " + ".join([op.name, *getattr(op, "activations", ())])
 
 
 def norms(

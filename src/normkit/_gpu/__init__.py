@@ -15,6 +15,7 @@ from normkit._gpu.schedules.moments import schedule_join
 
 __all__ = [
     "bind",
+    "bind_inference",
     "rehearse",
     "schedule",
     "schedule_join",
@@ -43,6 +44,10 @@ def schedule_transposition(*_: object) -> None:
 
 def transposing(problem: Problem) -> None:
     """Likewise."""
+
+
+def bind_inference(*_: object) -> None:
+    """Returns None, since a GPU's workspace comes from the same allocator as its statistics."""
 
 
 def rehearse(memory: program.DeviceMemory[ArrayT]) -> None:

@@ -6,22 +6,20 @@ from dataclasses import dataclass
 from typing import Self
 
 from normkit._core import layout
-from normkit._core.activations import Choice
 from normkit._core.layout import CollapsedShape, Order
 from normkit._core.problem import Moments
-from normkit._core.slots import CHANNELS, ELEMENTS, Slot, Specs
-from normkit._ops import checks, group_norm
-from normkit._ops.chained import AFFINE, Standardized
+from normkit._core.slots import CHANNELS, Slot, Specs
+from normkit._ops import checks
+from normkit._ops.chained import SLOTS, Standardized
 from normkit._ops.checks import ArgumentError
-from normkit._ops.moments import OverPositions, check_lengths
+from normkit._ops.moments import LENGTHS, OverPositions, check_lengths
 from normkit._ops.namespace import Namespace, TensorT
-from normkit._ops.operator import INPUT
 
 RUNNING = dict.fromkeys(("running_mean", "running_var"), Slot(CHANNELS, trained=False, state=True))
 
 
 def check_layer(num_features: object, eps: object, momentum: object, activation: object) -> None:
-    """What a layer can check when it is built."""
+    """Checks the arguments that a layer knows when it is built."""
     checks.integer("num_features", num_features, minimum=0)
     checks.finite("eps", eps)
     checks.finite("momentum", 0 if momentum is None else momentum)
@@ -30,20 +28,19 @@ def check_layer(num_features: object, eps: object, momentum: object, activation:
 
 @dataclass(frozen=True)
 class InstanceNorm(OverPositions):
-    """Statistics for each sample and channel. In evaluation, the running ones stand in."""
+    """Each sample and channel has its statistics. In evaluation, the running ones stand in."""
 
     training: bool
-    momentum: float  # the weight of the new value
+    momentum: float  # This is the weight of the new value.
     eps: float
     channel_axis: int
-    activation: Choice
-    unbiased: bool  # whether the running variance is, which takes two values
+    unbiased: bool  # An unbiased running variance needs two values.
 
     name = "instance_norm"
-    slots = group_norm.SLOTS | RUNNING
+    slots = SLOTS | LENGTHS | RUNNING
 
     @classmethod
-    def check(
+    def check_norm(
         cls,
         arrays: Specs,
         *,
@@ -51,7 +48,6 @@ class InstanceNorm(OverPositions):
         momentum: object,
         eps: object,
         channel_axis: object = 1,
-        activation: object = None,
         unbiased: bool = True,
     ) -> Self:
         x = checks.float_array("x", arrays.get("x"), lowest_rank=2)
@@ -60,10 +56,11 @@ class InstanceNorm(OverPositions):
             momentum=checks.finite("momentum", momentum),
             eps=checks.finite("eps", eps, minimum=0 if cls.pooled else -math.inf),
             channel_axis=checks.axis("channel_axis", channel_axis, len(x.shape), first=1),
-            activation=checks.activation(activation),
             unbiased=unbiased,
         )
-        op.check_arrays(arrays)
+        for name in RUNNING:
+            if name in arrays:
+                checks.parameter(name, arrays[name], x, (x.shape[op.channel_axis],))
         check_lengths(arrays.get("lengths"), x)
         missing = [name for name in RUNNING if name not in arrays]
         if len(missing) == 1 or (missing and not op.training):
@@ -127,7 +124,7 @@ class InstanceNorm(OverPositions):
         count: TensorT | float,
         arrays: Mapping[str, TensorT],
     ) -> dict[str, TensorT]:
-        """running = (1 − momentum) · running + momentum · average, for the mean and the variance.
+        """Returns (1 − momentum) · running + momentum · average, for the mean and the variance.
 
         Both are (samples or 1, channels). The average is over the rows whose `count` is above 1.
         """
@@ -147,13 +144,15 @@ class InstanceNorm(OverPositions):
 
 @dataclass(frozen=True)
 class BatchNorm(InstanceNorm):
-    """Statistics for each channel, which all samples share."""
+    """Each channel has its statistics, which all samples share."""
 
     name = "batch_norm"
-    slots = INPUT | AFFINE | {"shortcut": Slot(ELEMENTS)} | RUNNING
+    slots = SLOTS | RUNNING
     pooled = True
 
-    def collapse(self, arrays: Specs, order: Order) -> CollapsedShape:
+    def collapse(self, arrays: Specs, order: Order) -> CollapsedShape | None:
+        if self.varies_by_sample:  # Then the batch must be the real one.
+            return super().collapse(arrays, order)
         around = layout.collapse_around(arrays["x"].shape, order, self.channel_axis)
         if around.inner == 1:
             return around

@@ -1,4 +1,4 @@
-"""From a checked operator and a front end's arrays to a call that can run."""
+"""Turns a checked operator and a front end's arrays into a call that can run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -10,7 +10,9 @@ from typing import TypeVar, cast
 
 import numpy
 
+from normkit._core import expression
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._core.fusion import MOST_OPERATIONS, NORMALIZED, NUMBERS, TENSORS, Fusion
 from normkit._core.slots import FLOAT_DTYPES, ArraySpec
 
 OptionT = TypeVar("OptionT", bound=str | None)
@@ -43,7 +45,7 @@ def integer(name: str, value: object, minimum: int | None = None) -> int:
 
 
 def size(name: str, value: object) -> int:
-    """A compiler's symbolic size passes as it is, since making it an int would fix its value."""
+    """Lets a compiler's symbolic size pass as it is, since making it an int would fix its value."""
     if type(value).__name__ == "SymInt":
         return cast("int", value)
     return integer(name, value, minimum=0)
@@ -74,7 +76,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def exclusive(**arguments: object) -> None:
-    """At most one of them is given."""
+    """Requires that at most one of the arguments is given."""
     given = [name for name, value in arguments.items() if value is not None]
     if len(given) > 1:
         raise ArgumentError(given[1], "is given", f"None beside {given[0]}")
@@ -89,7 +91,7 @@ def choice(name: str, value: object, options: Collection[OptionT]) -> OptionT:
 
 
 def activation(value: object, offered: Collection[str] = OFFERED) -> Choice:
-    """None, a name, or a pair of a name and a slope for an activation that takes one."""
+    """Takes None, a name, or a pair of a name and a slope for an activation that has one."""
     if value is None:
         return None
     name, *slopes = value if isinstance(value, tuple | list) and value else [value]
@@ -106,8 +108,29 @@ def activation(value: object, offered: Collection[str] = OFFERED) -> Choice:
     )
 
 
+def expressions(
+    fusion: Fusion, arrays: Collection[str], numbers: Sequence[object], has_norm: bool
+) -> None:
+    """Requires that a kernel can hold the expressions, and that they read just what is given."""
+    before, after, stores = fusion
+    if (count := expression.operation_count(before, after)) > MOST_OPERATIONS:
+        raise ArgumentError("expressions", f"have {count} operations", f"at most {MOST_OPERATIONS}")
+    tensor_count = len([slot for slot in TENSORS if slot in arrays])
+    given = {"x", *TENSORS[:tensor_count], *NUMBERS[: len(numbers)]}
+    has_gaps = any(slot not in arrays for slot in TENSORS[:tensor_count])
+    if set(fusion.operands) != given or has_gaps or len(numbers) > len(NUMBERS):
+        found = f"read {sorted(fusion.operands)}"
+        raise ArgumentError("expressions", found, f"the given operands, {sorted(given)}")
+    reads_norm = expression.contains(after, NORMALIZED)
+    if reads_norm != has_norm or expression.contains(before, NORMALIZED):
+        expected = "the norm's result in `after`, and only where there is a norm"
+        raise ArgumentError("expressions", f"are {fusion}", expected)
+    if stores and not has_norm:
+        raise ArgumentError("expressions", "have two results", "one without a norm")
+
+
 def result(x: ArraySpec, out_dtype: str | None, inplace: object) -> str:
-    """The result's dtype."""
+    """Returns the result's dtype."""
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         expected = "float16, bfloat16, float32 or float64"
         raise ArgumentError("out_dtype", f"is {out_dtype}", expected, wrong_type=True)
@@ -121,7 +144,7 @@ def result(x: ArraySpec, out_dtype: str | None, inplace: object) -> str:
 def distinct_elements(
     name: str, shape: Sequence[int], strides: Sequence[int], item: int = 1
 ) -> None:
-    """Of an array that will be written. Each axis must step over all the faster ones."""
+    """Requires of an array that will be written that each axis steps over all the faster ones."""
     span = item
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < span and 0 not in shape:
@@ -133,7 +156,7 @@ def distinct_elements(
 
 
 def axis(name: str, value: object, rank: int, first: int = 0) -> int:
-    """An axis from `first` on, counted from the front."""
+    """Returns the axis counted from the front. It may not lie before `first`."""
     index = integer(name, value)
     if not (first <= index < rank or first - rank <= index < 0):
         expected = f"{first} to {rank - 1} or {first - rank} to -1 for an input of rank {rank}"
@@ -155,7 +178,7 @@ def float_array(name: str, array: ArraySpec | None, lowest_rank: int = 0) -> Arr
 
 
 def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
-    """It has one of the shapes, and the input's device and dtype, or float32 beside 16 bits."""
+    """Requires one of the shapes, and the input's device and dtype, or float32 beside 16 bits."""
     beside(name, array, x, *shapes)
     dtypes = (x.dtype, "float32") if x.dtype in ("float16", "bfloat16") else (x.dtype,)
     if array.dtype not in dtypes:
@@ -164,7 +187,7 @@ def parameter(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...
 
 
 def beside(name: str, array: ArraySpec, x: ArraySpec, *shapes: tuple[int, ...]) -> None:
-    """It has one of the shapes, and the input's device."""
+    """Requires one of the shapes, and the input's device."""
     if not any(matches(array.shape, shape) for shape in shapes):
         expected = " or ".join(dict.fromkeys(str(shape) for shape in shapes))
         raise ArgumentError(

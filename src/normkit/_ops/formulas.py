@@ -9,11 +9,10 @@ from typing import cast
 
 from normkit._core import expression
 from normkit._core.arrays import present
-from normkit._core.fusion import NORMALIZED, Fusion
+from normkit._core.fusion import NORMALIZED, TENSORS, X
 from normkit._core.problem import BackwardPlan
 from normkit._core.slots import as_float
-from normkit._ops import keywords
-from normkit._ops.chained import AFFINE, Chained
+from normkit._ops.chained import Chained
 from normkit._ops.namespace import BasicNamespace, Namespace, TensorT
 from normkit._ops.operator import Operator
 
@@ -21,7 +20,7 @@ from normkit._ops.operator import Operator
 def widened(
     xp: BasicNamespace[TensorT], op: Operator, arrays: Mapping[str, TensorT]
 ) -> dict[str, TensorT]:
-    """The arrays in the dtype that the operator computes in."""
+    """Returns the arrays in the dtype that the operator computes in."""
     dtype = op.compute_dtype(xp.dtype_name(arrays["x"]))
     return {
         name: xp.cast(array, "int64" if name == "lengths" else dtype)
@@ -32,11 +31,11 @@ def widened(
 def results(
     xp: BasicNamespace[TensorT], op: Operator, arrays: Mapping[str, TensorT], out_dtype: str
 ) -> dict[str, TensorT]:
-    """The results by name. Running statistics are updated."""
+    """Returns the results by name, and updates any running statistics."""
     xp = _sufficient(xp)
     dtype = as_float(xp.dtype_name(arrays["x"]))
     wide = widened(xp, op, arrays)
-    fusion = op.fusion(arrays, dtype)
+    fusion = op.fusion(dtype)
     if any(size == 0 for size in arrays["x"].shape):  # Every array still gets its zero gradient.
         y = wide["x"] + sum(xp.cast_like(array.sum() * 0, wide["x"]) for array in wide.values())
         found = {"y": y}
@@ -53,7 +52,7 @@ def results(
 def narrowed(
     xp: BasicNamespace[TensorT], found: Mapping[str, TensorT], dtype: str, out_dtype: str
 ) -> dict[str, TensorT]:
-    """The result "y" in `out_dtype`, and any second result in the input's `dtype`."""
+    """Returns the result "y" in `out_dtype`, and any second result in the input's `dtype`."""
     return {name: xp.cast(y, out_dtype if name == "y" else dtype) for name, y in found.items()}
 
 
@@ -64,32 +63,30 @@ def around(
     dtype: str,
     norm: Callable[[Mapping[str, TensorT]], TensorT],
 ) -> dict[str, TensorT]:
-    """The results, given a framework's native operator for the norm with its weight and bias."""
-    fusion = op.fusion(arrays, dtype)
+    """Returns the results. `norm` is a framework's own operator, with its weight and bias."""
+    fusion, affine = op.fusion(dtype), op.affine(arrays)
     (h,) = op.evaluate(xp, [fusion.before], arrays)
-    taken, later = _split_off_affine(fusion, [name for name in AFFINE if name in arrays])
-    left = [name for name in fusion.operands if name not in taken]
-    native_inputs = {name: array for name, array in arrays.items() if name not in left}
-    found = {"y": op.after_norm(xp, later, arrays, h, norm(native_inputs | {"x": h}))}
+    later = fusion._replace(after=expression.replace(fusion.after, affine.result, NORMALIZED))
+    normalized = norm(native_inputs(op, arrays) | {"x": h})
+    found = {"y": op.after_norm(xp, later, arrays, h, normalized)}
     if fusion.stores:
         found["total"] = h
     return found
 
 
-def has_steps_beside_affine(op: Operator, arrays: Mapping[str, TensorT], dtype: str) -> bool:
-    fusion = op.fusion(arrays, dtype)
-    plain = keywords.fusion_of([name for name in AFFINE if name in arrays], dtype)
-    return fusion.before.key != plain.before.key or fusion.after.key != plain.after.key
+def native_inputs(op: Operator, arrays: Mapping[str, TensorT]) -> dict[str, TensorT]:
+    """Returns the arrays for a framework's own operator, with "weight" and "bias" so named."""
+    if not isinstance(op, Chained):
+        return dict(arrays)
+    parameters = {keyword: arrays[slot] for keyword, slot in op.affine(arrays).slots.items()}
+    return {name: array for name, array in arrays.items() if name not in TENSORS} | parameters
 
 
-def _split_off_affine(fusion: Fusion, names: list[str]) -> tuple[list[str], Fusion]:
-    """The weight and bias as far as they follow the norm directly, and what comes after them."""
-    for count in range(len(names), 0, -1):
-        affine = keywords.fusion_of(names[:count], "float64").after
-        if expression.contains(fusion.after, affine):
-            later = expression.replace(fusion.after, affine, NORMALIZED)
-            return names[:count], Fusion(fusion.before, later, fusion.stores)
-    return [], fusion
+def has_steps_beside_affine(op: Operator, arrays: Mapping[str, TensorT]) -> bool:
+    if not isinstance(op, Chained):
+        return False
+    before, after, _ = op.expressions
+    return before.key != X.key or after.key != op.affine(arrays).result.key
 
 
 def gradients(
@@ -98,7 +95,7 @@ def gradients(
     named: Mapping[str, TensorT],
     backward_plan: BackwardPlan,
 ) -> dict[str, TensorT]:
-    """As `Call.backward`, in primitives that can be differentiated or batched."""
+    """Does what `Call.backward` does, in primitives that can be differentiated or batched."""
     wide = widened(xp, op, named)
     if math.prod(named["x"].shape) == 0:
         # An array that was not kept has elements, and so the shape of dy.

@@ -3,23 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from normkit._core.activations import Choice
 from normkit._core.layout import CollapsedShape
 from normkit._core.problem import Moments, Reduction, Rows
-from normkit._core.slots import ELEMENTS, SAMPLE_CHANNELS, Slot, Specs
+from normkit._core.slots import CHANNELS, Specs
 from normkit._ops import checks
-from normkit._ops.chained import AFFINE, MODULATION
+from normkit._ops.chained import SLOTS
 from normkit._ops.checks import ArgumentError
 from normkit._ops.moments import LENGTHS, OverPositions, check_lengths
-from normkit._ops.operator import INPUT
-
-SLOTS = (
-    INPUT
-    | AFFINE
-    | MODULATION
-    | {"offset": Slot(SAMPLE_CHANNELS), "shortcut": Slot(ELEMENTS)}
-    | LENGTHS
-)
 
 
 def _check_groups(num_groups: object, channels: int) -> int:
@@ -30,7 +20,7 @@ def _check_groups(num_groups: object, channels: int) -> int:
 
 
 def check_layer(num_groups: object, num_channels: object, eps: object, activation: object) -> None:
-    """What a layer can check when it is built."""
+    """Checks the arguments that a layer knows when it is built."""
     _check_groups(num_groups, checks.integer("num_channels", num_channels, minimum=0))
     checks.finite("eps", eps)
     checks.activation(activation)
@@ -41,20 +31,13 @@ class GroupNorm(OverPositions):
     groups: int
     eps: float
     channel_axis: int
-    activation: Choice
 
     name = "group_norm"
-    slots = SLOTS
+    slots = SLOTS | LENGTHS
 
     @classmethod
-    def check(
-        cls,
-        arrays: Specs,
-        *,
-        groups: object,
-        eps: object,
-        channel_axis: object = 1,
-        activation: object = None,
+    def check_norm(
+        cls, arrays: Specs, *, groups: object, eps: object, channel_axis: object = 1
     ) -> Self:
         x = checks.float_array("x", arrays.get("x"), lowest_rank=2)
         axis = checks.axis("channel_axis", channel_axis, len(x.shape), first=1)
@@ -62,9 +45,7 @@ class GroupNorm(OverPositions):
             groups=_check_groups(groups, x.shape[axis]),
             eps=checks.finite("eps", eps),
             channel_axis=axis,
-            activation=checks.activation(activation),
         )
-        op.check_arrays(arrays)
         check_lengths(arrays.get("lengths"), x)
         return op
 
@@ -72,7 +53,8 @@ class GroupNorm(OverPositions):
         return self.groups
 
     def reduction(self, arrays: Specs, collapsed: CollapsedShape) -> Reduction:
-        if collapsed.outer == collapsed.inner == 1 and set(arrays) <= set(INPUT | AFFINE):
+        is_plain = set(self.tensor_roles) <= {CHANNELS} and "lengths" not in arrays
+        if collapsed.outer == collapsed.inner == 1 and is_plain:
             # Without positions, a group is a short row.
             return Rows(self.eps, centered=True, groups=self.groups)
         return self.moments(collapsed)

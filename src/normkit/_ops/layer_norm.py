@@ -1,38 +1,37 @@
 """Layer norm and RMS norm, alone and after a residual sum. RMS norm takes the mean to be zero."""
 
-from collections.abc import Collection, Mapping
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from normkit._core.activations import Choice
-from normkit._core.fusion import Fusion
 from normkit._core.layout import CollapsedShape, Shape
 from normkit._core.problem import Rows
-from normkit._core.slots import ELEMENTS, Slot, Specs
-from normkit._ops import checks, keywords
-from normkit._ops.chained import AFFINE, MODULATION, Standardized
+from normkit._core.slots import Specs
+from normkit._ops import checks
+from normkit._ops.chained import Standardized
 from normkit._ops.checks import ArgumentError
 from normkit._ops.namespace import Namespace, TensorT
-from normkit._ops.operator import INPUT
 from normkit._ops.rescaling import rescaled
 from normkit._ops.rows import OverChannels
 
-# What `eps=None` means to RMS norm.
+# RMS norm takes these for `eps=None`.
 _FLOAT64_EPS, _FLOAT32_EPS = 2.0**-52, 2.0**-23
+_SEQUENCES, _INTEGERS = (tuple, list), (int, numbers.Integral)  # A union is built on each use.
 
 
 def as_shape(normalized_shape: object) -> object:
-    """A form that can key a cache. It keeps 2.0 apart from 2, which the check rejects."""
-    if not isinstance(normalized_shape, tuple | list):
+    """Returns a form that can key a cache. It keeps 2.0 apart from 2, which the check rejects."""
+    if not isinstance(normalized_shape, _SEQUENCES):
         return normalized_shape
-    if len(normalized_shape) == 1 and not isinstance(normalized_shape[0], tuple | list | None):
+    if len(normalized_shape) == 1 and isinstance(normalized_shape[0], _INTEGERS):
         return normalized_shape[0]
     is_plain = all(type(size) is int for size in normalized_shape)
     return tuple(normalized_shape) if is_plain else list(normalized_shape)
 
 
 def check_layer(normalized_shape: object, eps: object, channel_axis: object) -> Shape:
-    """What a layer can check when it is built. Returns the normalized shape."""
+    """Checks what a layer knows when it is built, and returns the normalized shape."""
     sizes = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
     shape = tuple(checks.size("normalized_shape", size) for size in sizes)
     if not shape:
@@ -50,26 +49,21 @@ class LayerNorm(OverChannels):
     normalized_shape: tuple[int, ...]
     eps: float
     channel_axis: int | None
-    activation: Choice = None
-    gate_first: bool = False
-    rounds_after: tuple[str, ...] = ()
-    """Where the hand-written norm that this stands in for rounds to the input's dtype."""
+    groups: int = 1
+    """Each group has its own statistics, over adjacent channels of the one normalized axis."""
 
     name = "layer_norm"
-    slots = INPUT | AFFINE | MODULATION | {"gate": Slot(ELEMENTS)}
     centered: ClassVar[bool] = True
 
     @classmethod
-    def check(
+    def check_norm(
         cls,
         arrays: Specs,
         *,
         normalized_shape: object,
         eps: object,
         channel_axis: object = None,
-        activation: object = None,
-        gate_first: object = False,
-        rounds_after: tuple[str, ...] = (),
+        groups: object = 1,
     ) -> Self:
         x = checks.float_array("x", arrays.get("x"), lowest_rank=1)
         if eps is None and not cls.centered:
@@ -84,46 +78,36 @@ class LayerNorm(OverChannels):
             raise ArgumentError(
                 "normalized_shape", f"is {shape}", f"{where} of an input of {x.shape}"
             )
-        if checks.flag("gate_first", gate_first) and "gate" not in arrays:
-            raise ArgumentError("gate_first", "is True", "False without a gate")
-        op = cls(
-            normalized_shape=shape,
-            eps=checks.real("eps", eps),
-            channel_axis=channel_axis,
-            activation=checks.activation(activation),
-            gate_first=bool(gate_first),
-            rounds_after=rounds_after,
-        )
-        # PyTorch's RMS norm takes a weight of any precision.
-        op.check_arrays(arrays, free=() if cls.centered else tuple(AFFINE))
-        if "residual" in cls.slots:
-            dtype = checks.float_array("residual", arrays.get("residual")).dtype
-            if dtype != x.dtype:
-                expected = f"the input's, {x.dtype}"
-                raise ArgumentError("residual", f"has dtype {dtype}", expected, wrong_type=True)
-        return op
+        count = checks.integer("groups", groups, minimum=1)
+        if count > 1 and (len(shape) > 1 or shape[0] % count != 0):
+            expected = f"a divisor of one normalized size, for {shape}"
+            raise ArgumentError("groups", f"is {count}", expected)
+        return cls(shape, checks.real("eps", eps), channel_axis, count)
 
-    def axes(self, rank: int) -> list[int]:
+    def channel_axes(self, rank: int) -> list[int]:
         if self.channel_axis is None:
             return list(range(rank - len(self.normalized_shape), rank))
         return [self.channel_axis]
 
     def reduction(self, arrays: Specs, collapsed: CollapsedShape) -> Rows:
-        return Rows(self.eps, centered=self.centered)
-
-    def fusion(self, arrays: Collection[str], dtype: str) -> Fusion:
-        return keywords.fusion_of(
-            arrays, dtype, self.activation, self.gate_first, self.rounds_after
-        )
+        return Rows(self.eps, centered=self.centered, groups=self.groups)
 
     def standardize(
         self, xp: Namespace[TensorT], h: TensorT, arrays: Mapping[str, TensorT]
     ) -> Standardized[TensorT]:
-        """x_hat = (h − mean(h)) · rstd, where rstd = 1 / sqrt(variance + eps).
+        """Computes x_hat = (h − mean(h)) · rstd, where rstd = 1 / sqrt(variance + eps).
 
         dh = rstd · (g − mean(g) − x_hat · mean(g · x_hat)). RMS norm drops mean(h) and mean(g).
         """
-        return self._standardize_over(xp, h, self.axes(h.ndim))
+        axes = self.channel_axes(h.ndim)
+        if self.groups == 1:
+            return self._standardize_over(xp, h, axes)
+        grouped = xp.split_axis(h, axes[0], self.groups)
+        x_hat, pullback = self._standardize_over(xp, grouped, [axes[0] + 1])
+        return Standardized(
+            xp.reshape_like(x_hat, h),
+            lambda g: xp.reshape_like(pullback(xp.reshape_like(g, grouped)), h),
+        )
 
     def _standardize_over(
         self, xp: Namespace[TensorT], h: TensorT, axes: list[int]
@@ -149,16 +133,24 @@ class LayerNorm(OverChannels):
 class RMSNorm(LayerNorm):
     name = "rms_norm"
     centered = False
+    mixes_precisions = True
 
 
 @dataclass(frozen=True)
 class AddLayerNorm(LayerNorm):
     name = "add_layer_norm"
-    slots = INPUT | AFFINE | MODULATION | {"residual": Slot(ELEMENTS)}
     offers_inplace = False
+
+    @classmethod
+    def check(cls, arrays: Specs, **attributes: Any) -> Self:
+        op = super().check(arrays, **attributes)
+        if not op.expressions.stores:
+            raise ArgumentError("residual", "is None", "an array", wrong_type=True)
+        return op
 
 
 @dataclass(frozen=True)
 class AddRMSNorm(AddLayerNorm):
     name = "add_rms_norm"
     centered = False
+    mixes_precisions = True

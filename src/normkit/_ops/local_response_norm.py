@@ -29,14 +29,14 @@ class WindowAttributes(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How many channels a window takes in before and after its own."""
+    """A window takes in this many channels before and after its own."""
 
     before: int
     after: int
 
 
 def check_window(size: object, alpha: object, beta: object, k: object) -> WindowAttributes:
-    """What a layer can check when it is built."""
+    """Checks the arguments that a layer knows when it is built."""
     return WindowAttributes(
         size=checks.integer("size", size, minimum=1),
         alpha=checks.finite("alpha", alpha, minimum=0),
@@ -107,7 +107,7 @@ class LocalResponseNorm(Operator):
     def formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], fusion: Fusion
     ) -> dict[str, TensorT]:
-        """y = x · base^−beta, where base = k + scale · Σ x² over the window."""
+        """Computes y = x · base^−beta, where base = k + scale · Σ x² over the window."""
         x = arrays["x"]
         base, unit = self._base(xp, x)
         return {"y": self._damped(xp, x, base, unit)}
@@ -115,7 +115,7 @@ class LocalResponseNorm(Operator):
     def gradient_formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], backward_plan: BackwardPlan
     ) -> dict[str, TensorT]:
-        """dx = direct − 2 · scale · beta · cross, where direct = dy · base^−beta.
+        """Computes dx = direct − 2 · scale · beta · cross, where direct = dy · base^−beta.
 
         cross = x · Σ (direct · x / base), over the channels whose windows hold this one.
         """
@@ -131,7 +131,7 @@ class LocalResponseNorm(Operator):
         return {"x": direct - 2 * self.scale * self.beta * cross}
 
     def _base(self, xp: Namespace[TensorT], x: TensorT) -> tuple[TensorT, TensorT]:
-        """k + scale * sum of x², times unit², and that unit. It is 1 unless the window is huge."""
+        """Returns (k + scale · Σ x²) · unit², and the unit, which is 1 unless values are huge."""
         reach = self.reach(x.shape[self.channel_axis])
         magnitudes = absolute(xp.constant(x)) * math.sqrt(self.scale)
         unit = unit_for(xp, xp.at_least(_total(self._neighbours(xp, magnitudes, reach)), 1.0))
@@ -141,13 +141,13 @@ class LocalResponseNorm(Operator):
     def _damped(
         self, xp: Namespace[TensorT], values: TensorT, base: TensorT, unit: TensorT
     ) -> TensorT:
-        """values * (base / unit²) ** -beta. Beside a tiny unit, float32 must not round beta."""
+        """Returns values · (base / unit²)^−beta. Beside a tiny unit, beta must not be rounded."""
         coarse = round(self.beta * 256) / 256
         half, rest = xp.power(unit, coarse), xp.power(unit, 2 * (self.beta - coarse))
         return values * half * xp.power(base, -self.beta) * half * rest
 
     def _neighbours(self, xp: Namespace[TensorT], values: TensorT, reach: Reach) -> list[TensorT]:
-        """The values, shifted to each place of the window."""
+        """Returns the values, shifted to each place of the window."""
         axis = self.channel_axis
         margin = reach.before + reach.after
         padded = xp.pad(values, axis, reach.before, reach.after)

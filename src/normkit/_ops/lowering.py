@@ -31,7 +31,7 @@ def lower(
     output_dtype: str,
     may_keep_result: bool = True,
 ) -> Problem:
-    """Read the input where it lies if kernels can. Otherwise it is copied, once."""
+    """Kernels read the input where it lies if they can. Otherwise it is copied, once."""
     shape, dtype = arrays["x"].shape, arrays["x"].dtype
     kernel_order, collapsed = _kernel_layout(op, arrays, strides, output_order)
     kernel_strides = layout.dense_strides(shape, kernel_order)
@@ -52,9 +52,9 @@ def lower(
         kernel_dtype = array.dtype
         if name != "x" and array.dtype not in FLOAT_DTYPES:
             kernel_dtype = "float64"  # Control code reads only that, and it holds any length.
-        return laid_out(op.role(name, arrays), array.shape, kernel_dtype)
+        return laid_out(op.role(name), array.shape, kernel_dtype)
 
-    fusion = op.fusion(arrays, as_float(dtype))
+    fusion = op.fusion(as_float(dtype))
     inputs = {name: operand(name) for name in op.slots if name in arrays}
     results = {"y": laid_out(op.result_role, op.result_shape(shape), output_dtype)}
     if fusion.stores:
@@ -95,7 +95,7 @@ def _kernel_layout(
 def plan_backward(
     op: Operator, arrays: Mapping[str, Typed], fusion: Fusion, may_keep_result: bool = True
 ) -> BackwardPlan:
-    """Keep no array with elements that the gradients do not depend on."""
+    """Plans a backward pass that keeps no large array on which the gradients do not depend."""
     plan = _plan(op, arrays, fusion, keeps_y=False)
     # A sum's result says nothing about the signs of its terms.
     can_keep_result = may_keep_result and op.result_role == ELEMENTS
@@ -113,7 +113,7 @@ def _plan(op: Operator, arrays: Mapping[str, Typed], fusion: Fusion, keeps_y: bo
     keeps_h = fusion.stores and not needs_x(fusion, trained, keeps_y)
     derivative = differentiate(fusion, trained, keeps_h, keeps_y)
     with_elements = [
-        name for name in fusion.operands if name in names and op.role(name, arrays) == ELEMENTS
+        name for name in fusion.operands if name in names and op.role(name) == ELEMENTS
     ]
 
     unread = set(with_elements) - {"x", *derivative.operands}
@@ -123,7 +123,7 @@ def _plan(op: Operator, arrays: Mapping[str, Typed], fusion: Fusion, keeps_y: bo
     if keeps_y:
         kept["y"] = "y"
 
-    shared = {}  # the arrays whose gradient is dy or dx itself, as a residual's is
+    shared = {}  # The gradient of each of these arrays is dy or dx itself, as a residual's is.
     # Past `lengths` a gradient is zero, and a sum's dy has another shape.
     can_share_dy = "lengths" not in arrays and op.result_role == ELEMENTS
     for name in trained:

@@ -1,4 +1,4 @@
-"""What group, instance and batch norm share: statistics over positions, and padding."""
+"""Group, instance and batch norm all have statistics over positions, which may be padded."""
 
 import math
 from abc import abstractmethod
@@ -36,7 +36,7 @@ def check_length_list(lengths: object) -> list[int]:
 
 
 def check_length_values(lengths: Iterable[int], shape: Sequence[int], channel_axis: int) -> None:
-    """For lengths that can be read without waiting for a device. Kernels clamp the others."""
+    """Checks lengths that can be read without waiting for a device. Kernels clamp the others."""
     limit = shape[_position_axis(channel_axis)]
     for sample, length in zip(range(shape[0]), lengths, strict=False):
         if not 0 <= length <= limit:
@@ -44,7 +44,7 @@ def check_length_values(lengths: Iterable[int], shape: Sequence[int], channel_ax
 
 
 def per_channel(values: TensorT, rank: int, channel_axis: int) -> TensorT:
-    """A (C,) or an (N, C) array, shaped to broadcast against the input."""
+    """Reshapes a (C,) or an (N, C) array to broadcast against the input."""
     shape = [1] * rank
     shape[0] = -1 if values.ndim == 2 else 1
     shape[channel_axis] = values.shape[-1]
@@ -52,7 +52,7 @@ def per_channel(values: TensorT, rank: int, channel_axis: int) -> TensorT:
 
 
 def join(counts: TensorT, means: TensorT, variances: TensorT) -> tuple[TensorT, TensorT]:
-    """The mean and variance of several parts together. Parts lie along the first axis.
+    """Returns the mean and variance of several parts together. Parts lie along the first axis.
 
     mean = Σ shares · means and variance = Σ shares · (variances + (means − mean)²), where
     shares = counts / total.
@@ -66,7 +66,7 @@ def join(counts: TensorT, means: TensorT, variances: TensorT) -> tuple[TensorT, 
 
 
 class _Centered(NamedTuple, Generic[TensorT]):
-    deviations: TensorT  # from the mean
+    deviations: TensorT
     mean: TensorT
     variance: TensorT
 
@@ -78,17 +78,16 @@ class OverPositions(Chained):
     channel_axis: int
 
     pooled: ClassVar[bool] = False
-    """Whether all samples share their statistics."""
+    """If this is true, all samples share their statistics."""
 
     @abstractmethod
     def group_count(self, channels: int) -> int: ...
 
-    def shapes(self, role: str, x: Shape) -> Sequence[Shape]:
-        channels = x[self.channel_axis]
-        return [(x[0], channels)] if role == SAMPLE_CHANNELS else [(channels,)]
+    def channel_axes(self, rank: int) -> list[int]:
+        return [self.channel_axis]
 
-    def broadcast(self, role: str, array: TensorT, rank: int) -> TensorT:
-        return per_channel(array, rank, self.channel_axis)
+    def modulation_forms(self, x: Shape) -> list[tuple[Shape, str]]:
+        return [((x[0], x[self.channel_axis]), SAMPLE_CHANNELS)]
 
     def collapse(self, arrays: Specs, order: Order) -> CollapsedShape | None:
         shape = arrays["x"].shape
@@ -115,7 +114,7 @@ class OverPositions(Chained):
     def standardize(
         self, xp: Namespace[TensorT], h: TensorT, arrays: Mapping[str, TensorT]
     ) -> Standardized[TensorT]:
-        """x_hat = (h − mean) · rstd, where rstd = 1 / sqrt(variance + eps).
+        """Computes x_hat = (h − mean) · rstd, where rstd = 1 / sqrt(variance + eps).
 
         dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), with the means of g and of g · x_hat.
         """
@@ -136,8 +135,8 @@ class OverPositions(Chained):
     def statistics_formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT]
     ) -> tuple[TensorT, TensorT]:
-        """Each group's mean and biased variance."""
-        (h,) = self.evaluate(xp, [self.fusion(arrays, "float64").before], arrays)
+        """Returns each group's mean and biased variance."""
+        (h,) = self.evaluate(xp, [self.expressions.before], arrays)
         return self._moments(xp, h, None)
 
     def formula_given(
@@ -147,15 +146,15 @@ class OverPositions(Chained):
         mean: TensorT,
         variance: TensorT,
     ) -> TensorT:
-        """With statistics from elsewhere, each of shape (samples or 1, groups)."""
-        fusion = self.fusion(arrays, "float64")
+        """Computes the result from given statistics, each of shape (samples or 1, groups)."""
+        fusion = self.expressions
         (h,) = self.evaluate(xp, [fusion.before], arrays)
         return self.after_norm(xp, fusion, arrays, h, self._given(xp, h, mean, variance).x_hat)
 
     def _given(
         self, xp: Namespace[TensorT], h: TensorT, mean: TensorT, variance: TensorT
     ) -> Standardized[TensorT]:
-        """x_hat = (h − mean) · rstd for statistics that do not depend on h, so dh = g · rstd."""
+        """Standardizes with statistics that do not depend on h, so that dh = g · rstd."""
         grouped = xp.split_axis(h, self.channel_axis, mean.shape[-1])
         mean = per_channel(mean, grouped.ndim, self.channel_axis)
         variance = per_channel(variance, grouped.ndim, self.channel_axis)
@@ -169,14 +168,14 @@ class OverPositions(Chained):
         return Standardized(x_hat, pullback)
 
     def _mask(self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT]) -> TensorT | None:
-        """True at the positions before each sample's length, or None if there is no padding."""
+        """Marks the positions before each sample's length. Without padding it returns None."""
         if "lengths" not in arrays:
             return None
         positions = xp.indices(arrays["x"], _position_axis(self.channel_axis))
         return _with_axis(positions < arrays["lengths"].reshape([-1, 1]), self.channel_axis)
 
     def _mean(self, xp: Namespace[TensorT], grouped: TensorT, mask: TensorT | None) -> TensorT:
-        """Over each group, once the channel axis is split into groups and their channels."""
+        """Averages each group of a tensor whose channel axis is split into groups and members."""
         axes = self._reduced_axes(grouped)
         if mask is None:
             return xp.mean(grouped, axes)
@@ -200,7 +199,7 @@ class OverPositions(Chained):
     def _moments(
         self, xp: Namespace[TensorT], x: TensorT, mask: TensorT | None
     ) -> tuple[TensorT, TensorT]:
-        """Each group's mean and variance."""
+        """Returns each group's mean and variance."""
         scaled = self._grouped(xp, x, mask)
         centered = self._center(xp, scaled.values, mask)
         unit = scaled.unit
@@ -222,5 +221,5 @@ def _position_axis(channel_axis: int) -> int:
 
 
 def _with_axis(mask: TensorT, channel_axis: int) -> TensorT:
-    """With a new axis of size 1 in the channels' place."""
+    """Inserts an axis of size 1 in the channels' place."""
     return mask[:, None] if channel_axis == 1 else mask[:, :, None]

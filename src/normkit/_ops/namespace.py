@@ -1,4 +1,4 @@
-"""What a formula may assume of a framework: its tensor's methods, and a namespace of functions.
+"""A formula may assume of a framework only these methods of its tensor, and these functions.
 
 A formula is written once, against these protocols, and so runs on PyTorch, Paddle and NumPy. Each
 front end has a module of primitives, which it passes as the namespace `xp`.
@@ -14,7 +14,7 @@ _Index = int | slice | EllipsisType | None
 
 
 class TensorLike(Value, Shaped, Protocol):
-    """The operators and methods that mean the same in every framework.
+    """These operators and methods mean the same in every framework.
 
     NumPy's arrays have them too, but its annotations make a comparison a type of its own.
     """
@@ -46,12 +46,12 @@ TensorT = TypeVar("TensorT", bound=TensorLike)
 
 
 def absolute(x: TensorT) -> TensorT:
-    """`abs`, whose own signature forgets which tensor type it was given."""
+    """Calls `abs`, whose own signature forgets which tensor type it was given."""
     return cast("TensorT", abs(x))
 
 
 class BasicNamespace(Protocol[TensorT]):
-    """The part that NumPy's front end has too: enough for `normalize` and for power iteration.
+    """NumPy's front end has only this part, which is enough for `normalize` and power iteration.
 
     Reductions keep their axes, and reduce nothing if they are given none.
     """
@@ -73,11 +73,11 @@ class BasicNamespace(Protocol[TensorT]):
     def vector_norm(self, x: TensorT, /) -> TensorT: ...
 
     def constant(self, x: TensorT, /) -> TensorT:
-        """The same values, through which no gradient flows."""
+        """Returns the same values, through which no gradient flows."""
 
 
 class Namespace(BasicNamespace[TensorT], Elementwise[TensorT], Protocol[TensorT]):
-    """All that any operator's formula calls. Sizes go through it, since a graph may lack them."""
+    """This has all that any formula calls. Sizes go through it, since a graph may lack them."""
 
     def mean(self, x: TensorT, axes: list[int], /) -> TensorT: ...
     def rsqrt(self, x: TensorT, /) -> TensorT: ...
@@ -88,16 +88,16 @@ class Namespace(BasicNamespace[TensorT], Elementwise[TensorT], Protocol[TensorT]
         """Overwrites the target, unseen by autograd."""
 
     def count(self, x: TensorT, /) -> TensorT | int:
-        """The number of elements."""
+        """Returns the number of elements."""
 
     def indices(self, x: TensorT, axis: int, /) -> TensorT:
-        """0, 1, 2, ... for the length of an axis."""
+        """Returns 0, 1, 2 and so on, for the length of an axis."""
 
     def split_axis(self, x: TensorT, axis: int, parts: int, /) -> TensorT:
-        """With two axes in place of one, of which the first has `parts` entries."""
+        """Splits an axis in two, of which the first has `parts` entries."""
 
     def pad(self, x: TensorT, axis: int, before: int, after: int, /) -> TensorT:
-        """With so many zeros at the ends of an axis."""
+        """Adds so many zeros at the ends of an axis."""
 
     def trim(self, x: TensorT, axis: int, front: int, back: int, /) -> TensorT:
-        """Without so many entries at the ends of an axis."""
+        """Removes so many entries from the ends of an axis."""

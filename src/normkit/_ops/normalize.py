@@ -5,27 +5,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from normkit._core.activations import Choice
 from normkit._core.layout import CollapsedShape
 from normkit._core.problem import Rows
 from normkit._core.slots import Specs
 from normkit._ops import checks, norms
-from normkit._ops.chained import AFFINE, Standardized
+from normkit._ops.chained import Standardized
 from normkit._ops.checks import ArgumentError
 from normkit._ops.namespace import Namespace, TensorT
-from normkit._ops.operator import INPUT
 from normkit._ops.rescaling import unit_for
 from normkit._ops.rows import OverChannels
 
 
 def _check_axes(axis: object, rank: int) -> tuple[int, ...]:
-    """The reduced axes, rising. None and an empty sequence mean all of them."""
+    """Returns the reduced axes, rising. None and an empty sequence mean all of them."""
     if axis is None:
         return tuple(range(rank))
     given = axis if isinstance(axis, tuple | list) else [axis]
     axis_count = max(rank, 1)  # A scalar accepts 0 and -1.
     named = [checks.axis("axis", each, axis_count) for each in given]
-    # Not `sorted(set(named))`, which a compiler cannot trace on symbolic integers.
+    # A compiler cannot trace `sorted(set(named))` on symbolic integers.
     axes = [a for a in range(axis_count) if any(a == each for each in named)]
     if len(axes) < len(named):
         raise ArgumentError("axis", f"is {axis}", "each axis once")
@@ -37,29 +35,19 @@ class Normalize(OverChannels):
     p: float
     axis: tuple[int, ...]
     eps: float
-    activation: Choice
 
     name = "normalize"
-    slots = INPUT | AFFINE
+    mixes_precisions = True
 
     @classmethod
-    def check(
-        cls, arrays: Specs, *, p: object, axis: object, eps: object, activation: object = None
-    ) -> Self:
+    def check_norm(cls, arrays: Specs, *, p: object, axis: object, eps: object) -> Self:
         rank = len(checks.float_array("x", arrays.get("x")).shape)
         order = 2.0 if isinstance(p, str) and p == "fro" else checks.real("p", p)
         if order != order:
             raise ArgumentError("p", f"is {order}", "a number or an infinity")
-        op = cls(
-            p=order,
-            axis=_check_axes(axis, rank),
-            eps=checks.finite("eps", eps),
-            activation=checks.activation(activation),
-        )
-        op.check_arrays(arrays, free=tuple(AFFINE))
-        return op
+        return cls(p=order, axis=_check_axes(axis, rank), eps=checks.finite("eps", eps))
 
-    def axes(self, rank: int) -> list[int]:
+    def channel_axes(self, rank: int) -> list[int]:
         return list(self.axis)
 
     @property
@@ -75,7 +63,7 @@ class Normalize(OverChannels):
     def standardize(
         self, xp: Namespace[TensorT], h: TensorT, arrays: Mapping[str, TensorT]
     ) -> Standardized[TensorT]:
-        """x_hat = h / divisor, where divisor = max(norm, eps).
+        """Computes x_hat = h / divisor, where divisor = max(norm, eps).
 
         dh = (g − Σ (g · x_hat) · direction) / divisor, where direction is the norm's gradient.
         Where eps is the divisor, dh = g / divisor.

@@ -15,7 +15,7 @@ def compute_dtype(p: float, dtype: str) -> str:
 
 
 def norm(xp: BasicNamespace[TensorT], x: TensorT, p: float, axes: list[int]) -> TensorT:
-    """(Σ magnitude^p)^(1/p). It is a count of nonzeros for p = 0, and an extreme for p = ±inf."""
+    """Returns (Σ |x|^p)^(1/p). It is a count of nonzeros for p = 0, and an extreme for p = ±inf."""
     magnitude = x * xp.sign(xp.constant(x))
     if p == 0:
         return xp.sum(xp.cast_like(x != 0, x), axes)
@@ -36,7 +36,7 @@ def norm(xp: BasicNamespace[TensorT], x: TensorT, p: float, axes: list[int]) -> 
 def direction(
     xp: BasicNamespace[TensorT], x: TensorT, norm: TensorT, p: float, axes: list[int]
 ) -> TensorT:
-    """The gradient of a norm that is not zero: sign · (|x| / norm)^(p − 1). Ties share it."""
+    """Returns the gradient of a nonzero norm, sign · (|x| / norm)^(p − 1). Ties share it."""
     if p == 2:
         return x / norm
     sign = xp.sign(xp.constant(x))
@@ -54,5 +54,5 @@ def _extreme(xp: BasicNamespace[TensorT], magnitude: TensorT, p: float, axes: li
 
 
 def _ties(xp: BasicNamespace[TensorT], magnitude: TensorT, p: float, axes: list[int]) -> TensorT:
-    """1 where the magnitude is the extreme one, and 0 elsewhere."""
+    """Returns 1 where the magnitude is the extreme one, and 0 elsewhere."""
     return xp.cast_like(magnitude == _extreme(xp, magnitude, p, axes), magnitude)

@@ -17,9 +17,9 @@ from normkit._ops.namespace import TensorT
 
 
 class GroupStatistics(NamedTuple, Generic[ArrayT]):
-    """Each sample's groups so far. `mean` and the biased `variance` are float64, `(N, groups)`."""
+    """The statistics so far. `mean` and the biased `variance` are float64, and `(N, groups)`."""
 
-    size: int  # the values that a group has had
+    size: int  # Each group has had this many values.
     mean: ArrayT
     variance: ArrayT
 
@@ -33,8 +33,8 @@ class GroupNormOfPart(GroupNorm):
 
 
 class Extents(NamedTuple):
-    shape: tuple[int, int]  # of a part's means: (samples or 1, groups)
-    size: int  # the number of values behind each
+    shape: tuple[int, int]  # A part's means are (samples or 1, groups).
+    size: int  # Each is the mean of this many values.
 
 
 def extents(op: OverPositions, shape: Sequence[int]) -> Extents:
@@ -53,7 +53,7 @@ def check(
     shape: tuple[int, int],
     describe: Callable[[str, ArrayT], ArraySpec | None],
 ) -> None:
-    """The user's statistics have this shape, and are on the input's device."""
+    """Requires that the user's statistics have this shape, and are on the input's device."""
     if not isinstance(statistics, GroupStatistics):
         found = f"is a {type(statistics).__name__}"
         raise ArgumentError(name, found, "the result of group_statistics", wrong_type=True)
@@ -69,7 +69,7 @@ def extend(
     measured: TensorT,
     stack: Callable[[list[TensorT]], TensorT],
 ) -> GroupStatistics[TensorT]:
-    """The statistics with one more part. `measured` has its (mean, variance) on the last axis."""
+    """Adds one more part, whose (mean, variance) lie on the last axis of `measured`."""
     part = GroupStatistics(size, mean=measured[..., 0], variance=measured[..., 1])
     if previous is None:
         return part

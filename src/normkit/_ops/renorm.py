@@ -18,9 +18,9 @@ from normkit._ops.rescaling import rescaled
 
 
 class _Measured(NamedTuple, Generic[TensorT]):
-    is_clipped: TensorT  # for each slice, whether its norm exceeds max_norm
-    values: TensorT  # x * unit, with ones in the other slices to keep NaN out
-    norm: TensorT  # of those values
+    is_clipped: TensorT  # This marks the slices whose norm exceeds max_norm.
+    values: TensorT  # These are x * unit there, and ones elsewhere to keep NaN out.
+    norm: TensorT  # This is the norm of those values.
     unit: TensorT | float
 
 
@@ -59,7 +59,7 @@ class Renorm(Operator):
     def formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], fusion: Fusion
     ) -> dict[str, TensorT]:
-        """y = x · max_norm / (norm + eps) in a clipped slice, and y = x in the others."""
+        """Computes y = x · max_norm / (norm + eps) in a clipped slice, and y = x in the others."""
         x = arrays["x"]
         if self.max_norm == math.inf:
             return {"y": x * 1}
@@ -71,9 +71,10 @@ class Renorm(Operator):
     def gradient_formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], backward_plan: BackwardPlan
     ) -> dict[str, TensorT]:
-        """dx = (dy − coefficient · direction) · max_norm / divisor in a clipped slice, or else dy.
+        """Computes dx = (dy − coefficient · direction) · max_norm / divisor in a clipped slice.
 
-        divisor = norm + eps, coefficient = Σ (dy · x) / divisor, and direction is norm's gradient.
+        There divisor = norm + eps, coefficient = Σ (dy · x) / divisor, and direction is the norm's
+        gradient. In the other slices dx = dy.
         """
         x, dy = arrays["x"], arrays["dy"]
         if self.max_norm == math.inf:
@@ -83,7 +84,8 @@ class Renorm(Operator):
         divisor = slices.norm + self.eps * slices.unit
         coefficient = xp.sum(dy * slices.values, axes) / divisor
         direction = norms.direction(xp, slices.values, slices.norm, self.p, axes)
-        root = (slices.unit / divisor) ** 0.5 * math.sqrt(self.max_norm)  # of that ratio
+        # The ratio may be out of range, so its root is applied twice.
+        root = (slices.unit / divisor) ** 0.5 * math.sqrt(self.max_norm)
         dx = (dy - coefficient * direction) * root * root
         return {"x": xp.where(slices.is_clipped, dx, dy)}
 

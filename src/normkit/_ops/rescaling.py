@@ -14,10 +14,10 @@ _SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-149, (2 - 2.0**-23) * 2.0**127
 class Rescaled(NamedTuple, Generic[TensorT]):
     """Float64 and empty groups need no rescaling, and get plain numbers."""
 
-    values: TensorT  # (x - origin) * unit
+    values: TensorT  # These are (x - origin) * unit.
     origin: TensorT | float
     unit: TensorT | float
-    eps: TensorT | float  # times unit²
+    eps: TensorT | float  # This is eps * unit².
 
 
 def masked(
@@ -27,7 +27,7 @@ def masked(
 
 
 def unit_for(xp: BasicNamespace[TensorT], spread: TensorT) -> TensorT:
-    """Brings values of about this magnitude near 1."""
+    """Returns a factor that brings values of about this magnitude near 1."""
     is_extreme = (spread > _ORDINARY) | (spread < 1 / _ORDINARY)
     clipped = xp.at_least(xp.at_most(spread, _LARGEST_UNIT), 1 / _LARGEST_UNIT)
     return xp.where(is_extreme, 1 / clipped, 1.0)
@@ -41,7 +41,7 @@ def rescaled(
     centered: bool,
     mask: TensorT | None = None,
 ) -> Rescaled[TensorT]:
-    """For a variance over these axes, or without `centered` for a mean square.
+    """Rescales x for a variance over these axes, or without `centered` for a mean square.
 
     Where `mask` is false lies padding. It is zero in x, stays zero, and is no part of the spread.
     """

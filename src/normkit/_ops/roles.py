@@ -4,29 +4,48 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from normkit._core.layout import Order, Shape
-from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
+from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS, ArraySpec
+from normkit._ops import checks
 
-ROLES = CHANNELS, SAMPLE_CHANNELS, POSITIONS, ELEMENTS
+_ROLES = CHANNELS, SAMPLE_CHANNELS, POSITIONS, ELEMENTS
 
-# In units of one small expansion: a copy of the input into another layout, and an operand that
-# is expanded to the input's size.
+# A copy of the input into another layout, and an operand that is expanded to the input's size, cost
+# this many small expansions.
 _COST_OF_COPY, _COST_OF_FULL_EXPANSION = 50, 100
 
 
-def shape_of(role: str, x: Shape, channel_axes: Collection[int]) -> Shape:
-    """With the input's rank."""
-    every_axis = range(len(x))
-    axes = {
-        CHANNELS: channel_axes,
+def axes_of(role: str, rank: int, channel_axes: Collection[int]) -> list[int]:
+    """Returns the input's axes along which an array of this role varies."""
+    return {
+        CHANNELS: list(channel_axes),
         SAMPLE_CHANNELS: [0, *channel_axes],
-        POSITIONS: [axis for axis in every_axis if axis not in channel_axes],
-        ELEMENTS: every_axis,
+        POSITIONS: [axis for axis in range(rank) if axis not in channel_axes],
+        ELEMENTS: list(range(rank)),
     }[role]
-    return tuple(x[axis] if axis in axes else 1 for axis in every_axis)
+
+
+def shape_of(role: str, x: Shape, channel_axes: Collection[int]) -> Shape:
+    """Returns the shape of an array of this role, with the input's rank."""
+    axes = axes_of(role, len(x), channel_axes)
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(x))
+
+
+def check(
+    name: str, role: str, array: ArraySpec, x: ArraySpec, channel_axes: Collection[int]
+) -> None:
+    """Requires the role's shape. Values for channels may leave out or add axes of size 1."""
+    shape = shape_of(checks.choice("role", role, _ROLES), x.shape, channel_axes)
+    if role in (CHANNELS, SAMPLE_CHANNELS):
+        array, shape = array._replace(shape=_squeezed(array.shape)), _squeezed(shape)
+    checks.beside(name, checks.float_array(name, array), x, shape)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def role_for(shape: Shape, x: Shape, channel_axes: Collection[int]) -> str:
-    """The smallest role that holds an array which broadcasts against x, as in NumPy.
+    """Returns the smallest role that holds an array which broadcasts against x, as in NumPy.
 
     The caller expands the array to `shape_of` that role. A scalar so gets a value for each channel.
     """
@@ -39,7 +58,7 @@ def role_for(shape: Shape, x: Shape, channel_axes: Collection[int]) -> str:
 
 
 def channel_axes_for(x: Shape, order: Order, shapes: Sequence[Shape]) -> tuple[int, ...]:
-    """For a map or a sum: the axes to call channels, so that least is expanded or copied.
+    """Chooses the axes that a map or a sum calls channels, so that least is expanded or copied.
 
     `order` is that of x in memory, and `shapes` are those of the operands and of a sum's result.
     """

@@ -36,7 +36,7 @@ class WeightNorm(Operator):
         return op
 
     def gain_shape(self, shape: Sequence[int]) -> Shape:
-        """The shape of g that broadcasts against v."""
+        """Returns the shape of g that broadcasts against v."""
         return tuple(size if a == self.axis else 1 for a, size in enumerate(shape))
 
     def collapse(self, arrays: Specs, order: Order) -> CollapsedShape:
@@ -46,7 +46,7 @@ class WeightNorm(Operator):
         return Slices(p=2.0)
 
     def norm(self, xp: Namespace[TensorT], v: TensorT) -> TensorT:
-        """sqrt(Σ v²) for each slice: the gain with which the weight equals v."""
+        """Returns sqrt(Σ v²) for each slice, which is the gain with which the weight equals v."""
         axes = self._other_axes(v)
         scaled = rescaled(xp, v, axes, eps=0.0, centered=False)
         return xp.sum(scaled.values * scaled.values, axes) ** 0.5 / scaled.unit
@@ -54,7 +54,7 @@ class WeightNorm(Operator):
     def formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], fusion: Fusion
     ) -> dict[str, TensorT]:
-        """y = x · gain · rnorm, where rnorm = 1 / sqrt(Σ x²) for each slice."""
+        """Computes y = x · gain · rnorm, where rnorm = 1 / sqrt(Σ x²) for each slice."""
         x = rescaled(xp, arrays["x"], self._other_axes(arrays["x"]), eps=0.0, centered=False).values
         gain = arrays["gain"].reshape(self.gain_shape(x.shape))
         return {"y": x * self._rnorm(xp, x) * gain}  # gain · rnorm alone may be out of range.
@@ -62,7 +62,7 @@ class WeightNorm(Operator):
     def gradient_formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], backward_plan: BackwardPlan
     ) -> dict[str, TensorT]:
-        """dgain = Σ (dy · x) · rnorm, and dx = (dy − x · dgain · rnorm) · gain · rnorm."""
+        """Computes dgain = Σ (dy · x) · rnorm, and dx = (dy − x · dgain · rnorm) · gain · rnorm."""
         dy = arrays["dy"]
         axes = self._other_axes(arrays["x"])
         scaled = rescaled(xp, arrays["x"], axes, eps=0.0, centered=False)
@@ -76,7 +76,7 @@ class WeightNorm(Operator):
         return [a for a in range(v.ndim) if a != self.axis]
 
     def _rnorm(self, xp: Namespace[TensorT], v: TensorT) -> TensorT:
-        """The reciprocal of each slice's norm, and zero for a slice of zeros."""
+        """Returns the reciprocal of each slice's norm, and zero for a slice of zeros."""
         squares = xp.sum(v * v, self._other_axes(v))
         return xp.where(squares != 0, xp.rsqrt(xp.where(squares != 0, squares, 1.0)), 0.0)
 

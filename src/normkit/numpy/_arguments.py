@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from normkit._core.slots import CHANNELS, POSITIONS, ArraySpec, as_float
 from normkit._ops import checks
-from normkit._ops.chained import unpack_modulation
 from normkit._ops.checks import ArgumentError
+from normkit._ops.keywords import unpack_modulation
 from normkit._ops.operator import Attributes, Operator
 from normkit.numpy._memory import Array
 
@@ -79,7 +79,7 @@ def check(
         dtype = as_float(specs["x"].dtype)
         for name, spec in specs.items():
             # NumPy makes float64 by default, and kernels read a parameter of any float dtype.
-            is_parameter = record.slots[name].role in (CHANNELS, POSITIONS)
+            is_parameter = record.slot_for(name).role in (CHANNELS, POSITIONS)
             if name == "x" or (is_parameter and spec.dtype == "float64"):
                 specs[name] = spec._replace(dtype=dtype)
     with argument_errors(record.name, record.argument_names):

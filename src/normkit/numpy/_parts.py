@@ -27,7 +27,7 @@ def accumulate(
     shape, count = parts.extents(op, arrays["x"].shape)
     if previous is not None:
         _check_statistics("group_statistics", "previous", previous, op, arrays["x"])
-    measured = call.split.measure(arrays).reshape(*shape, 2)
+    measured = call.split.measure(op.in_slots(arrays)).reshape(*shape, 2)
     return parts.extend(previous, count, measured, np.stack)  # type: ignore[type-var]
 
 
@@ -45,7 +45,7 @@ def vjp(
     op, call = _call_for(arrays, attributes, dtype)
     _check_statistics("group_norm", "statistics", statistics, op, arrays["x"])
     pairs = np.stack([statistics.mean, statistics.variance], -1).ravel()
-    named = call.split.apply(arrays, pairs)
+    named = call.split.apply(op.in_slots(arrays), pairs)
     y = named["y"]
     if out is not None:
         out[...] = y

@@ -1,6 +1,7 @@
 """The pullback that a `_vjp` function returns: it checks `dy`, and arranges the gradients."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
 import numpy as np
@@ -14,9 +15,12 @@ from normkit._ops.operator import Operator
 from normkit.numpy._arguments import argument_errors, as_array, describe
 from normkit.numpy._memory import DTYPES, Array
 
+is_wanted = ContextVar("is_wanted", default=True)
+"""A plain function clears this for the call of its `_vjp` twin, which then keeps no statistics."""
+
 
 class Gradients(tuple[Array | None, ...]):
-    """One for each positional array. Those of keyword arguments are attributes."""
+    """The gradients of the positional arrays. Those of keyword arguments are attributes."""
 
     modulation: tuple[Array, Array] | None = None
     offset: Array | None = None
@@ -59,8 +63,10 @@ def make_pullback(
                 read["dtotal"] = _check_upstream("dtotal", dtotal, named["x"])
         if "statistics" in named:
             read["statistics"] = named["statistics"]
-        found = {  # A shared one is copied, so that updating one in place leaves the other.
-            name: gradient.astype(DTYPES[named[name].dtype.name], copy=name in backward_plan.shared)
+        found = {  # A shared gradient is copied, so that updating one in place leaves the other.
+            op.argument_for(name): gradient.astype(
+                DTYPES[named[name].dtype.name], copy=name in backward_plan.shared
+            )
             for name, gradient in backward(read).items()
             if has_gradient(named[name])
         }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from normkit._docstrings import documented
-from normkit.numpy._pullbacks import Pullback
+from normkit.numpy._pullbacks import Pullback, is_wanted
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -29,6 +29,7 @@ def result_of(
     def replace(empty: Callable[[], None]) -> Callable[_Arguments, _Result]:
         @functools.wraps(vjp, assigned=())
         def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            before = is_wanted.set(False)
             try:
                 return vjp(*arguments, **keywords)[0]
             except TypeError:
@@ -37,6 +38,8 @@ def result_of(
                 except TypeError as mismatch:
                     raise TypeError(f"{empty.__name__}() {mismatch}") from None
                 raise
+            finally:
+                is_wanted.reset(before)
 
         function.__name__ = function.__qualname__ = empty.__name__
         function.__doc__ = empty.__doc__

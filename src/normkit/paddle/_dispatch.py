@@ -1,6 +1,6 @@
 """Sends each call to a kernel, or to Paddle's own operators. Every public function ends here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -8,31 +8,34 @@ from paddle import Tensor
 from paddle.base.dygraph.base import in_to_static_mode
 
 from normkit._core.arrays import present
+from normkit._core.dispatch import BoundCall, dispatcher
+from normkit._core.picking import picker
 from normkit._devices import BACKEND
 from normkit._ops.operator import Attributes, Operator
 from normkit.paddle._graph import rewriting
 from normkit.paddle._kernels import autograd, nodes, planning, tracer
+from normkit.paddle._kernels.planning import PaddleCall
 from normkit.paddle._operators import amp, arguments, fallback
 
-Observer = Callable[[type[Operator], Mapping[str, Tensor], Attributes, bool], None]
-"""Gets a call's record, tensors and attributes, and whether a kernel covers it."""
+Given = Mapping[str, Tensor | None]
+Results = Tensor | tuple[Tensor, Tensor]
 
-observers: list[Observer] = []
-"""Told of each call, while `explain` runs."""
+observers: list[Callable[[Operator, Mapping[str, Tensor], bool], None]] = []
+"""While `explain` runs, these get each call's operator and tensors, and whether a kernel ran."""
 
 
 def apply(
     record: type[Operator],
-    given: Mapping[str, Tensor | None],
+    given: Given,
     attributes: Attributes,
     out_dtype: object = None,
     inplace: object = False,
 ) -> Any:
-    """The result, or the result and the sum for an operator that adds a residual."""
+    """Returns the result, or the result and the sum for an operator that adds a residual."""
     # A first call compiles, and `to_static` would trace the compiler.
     frame_hook = tracer.set_frame_hook(None)
     try:
-        return _apply(record, present(given), attributes, out_dtype, inplace)
+        return _dispatch(record, given, attributes, out_dtype, inplace)
     except (TypeError, ValueError) as error:
         tracer.retry_eagerly(error)
         raise
@@ -40,49 +43,66 @@ def apply(
         tracer.set_frame_hook(frame_hook)
 
 
-def _apply(
-    record: type[Operator],
-    arrays: dict[str, Tensor],
-    attributes: Attributes,
-    out_dtype: object,
-    inplace: object,
-) -> Any:
+def _describe(given: Given) -> Hashable | None:
+    if observers or amp.is_on() or not paddle.in_dynamic_mode():
+        return None
+    form = planning.form_of(given)
+    return None if form is None else (form, paddle.is_grad_enabled())
+
+
+def _bind(
+    record: type[Operator], given: Given, attributes: Attributes, out_dtype: object, inplace: object
+) -> BoundCall | Results:
+    """Checks a call and binds it to the kernels. Where none serve, it returns the results."""
+    arrays = present(given)
     if amp.is_on():
         arrays, amp_dtype = amp.cast(record, arrays)
         if out_dtype is None and inplace is False:
             out_dtype = amp_dtype
         with paddle.amp.auto_cast(False):
-            return _apply(record, arrays, attributes, out_dtype, inplace)
-    call = None
-    needs_gradient = False
-    if paddle.in_dynamic_mode() and BACKEND != "framework":
-        call, has_trained_tensor = planning.call_for(record, arrays, attributes, out_dtype, inplace)
-        needs_gradient = has_trained_tensor and paddle.is_grad_enabled()
+            return _dispatch(record, arrays, attributes, out_dtype, inplace)
+    op, dtype = arguments.check(record, arrays, attributes, out_dtype, inplace)
+    tensors, call = op.in_slots(arrays), None
+    is_eager = paddle.in_dynamic_mode() and planning.form_of(tensors) is not None
+    if is_eager and op.has_kernels and BACKEND != "framework":
+        call = planning.bind(op, tensors, dtype, bool(inplace))
     for observer in observers:
-        observer(record, arrays, attributes, call is not None)
-    # Only Paddle's own operators can hand what they save to the user's hooks.
-    if call is None or (needs_gradient and nodes.are_saved_tensors_hooked()):
-        return _without_kernels(record, arrays, attributes, out_dtype, inplace)
-    if inplace:
-        arguments.check_overwriting(record.name, arrays)
-        call.forward(arrays, out=arrays["x"])
-        arrays["x"]._bump_inplace_version()  # type: ignore[attr-defined]
-        return arrays["x"]
-    if needs_gradient:
-        return autograd.forward(call, arrays)
-    return call.infer(arrays)
+        observer(op, tensors, call is not None)
+    if call is None:
+        return _without_kernels(op, tensors, dtype, bool(inplace))
+    names = op.in_slots({name: name for name in arrays})
+    pick = picker([names[slot] for slot in call.problem.inputs])
+    return BoundCall(_runner(call, pick(arrays), bool(inplace)), pick)
+
+
+_dispatch = dispatcher(_describe, _bind)
+
+
+def _runner(
+    call: PaddleCall, tensors: Sequence[Tensor], inplace: bool
+) -> Callable[[Sequence[Tensor]], Results]:
+    """Returns the function that runs the call on tensors that need gradients as these do."""
+
+    def with_node(tensors: Sequence[Tensor]) -> Results:
+        named = call.by_name(tensors)
+        # Only Paddle's own operators can hand what they save to the user's hooks.
+        if nodes.are_saved_tensors_hooked():
+            return _without_kernels(call.op, named, call.problem.results["y"].dtype, inplace=False)
+        return autograd.forward(call, named)
+
+    def overwrite(tensors: Sequence[Any]) -> Results:
+        call.infer_in_place(tensors)
+        tensors[0]._bump_inplace_version()
+        return tensors[0]
+
+    if paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in tensors):
+        return with_node
+    return overwrite if inplace else call.infer
 
 
 def _without_kernels(
-    record: type[Operator],
-    arrays: Mapping[str, Tensor],
-    attributes: Attributes,
-    out_dtype: object,
-    inplace: object,
-) -> Tensor | tuple[Tensor, Tensor]:
-    op, dtype = arguments.check(record, arrays, attributes, out_dtype, inplace)
-    if inplace:
-        arguments.check_overwriting(record.name, arrays)
+    op: Operator, arrays: Mapping[str, Tensor], dtype: str, inplace: bool
+) -> Results:
     if paddle.in_dynamic_mode():
         results = fallback.results(op, arrays, dtype)
     elif in_to_static_mode():

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from normkit._ops import checks
-from normkit._ops.chained import unpack_modulation
+from normkit._ops.keywords import unpack_modulation
 from normkit._ops.layer_norm import as_shape
 from normkit._ops.moments import check_length_list, check_length_values
 from normkit.paddle._operators.arguments import argument_errors

@@ -1,21 +1,32 @@
-"""Sends each call to a kernel, a compiled graph's custom operator, or a fallback."""
+"""Sends each call to a kernel, a compiled graph's custom operator, or a fallback.
 
-from collections.abc import Callable
-from typing import TypeGuard, overload
+Every public function ends in `apply`, which takes the arguments of `bind` by position.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from normkit._core import cache, layout
+from normkit._core import layout
 from normkit._core.arrays import present
+from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.layout import Order
+from normkit._core.picking import picker
 from normkit._core.slots import CHANNELS
-from normkit._ops import AddLayerNorm
 from normkit._ops.operator import Attributes, Operator
-from normkit.torch import _private
 from normkit.torch._kernels import autograd, custom_ops, planning, routes, subclasses
+from normkit.torch._kernels.guards import form_of, guard_for
 from normkit.torch._operators import arguments, fallback, policy
 from normkit.torch._operators.aliases import OptionalTensors, Results, Tensors
+from normkit.torch._private import (
+    has_tangents,
+    is_tracing,
+    may_autocast,
+    may_have_modes,
+    may_profile,
+)
 
 _FALLBACKS = {
     routes.TRANSFORMED: fallback.formula,
@@ -24,80 +35,68 @@ _FALLBACKS = {
 }
 
 observers: list[Callable[[Operator, Tensors, str, torch.dtype, Order | None], None]] = []
-"""Told of each call's operator, tensors and route, and its result's dtype and order, while
-`explain` runs."""
+"""While `explain` runs, these get each call's operator, tensors, route, dtype and order."""
 
-_may_autocast, _guards_suffice = _private.may_autocast, routes.guards_suffice
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_inference_mode = torch.is_inference_mode_enabled
 
 
-@overload
-def apply(  # type: ignore[overload-overlap]
-    record: type[AddLayerNorm],
-    arrays: OptionalTensors,
-    attributes: Attributes,
-    out_dtype: torch.dtype | None = None,
-    inplace: bool = False,
-    order: Order | None = None,
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def apply(
+def describe(arrays: OptionalTensors) -> Hashable | None:
+    """Returns the tensors' form, and each mode that `bind` depends on and no guard sees."""
+    if _is_compiling() or is_tracing() or may_have_modes() or observers:
+        return None
+    if has_tangents(arrays.values()) or (form := form_of(arrays)) is None:
+        return None
+    autocasts = may_autocast() and policy.is_under_autocast(arrays["x"])
+    return form, _is_grad_enabled(), _is_inference_mode(), may_profile(), autocasts
+
+
+def bind(
     record: type[Operator],
     arrays: OptionalTensors,
     attributes: Attributes,
     out_dtype: torch.dtype | None = None,
     inplace: bool = False,
     order: Order | None = None,
-) -> Tensor: ...
-def apply(
-    record: type[Operator],
-    arrays: OptionalTensors,
-    attributes: Attributes,
-    out_dtype: torch.dtype | None = None,
-    inplace: bool = False,
-    order: Order | None = None,
-) -> Results:
-    """Runs the cached call for tensors like these, or else checks the call and routes it.
+) -> BoundCall | Results:
+    """Checks a call and binds it to the kernels. On any other route, it returns the results.
 
     `order` replaces PyTorch's rule for the result's layout.
     """
-    # `may_autocast` overlooks autocast on MPS.
-    if _may_autocast() or getattr(arrays["x"], "is_mps", False):
-        arrays, autocast_dtype = policy.under_autocast(record, arrays, attributes)
-        if out_dtype is None and inplace is False:
-            out_dtype = autocast_dtype
-    x, tensors = arrays["x"], arrays.values()
-    entries: list[planning.Entry[autograd.Runner]] | None = None
-    if _guards_suffice(x, tensors) and not observers:
-        form = x.numel(), order, *arrays, *attributes, *map(type, tensors)
-        entries = cache.entries_for(record, form, out_dtype, inplace, *attributes.values())
-        for guard, run in entries:
-            if guard(arrays):
-                return run(arrays)  # type: ignore[arg-type]  # It reads only those that are present.
     given = present(arrays)
+    casts, autocast_dtype = policy.under_autocast(record, given, attributes)
+    if out_dtype is None and inplace is False:
+        out_dtype = autocast_dtype
+    if casts:
+        return apply(record, given | casts, attributes, out_dtype, inplace, order)
     if (canonical := _canonical_form(record, given, attributes)) is not None:
         return apply(record, *canonical, out_dtype, inplace, order)
+
     op = arguments.check(record, given, attributes)
-    arguments.check_result(op, given, out_dtype, inplace)
-    x = given["x"]
-    route = routes.choose(x, given.values())
-    if route is routes.SUBCLASS and op.has_kernels and subclasses.only_carry_metadata(op, given):
+    tensors, x = op.in_slots(given), given["x"]
+    arguments.check_result(op, tensors, out_dtype, inplace)
+    dtype = x.dtype if out_dtype is None else out_dtype
+    route = routes.choose(x, tensors.values())
+    if route is routes.SUBCLASS and op.has_kernels and subclasses.only_carry_metadata(op, tensors):
         return subclasses.call(
             op, given, lambda plain: apply(record, plain, attributes, out_dtype, inplace, order)
         )
     if not op.has_kernels and route in (routes.KERNEL, routes.COMPILED):
         route = routes.UNCOVERED
-    dtype = x.dtype if out_dtype is None else out_dtype
     for observer in observers:
-        observer(op, given, route, dtype, order)
+        observer(op, tensors, route, dtype, order)
     if route is not routes.KERNEL:
-        return fall_back(route, op, given, dtype, inplace, order)
+        return fall_back(route, op, tensors, dtype, inplace, order)
+
     if inplace:
         order = layout.memory_order(x.shape, x.stride())
-    call = planning.bind(op, given, dtype, order)
-    run = autograd.runner(call, given, bool(inplace))
-    if entries is not None:
-        planning.remember(entries, given, run)
-    return run(given)
+    call = planning.call_for(record, tensors, op.attributes, dtype, order)
+    names = op.in_slots({name: name for name in given})
+    pick = picker([names[slot] for slot in call.problem.inputs])
+    return BoundCall(autograd.runner(call, pick(given), inplace), pick, guard_for(pick(given)))
+
+
+apply = dispatcher(describe, bind)
 
 
 def fall_back(
@@ -108,9 +107,7 @@ def fall_back(
     inplace: bool,
     order: Order | None,
 ) -> Results:
-    """Every route but the one that calls a kernel directly."""
-    if inplace:
-        arguments.check_overwriting(op, arrays)
+    """Returns the results by any route but the one that calls a kernel directly."""
     if route is routes.SHARDED:
         from normkit.torch._sharding import dtensor
 
@@ -134,7 +131,7 @@ def _canonical_form(
         return isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
 
     def is_unflattened(name: str, tensor: Tensor) -> bool:
-        is_parameter = record.slots[name].role == CHANNELS and isinstance(tensor, Tensor)
+        is_parameter = record.slot_for(name).role == CHANNELS and isinstance(tensor, Tensor)
         return is_parameter and tensor.ndim > 1 and tensor.numel() == max(tensor.shape)
 
     flattens = policy.POLICIES[record.name].flattens_parameters

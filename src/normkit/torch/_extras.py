@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from normkit._ops import checks
-from normkit._ops.chained import unpack_modulation
 from normkit._ops.checks import ArgumentError
+from normkit._ops.keywords import unpack_modulation
 from normkit._ops.moments import check_length_list, check_length_values
 from normkit.torch._kernels import routes
 from normkit.torch._operators import arguments
@@ -35,7 +35,7 @@ def exclusive(**given: object) -> None:
 
 
 def _lengths(values: Lengths, x: Tensor) -> Tensor:
-    """On the input's device. Values that are on the CPU are checked first."""
+    """Returns the lengths on the input's device, after checking those that are on the CPU."""
     if not isinstance(values, Tensor):
         values = torch.tensor(check_length_list(values), dtype=torch.int64, device="cpu")
     if not isinstance(x, Tensor) or not values.is_cpu:

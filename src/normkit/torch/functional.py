@@ -357,7 +357,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float, *, inplace: bool =
     tensor([1.0000, 0.5000])
     """
     attributes = {"p": p, "axis": dim, "max_norm": maxnorm, "eps": _RENORM_EPS}
-    return _apply(_ops.Renorm, {"x": input}, attributes, inplace=inplace)
+    return _apply(_ops.Renorm, {"x": input}, attributes, None, inplace)
 
 
 @_documented("weight_norm")

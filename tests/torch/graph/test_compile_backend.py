@@ -279,9 +279,9 @@ def overwrites(monkeypatch):
         return forward(call, arrays, out)
 
     monkeypatch.setattr(Call, "forward", record)
-    normkit._core.cache.clear()
+    normkit._core.dispatch.clear()
     yield seen
-    normkit._core.cache.clear()
+    normkit._core.dispatch.clear()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

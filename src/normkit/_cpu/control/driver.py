@@ -1,8 +1,10 @@
 """The C function that Python calls: it makes a workspace and runs a kernel's launches.
 
-`int run(int64 *arguments, int64 *plan)` returns `DONE`, `NO_MEMORY`, or the step that found
-values out of float32's range. Each trip from Python into a kernel costs about as much as a small
-kernel, so there is only this one.
+`int64 run(int64 *arguments, int64 *plan)` returns `DONE` or `NO_MEMORY`, unless a step has found
+values out of float32's range. Then it returns the address of its copy of the arguments, whose word
+`OUT_OF_RANGE` holds that step. The workspace follows the copy, and the caller must free both.
+
+Each trip from Python into a kernel costs about as much as a small kernel, so there is only one.
 """
 
 import struct
@@ -15,25 +17,27 @@ from normkit._cpu.control.threads import OpenMP, Work, at, call, define_launch, 
 from normkit._cpu.layout import OUT_OF_RANGE, PRIVATE_BYTES, WORKSPACE
 from normkit._cpu.run import Launch
 from normkit._cpu.simd.frame import SYMBOL, WORDS, loop
-from normkit._cpu.simd.vector import I32, I64
+from normkit._cpu.simd.vector import I64
 from normkit._cpu.target import CACHE_LINE
 
-DONE, NO_MEMORY = -1, -2
+DONE, NO_MEMORY = 0, -1
 
 # The caller puts the number of threads in this word, and kernels get a copy with the workspace.
 _THREADS = WORKSPACE
 
 
 class Plan(NamedTuple):
-    """The words before the OpenMP runtime's and the launches. The last three are addresses."""
+    """These words come before the OpenMP runtime's and the launches."""
 
     argument_bytes: int
     shared_bytes: int
     launches: int
     most_shares: int
-    entry: int
+    entry: int  # This and the next two are the addresses of functions.
     malloc: int
     free: int
+    statistics_word: int = WORKSPACE
+    """If the statistics lie at the start of the workspace, this word gets its address too."""
 
     def pack(self, openmp: OpenMP, launches: Sequence[Launch]) -> bytes:
         words = *self, *openmp, *sum(launches, ())
@@ -42,7 +46,7 @@ class Plan(NamedTuple):
 
 def define() -> ir.Module:
     module = ir.Module()
-    run = ir.Function(module, ir.FunctionType(I32, [WORDS, WORDS]), SYMBOL)
+    run = ir.Function(module, ir.FunctionType(I64, [WORDS, WORDS]), SYMBOL)
     builder = ir.IRBuilder(run.append_basic_block())
     arguments, words = run.args
     plan = Plan(*read(builder, words, len(Plan._fields)))
@@ -58,12 +62,13 @@ def define() -> ir.Module:
     size = builder.add(head, builder.add(plan.shared_bytes, private_bytes))
     memory = call(builder, plan.malloc, I64, size)
     with builder.if_then(builder.icmp_signed("==", memory, I64(0)), likely=False):
-        builder.ret(I32(NO_MEMORY))
+        builder.ret(I64(NO_MEMORY))
     copy = builder.inttoptr(memory, WORDS)
     memcpy = module.declare_intrinsic("llvm.memcpy", [WORDS, WORDS, I64])
     builder.call(memcpy, [copy, arguments, plan.argument_bytes, ir.IntType(1)(False)])
     workspace = builder.and_(builder.add(memory, head), I64(-CACHE_LINE))
     builder.store(workspace, at(builder, copy, WORKSPACE))
+    builder.store(workspace, builder.gep(copy, [plan.statistics_word]))
 
     launch = define_launch(module)
     with loop(builder, I64(0), plan.launches) as index:
@@ -75,8 +80,8 @@ def define() -> ir.Module:
         builder.call(launch, [work, threads])
         flag = builder.load(at(builder, copy, OUT_OF_RANGE))
         with builder.if_then(builder.icmp_signed("!=", flag, I64(0)), likely=False):
-            call(builder, plan.free, ir.VoidType(), memory)
-            builder.ret(builder.trunc(step, I32))
+            builder.store(step, at(builder, copy, OUT_OF_RANGE))
+            builder.ret(memory)
     call(builder, plan.free, ir.VoidType(), memory)
-    builder.ret(I32(DONE))
+    builder.ret(I64(DONE))
     return module

@@ -1,4 +1,4 @@
-"""A call as two Python operators in a graph: one for each pass."""
+"""Puts a call into a graph as two Python operators, one for each pass."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.base import framework
 
+from normkit._core import expression
 from normkit._cpu import pool
 from normkit._ops.moments import check_length_values
 from normkit._ops.operator import Operator
@@ -36,7 +37,7 @@ class _Signature(NamedTuple):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("y", "total") if "residual" in self.inputs else ("y",)
+        return ("y", "total") if self.op.fusion(self.out_dtype).stores else ("y",)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -44,10 +45,11 @@ class _Signature(NamedTuple):
 
     @property
     def kept(self) -> tuple[str, ...]:
-        """A residual sum stands for its terms."""
-        if "residual" not in self.inputs:
+        """The names that the backward pass reads. A residual sum stands for its terms."""
+        if "total" not in self.results:
             return *self.inputs, "statistics"
-        others = (name for name in self.inputs if name not in ("x", "residual"))
+        terms = expression.operands(self.op.fusion(self.out_dtype).before)
+        others = (name for name in self.inputs if name not in terms)
         return "total", *others, "statistics"
 
 
@@ -163,7 +165,7 @@ def _register(
     describe: Callable[[Tensors], Tensors],
     run: Callable[[Tensors], Tensors],
 ) -> Callable[[Tensors], Tensors]:
-    """As `paddle.static.register_op`, which would make two programs and a tracer on each call."""
+    """Registers an operator. `paddle.static.register_op` makes two programs on each call."""
     _prepare_paddle_inference()
 
     def by_position(function: Callable[[Tensors], Tensors], *values: Tensor) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ saves or exports it never sees a kernel. Paddle has no public hook between traci
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,9 +17,11 @@ from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.jit.dy2static import pir_partial_program
 
 from normkit._devices import BACKEND
+from normkit._ops import keywords
+from normkit._ops.chained import Chained
 from normkit._ops.operator import Operator
 from normkit.paddle._graph import custom_ops
-from normkit.paddle._operators import arguments, fallback
+from normkit.paddle._operators import fallback
 from normkit.paddle._operators.dtypes import dtype_name
 from normkit.paddle._operators.policy import Use
 
@@ -209,17 +212,22 @@ def _use_kernels(call: _Subgraph) -> None:
 
 def _with_next_activation(call: _Subgraph) -> _Subgraph:
     """Extends the call by the activation that alone reads its result, if a kernel can apply it."""
-    y = call.results["y"]
-    attributes = call.op.attributes
-    is_free = "activation" in attributes and attributes["activation"] is None
-    if not is_free or "gate" in call.inputs or "total" in call.results or not y.has_one_use():
+    op, y = call.op, call.results["y"]
+    if (
+        not isinstance(op, Chained)
+        or op.activations
+        or op.expressions.stores
+        or not y.has_one_use()
+    ):
         return call
     (reader,) = y.all_used_ops()
     activation = _activation_of(reader)
     is_beside = reader.get_parent_block() == call.nodes[0].get_parent_block()
     if activation is None or not is_beside:
         return call
-    op, _ = arguments.check(type(call.op), call.inputs, attributes | {"activation": activation})
+    after, numbers = keywords.activated(op.expressions.after, activation, slope_from_right=True)
+    expressions = op.expressions._replace(after=after)
+    op = dataclasses.replace(op, expressions=expressions, number_values=numbers)
     return _Subgraph(op, [*call.nodes, reader], call.inputs, {"y": reader.result(0)})
 
 

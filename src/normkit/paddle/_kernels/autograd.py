@@ -6,9 +6,9 @@ from typing import cast
 import paddle
 from paddle import Tensor
 
-from normkit.paddle._kernels.calls import PaddleCall
 from normkit.paddle._kernels.memory import PaddleMemory
 from normkit.paddle._kernels.nodes import attach
+from normkit.paddle._kernels.planning import PaddleCall
 from normkit.paddle._operators import fallback
 
 
@@ -68,7 +68,7 @@ def _attach_sum(total: Tensor, terms: Mapping[str, Tensor], memory: PaddleMemory
 
 
 def unshared(gradient: Tensor, dtype: paddle.dtype, is_shared: bool, needs_graph: bool) -> Tensor:
-    """The gradient in `dtype`. Paddle accumulates in place, so no two may share memory."""
+    """Casts the gradient to `dtype`. Paddle accumulates in place, so no two may share memory."""
     if gradient.dtype is dtype and not is_shared:
         return gradient
     source = gradient if needs_graph else gradient.detach()

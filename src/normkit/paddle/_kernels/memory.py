@@ -22,7 +22,7 @@ _CPU = paddle.CPUPlace()
 
 
 def _as_numpy(tensor: Tensor) -> NDArray[np.generic]:
-    """A view. NumPy copies any strides and 16-bit floats, which Paddle's CPU kernels do not."""
+    """Returns a view. Unlike Paddle's CPU kernels, NumPy copies any strides and 16-bit floats."""
     name = dtype_name(tensor.dtype)
     dtype = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     interface = {
@@ -78,15 +78,15 @@ class PaddleMemory:
 
     @cached_property
     def _ones(self) -> dict[int, Tensor]:
-        """By the id of the dtype, which hashes slowly itself."""
+        """These are kept by the id of their dtype, which hashes slowly itself."""
         return {id(each): _C_ops.full([1], 1.0, each, self.place) for each in DTYPES.values()}
 
     def one(self, dtype: paddle.dtype) -> Tensor:
-        """A tensor of one element, for the stand-ins of `nodes.py`."""
+        """Returns a tensor of one element, for the stand-ins of `nodes.py`."""
         return self._ones[id(dtype)]
 
     def borrow(self, owner: NDArray[np.float32]) -> Tensor:
-        """A tensor whose memory keeps this array of one float32 alive."""
+        """Returns a tensor whose memory keeps this array of one float32 alive."""
         tensor: Any = _C_ops.empty([1], paddle.float32, _CPU)
         tensor.get_tensor().set(owner, _CPU, True)  # Paddle's `Tensor(...)` leaks on each call.
         return tensor  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ _FLOAT32 = paddle.float32
 _ONE = np.ones(1, np.float32)
 
 Backward = Callable[[Tensor, bool], Mapping[str, Tensor]]
-"""From the result's gradient, and whether a graph is wanted, to the inputs' gradients."""
+"""This takes the result's gradient and whether a graph is wanted, and returns the inputs'."""
 
 
 def attach(
@@ -64,7 +64,7 @@ class _Node:
     """Carries `dy` from the product's hook to those of the stand-ins. Only the hooks hold it."""
 
     watcher: object
-    """A weak reference, which calls `release` only while something holds it."""
+    """This weak reference calls `release` only while something holds it."""
 
     def __init__(self, backward: Backward, one: Tensor) -> None:
         self._backward: Backward | None = backward

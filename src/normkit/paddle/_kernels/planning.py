@@ -1,21 +1,24 @@
-"""Finds the bound call for a set of tensors in the cache, or checks them and makes one."""
+"""Binds an operator to Paddle's tensors: it chooses the result's layout and the device."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from normkit import _cpu
-from normkit._core import cache, layout
+from normkit._core import layout
+from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.interfaces import Device
 from normkit._devices import BACKEND, INTERPRETED, self_check, why_gpu_unsupported
 from normkit._devices.guarded import guarded_gpu
+from normkit._ops.binding import OperatorCall
 from normkit._ops.operator import Attributes, Operator
-from normkit.paddle._kernels.calls import PaddleCall
 from normkit.paddle._kernels.memory import PaddleGpuMemory, memory_of
 from normkit.paddle._operators import arguments, primitives
+
+PaddleCall = OperatorCall[Tensor]
 
 _HAS_ONLY_A_CPU = not (
     paddle.device.is_compiled_with_cuda()
@@ -25,55 +28,46 @@ _HAS_ONLY_A_CPU = not (
 )
 
 
-def call_for(
-    record: type[Operator],
-    arrays: Mapping[str, Tensor],
-    attributes: Attributes,
-    out_dtype: object,
-    inplace: object,
-) -> tuple[PaddleCall | None, bool]:
-    """The call, if kernels cover it, and whether any tensor needs a gradient.
-
-    A record always gets the same attributes, in the same order.
-    """
-    # These have everything that decides whether a kernel can read a tensor as it is.
-    forms: list[object] = []
-    is_frozen = True
-    t: Any
+def form_of(arrays: Mapping[str, Any]) -> Hashable | None:
+    """Returns all that a bound call depends on, or None unless all are dense and hold data."""
+    form: list[object] = []
     for name, t in arrays.items():
+        if t is None:
+            continue
         if not (isinstance(t, Tensor) and t.is_dense() and t._is_initialized()):
-            return None, False
+            return None
         # Strides and a place's name are slow to get, and a dtype is slow to hash.
         strides = t.is_contiguous() or tuple(t.strides)
-        forms += name, *t.shape, strides, id(t.dtype), _HAS_ONLY_A_CPU or t._place_str
-        is_frozen = is_frozen and t.stop_gradient
-    entries = cache.entries_for(record, out_dtype, inplace, tuple(forms), *attributes.values())
-    if not entries:
-        op, dtype = arguments.check(record, arrays, attributes, out_dtype, inplace)
-        entries.append(_bind(op, arrays, dtype, bool(inplace)) if op.has_kernels else None)
-    return entries[0], not is_frozen
+        place = _HAS_ONLY_A_CPU or t._place_str
+        form += name, *t.shape, strides, id(t.dtype), place, t.stop_gradient
+    return tuple(form)
 
 
-def call_in_graph(op: Operator, arrays: Mapping[str, Tensor], dtype: str) -> Any:
-    """For a graph's CPU tensors. Its backward pass reads no result, which a graph may overwrite."""
-    key: list[object] = [op, dtype]
-    for name, t in arrays.items():
-        key += name, *t.shape, *t.strides, id(t.dtype)
-    entries = cache.entries_for(*key)
-    if not entries:
-        arguments.check_sizes(op, arrays)
-        entries.append(_bind(op, arrays, dtype, inplace=False, may_keep_result=False))
-    return entries[0]
+def _bind_in_graph(
+    record: type[Operator], arrays: Mapping[str, Tensor], attributes: Attributes, dtype: str
+) -> BoundCall:
+    """The sizes that a graph left open are checked here."""
+    op, _ = arguments.check(record, arrays, attributes)
+    # The backward pass may read no result, which a graph may overwrite.
+    call = bind(op, arrays, dtype, inplace=False, may_keep_result=False)
+    return BoundCall(lambda _: call)
 
 
-def _bind(
+_find_in_graph = dispatcher(form_of, _bind_in_graph)
+
+
+def call_in_graph(op: Operator, arrays: Mapping[str, Tensor], dtype: str) -> PaddleCall:
+    return _find_in_graph(type(op), arrays, op.attributes, dtype)
+
+
+def bind(
     op: Operator,
     arrays: Mapping[str, Tensor],
     dtype: str,
     inplace: bool,
     may_keep_result: bool = True,
 ) -> PaddleCall | None:
-    """None where no kernel runs on the input's device."""
+    """Returns None where no kernel runs on the input's device."""
     x = arrays["x"]
     place: Any = x.place
     device: Device[Any]
@@ -90,7 +84,7 @@ def _bind(
         return None
     shape = tuple(x.shape)
     order = layout.memory_order(shape, x.strides) if inplace else layout.contiguous_order(shape)
-    call = PaddleCall(
+    call = OperatorCall(
         op, arrays, memory, device, order=order, dtype=dtype, may_keep_result=may_keep_result
     )
     if isinstance(memory, PaddleGpuMemory):
@@ -99,5 +93,5 @@ def _bind(
 
 
 def _gpu_kernels() -> Device[Any]:
-    """Imported late, since they need Triton."""
+    """Imports the GPU kernels late, since they need Triton."""
     return importlib.import_module("normkit._gpu")

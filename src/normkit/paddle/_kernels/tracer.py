@@ -12,17 +12,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _core = vars(paddle.base.core)
 
 set_frame_hook: Callable[[object], object] = _core["set_eval_frame"]
-"""Sets what translates each frame that this thread enters, or None. It returns the last one."""
+"""This sets what translates each frame that the thread enters, and returns the last hook."""
 
 
 def skip_own_frames(traced: Callable[..., Any]) -> None:
-    """But for that of `traced`, which calls the user's layers."""
+    """Has the tracer skip normkit's frames, but not `traced`, which calls the user's layers."""
     _core["eval_frame_skip_file_prefix"]((f"{Path(__file__).parents[2]}{os.sep}",))
     _core["eval_frame_no_skip_codes"]((traced.__code__,))
 
 
 def opaque(function: _Function) -> _Function:
-    """The tracers call it with the graph's values, as they call Paddle's own functions."""
+    """Has the tracers call it with the graph's values, as they call Paddle's own functions."""
     paddle.jit.marker.unified(function)
     return function
 

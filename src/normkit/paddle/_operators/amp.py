@@ -31,7 +31,7 @@ def cast(record: type[Operator], arrays: dict[str, Tensor]) -> tuple[dict[str, T
     if "residual" in dtypes and dtypes["residual"] != dtypes["x"]:
         dtypes["x"] = dtypes["residual"] = "float32"
 
-    parameters = [name for name in arrays if record.slots[name].role == CHANNELS]
+    parameters = [name for name in arrays if record.slot_for(name).role == CHANNELS]
     parameter_dtype = dtypes[parameters[0]] if parameters else dtypes["x"]
     if parameter_dtype not in FLOAT_DTYPES:
         parameter_dtype = "float32"
@@ -42,7 +42,7 @@ def cast(record: type[Operator], arrays: dict[str, Tensor]) -> tuple[dict[str, T
 
     for name in parameters:
         is_another_half = dtypes[name] in _HALF_DTYPES and dtypes[name] != dtypes["x"]
-        if is_another_half and not record.slots[name].state:
+        if is_another_half and not record.slot_for(name).state:
             dtypes[name] = "float32"
     changed = {
         name: tensor.astype(DTYPES[dtypes[name]])

@@ -1,13 +1,11 @@
 """Runs the shared checks on Paddle's tensors, and words their errors in Paddle's argument names."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import paddle
 from paddle import Tensor
 
-from normkit._core.activations import ACTIVATIONS
 from normkit._core.slots import ArraySpec
 from normkit._ops import checks
 from normkit._ops.checks import ArgumentError
@@ -56,6 +54,8 @@ def check(
     """Returns the checked operator, and its result's dtype."""
     with argument_errors(record.name, record.argument_names):
         specs = {name: describe(name, tensor) for name, tensor in arrays.items()}
+        if "activation" in attributes:
+            attributes = {**attributes, "slope_from_right": True}
         op = record.check(specs, **attributes)
         wanted = None if out_dtype is None else dtype_name(out_dtype)
         dtype = checks.result(specs["x"], wanted, inplace)
@@ -67,31 +67,8 @@ def check(
                 checks.distinct_elements(name, arrays[name].shape, arrays[name].strides)
         elif inplace:
             raise ArgumentError("inplace", "is True", "False in a static graph")
-    return _with_slope_from_right(op), dtype
-
-
-def check_sizes(op: Operator, arrays: Mapping[str, Tensor]) -> None:
-    """Checks the call again, now that the sizes which a graph left open are known."""
-    attributes = op.attributes
-    if "activation" in attributes:  # The activation may be a variant that users cannot name.
-        attributes["activation"] = None
-    check(type(op), arrays, attributes)
-
-
-def _with_slope_from_right(op: Operator) -> Operator:
-    """At zero, Paddle's leaky ReLU has the slope of its right side, and PyTorch's of its left."""
-    activation = getattr(op, "activation", None)
-    if not isinstance(activation, tuple):
-        return op
-    name, parameter = activation
-    variant = ACTIVATIONS[name].from_right
-    if not variant:
-        return op
-    return dataclasses.replace(op, activation=(variant, parameter))  # type: ignore[type-var]
-
-
-def check_overwriting(function: str, arrays: Mapping[str, Tensor]) -> None:
-    with argument_errors(function):
-        for name, tensor in arrays.items():
-            if paddle.is_grad_enabled() and not tensor.stop_gradient:
-                raise ArgumentError("inplace", "is True", f"False: {name} needs a gradient")
+        if inplace and paddle.is_grad_enabled():
+            for name, tensor in arrays.items():
+                if not tensor.stop_gradient:
+                    raise ArgumentError("inplace", "is True", f"False: {name} needs a gradient")
+    return op, dtype

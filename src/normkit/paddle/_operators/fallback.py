@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from normkit._core.problem import BackwardPlan
+from normkit._core.slots import ELEMENTS
 from normkit._ops import formulas
 from normkit._ops.chained import Chained
 from normkit._ops.local_response_norm import LocalResponseNorm
@@ -50,7 +51,8 @@ def form_for(op: Operator, arrays: Tensors, use: Use) -> Form | None:
     if would_update_a_copy or 0 in x.shape:
         return None
     forms = (form for form in POLICIES[op.name].forms if use <= form.highest_use)
-    return next((form for form in forms if form.supports(op, arrays)), None)
+    inputs = formulas.native_inputs(op, arrays)
+    return next((form for form in forms if form.supports(op, inputs)), None)
 
 
 def by_form(form: Form, op: Operator, arrays: Tensors, dtype: str) -> Tensors:
@@ -72,8 +74,8 @@ def gradients(op: Operator, named: Tensors, backward_plan: BackwardPlan) -> Tens
             return formulas.gradients(primitives, op, named, backward_plan)
         flat_op, flat_named = _with_flat_positions(op, named)
         found = dict(formulas.gradients(primitives, flat_op, flat_named, backward_plan))
-        for name in "x", "shortcut":
-            if name in found:
+        for name in found:
+            if op.role(name) == ELEMENTS:
                 found[name] = found[name].reshape(x.shape)
         return found
 
@@ -92,7 +94,7 @@ def _with_flat_positions(
     first, last = (2, -1) if is_channels_first else (1, -2)
     flat = {name: t.flatten(first, last) if t.ndim == rank else t for name, t in arrays.items()}
     channel_axis = 1 if is_channels_first else 2
-    return dataclasses.replace(op, channel_axis=channel_axis), flat  # type: ignore[type-var]
+    return dataclasses.replace(op, channel_axis=channel_axis), flat  # type: ignore[arg-type, type-var]
 
 
 def initial_gain(op: WeightNorm, weight: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from paddle import Tensor, nn
 
 from normkit._explain import tables, timing
 from normkit._ops.local_response_norm import LocalResponseNorm
-from normkit._ops.operator import Attributes, Operator
+from normkit._ops.operator import Operator
 from normkit.paddle import _dispatch, _patching
-from normkit.paddle._operators import arguments, fallback, native
+from normkit.paddle._operators import fallback, native
 from normkit.paddle._operators.dtypes import dtype_name
 from normkit.paddle._operators.policy import Use
 from normkit.paddle._tools.timing import seconds_of
@@ -28,7 +28,6 @@ class _Example(NamedTuple):
     """One norm call, which stands for all those that differ from it only in their data."""
 
     op: Operator
-    attributes: Attributes
     arrays: Mapping[str, Tensor]
     layer_name: str | None
     has_kernel: bool
@@ -114,18 +113,12 @@ def _observe(run: Callable[[], object], names: Mapping[int, str]) -> list[tables
     examples: dict[Hashable, _Example] = {}
     counts: Counter[Hashable] = Counter()
 
-    def note(
-        record: type[Operator],
-        arrays: Mapping[str, Tensor],
-        attributes: Attributes,
-        has_kernel: bool,
-    ) -> None:
-        op, _ = arguments.check(record, arrays, attributes)
+    def note(op: Operator, arrays: Mapping[str, Tensor], has_kernel: bool) -> None:
         key = op, *arrays["x"].shape, dtype_name(arrays["x"].dtype), *arrays
         counts[key] += 1
         if key not in examples:
             copies = {name: _copy_tensor(tensor) for name, tensor in arrays.items()}
-            examples[key] = _Example(op, attributes, copies, _calling_layer(names), has_kernel)
+            examples[key] = _Example(op, copies, _calling_layer(names), has_kernel)
 
     _dispatch.observers.append(note)
     try:
@@ -149,7 +142,7 @@ def _measure(example: _Example, calls: int) -> tables.Kind:
     op, arrays = example.op, example.arrays
     ways = {
         "before": lambda: _differentiate(_as_written(op, arrays)),
-        "after": lambda: _differentiate(_dispatch.apply(type(op), arrays, example.attributes)),
+        "after": lambda: _differentiate(_dispatch.apply(type(op), arrays, op.attributes)),
     }
     seconds_per_call = timing.medians(timing.interleaved(seconds_of, ways))
     x = arrays["x"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,10 +11,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from normkit import _ops
-from normkit._core.fusion import Fusion
+from normkit._core.fusion import Fusion, X
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import CHANNELS, ELEMENTS, ArraySpec
-from normkit._ops import checks, roles
+from normkit._ops import checks, keywords, roles
 from normkit._ops.checks import ArgumentError
 from normkit._ops.lowering import plan_backward
 from normkit._ops.operator import Operator
@@ -36,19 +36,8 @@ from normkit.torch._graph.values import (
 from normkit.torch._kernels import routes
 from normkit.torch._operators.arguments import dtype_name
 
-FUSED: dict[type[Operator], type[Operator]] = {
-    _ops.GroupNorm: _ops.FusedGroupNorm,
-    _ops.InstanceNorm: _ops.FusedInstanceNorm,
-    _ops.BatchNorm: _ops.FusedBatchNorm,
-    _ops.LayerNorm: _ops.FusedLayerNorm,
-    _ops.RMSNorm: _ops.FusedRMSNorm,
-    _ops.Normalize: _ops.FusedNormalize,
-    _ops.Map: _ops.Map,
-    _ops.Sum: _ops.Sum,
-}
-"""For each operator that can take its neighbours in, the record that takes expressions."""
 FOR_INDUCTOR = "normkit_for_inductor"
-"""In the `meta` of a graph's module. It is true if the calls will become custom operators."""
+"""This key of a graph module's `meta` is true if the calls will become custom operators."""
 
 
 class Refused(Exception):
@@ -56,9 +45,9 @@ class Refused(Exception):
 
 
 class Reduction(NamedTuple):
-    """What a sum stands for. The small result of the kernel is finished in PyTorch."""
+    """The operation that a sum stands for. PyTorch finishes the kernel's small result."""
 
-    name: str  # "sum", "mean" or "norm"
+    name: str  # It is "sum", "mean" or "norm".
     axes: Axes
     keepdim: bool
 
@@ -67,34 +56,35 @@ class Reduction(NamedTuple):
 class Call:
     operator: type[Operator]
     tensors: Mapping[str, Node]
-    """By slot. With a fusion: x, then t0 and so on, and perhaps the running statistics."""
+    """These are x, then t0 and so on, and any others, by the names of the operator's slots."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """The norm's own. Like `numbers`, they may be nodes whose values change between calls."""
+    """These are the norm's own. Like `numbers`, they may be nodes whose values change."""
     channel_axes: Axes = (1,)
     fusion: Fusion | None = None
-    """None for an operator that takes no expressions, such as weight norm."""
+    """This is None for an operator that takes no expressions, such as weight norm."""
     operand_axes: Mapping[str, Axes] = field(default_factory=dict)
-    """For t0 and so on, the axes of x along which each varies."""
+    """This has the axes of x along which t0, t1 and so on vary."""
     numbers: tuple[float | Node, ...] = ()
     reduction: Reduction | None = None
     dtype: torch.dtype
     order: Order
-    """Of the results' axes in memory."""
+    """The results' axes lie in memory in this order."""
     is_native: bool = False
-    """Whether it stands for a function, whose policy knows the result's strides for any input."""
+    """If the call stands for a function, its policy knows the result's strides for any input."""
     has_fixed_order: bool = False
-    """Whether `order` holds whatever strides the input turns out to have."""
+    """If this is true, `order` holds whatever strides the input turns out to have."""
     in_place: bool = False
     steps: tuple[str, ...] = ()
-    """The operations that it has taken in, for the report."""
+    """The report names these operations, which the call has taken in."""
 
     @property
     def x(self) -> Node:
         return self.tensors["x"]
 
     @property
-    def record(self) -> type[Operator]:
-        return self.operator if self.fusion is None else FUSED[self.operator]
+    def can_grow(self) -> bool:
+        """Whether it can take in its neighbours. Past `lengths`, theirs would be left out."""
+        return self.fusion is not None and "lengths" not in self.tensors
 
     @property
     def stores(self) -> bool:
@@ -117,7 +107,7 @@ class Call:
         return torch.promote_types(dtype_of(self.x), torch.float32)
 
     def role(self, name: str) -> str:
-        """Of t0 and so on."""
+        """Returns the role of one of the operands t0, t1 and so on."""
         x, axes = shape_of(self.x), self.operand_axes[name]
         has_norm = not issubclass(self.operator, _ops.Map)
         if has_norm and set(axes) <= set(self.channel_axes) and shape_of(self.tensors[name]) != x:
@@ -125,7 +115,7 @@ class Call:
         return roles.role_for(along(axes, x), x, self.channel_axes)
 
     def operand_dtype(self, name: str) -> torch.dtype:
-        """Masks are converted, and so is what is expanded, whose gradient is then summed widely."""
+        """A mask is widened. So is an expanded operand, since its gradient is then a long sum."""
         node, x = self.tensors[name], shape_of(self.x)
         in_role = roles.shape_of(self.role(name), x, self.channel_axes)
         is_expanded = self.operand_axes[name] != varying_axes(in_role, len(x))
@@ -134,7 +124,7 @@ class Call:
         return dtype_of(node)
 
     def fixed_attributes(self) -> dict[str, Any]:
-        """Those of the record that follow from the fields here, and are the same in every call."""
+        """Returns the record's attributes that follow from the fields here, whatever the sizes."""
         if self.fusion is None:
             return {}
         found: dict[str, Any] = {
@@ -149,9 +139,26 @@ class Call:
             found["keeps"] = roles.role_for(along(kept, x), x, self.channel_axes)
         return found
 
+    def attributes_for(
+        self, x: Sequence[int], trained: Collection[str], value_of: Callable[[Node], Any]
+    ) -> dict[str, Any]:
+        """Returns the record's other attributes, for one run with an input of shape `x`."""
+        found: dict[str, Any] = dict(map_arg(dict(self.attributes), value_of))
+        if issubclass(self.operator, _ops.LayerNorm):
+            found["normalized_shape"] = tuple([x[axis] for axis in self.channel_axes])
+        if self.fusion is not None:
+            # A weight and a bias get their gradients in any case, as they do in a public function.
+            affine = keywords.affine_part(self.fusion.after, self.operand_axes)
+            is_plain = self.fusion.before == X and len(affine.slots) == len(self.operand_axes)
+            by_channel = all(set(a) <= set(self.channel_axes) for a in self.operand_axes.values())
+            frozen = [name for name in self.operand_axes if name not in trained]
+            found["frozen_tensors"] = () if is_plain and by_channel else tuple(frozen)
+            found["number_values"] = tuple(map_arg(self.numbers, value_of))
+        return found
+
 
 def along(axes: Collection[int], x: Sequence[int]) -> Shape:
-    """The shape with the input's sizes on these axes, and 1 elsewhere."""
+    """Returns the shape with the input's sizes on these axes, and 1 elsewhere."""
     return tuple(size if axis in axes else 1 for axis, size in enumerate(x))
 
 
@@ -162,13 +169,13 @@ class Checked(NamedTuple):
     specs: dict[str, ArraySpec]
 
     def kept(self) -> list[str]:
-        """The tensors and results that the backward pass reads."""
-        fusion = self.op.fusion(self.specs, self.specs["x"].dtype)
+        """Returns the tensors and results that the backward pass reads."""
+        fusion = self.op.fusion(self.specs["x"].dtype)
         return list(plan_backward(self.op, self.specs, fusion).kept.values())
 
 
 def check(call: Call) -> Checked:
-    """By the operator's own check. Raises `Refused`."""
+    """Runs the operator's own check, and raises `Refused` if no kernel can run the call."""
     if not all(map(has_known_sizes, call.tensors.values())):
         raise Refused("it takes a tensor that is not a plain one, or whose sizes depend on data")
     if reason := routes.why_unsupported(value(call.x)):
@@ -178,6 +185,8 @@ def check(call: Call) -> Checked:
     if is_for_inductor and not all(map(operations.is_settled, call.settings)):
         raise Refused("one of its numbers may change, and Inductor would compile for each value")
     x, specs = shape_of(call.x), {}
+    if call.fusion is not None and 0 in x:
+        raise Refused("its input is empty")
     for name, node in call.tensors.items():
         shape, dtype = shape_of(node), dtype_of(node)
         if name in call.operand_axes:
@@ -187,18 +196,15 @@ def check(call: Call) -> Checked:
             if role == ELEMENTS and not is_float(node):
                 raise Refused("a mask is as large as the input")
             shape, dtype = roles.shape_of(role, x, call.channel_axes), call.operand_dtype(name)
-        elif call.record.slots[name].state and needs_gradient(node):
+        elif call.operator.slots[name].state and needs_gradient(node):
             raise Refused("its running statistics need a gradient")
         specs[name] = ArraySpec(shape, dtype_name(dtype), str(value(node).device))
-    attributes = hint(dict(call.attributes)) | call.fixed_attributes()
-    if issubclass(call.operator, _ops.LayerNorm):
-        attributes["normalized_shape"] = tuple(x[axis] for axis in call.channel_axes)
-    if call.fusion is not None:
-        attributes["number_values"] = [1.0 if n is None else n for n in hint(call.numbers)]
-        trained = [name for name, node in call.tensors.items() if needs_gradient(node)]
-        attributes["frozen_tensors"] = [name for name in call.operand_axes if name not in trained]
+    trained = [name for name, node in call.tensors.items() if needs_gradient(node)]
+    attributes = call.fixed_attributes() | call.attributes_for(x, trained, hint)
+    if call.fusion is not None:  # A number that depends on data has no value yet.
+        attributes["number_values"] = [1.0 if n is None else n for n in attributes["number_values"]]
     try:
-        op = call.record.check(specs, **attributes)
+        op = call.operator.check(specs, **attributes)
         checks.result(specs["x"], dtype_name(call.dtype), False)
     except ArgumentError as argument_error:
         raise Refused(argument_error.message(call.operator.name, {})) from None
@@ -208,7 +214,7 @@ def check(call: Call) -> Checked:
 
 
 def fused(tensors: object, attributes: object, numbers: object) -> NoReturn:
-    """The target of a call's node, until it is emitted."""
+    """A call's node has this function for its target, until it is emitted."""
     raise AssertionError("the back end has left a call that it did not emit")
 
 
@@ -217,7 +223,7 @@ def is_call(node: Node) -> bool:
 
 
 def read(node: Node) -> Call:
-    """Its nodes are the node's arguments, and so follow every replacement in the graph."""
+    """Returns the node's call. Its nodes are arguments, and so follow the graph's replacements."""
     arguments: Any = node.args
     tensors, attributes, numbers = arguments
     call: Call = node.meta[CALL]
@@ -230,7 +236,7 @@ def write(node: Node, call: Call) -> None:
 
 
 def result_of(node: Node) -> Node:
-    """The node of a call's first result."""
+    """Returns the node of a call's first result."""
     return min(node.users) if node.meta[CALL].stores else node
 
 

@@ -1,4 +1,4 @@
-"""The pass for a renorm that changes its input, which then writes only the slices over the limit.
+"""This pass lets a renorm that changes its input write only the slices that are over the limit.
 
 Other calls leave their inputs as they are, and passes may move them. This one becomes a plain
 function, of which later passes assume the worst.
@@ -31,7 +31,7 @@ def clip_in_place(graph: Graph) -> None:
 
 
 def _copied_back(node: Node) -> Node | None:
-    """The call in `x.copy_(renorm(x, ...))`. A traced `inplace=True` has that form too."""
+    """Returns the call in `x.copy_(renorm(x, ...))`. A traced `inplace=True` has that form too."""
     if node.op != "call_method" or node.target != "copy_" or len(node.args) != 2:
         return None
     target, source = node.args

@@ -57,7 +57,7 @@ class _Plan(NamedTuple):
 
 def fuse_norms(graph: Graph) -> None:
     for node in [node for node in graph.nodes if calls.is_call(node)]:
-        grown: Node | None = node if calls.read(node).fusion is not None else None
+        grown: Node | None = node if calls.read(node).can_grow else None
         while grown is not None:
             plan = _largest(grown, grown)
             grown = views.absorb(plan.carry_out() if plan and plan.region.steps else grown)

@@ -164,7 +164,7 @@ def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
         return
     elif needs_gradient(call.x):
         return  # The gradient would keep the result's layout, wherever the kernels copy the input.
-    elif call.fusion is not None and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
+    elif call.can_grow and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
         _take(found, node, channels_last(len(order)), converts_inputs=False)
 
 
@@ -180,7 +180,7 @@ def reading_in(call: Call, order: Order) -> Call | None:
         if call.reduction is not None:
             shapes.append(calls.along(set(range(len(x))) - set(call.reduction.axes), x))
         call = dataclasses.replace(call, channel_axes=roles.channel_axes_for(x, order, shapes))
-    elif call.fusion is None and call.operator is not _ops.LocalResponseNorm:
+    elif not call.can_grow and call.operator is not _ops.LocalResponseNorm:
         return None
     try:
         op, specs = calls.check(call)

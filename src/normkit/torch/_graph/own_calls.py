@@ -1,24 +1,18 @@
-"""The pass that turns normkit's custom operators into calls, which can take their neighbours in."""
+"""This pass turns normkit's custom operators into calls, which can take their neighbours in."""
 
 import dataclasses
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from normkit._core import expression
-from normkit._core.fusion import Fusion
-from normkit._core.slots import CHANNELS, ELEMENTS
-from normkit._ops.fused import NUMBERS, TENSORS
-from normkit._ops.operator import Operator
-from normkit._ops.rows import OverChannels
+from normkit import _ops
+from normkit._core.fusion import TENSORS
+from normkit._ops import roles
+from normkit._ops.chained import STEP_FIELDS, Chained
 from normkit.torch._graph import calls, operations
 from normkit.torch._graph.calls import Call, Refused
-from normkit.torch._graph.regions import substitute
 from normkit.torch._graph.values import dtype_of, has_known_sizes, hint, order_of, shape_of
 from normkit.torch._kernels import custom_ops
-from normkit.torch._operators.arguments import dtype_name
-
-_STEPS = "activation", "gate_first", "rounds_after"
 
 
 def recognize_own_calls(graph: Graph) -> None:
@@ -30,12 +24,14 @@ def recognize_own_calls(graph: Graph) -> None:
 def _recognize(node: Node, registered: custom_ops.Registered) -> None:
     parsed: Any = registered.parse(node.args)
     tensors = parsed.arrays
-    if "residual" in tensors or not node.users or not all(map(has_known_sizes, tensors.values())):
+    if not node.users or not all(map(has_known_sizes, tensors.values())):
         return
     y, *updates = sorted(node.users)
     if y.args[1:] != (0,) or parsed.order is not None or parsed.dtype != dtype_of(tensors["x"]):
         return
     op = registered.record(**hint(parsed.attributes))
+    if isinstance(op, _ops.Map) or (isinstance(op, Chained) and op.expressions.stores):
+        return
     call = Call(
         operator=registered.record,
         tensors=tensors,
@@ -44,15 +40,13 @@ def _recognize(node: Node, registered: custom_ops.Registered) -> None:
         order=order_of(y),
         is_native=True,
     )
-    if isinstance(op, OverChannels):
-        call = dataclasses.replace(call, channel_axes=tuple(op.axes(len(shape_of(y)))))
+    if isinstance(op, Chained):
+        call = _with_expressions(call, op)
     try:
-        if call.operator in calls.FUSED and "lengths" not in tensors:
-            call = _with_fusion(call, op)
         calls.check(call)
     except Refused:
         return  # It runs as the custom operator.
-    for update in updates:  # `primitives.assign`, which the call does itself.
+    for update in updates:  # The call does what `primitives.assign` has done.
         (values,) = update.users
         (assignment,) = values.users
         for each in assignment, *assignment.all_input_nodes, update:
@@ -60,32 +54,23 @@ def _recognize(node: Node, registered: custom_ops.Registered) -> None:
     calls.replace([node, y], call)
 
 
-def _with_fusion(call: Call, op: Operator) -> Call:
-    """The keywords, as the expressions that they stand for."""
+def _with_expressions(call: Call, op: Chained) -> Call:
+    """Moves the steps around the norm from the attributes to the fields that passes read."""
     x = shape_of(call.x)
-    specs = calls.check(call).specs
-    before, after, _ = fusion = op.fusion(specs, dtype_name(call.dtype))
-    operands = [name for name in fusion.operands if name in specs and name != "x"]
-    renamed = dict(zip(operands, TENSORS, strict=False)) | dict(
-        zip(op.numbers, NUMBERS, strict=False)
-    )
-    operand_axes = {}
-    for name in operands:
-        role = op.role(name, specs)
-        axes = call.channel_axes if role == CHANNELS else (0, *call.channel_axes)
-        every = range(len(x)) if role == ELEMENTS else axes
-        operand_axes[renamed[name]] = tuple(axis for axis in every if x[axis] != 1)
-    new = {old: expression.operand(name) for old, name in renamed.items()}
-    activation = call.attributes["activation"]
-    attributes = {name: given for name, given in call.attributes.items() if name not in _STEPS}
-    if "axis" in attributes:
-        attributes["axis"] = operations.settled(attributes["axis"])
+    channel_axes = tuple(op.channel_axes(len(x)))
+    operand_axes = {
+        slot: tuple(axis for axis in roles.axes_of(role, len(x), channel_axes) if x[axis] != 1)
+        for slot, role in zip(TENSORS, op.tensor_roles, strict=False)
+    }
+    own = {name: given for name, given in call.attributes.items() if name not in STEP_FIELDS}
+    if "axis" in own:
+        own["axis"] = operations.settled(own["axis"])
     return dataclasses.replace(
         call,
-        tensors={renamed.get(name, name): node for name, node in call.tensors.items()},
-        attributes=attributes,
-        fusion=Fusion(substitute(before, new), substitute(after, new)),
+        attributes=own,
+        channel_axes=channel_axes,
+        fusion=op.expressions,
         operand_axes=operand_axes,
-        numbers=tuple(op.numbers.values()),
-        steps=(activation,) if isinstance(activation, str) else tuple(activation or ())[:1],
+        numbers=op.number_values,
+        steps=tuple(op.activations),
     )

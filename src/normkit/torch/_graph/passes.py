@@ -1,4 +1,4 @@
-"""The passes, in their order."""
+"""Lists the passes in their order, and runs them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 
 def rewriting_passes(settings: Settings) -> list[Pass]:
-    """Each leaves a valid graph, in which calls are data. `emit` follows them."""
+    """Each pass leaves a valid graph, in which calls are data. `emit` follows them."""
     if settings.for_inductor:  # It makes its own sums and maps, and plans its own memory.
         return [
             canonicalize,
@@ -59,7 +59,7 @@ def rewriting_passes(settings: Settings) -> list[Pass]:
 
 
 def run(root: GraphModule, settings: Settings) -> list[report.Finding]:
-    """On a graph and its checkpointed regions."""
+    """Rewrites a graph and its checkpointed regions, and returns what it has fused and left."""
     eager_strides.annotate(root)
     found: list[report.Finding] = []
     for module in checkpoints.with_regions(root):

@@ -1,4 +1,4 @@
-"""The pass that turns each norm in the tables of `patterns.py` into a call."""
+"""This pass turns each norm in the tables of `patterns.py` into a call."""
 
 import math
 from collections.abc import Collection
@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 from normkit import _ops
 from normkit._core import layout
 from normkit._core.expression import operand
-from normkit._core.fusion import NORMALIZED, Fusion
+from normkit._core.fusion import NORMALIZED, NUMBERS, TENSORS, Fusion
 from normkit._core.layout import Shape
-from normkit._ops.fused import NUMBERS, TENSORS
+from normkit._ops.chained import Chained
 from normkit.torch._graph import calls, checkpoints, effects, operations, patterns, report
 from normkit.torch._graph.calls import Call, Refused
 from normkit.torch._graph.matching import Match
@@ -58,7 +58,7 @@ def _is_checkpointed(graph: Graph) -> bool:
 
 
 def of_function(node: Node) -> Call:
-    """Its weight and bias become the first steps of the expression after the norm."""
+    """Returns the call for one of PyTorch's functions. Its weight and bias become expressions."""
     name, given, _ = operations.read(node)
     operator, attributes = patterns.FUNCTIONS[name]
     if not has_known_sizes(node) or not has_known_sizes(given["input"]):
@@ -90,7 +90,7 @@ def of_function(node: Node) -> Call:
         tensors=tensors,
         attributes=own,
         channel_axes=channel_axes,
-        fusion=Fusion(after=after) if operator in calls.FUSED else None,
+        fusion=Fusion(after=after) if issubclass(operator, Chained) else None,
         operand_axes=operand_axes,
         dtype=dtype_of(node),
         order=order_of(node),
@@ -153,14 +153,14 @@ def _call_for(formula: patterns.Formula, match: Match, last: Node) -> Call | Non
 
 
 def _as_size(number: object) -> object:
-    """In the form of `sizes_of`."""
+    """Returns the number in the form that `sizes_of` gives a size."""
     assert is_number(number)
     found = value(number)
     return found.node.expr if isinstance(found, torch.SymInt | torch.SymFloat) else found
 
 
 def _refuse_what_inductor_does_better(call: Call, has_convolutions: bool) -> None:
-    """It cannot look into a call."""
+    """Inductor cannot look into a call, so a call would keep it from these rewrites."""
     if call.attributes.get("training") is False:
         raise Refused("Inductor fuses a frozen norm with everything around it")
     shape = shape_of(call.x)

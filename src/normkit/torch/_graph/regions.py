@@ -13,10 +13,19 @@ from normkit._core.activations import ACTIVATIONS
 from normkit._core.evaluation import gradients
 from normkit._core.expression import SYMBOLIC as xp
 from normkit._core.expression import Expression
-from normkit._core.fusion import DY, MOST_NUMBERS, MOST_TENSORS, NORMALIZED, Fusion, X, needs_x
+from normkit._core.fusion import (
+    DY,
+    MOST_NUMBERS,
+    MOST_TENSORS,
+    NORMALIZED,
+    NUMBERS,
+    TENSORS,
+    Fusion,
+    X,
+    needs_x,
+)
 from normkit._core.primitives import PRIMITIVES
 from normkit._ops import roles
-from normkit._ops.fused import NUMBERS, TENSORS
 from normkit._ops.moments import OverPositions
 from normkit.torch._graph import calls, elementwise, operations
 from normkit.torch._graph.calls import Call, Reduction, Refused
@@ -36,11 +45,11 @@ from normkit.torch._operators.arguments import dtype_name
 
 class Region(NamedTuple):
     anchor: Node | None
-    """A norm's call, or a reduction. A map has neither."""
+    """The anchor is a norm's call or a reduction. A map has neither."""
     steps: frozenset[Node]
-    """Elementwise nodes of one shape, on either side of it."""
+    """The steps are elementwise nodes of one shape, on either side of the anchor."""
     stored: Node | None = None
-    """The step that the norm reads, if that is the call's second result."""
+    """This is the step that the norm reads, if the call returns it as a second result."""
 
     @property
     def nodes(self) -> frozenset[Node]:
@@ -48,7 +57,7 @@ class Region(NamedTuple):
 
 
 def substitute(whole: Expression, new: Mapping[str, Expression]) -> Expression:
-    """With all these operands replaced at once."""
+    """Returns the expression with all these operands replaced at once."""
     built: dict[Expression, Expression] = {}
     for node in expression.nodes(whole):
         if node.arguments:
@@ -60,7 +69,7 @@ def substitute(whole: Expression, new: Mapping[str, Expression]) -> Expression:
 
 class _Operand(NamedTuple):
     node: Node
-    axes: Axes  # along which it varies
+    axes: Axes  # The operand varies along these axes.
 
 
 class _Writer:
@@ -103,7 +112,7 @@ class _Writer:
         return exact
 
     def _is_within_the_norm(self, argument: Node, reader: Node) -> bool:
-        """Whether both are in the chain of a norm over positions, which is rounded only once.
+        """Returns whether both are in the chain of a norm over positions, which rounds only once.
 
         A rounding between its steps would keep them out of the norm's coefficients.
         """
@@ -117,7 +126,7 @@ class _Writer:
         return continues and self._is_affine(argument) and dtype_of(argument) == dtype_of(reader)
 
     def _is_affine(self, node: Node) -> bool:
-        """Whether it is the norm's result, times or plus values from outside of the region."""
+        """Returns whether the node is the norm's result, times or plus values from outside."""
         if node is self._region.anchor:
             return True
         inside = [each for each in elementwise.tensors_of(node) if each in self._region.nodes]
@@ -143,7 +152,7 @@ class _Writer:
         return xp.logical_not(xp.eq(self.read(argument, reader), 0.0))
 
     def exact(self, node: Node) -> Expression:
-        """One of the region's nodes, before it is rounded to its dtype."""
+        """Returns the value of one of the region's nodes, before it is rounded to its dtype."""
         if node not in self._written:
             is_norm = node is self._region.anchor
             self._written[node] = self.around_norm().after if is_norm else self._step(node)
@@ -160,7 +169,7 @@ class _Writer:
         return elementwise.row_for(node)(**given)
 
     def around_norm(self) -> Fusion:
-        """What the norm's call has already, in this region's terms."""
+        """Returns the expressions that the norm's call has already, in this region's names."""
         norm, (anchor, _, stored) = self._norm, self._region
         assert norm is not None and norm.fusion is not None and anchor is not None
         new = {"x": self.exact(stored) if stored else self.read(norm.x, anchor)}
@@ -170,7 +179,7 @@ class _Writer:
         return Fusion(substitute(before, new), substitute(after, new))
 
     def full_size(self, whole: Expression) -> list[str]:
-        """Its operands that could be x."""
+        """Returns those of the expression's operands that could be x."""
         nodes = {n: self.operands[n].node for n in expression.operands(whole) if n in self.operands}
         every_axis = varying_axes(self._shape, len(self._shape))
         return [
@@ -182,27 +191,29 @@ class _Writer:
         ]
 
     def finish(self, call: Call, fusion: Fusion, x: str) -> Call:
-        others = [name for name in self.operands if name != x]
+        """Names the operands in the order of first use, so that equal calls share a kernel."""
+        used = expression.operands(fusion.before, fusion.after)
+        others = [name for name in used if name in self.operands and name != x]
+        numbers = [name for name in used if name in NUMBERS]
         if len(others) > MOST_TENSORS:
             raise Refused(f"it has more than {MOST_TENSORS} operands")
-        names = {x: "x"} | dict(zip(others, TENSORS, strict=False))
+        tensors = {x: "x"} | dict(zip(others, TENSORS, strict=False))
+        names = tensors | dict(zip(numbers, NUMBERS, strict=False))
         new = {old: expression.operand(name) for old, name in names.items()}
         running = {n: node for n, node in call.tensors.items() if n.startswith("running")}
         return dataclasses.replace(
             call,
-            tensors={name: self.operands[old].node for old, name in names.items()} | running,
+            tensors={name: self.operands[old].node for old, name in tensors.items()} | running,
             operand_axes={names[old]: self.operands[old].axes for old in others},
-            numbers=tuple(self._numbers),
+            numbers=tuple(self._numbers[NUMBERS.index(old)] for old in numbers),
             fusion=Fusion(
-                substitute(fusion.before, new),
-                substitute(fusion.after, new),
-                fusion.stores,
+                substitute(fusion.before, new), substitute(fusion.after, new), fusion.stores
             ),
         )
 
 
 def call_for(region: Region) -> Call:
-    """Raises `Refused`. It is for `effects` to say whether the call may stand for the region."""
+    """Returns the region's call, or raises `Refused`. `effects` says whether it may replace it."""
     has_norm = region.anchor is not None and calls.is_call(region.anchor)
     call = _around_norm(region) if has_norm else _without_norm(region)
     is_double = dtype_of(call.x) == torch.float64
@@ -284,7 +295,7 @@ def _read_by_gradients(after: Expression, operands: Mapping[str, _Operand]) -> C
 
 
 def backward_reads_elements(call: Call) -> bool:
-    """If it does not, the call is linear, and eager mode keeps no large tensor for it."""
+    """Returns whether a gradient reads a large tensor. If none does, eager mode keeps none."""
     assert call.fusion is not None
     x = shape_of(call.x)
     operands = {name: _Operand(node, ()) for name, node in call.tensors.items()}

@@ -13,7 +13,7 @@ from normkit.torch._graph.values import shape_of
 
 _log = logging.getLogger("normkit")
 _REASON, _FINDINGS = "normkit_reason", "normkit_findings"
-# How many operations may lie between a root and the product that applies it.
+# This many operations may lie between a root and the product that applies it.
 _STEPS_FROM_ROOT = 3
 
 SAVES_NO_PASS = "a call would save no pass"
@@ -33,7 +33,7 @@ listeners: list[Callable[[Finding], None]] = []
 
 @contextmanager
 def findings() -> Iterator[list[Finding]]:
-    """Those of the graphs that are compiled within this."""
+    """Collects the findings of the graphs that are compiled within this context."""
     found: list[Finding] = []
     listener = found.append
     listeners.append(listener)
@@ -44,32 +44,32 @@ def findings() -> Iterator[list[Finding]]:
 
 
 def note_refusal(node: Node, reason: object) -> None:
-    """The first reason stays."""
+    """Notes why the node stays PyTorch's, unless it has a reason already."""
     node.meta.setdefault(_REASON, str(reason))
 
 
 def note_frozen(product: Node, *steps: str) -> None:
-    """The convolution or linear layer has frozen weights, and has taken in these steps."""
+    """Notes that a convolution or linear layer has frozen weights, and has taken in these steps."""
     first = Finding(_place(product), f"frozen {operations.read(product).name}")
     (so_far,) = product.meta.get(_FINDINGS, [first])
     product.meta[_FINDINGS] = [so_far._replace(name=" + ".join([so_far.name, *steps]))]
 
 
 def note_joined(products: Sequence[Node]) -> None:
-    """The last now stands for all of them."""
+    """Notes that the last product now stands for all of them."""
     products[-1].meta[_FINDINGS] = [
         finding for each in products for finding in each.meta[_FINDINGS]
     ]
 
 
 def note_kept(kept: Node, norms: Iterable[Node]) -> None:
-    """These calls run once, and their results are kept."""
+    """Notes that these calls run once, and that their results are kept."""
     names = {norm: calls.read(norm).operator.name for norm in norms}
     kept.meta[_FINDINGS] = [Finding(_place(norm), f"frozen {name}") for norm, name in names.items()]
 
 
 def note_own(node: Node, name: str) -> None:
-    """It runs normkit's kernel, although it is no call."""
+    """Notes that the node runs normkit's kernel, although it is no call."""
     node.meta[_FINDINGS] = [Finding(_place(node), name)]
 
 
@@ -92,7 +92,7 @@ _UNREAD = "it takes a tensor that is not a plain one, or writes to a given one"
 
 
 def _applies_a_root(node: Node) -> bool:
-    """To a larger tensor, as every hand-written norm does."""
+    """Returns whether the node applies a root to a larger tensor, as a hand-written norm does."""
     if not elementwise.is_elementwise(node):
         return False
     sources = elementwise.tensors_of(node)
@@ -110,7 +110,7 @@ def _place(node: Node) -> str:
 
 
 def sentences(found: Sequence[Finding]) -> Iterator[str]:
-    """For the logger and for `explain`."""
+    """Words the findings for the logger and for `explain`."""
     fused = Counter(finding.name for finding in found if finding.problem is None)
     if fused:
         listed = ", ".join(f"{count} × {name}" for name, count in fused.most_common())

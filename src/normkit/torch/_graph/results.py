@@ -1,4 +1,4 @@
-"""The passes that give a call's result another dtype or other memory, where nobody can tell."""
+"""These passes give a call's result another dtype or other memory, where nobody can tell."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def write_in_place(graph: Graph) -> None:
     """Without gradients, a call writes over an input that is dead. No pass may follow this one."""
     for node, call in _full_size_calls(graph):
         x = call.x
-        if call.stores or not call.record.offers_inplace:
+        if call.stores or not call.operator.offers_inplace:
             continue
         is_alike = call.dtype == dtype_of(x) and lies_in(x, call.order)
         is_once = list(call.tensors.values()).count(x) == 1

@@ -11,7 +11,7 @@ from normkit.torch._graph.values import has_known_sizes, lies_in, order_of, size
 
 
 def absorb(node: Node) -> Node | None:
-    """The call that has replaced this one and the two views, if there is one."""
+    """Replaces the call and the two views by one call, and returns that, if it can."""
     call = calls.read(node)
     if not issubclass(call.operator, _ops.LayerNorm) or call.stores or len(node.users) != 1:
         return None
@@ -24,9 +24,8 @@ def absorb(node: Node) -> Node | None:
         return None
     if not has_known_sizes(source) or not has_known_sizes(back):
         return None
-    is_last_axis = (
-        call.channel_axes == (len(sizes_of(node)) - 1,) and "groups" not in call.attributes
-    )
+    has_groups = call.attributes.get("groups", 1) != 1
+    is_last_axis = call.channel_axes == (len(sizes_of(node)) - 1,) and not has_groups
     if not is_last_axis or sizes_of(source) != sizes_of(back) or not lies_in(back, order_of(back)):
         return None
     if (wider := _RULES[there.name](call, back)) is None:

@@ -1,66 +1,62 @@
-"""Bound calls as nodes of PyTorch's autograd graph."""
+"""Runs a bound call in the way that autograd needs: as a node of its graph, or without one."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normkit._core.picking import picker
 from normkit._ops import formulas
 from normkit.torch import _private
 from normkit.torch._kernels import routes
-from normkit.torch._kernels.guards import guard_for
+from normkit.torch._kernels.guards import form_of, guard_for
 from normkit.torch._kernels.planning import TorchCall
 from normkit.torch._kernels.recompute.region import innermost_region
-from normkit.torch._operators import arguments, primitives
+from normkit.torch._operators import primitives
 from normkit.torch._operators.aliases import Results, Tensors
 
-Runner = Callable[[Tensors], Results]
-"""Takes a call's tensors, and returns what the public function does."""
+Runner = Callable[[Sequence[Tensor]], Results]
+"""A runner takes a call's tensors in the order of its slots, and returns the public result."""
 
-_is_grad_enabled, _may_profile = torch.is_grad_enabled, _private.may_profile
+_is_grad_enabled = torch.is_grad_enabled
 
 
-def runner(call: TorchCall, arrays: Tensors, inplace: bool) -> Runner:
-    """Runs the call on tensors that need gradients where these do."""
-    forward, results, title = call.forward, call.results, f"normkit::{call.op.name}"
-    record, pick = _recorder(title), picker(call.problem.inputs)
+def runner(call: TorchCall, tensors: Sequence[Tensor], inplace: bool) -> Runner:
+    """Returns the runner for the current modes, and tensors that need gradients as these do."""
+    title = f"normkit::{call.op.name}"
+    record = _recorder(title)
 
-    def plain(tensors: Tensors) -> Results:
-        if _may_profile():
-            with torch.profiler.record_function(title):
-                return results(forward(tensors, tensors["x"] if inplace else None))
-        return results(forward(tensors, tensors["x"] if inplace else None))
-
-    def recorded(tensors: Tensors) -> Results:
-        if not _is_grad_enabled():
-            return plain(tensors)
+    def with_node(tensors: Sequence[Tensor]) -> Results:
         if region := innermost_region():
-            return region.record(call, tensors, lambda own: record(own, tensors, *pick(tensors)))
-        return record(call, tensors, *pick(tensors))
+            return region.record(call, call.by_name(tensors), lambda own: record(own, *tensors))
+        return record(call, *tensors)
 
-    def overwriting(tensors: Tensors) -> Results:
-        arguments.check_overwriting(call.op, tensors)
-        torch.autograd.graph.increment_version(plain(tensors))
-        return tensors["x"]
+    def overwrite(tensors: Sequence[Tensor]) -> Results:
+        call.infer_in_place(tensors)
+        torch.autograd.graph.increment_version(tensors[0])
+        return tensors[0]
 
-    if inplace:
-        return overwriting
-    return recorded if any(tensor.requires_grad for tensor in arrays.values()) else plain
+    def profiled(tensors: Sequence[Tensor]) -> Results:
+        with torch.profiler.record_function(title):
+            return without_node(tensors)
+
+    if _is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return with_node
+    without_node: Runner = overwrite if inplace else call.infer
+    return profiled if _private.may_profile() else without_node
 
 
 class _Kernel(torch.autograd.Function):
     # With `setup_context`, which torch.func would need, a call takes four times as long.
     @staticmethod
-    def forward(ctx: Any, call: TorchCall, arrays: Tensors, *tensors: Tensor) -> Results:
-        named = call.forward(arrays)
+    def forward(ctx: Any, call: TorchCall, *tensors: Tensor) -> Results:
+        named = call.forward(call.by_name(tensors))
         ctx.call, ctx.statistics = call, named["statistics"]
         ctx.save_for_backward(*call.kept(named))
         if "total" in named:
             ctx.set_materialize_grads(False)
-            if not any(arrays[name].requires_grad for name in call.terms_of_total):
+            if not any(named[name].requires_grad for name in call.terms_of_total):
                 ctx.mark_non_differentiable(named["total"])
         return call.results(named)
 
@@ -77,8 +73,8 @@ class _Kernel(torch.autograd.Function):
             named["dy"] = dy
             if dtotal is not None:
                 named["dtotal"] = dtotal
-            found = gradients_of(call, named, ctx.statistics, ctx.needs_input_grad[2])
-        return None, None, *map(found.get, call.problem.inputs)
+            found = _gradients(call, named, ctx.statistics, ctx.needs_input_grad[1])
+        return None, *map(found.get, call.problem.inputs)
 
 
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:
@@ -92,18 +88,18 @@ def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor 
     return {name: found.get(name) for name in call.terms_of_total}
 
 
-def gradients_of(
+def _gradients(
     call: TorchCall, named: dict[str, Tensor], statistics: Tensor, needs_dx: bool
 ) -> Tensors:
-    """By the kernels, unless the backward pass is itself differentiated or traced."""
+    """Runs the kernels, unless the backward pass is itself differentiated or traced."""
     if not (_is_grad_enabled() or routes.is_traced()):
-        guard, has_one_gradient = call.backward_guard, "dtotal" not in named
-        if guard and has_one_gradient and type(named["dy"]) is Tensor and guard(named):
+        form, known = form_of(named), call.backward_guard
+        if known and known[0] == form and known[1](*named.values()):
             named["statistics"] = statistics
             return call.backward(named, needs_dx, are_readable=True)
         if routes.are_plain(named.values()):
-            if has_one_gradient and call.reads_in_place(named):
-                call.backward_guard = guard_for(named)
+            if form and call.reads_in_place(named):
+                call.backward_guard = form, guard_for(list(named.values()))
             return call.backward(named | {"statistics": statistics}, needs_dx)
     named["statistics"] = statistics
     return formulas.gradients(primitives, call.op, named, call.problem.backward_plan)
@@ -111,5 +107,5 @@ def gradients_of(
 
 @functools.cache
 def _recorder(title: str) -> Callable[..., Results]:
-    """A class for each operator, since profiles and graphs show its name."""
+    """Makes a class for each operator, since profiles and graphs show its name."""
     return _private.fast_apply(type(title, (_Kernel,), {}))

@@ -1,4 +1,4 @@
-"""The kernels as registered operators, for `torch.compile`. Eager calls skip their overhead.
+"""Registers the kernels as operators, for `torch.compile`. Eager calls skip their overhead.
 
 An operator returns its results, the statistics, and new values for the running statistics: one
 that has a gradient may not change its inputs.
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from normkit._core import expression
-from normkit._core.activations import Choice
 from normkit._core.arrays import present
 from normkit._core.fusion import Fusion
 from normkit._core.layout import Order
@@ -41,13 +40,12 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 class _Text(NamedTuple):
     write: Callable[[Any], str]
-    read: Callable[[str], object]  # on every call
+    read: Callable[[str], object]  # This runs on every call.
 
 
 _LITERAL = _Text(repr, functools.lru_cache(ast.literal_eval))
 # A schema has no type for these attributes, so they travel as text.
 _AS_TEXT: dict[object, _Text] = {
-    Choice: _LITERAL,
     tuple[str, ...]: _LITERAL,
     Fusion: _Text(Fusion.to_text, functools.lru_cache(Fusion.from_text)),
 }
@@ -65,16 +63,20 @@ _BACKWARD_PARAMETERS = [
 def arguments_of(
     op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | None
 ) -> list[object]:
-    """In the order of the operator's schema. `Registered.parse` is the inverse."""
-    texts = _REGISTERED[op.name].texts
-    attributes = [texts[name].write(a) if name in texts else a for name, a in op.attributes.items()]
+    """Returns the arguments in the order of the schema. `Registered.parse` is the inverse."""
+    registered, named = _REGISTERED[op.name], op.attributes
+    texts = registered.texts
+    attributes = [
+        texts[name].write(named[name]) if name in texts else named[name]
+        for name in registered.attribute_names
+    ]
     return [dtype, order, *[arrays.get(name) for name in op.slots], *attributes]
 
 
 def apply(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | None) -> Tensors:
     found = getattr(torch.ops.normkit, op.name)(*arguments_of(op, arrays, dtype, order))
     results = {"y": found[0]}
-    if op.fusion(arrays, dtype_name(arrays["x"].dtype)).stores:
+    if op.fusion(dtype_name(arrays["x"].dtype)).stores:
         results["total"] = found[1]
     for name, update in zip(op.updated(arrays), found[len(results) + 1 :], strict=True):
         primitives.assign(arrays[name], update)
@@ -90,12 +92,12 @@ def _empty(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: str) 
 
 
 class Arguments(NamedTuple):
-    """Those of a registered operator, by name."""
+    """A registered operator's arguments, by name."""
 
     arrays: dict[str, Tensor]
     attributes: Attributes
-    dtype: torch.dtype  # the result's
-    order: Order | None  # the result's, where it is not PyTorch's choice
+    dtype: torch.dtype  # This and the order are the result's.
+    order: Order | None  # None leaves it to PyTorch's rule.
 
 
 class Registered:
@@ -104,7 +106,7 @@ class Registered:
     def __init__(self, record: type[Operator]) -> None:
         self.record = record
         fields = dataclasses.fields(record)  # type: ignore[arg-type]
-        self._attribute_names = [field.name for field in fields]
+        self.attribute_names = [field.name for field in fields]
         self.texts = {f.name: _AS_TEXT[f.type] for f in fields if f.type in _AS_TEXT}
         parameters = ["ScalarType out_dtype", "int[]? order"]
         parameters += [f"Tensor? {name}" for name in record.slots]
@@ -133,11 +135,11 @@ class Registered:
         return operator
 
     def parse(self, positional: Sequence[Any]) -> Arguments:
-        """From the values in the order of the schema, which has checked their types."""
+        """Names the values, which come in the order of the schema that has checked their types."""
         dtype, order, *rest = positional
         slots = self.record.slots
         attributes = {}
-        for name, value in zip(self._attribute_names, rest[len(slots) :], strict=True):
+        for name, value in zip(self.attribute_names, rest[len(slots) :], strict=True):
             value = self.texts[name].read(value) if name in self.texts else value
             attributes[name] = tuple(value) if isinstance(value, list) else value
         arrays = present(dict(zip(slots, rest, strict=False)))
@@ -194,7 +196,7 @@ class Registered:
     def _save(self, ctx: Any, inputs: Sequence[object], output: list[Tensor]) -> None:
         arrays, attributes, ctx.dtype, ctx.order = self.parse(inputs)
         ctx.op = op = self.record(**attributes)
-        fusion = op.fusion(arrays, dtype_name(arrays["x"].dtype))
+        fusion = op.fusion(dtype_name(arrays["x"].dtype))
         ctx.backward_plan, ctx.strides = plan_backward(op, arrays, fusion), arrays["x"].stride()
         results = ["y", "total"] if fusion.stores else ["y"]
         named = arrays | dict(zip([*results, "statistics"], output, strict=False))
@@ -236,6 +238,6 @@ _REGISTERED = {name: Registered(row.record) for name, row in POLICIES.items()}
 
 
 def registered_as(target: object) -> Registered | None:
-    """For what a graph's node calls."""
+    """Returns the registered operator that a graph's node calls, if it calls one."""
     namespace, _, name = str(target).partition(".")
     return _REGISTERED.get(name) if namespace == "normkit" else None

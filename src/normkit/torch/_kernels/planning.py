@@ -1,56 +1,42 @@
-"""What PyTorch adds to binding a call: the result's layout, the device, and guards in the cache."""
+"""Binds an operator to PyTorch's tensors: it chooses the result's layout and the device."""
 
 import functools
 import importlib
-from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normkit import _devices
-from normkit._core import cache, expression
+from normkit._core import expression
+from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.interfaces import Device
 from normkit._core.layout import Order
+from normkit._core.picking import picker
 from normkit._core.problem import Problem
 from normkit._devices import INTERPRETED, self_check
 from normkit._devices.guarded import guarded_gpu
 from normkit._ops.binding import OperatorCall
 from normkit._ops.lowering import lower
 from normkit._ops.operator import Attributes, Operator
-from normkit.torch._kernels.guards import Guard, guard_for
+from normkit.torch._kernels.guards import Guard, form_of, guard_for
 from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._operators import arguments, policy, primitives
 from normkit.torch._operators.aliases import Tensors
 
-# Calls with the same attributes and classes, and inputs of one size, that are told apart by guards.
-_MOST_ENTRIES = 16
-
-_Cached = TypeVar("_Cached")
-
 
 class TorchCall(OperatorCall[torch.Tensor]):
-    backward_guard: Guard | None = None
-    """Passes an upstream gradient and saved tensors that the kernels can read as they are."""
+    backward_guard: tuple[Hashable, Guard] | None = None
+    """This form and guard pass a gradient and saved tensors that kernels can read in place."""
     pooled: "TorchCall | None" = None
-    """Its twin for `recompute()`, once that has needed one."""
+    """`recompute()` keeps its twin of the call here."""
 
     @functools.cached_property
     def terms_of_total(self) -> list[str]:
-        """The tensors that the second result is computed from."""
+        """The names of the tensors that the second result is computed from."""
         read = expression.operands(self.problem.fusion.before)
         return [name for name in read if name in self.problem.inputs]
-
-
-class Entry(NamedTuple, Generic[_Cached]):
-    """In the cache: a call, or a function that runs one, for the tensors that `guard` passes."""
-
-    guard: Guard
-    cached: _Cached
-
-
-def remember(entries: list[Entry[_Cached]], arrays: Tensors, cached: _Cached) -> None:
-    entries[:] = [Entry(guard_for(arrays), cached), *entries][:_MOST_ENTRIES]
 
 
 class _Layouts(NamedTuple):
@@ -76,7 +62,7 @@ def problem_for(
     order: Order | None,
     strides: Sequence[int] | None = None,
 ) -> Problem:
-    """Without a device, for fake tensors."""
+    """Lowers a call without binding it to a device, so fake tensors will do."""
     x = arrays["x"]
     strides, order = _layouts(op, x, order, strides)
     return lower(op, arguments.describe_all(arrays), strides, order, arguments.dtype_name(dtype))
@@ -95,14 +81,29 @@ def kernels_for(device: torch.device) -> Device[Any]:
     return importlib.import_module("normkit._gpu" if _takes_gpu_kernels(device) else "normkit._cpu")
 
 
-def bind(
-    op: Operator,
+def call_for(
+    record: type[Operator],
     arrays: Tensors,
+    attributes: Attributes,
     dtype: torch.dtype,
     order: Order | None,
-    strides: Sequence[int] | None = None,
+    strides: tuple[int, ...] | None = None,
 ) -> TorchCall:
-    x = arrays["x"]
+    """Returns the call for tensors in their slots. It is checked and bound when first seen."""
+    numbers = repr(attributes.get("number_values"))  # As text, 0.0 and −0.0 differ.
+    return _find(record, arrays, attributes, dtype, order, strides, numbers)
+
+
+def _bind(
+    record: type[Operator],
+    arrays: Tensors,
+    attributes: Attributes,
+    dtype: torch.dtype,
+    order: Order | None,
+    strides: Sequence[int] | None,
+    numbers: str,
+) -> BoundCall:
+    op, x = arguments.check(record, arrays, attributes), arrays["x"]
     strides, order = _layouts(op, x, order, strides)
     on_card = _is_a_card(x.device)
     memory, dtype_name = TorchMemory(x.device), arguments.dtype_name(dtype)
@@ -112,26 +113,7 @@ def bind(
     call = TorchCall(op, arrays, memory, device, order=order, dtype=dtype_name, strides=strides)
     if on_card:
         self_check.ensure(call.problem, memory, primitives)
-    return call
+    return BoundCall(lambda _: call, picker(list(arrays)), guard_for(list(arrays.values())))
 
 
-def call_for(
-    record: type[Operator],
-    arrays: Tensors,
-    attributes: Attributes,
-    dtype: torch.dtype,
-    order: Order | None,
-    strides: tuple[int, ...] | None = None,
-) -> TorchCall:
-    """For callers that run the call themselves. It is checked when it is first seen."""
-    key = tuple(arrays), tuple(attributes), arrays["x"].numel(), dtype, order, strides
-    entries: list[Entry[TorchCall]] = cache.entries_for(
-        TorchCall, record, key, *attributes.values()
-    )
-    for guard, call in entries:
-        if guard(arrays):
-            return call
-    op = arguments.check(record, arrays, attributes)
-    call = bind(op, arrays, dtype, order, strides)
-    remember(entries, arrays, call)
-    return call
+_find = dispatcher(form_of, _bind)

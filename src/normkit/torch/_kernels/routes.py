@@ -1,7 +1,6 @@
-"""Which way a call goes, and why."""
+"""Chooses the way that a call goes. Each route's value says why, for `explain`."""
 
 from collections.abc import Collection, Iterable
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -57,7 +56,7 @@ def choose(x: Tensor, tensors: Collection[Tensor]) -> str:
 
 
 def why_unsupported(x: Tensor) -> str | None:
-    """Why there are no kernels for its device, if there are none."""
+    """Returns why there are no kernels for the tensor's device, or None if there are."""
     if x.is_cuda:
         return why_gpu_index_unsupported(x.device.index)
     if BACKEND == "framework":
@@ -70,13 +69,6 @@ def why_gpu_index_unsupported(index: int) -> str | None:
     if BACKEND == "framework":
         return _KERNELS_ARE_OFF
     return why_gpu_unsupported(TorchMemory(torch.device("cuda", index)))
-
-
-def guards_suffice(x: object, tensors: Iterable[object]) -> TypeGuard[Tensor]:
-    """Whether nothing is on that could change the route without changing a tensor's guard."""
-    if _is_compiling() or is_tracing() or may_have_modes() or has_tangents(tensors):
-        return False
-    return type(x) in PLAIN and BACKEND != "framework"
 
 
 def is_traced() -> bool:
@@ -95,5 +87,5 @@ def are_plain(tensors: Iterable[Tensor], compiling: bool = False) -> bool:
 
 
 def has_values(x: Tensor) -> bool:
-    """Whether Python can read a CPU tensor: no compiler, tracer or transform stands in for it."""
+    """Returns whether Python can read a CPU tensor, for which no tracer or transform stands in."""
     return choose(x, [x]) in (KERNEL, f"PyTorch: {why_unsupported(x)}")

@@ -10,7 +10,7 @@ from normkit.torch._kernels import routes
 from normkit.torch._operators import fallback
 from normkit.torch._operators.aliases import Results, Tensors
 
-# By operator and classes: whether PyTorch's own operator gave them what it gives plain tensors.
+# For an operator and classes, this says whether PyTorch gave them what it gives plain tensors.
 _verdicts: dict[tuple[str, frozenset[type]], bool] = {}
 
 
@@ -30,7 +30,7 @@ def only_carry_metadata(op: Operator, arrays: Tensors) -> bool:
 
 
 def call(op: Operator, arrays: Tensors, run: Callable[[Tensors], Results]) -> Results:
-    """Through the classes' `__torch_function__`, which hands their metadata on to the result."""
+    """Calls `run` through `__torch_function__`, which hands the metadata on to the result."""
 
     def function(*tensors: Tensor) -> Results:
         plain = _plain(dict(zip(arrays, tensors, strict=True)))

@@ -59,16 +59,15 @@ def describe_all(arrays: Tensors) -> dict[str, ArraySpec]:
 
 def check(record: type[Operator], arrays: Tensors, attributes: Attributes) -> Operator:
     try:
-        op = record.check(describe_all(arrays), **attributes)
+        return record.check(describe_all(arrays), **attributes)
     except ArgumentError as argument_error:
         raise error(argument_error, record.name, record.argument_names) from None
-    return op
 
 
 def check_result(
     op: Operator, arrays: Tensors, out_dtype: torch.dtype | None, inplace: bool
 ) -> None:
-    """The result's dtype, and what will be written in place."""
+    """Checks the result's dtype, and the tensors that will be written in place."""
     try:
         if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
             raise ArgumentError("out_dtype", f"is {out_dtype!r}", "a torch.dtype", wrong_type=True)
@@ -80,18 +79,19 @@ def check_result(
                 written.append("x")
             for name in written:
                 checks.distinct_elements(name, arrays[name].shape, arrays[name].stride())
+        if inplace:
+            _check_overwriting(op, arrays)
     except ArgumentError as argument_error:
         raise error(argument_error, op.name) from None
 
 
-def check_overwriting(op: Operator, arrays: Tensors) -> None:
-    """What depends on the modes that are on, and so is checked on every call."""
+def _check_overwriting(op: Operator, arrays: Tensors) -> None:
     if torch.is_grad_enabled():
-        for name, tensor in arrays.items():
-            if tensor is not None and tensor.requires_grad:
-                expected = f"False: {_NAMES.get(name, name)} needs a gradient"
-                raise error(ArgumentError("inplace", "is True", expected), op.name)
+        for slot, tensor in arrays.items():
+            if tensor.requires_grad:
+                expected = f"False: {_NAMES.get(slot, op.argument_for(slot))} needs a gradient"
+                raise ArgumentError("inplace", "is True", expected)
     is_eager = not torch.compiler.is_compiling()
     if is_eager and arrays["x"].is_inference() and not torch.is_inference_mode_enabled():
         expected = "False for an inference tensor outside inference mode"
-        raise error(ArgumentError("inplace", "is True", expected), op.name)
+        raise ArgumentError("inplace", "is True", expected)

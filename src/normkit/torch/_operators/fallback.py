@@ -1,10 +1,10 @@
-"""Answers without a kernel, from PyTorch's own operators. Each returns the results by name."""
+"""Computes a call with PyTorch's own operators. Each function returns the results by name."""
 
 import torch
 from torch import Tensor
 
 from normkit._core.layout import Order
-from normkit._ops import formulas
+from normkit._ops import LayerNorm, formulas
 from normkit._ops.chained import Chained
 from normkit._ops.operator import Operator
 from normkit.torch._operators import primitives
@@ -14,19 +14,20 @@ from normkit.torch._operators.policy import POLICIES, output_order
 
 
 def formula(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | None) -> Tensors:
-    """Right in every mode of differentiation, which PyTorch's fused operators are not."""
+    """Runs the formula. Unlike PyTorch's fused operators, it has every derivative."""
     found = formulas.results(primitives, op, arrays, dtype_name(dtype))
     return finish(op, arrays["x"], found, dtype, order)
 
 
 def native(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | None) -> Tensors:
-    """PyTorch's fused operator, for devices without a kernel and for exported graphs."""
+    """Runs PyTorch's fused operator, for devices without a kernel and for exported graphs."""
     x, policy = arrays["x"], POLICIES[op.name]
-    if not policy.trusts_native(x) or x.numel() == 0 or "lengths" in arrays:
+    has_no_native = "lengths" in arrays or (isinstance(op, LayerNorm) and op.groups > 1)
+    if has_no_native or not policy.trusts_native(x) or x.numel() == 0:
         return formula(op, arrays, dtype, order)
     given = arrays
     # Between the steps around a norm, nothing is rounded.
-    has_steps = formulas.has_steps_beside_affine(op, arrays, dtype_name(x.dtype))
+    has_steps = formulas.has_steps_beside_affine(op, arrays)
     if has_steps or dtype != x.dtype or any(t.dtype != x.dtype for t in arrays.values()):
         given = formulas.widened(primitives, op, arrays)
         if any(given[name] is not arrays[name] for name in op.updated(arrays)):
@@ -37,9 +38,9 @@ def native(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | Non
 
 
 def as_written(op: Operator, arrays: Tensors, dtype: str) -> Tensors:
-    """The call as a user writes it with PyTorch alone."""
+    """Computes the call as a user writes it with PyTorch alone."""
     norm = POLICIES[op.name].native
-    if norm is None:
+    if norm is None or (isinstance(op, LayerNorm) and op.groups > 1):
         return formulas.results(primitives, op, arrays, dtype)
     if not isinstance(op, Chained):
         return {"y": norm(op, arrays)}
@@ -49,7 +50,7 @@ def as_written(op: Operator, arrays: Tensors, dtype: str) -> Tensors:
 def finish(
     op: Operator, x: Tensor, found: Tensors, dtype: torch.dtype, order: Order | None
 ) -> Tensors:
-    """With the dtypes and strides that the kernel's results would have."""
+    """Gives the results the dtypes and strides that the kernel's would have."""
     order = output_order(op, x) if order is None else order
     narrow = formulas.narrowed(primitives, found, dtype_name(x.dtype), dtype_name(dtype))
     return {name: _lay_out(y, order) for name, y in narrow.items()}

@@ -1,4 +1,4 @@
-"""One row for each operator: all that is particular to it in PyTorch.
+"""Each operator has one row here, with all that is particular to it in PyTorch.
 
 A row here also registers the custom operators `normkit::<name>` and `normkit::<name>_backward`.
 """
@@ -15,9 +15,9 @@ from normkit._core.slots import CHANNELS
 from normkit._ops.operator import Attributes, Operator
 from normkit.torch import _private
 from normkit.torch._operators import native, strides
-from normkit.torch._operators.aliases import OptionalTensors
+from normkit.torch._operators.aliases import Tensors
 
-# What a DTensor's shards can do without gathering it.
+# These say how the shards of a DTensor can be normalized without gathering it.
 BY_POSITIONS, BY_SLICES = "positions", "slices"
 
 Question = Callable[[Tensor], bool]
@@ -36,7 +36,7 @@ def _within_local_response_norm(x: Tensor, attributes: Attributes) -> tuple[str,
 
 
 def has_fused_weight_norm(x: Tensor, attributes: Attributes) -> bool:
-    """Whether PyTorch has one kernel for it."""
+    """Returns whether PyTorch computes this weight norm in one kernel."""
     return attributes["axis"] in (0, x.ndim - 1) and x.dtype != torch.float16
 
 
@@ -47,14 +47,17 @@ def _within_weight_norm(x: Tensor, attributes: Attributes) -> tuple[str, ...]:
 
 class Policy(NamedTuple):
     record: type[Operator]
-    native: Callable[..., Tensor] | None  # of an instance of the record, and the tensors
+    native: Callable[..., Tensor] | None
+    """PyTorch's own form takes an instance of the record, and the tensors."""
     order: strides.Rule
-    # The operators within PyTorch's form that autocast may run in float32, given the attributes.
     autocast: tuple[str, ...] | Callable[[Tensor, Attributes], tuple[str, ...]] = ()
-    trusts_native: Question = _always  # whether that stands in for a kernel, or else the formula
+    """Autocast may run these operators of PyTorch's form in float32."""
+    trusts_native: Question = _always
+    """If this is false for the input, the formula stands in for a kernel, and `native` does not."""
     native_needs_planar: Question = _never
     sharding: str | None = None
-    flattens_parameters: bool = False  # whether they may have any shape with one value per channel
+    flattens_parameters: bool = False
+    """If this is true, parameters may have any shape that has one value for each channel."""
 
 
 _LAYER = strides.unless_on_an_axis(strides.contiguous)
@@ -66,7 +69,8 @@ _ROWS = (
         native.group_norm,
         strides.either_format,
         autocast=("group_norm",),
-        native_needs_planar=lambda x: x.is_cpu,  # Its channels-last kernel cancels, and can crash.
+        # PyTorch's channels-last kernel cancels, and can crash.
+        native_needs_planar=lambda x: x.is_cpu,
         sharding=BY_POSITIONS,
     ),
     Policy(
@@ -88,7 +92,7 @@ _ROWS = (
     Policy(_ops.AddLayerNorm, native.layer_norm, _LAYER, autocast=("layer_norm",)),
     Policy(_ops.RMSNorm, native.layer_norm, _RMS, autocast=("rms_norm",)),
     Policy(_ops.AddRMSNorm, native.layer_norm, _RMS, autocast=("rms_norm",)),
-    # Its `eps` vanishes in float16.
+    # In float16, PyTorch's `eps` vanishes.
     Policy(
         _ops.Normalize,
         native.normalize,
@@ -112,7 +116,7 @@ _ROWS = (
         trusts_native=lambda x: x.ndim > 1,
         sharding=BY_SLICES,
     ),
-    # Its fused weight norm has a wrong second derivative, and its spectral norm of zeros is NaN.
+    # PyTorch's fused weight norm has a wrong second derivative. Its spectral norm of zeros is NaN.
     Policy(
         _ops.WeightNorm,
         native.weight_norm,
@@ -122,48 +126,42 @@ _ROWS = (
         sharding=BY_SLICES,
     ),
     Policy(_ops.SpectralNorm, native.spectral_norm, strides.as_input, trusts_native=_never),
+    # The back end builds these two, and says which layout and dtype each result has.
+    Policy(_ops.Map, None, strides.as_input, trusts_native=_never),
+    Policy(_ops.Sum, None, strides.as_input, trusts_native=_never),
 )
-# The back end builds these, and says which layout and dtype each result has.
-_FUSED_ROWS = [
-    Policy(record, None, strides.as_input, trusts_native=_never)
-    for record in (
-        _ops.FusedGroupNorm,
-        _ops.FusedInstanceNorm,
-        _ops.FusedBatchNorm,
-        _ops.FusedLayerNorm,
-        _ops.FusedRMSNorm,
-        _ops.FusedNormalize,
-        _ops.Map,
-        _ops.Sum,
-    )
-]
-POLICIES = {row.record.name: row for row in (*_ROWS, *_FUSED_ROWS)}
+POLICIES = {row.record.name: row for row in _ROWS}
 
 
 def output_order(op: Operator, x: Tensor) -> Order:
     return POLICIES[op.name].order(op, x.shape, x.stride())
 
 
-def under_autocast(
-    record: type[Operator], arrays: OptionalTensors, attributes: Attributes
-) -> tuple[OptionalTensors, torch.dtype | None]:
-    """The tensors in precisions that go together, and the result's dtype if that is wider."""
-    x = arrays["x"]
-    if not isinstance(x, Tensor) or x.dtype == torch.float64:
-        return arrays, None
+def is_under_autocast(x: object) -> bool:
+    if not isinstance(x, Tensor):
+        return False
     device = x.device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return arrays, None
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def under_autocast(
+    record: type[Operator], arrays: Tensors, attributes: Attributes
+) -> tuple[dict[str, Tensor], torch.dtype | None]:
+    """Returns the tensors that need another precision, and the result's dtype if that is wider."""
+    if not is_under_autocast(arrays.get("x")) or arrays["x"].dtype == torch.float64:
+        return {}, None
     named = {n: t for n, t in arrays.items() if isinstance(t, Tensor) and t.is_floating_point()}
-    if "residual" in named:
+    x, casts = arrays["x"], {}
+    if "residual" in named and named["residual"].dtype != x.dtype:
         dtype = torch.promote_types(x.dtype, named["residual"].dtype)
-        x = named["x"] = x.to(dtype)
-        named["residual"] = named["residual"].to(dtype)
+        x = x.to(dtype)
+        casts = {"x": x, "residual": named["residual"].to(dtype)}
     rule = POLICIES[record.name].autocast
     operators = rule(x, attributes) if callable(rule) else rule
-    widens = _private.autocast_widens(operators, device)
-    for name, slot in record.slots.items():
-        is_parameter = name in named and slot.trained and slot.role == CHANNELS
-        if is_parameter and named[name].itemsize == 2 and (widens or x.dtype == torch.float32):
-            named[name] = named[name].float()
-    return {**arrays, **named}, torch.float32 if widens else None
+    widens = _private.autocast_widens(operators, x.device.type)
+    for name, tensor in named.items():
+        slot = record.slot_for(name)
+        is_parameter = slot.trained and slot.role == CHANNELS
+        if is_parameter and tensor.itemsize == 2 and (widens or x.dtype == torch.float32):
+            casts[name] = tensor.float()
+    return casts, torch.float32 if widens else None

@@ -73,7 +73,7 @@ def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     }
     dtype = torch.float32 if returns_float32 else x.dtype
     order = strides.as_input(None, x.shape, x.stride())
-    return _dispatch.apply(RMSNorm, {"x": x, "weight": weight}, attributes, dtype, order=order)
+    return _dispatch.apply(RMSNorm, {"x": x, "weight": weight}, attributes, dtype, False, order)
 
 
 def recognize(module: nn.Module) -> bool:

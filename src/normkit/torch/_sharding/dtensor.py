@@ -1,4 +1,4 @@
-"""`DTensor` inputs: kernels run on each rank's shard. Roles say how the other arrays are cut."""
+"""Runs the kernels on each rank's shard of a `DTensor`. Roles say how the other arrays are cut."""
 
 import dataclasses
 import math
@@ -19,16 +19,16 @@ from normkit.torch._operators import fallback, policy
 from normkit.torch._operators.aliases import ProcessGroup, Tensors
 from normkit.torch._sharding import ranks
 
-# From the input's axes to those of an array of each role.
+# This maps the input's axes to those of an array of each role.
 _AXES = {CHANNELS: {1: 0}, SAMPLE_CHANNELS: {0: 0, 1: 1}, SAMPLES: {0: 0}}
 
 Apply = Callable[[type[Operator], Tensors, Attributes, torch.dtype], Tensor]
-"""The dispatcher, for local tensors."""
+"""The dispatcher has this type, and gets local tensors."""
 
 
 class _LocalResult(NamedTuple):
-    x: DTensor  # as it was redistributed, and so with the result's placements
-    y: Tensor  # this rank's shard
+    x: DTensor  # It has been redistributed, and so has the result's placements.
+    y: Tensor  # This is the rank's own shard.
 
 
 def apply(op: Operator, arrays: Tensors, dtype: torch.dtype, apply_locally: Apply) -> Tensors:
@@ -55,7 +55,7 @@ def _by_positions(
     dtype: torch.dtype,
     apply_locally: Apply,
 ) -> _LocalResult | None:
-    """None where the running statistics cannot be updated from shards."""
+    """Returns None where the running statistics cannot be updated from shards."""
     state = [array for name, array in arrays.items() if op.slots[name].state]
     is_whole = all(p.is_replicate() for array in state for p in getattr(array, "placements", ()))
     if state and not (op.pooled and is_whole):
@@ -66,9 +66,7 @@ def _by_positions(
     x = _sharded_on(
         x, [a for a in range(2 if "lengths" in arrays else x.ndim) if a != 1 or cuts_channels]
     )
-    local = {
-        name: _local(array, x, op.slots[name].role) for name, array in arrays.items() if name != "x"
-    }
+    local = {name: _local(array, x, op.role(name)) for name, array in arrays.items() if name != "x"}
     local = {"x": x.to_local(), **local}
     process_groups = _process_groups(x, range(0 if op.pooled else 2, x.ndim))
     if isinstance(op, GroupNorm):
@@ -106,13 +104,15 @@ def _keeps_groups(groups: int, x: DTensor) -> bool:
         if placement == Shard(1):
             if (chunk := max(math.ceil(chunk / x.device_mesh.size(index)), 1)) % size:
                 return False
-            if x.shape[1] % chunk and x.placements.count(placement) > 1:  # uneven, and cut again
+            if (
+                x.shape[1] % chunk and x.placements.count(placement) > 1
+            ):  # Uneven parts are cut again.
                 return False
     return True
 
 
 def _sharded_on(x: DTensor, axes: Collection[int]) -> DTensor:
-    """Without pending sums, and whole along the other axes."""
+    """Redistributes x, so that it has no pending sums and is whole along the other axes."""
     placements = [p if type(p) is Shard and p.dim in axes else Replicate() for p in x.placements]
     return x if tuple(placements) == x.placements else x.redistribute(x.device_mesh, placements)
 
@@ -137,7 +137,7 @@ def _on_mesh(array: Tensor, x: DTensor) -> DTensor:
 
 
 def _cut(parameter: Tensor, x: DTensor, axes: Mapping[int, int]) -> Tensor:
-    """The part that goes with x's shard. `axes` maps x's axes to the parameter's.
+    """Returns the part that goes with x's shard. `axes` maps x's axes to the parameter's.
 
     Its gradient stays a pending sum over the ranks that share it, so nothing is sent here.
     """
@@ -154,7 +154,7 @@ def _cut(parameter: Tensor, x: DTensor, axes: Mapping[int, int]) -> Tensor:
         parameter = parameter.redistribute(mesh, whole)
     local = parameter.to_local(grad_placements=pending)
     for index, shard in enumerate(along):
-        if shard:  # As `torch.chunk` cuts, with empty shards at the end.
+        if shard:  # `torch.chunk` cuts so, and leaves empty shards at the end.
             step = math.ceil(local.shape[shard.dim] / mesh.size(index))
             start = step * mesh.get_local_rank(index)
             local = local[(slice(None),) * shard.dim + (slice(start, start + step),)]

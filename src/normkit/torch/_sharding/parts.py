@@ -17,8 +17,8 @@ from normkit.torch._operators import arguments, fallback, policy, primitives
 from normkit.torch._operators.aliases import OptionalTensors, Tensors
 
 Join = Callable[[Tensor], Tensor]
-"""Turns a part's means of `g` and `g · x_hat` into the whole tensor's, where `g` is the gradient of
-`x_hat`. Both are flat and float64, with a pair for each group."""
+"""A join turns a part's means of `g` and `g · x_hat` into the whole tensor's, where `g` is the
+gradient of `x_hat`. Both are flat and float64, with a pair for each group."""
 
 
 class Part:
@@ -32,13 +32,12 @@ class Part:
         out_dtype: torch.dtype | None = None,
         inplace: bool = False,
     ) -> None:
-        arrays, autocast_dtype = policy.under_autocast(record, arrays, attributes)
-        self.arrays, self._inplace = present(arrays), inplace
-        op = arguments.check(record, self.arrays, attributes)
+        given = present(arrays)
+        casts, autocast_dtype = policy.under_autocast(record, given, attributes)
+        op = arguments.check(record, given | casts, attributes)
         assert isinstance(op, OverPositions)
+        self.arrays, self._inplace = op.in_slots(given | casts), inplace
         arguments.check_result(op, self.arrays, out_dtype, inplace)
-        if inplace:
-            arguments.check_overwriting(op, self.arrays)
         self.op, x = op, self.arrays["x"]
         self._dtype = out_dtype or (None if inplace else autocast_dtype) or x.dtype
         self.call: TorchCall | None = None
@@ -113,7 +112,7 @@ class _ByKernels(torch.autograd.Function):
 
 
 class _ByFormula(torch.autograd.Function):
-    """One node, as `_ByKernels` is. Autograd alone would skip `join` where x needs no gradient."""
+    """The formula as one node. Autograd alone would skip `join` where x needs no gradient."""
 
     @staticmethod
     def forward(
@@ -139,7 +138,7 @@ class _ByFormula(torch.autograd.Function):
 def _gradients(
     op: OverPositions, arrays: Tensors, statistics: Tensor, dy: Tensor, join: Join
 ) -> Sequence[Tensor]:
-    """Of each array. The norm's input h gets rstd · (g − mean(g) − x_hat · mean(g · x_hat))."""
+    """Returns each array's gradient, from dh = rstd · (g − mean(g) − x_hat · mean(g · x_hat))."""
     if dy.numel() == 0:
         join(statistics.new_zeros(statistics.numel()))
         return [torch.zeros_like(array) for array in arrays.values()]
@@ -153,7 +152,7 @@ def _gradients(
     rstd = torch.rsqrt(variance + op.eps)
     leaves = {name: array.detach().double().requires_grad_() for name, array in arrays.items()}
     with torch.enable_grad():
-        fusion = op.fusion(leaves, "float64")
+        fusion = op.fusion("float64")
         (h,) = op.evaluate(primitives, [fusion.before], leaves)
         x_hat = (primitives.split_axis(h, axis, statistics.shape[1]) - mean) * rstd
         y = op.after_norm(primitives, fusion, leaves, h, x_hat.reshape(h.shape))

@@ -22,10 +22,10 @@ from normkit.torch._sharding.parts import Part
 
 
 class _Whole(NamedTuple):
-    """Of the tensor that the parts make up."""
+    """The statistics of the tensor that the parts make up."""
 
     statistics: Tensor
-    size: Tensor  # the number of values behind each mean
+    size: Tensor  # Each mean is taken over this many values.
 
 
 @_private.disable_compiler
@@ -37,7 +37,7 @@ def normalize(
     out_dtype: torch.dtype | None = None,
     inplace: bool = False,
 ) -> Tensor:
-    """Moments over all ranks. One may hold a single value, so pass `unbiased` as False."""
+    """Normalizes over all ranks. A rank may hold a single value, so pass `unbiased` as False."""
     part = Part(record, arrays, attributes, out_dtype, inplace)
     _check_groups("SyncBatchNorm" if part.op.pooled else record.name, groups)
     groups = [group for group in groups if group.size() > 1]
@@ -63,7 +63,7 @@ def _differentiable() -> ModuleType:
 def slices(
     op: Renorm | WeightNorm, arrays: Tensors, groups: Sequence[ProcessGroup], dtype: torch.dtype
 ) -> Tensor:
-    """Renorm or weight norm of slices that span ranks: the formula, with shared reductions."""
+    """Runs the formula of renorm or weight norm with shared reductions, as slices span ranks."""
 
     def total(x: Tensor, axes: list[int]) -> Tensor:
         return functools.reduce(
@@ -101,7 +101,7 @@ def _check_groups(function: str, groups: Sequence[object]) -> None:
 
 
 def _join_by_kernels(part: Part, groups: Sequence[ProcessGroup]) -> _Whole:
-    """From one collective for each group.
+    """Joins the parts' statistics, with one collective for each group.
 
     Every rank gets every part, and merges them in the same order.
     """
@@ -119,7 +119,7 @@ def _join_by_kernels(part: Part, groups: Sequence[ProcessGroup]) -> _Whole:
 
 
 def _join_by_formula(part: Part, groups: Sequence[ProcessGroup]) -> _Whole:
-    """As `_join_by_kernels`, with the same messages, since another rank may be running that."""
+    """Sends the same messages as `_join_by_kernels`, since another rank may be running that."""
     statistics = part.measure()
     count = statistics.new_full((), part.count)
     for group in groups:

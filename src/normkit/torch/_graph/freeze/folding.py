@@ -11,7 +11,9 @@ from torch.fx import Node
 
 from normkit import _ops
 from normkit._core.activations import ACTIVATIONS
-from normkit.torch._graph import calls, elementwise, emit, operations, recognize, report
+from normkit._core.fusion import X
+from normkit._ops import keywords
+from normkit.torch._graph import calls, elementwise, operations, recognize, report
 from normkit.torch._graph.convolutions import arguments_of
 from normkit.torch._graph.freeze.constants import Span
 from normkit.torch._graph.values import (
@@ -159,9 +161,8 @@ def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
         return None
     if call.operator is not _ops.BatchNorm or call.attributes["training"] is not False:
         return None
-    if (plain := emit.with_keywords(call)) is None or call.channel_axes != (channel_axis,):
+    if (others := _plain_tensors(call)) is None or call.channel_axes != (channel_axis,):
         return None
-    others = {name: tensor for name, tensor in plain.tensors.items() if name != "x"}
     if call.x is not product or not all(map(span.is_constant, others.values())):
         return None
     if not operations.is_settled(call.attributes["eps"]):
@@ -173,6 +174,22 @@ def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
         times=others.get("weight"),
         plus=others.get("bias"),
     )
+
+
+def _plain_tensors(norm: calls.Call) -> dict[str, Node] | None:
+    """Returns a norm's tensors by keyword, if only a weight, a bias and an activation follow it."""
+    assert norm.fusion is not None
+    before, after, _ = norm.fusion
+    by_channel = varying_axes(calls.along(norm.channel_axes, shape_of(norm.x)), value(norm.x).ndim)
+    affine = keywords.affine_part(
+        after, [n for n, a in norm.operand_axes.items() if a == by_channel]
+    )
+    if after.primitive in ACTIVATIONS:
+        after = after.arguments[0]
+    if before != X or after != affine.result or len(affine.slots) != len(norm.operand_axes):
+        return None
+    running = {name: norm.tensors[name] for name in ("running_mean", "running_var")}
+    return running | {keyword: norm.tensors[slot] for keyword, slot in affine.slots.items()}
 
 
 def _split_off_activation(norm: Node) -> None:
