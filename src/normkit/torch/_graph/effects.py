@@ -1,4 +1,4 @@
-"""Who could tell that nodes have moved, have gone, or have been written over.
+"""Finds out whether a program could tell that nodes have moved, gone, or been written over.
 
 `observation.py` finds what each node does. One that it cannot run is unknown: it may write to all
 that it can reach, keep it, or switch a mode. Any two inputs of a graph may overlap.
@@ -35,12 +35,15 @@ def why_not_understood(graph: Graph) -> str | None:
     if any(map(_changes_metadata, names)):
         return "the graph reshapes a tensor in place"
     if any(name.endswith("enter_dual_level") for name in names):
-        return "the graph starts forward-mode differentiation"  # where no call would notice it
+        return "the graph starts forward-mode differentiation"  # No call would notice that.
     return None
 
 
 def _changes_metadata(name: str) -> bool:
-    """After such an operation, a fake tensor no longer shows what the earlier nodes saw."""
+    """Returns whether the operation changes a tensor's shape or flags in place.
+
+    After such an operation, a fake tensor no longer shows what the earlier nodes saw.
+    """
     name = name.partition(".")[0]
     if not name.endswith("_") or name.endswith("__") or not hasattr(torch.ops.aten, name):
         return False
@@ -49,8 +52,8 @@ def _changes_metadata(name: str) -> bool:
     return torch.Tag.inplace_view in tags or name == "requires_grad_"
 
 
-def _known_effects(node: Node) -> Effects | None:
-    """The nodes that passes make cannot be run yet, so those declare their effects."""
+def _known_effects(node: Node) -> Effects[Node] | None:
+    """Returns the node's effects, or None. A node that a pass has made declares its own."""
     if calls.is_call(node):
         return Effects(writes=calls.read(node).updated)
     if MAY_BE_AN_INPUT in node.meta:
@@ -66,31 +69,32 @@ def is_unknown(node: Node) -> bool:
 
 
 def is_fresh(node: Node) -> bool:
-    """Whether its result is new memory."""
+    """Returns whether the node's result is new memory."""
     found = _known_effects(node)
     gives_no_tensor = is_query(node) or (value(node) is None and NAME not in node.meta)
     return found is not None and not (found.aliases or gives_no_tensor or node.op in _INPUTS)
 
 
 def is_query(node: Node) -> bool:
+    """Returns whether the node gives a number, such as a size, and no tensor."""
     name = operations.read(node).name
     return name in operations.QUERIES or name == "number"
 
 
 def is_pure(node: Node) -> bool:
-    """Whether it only computes its result, and the same one whenever its inputs are the same."""
+    """Returns whether the node only computes its result, and the same one for the same inputs."""
     found = _known_effects(node)
     return found is not None and not found.writes and not found.draws
 
 
 def _shared_with(node: Node) -> Sequence[Node]:
-    """Returns the inputs whose memory its result may be."""
+    """Returns the inputs whose memory the node's result may share."""
     found = _known_effects(node)
     return node.all_input_nodes if found is None else found.aliases
 
 
 def _origins(nodes: Iterable[Node]) -> set[Node]:
-    """These nodes, and all that they may be views of."""
+    """Returns these nodes, and all that they may be views of."""
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:
@@ -100,7 +104,7 @@ def _origins(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _memory(nodes: Iterable[Node]) -> set[object]:
-    """Two nodes may overlap if their memories have a member in common."""
+    """Returns names for the nodes' memory. Two tensors may overlap if they share a name."""
     origins = [node for node in _origins(nodes) if not _is_a_size(node)]
     is_outside = any(node.op in _INPUTS or is_unknown(node) for node in origins)
     return {*origins, _OUTSIDE} if is_outside else {*origins}
@@ -111,7 +115,7 @@ def _is_a_size(node: Node) -> bool:
 
 
 def written(node: Node) -> Sequence[Node]:
-    """Returns the inputs that it may change."""
+    """Returns the inputs that the node may change."""
     if node.op == "output":
         return []
     found = _known_effects(node)
@@ -119,7 +123,7 @@ def written(node: Node) -> Sequence[Node]:
 
 
 def _readers(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
-    """Each of the nodes and of their views, with each user of it."""
+    """Yields each of the nodes and of their views, paired with each of its users."""
     seen, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -135,18 +139,18 @@ def is_written(node: Node) -> bool:
 
 
 def may_write_to_inputs(node: Node) -> bool:
-    """To those of the graph."""
+    """Returns whether the node may change memory that the graph did not allocate."""
     return _OUTSIDE in _memory(written(node))
 
 
 def may_change_between(node: Node, first: Node, last: Node) -> bool:
-    """Whether anything from `first` to just before `last` may write to its memory."""
+    """Returns whether anything from `first` to just before `last` may change the node's memory."""
     targets = [target for each in _between(first, last.prev) for target in written(each)]
     return bool(_memory(targets) & _memory([node]))
 
 
 def may_switch_modes_between(first: Node, last: Node) -> bool:
-    """From `first` to just before `last`."""
+    """Returns whether an unknown node runs from `first` to just before `last`."""
     return any(map(is_unknown, _between(first, last.prev)))
 
 
@@ -155,12 +159,12 @@ def reaches_the_caller(node: Node) -> bool:
 
 
 def is_observable(node: Node) -> bool:
-    """Whether the caller or a hook could ask for its gradient, and so needs all of it."""
+    """Returns whether the caller or a hook could ask for the node's gradient."""
     return needs_gradient(node) and any(is_unknown(user) for _, user in _readers([node]))
 
 
 def must_be_one_tensor(node: Node) -> bool:
-    """Whether something could tell if some of its readers got a copy.
+    """Returns whether something could tell if some of the node's readers got a copy.
 
     The caller and unknown code can see aliases and gradients. A change would be missed by a view,
     and by any later reader that does not name the changed tensor.
@@ -176,13 +180,13 @@ def must_be_one_tensor(node: Node) -> bool:
 
 
 def has_no_other_name(node: Node, reader: Node) -> bool:
-    """Whether the graph made this tensor, and only `reader` can still reach it."""
+    """Returns whether the graph made this tensor, and only `reader` can still reach it."""
     for user in node.users:
         is_done = user < reader and (is_fresh(user) or is_query(user))
         if user is not reader and not is_done and operations.read(user).name != "size":
             return False
     if any(map(is_unknown, _between(node, reader))):
-        return False  # It may have switched modes, and autograd may then hold the tensor.
+        return False  # That node may switch modes, and autograd may then hold the tensor.
     operation = operations.read(node)
     if operation.in_place and isinstance(target := operation.arguments.get("input"), Node):
         return has_no_other_name(target, node)
@@ -190,7 +194,7 @@ def has_no_other_name(node: Node, reader: Node) -> bool:
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:
-    """With both."""
+    """Yields the nodes from `first` to `last`, including both."""
     while first is not last:
         yield first
         first = first.next
@@ -198,7 +202,7 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 
 
 def survivors(nodes: Collection[Node], stored: Node | None = None) -> set[Node]:
-    """Those that stay in the graph beside a call that stands for all, since others read them."""
+    """Returns the nodes that others read, and that so stay beside a call that stands for all."""
     found: set[Node] = set()
     for node in sorted(nodes, reverse=True)[1:]:
         if node is not stored and any(u in found or u not in nodes for u in node.users):
@@ -230,7 +234,7 @@ def check_replacement(nodes: Collection[Node], call: Call, stored: Node | None =
 
 
 def _check_moving(nodes: Collection[Node], call: Call) -> None:
-    """The call does at the last node what each of them did in its own place."""
+    """Raises `Refused` unless the work of all the nodes may move to the place of the last."""
     read: list[Node] = []
     has_updated = False
     for node in _between(min(nodes), max(nodes)):
@@ -247,7 +251,10 @@ def _check_moving(nodes: Collection[Node], call: Call) -> None:
 
 
 def _may_be_statistics(node: Node, call: Call) -> bool:
-    """Another input of the graph may be, unless it is a parameter, a number or as large as x."""
+    """Returns whether the node may share memory with the call's running statistics.
+
+    Any input of the graph may, unless it is a parameter, a scalar or of x's shape.
+    """
     origins = _origins([node])
     return not origins.isdisjoint(_origins(call.updated)) or any(
         _is_data(origin) and shape_of(origin) not in ((), shape_of(call.x)) for origin in origins
@@ -255,16 +262,20 @@ def _may_be_statistics(node: Node, call: Call) -> bool:
 
 
 def _is_data(node: Node) -> bool:
+    """Returns whether the node is a float tensor from outside the graph, and no parameter."""
     is_foreign = node.op in _INPUTS or is_unknown(node)
     return is_foreign and is_float(node) and not isinstance(value(node), nn.Parameter)
 
 
 def _check_kept(nodes: Collection[Node], call: Call, checked: Checked, stored: Node | None) -> None:
-    """Backward refuses a tensor that has changed, and the call may keep others than eager does."""
+    """Raises `Refused` if a later node may change a tensor that the call keeps for backward.
+
+    Autograd refuses such a tensor, and the call may keep other tensors than eager mode does.
+    """
     last = max(nodes)
     named = {**call.tensors, "y": last, "total": stored}
     kept = {node for name in checked.kept() if (node := named[name]) is not None}
-    if operations.read(last).name == "relu":  # PyTorch keeps these too.
+    if operations.read(last).name == "relu":  # PyTorch keeps a ReLU's result too.
         kept.discard(last)
     if call.is_native:
         anchor = next((node for node in nodes if calls.is_call(node)), None)
@@ -285,5 +296,5 @@ def _check_kept(nodes: Collection[Node], call: Call, checked: Checked, stored: N
 
 
 def _changes_in_place(node: Node) -> bool:
-    """Whether it is known to write, and not just to its running statistics."""
+    """Returns whether the node is known to write, and not just to its running statistics."""
     return not is_unknown(node) and (operations.read(node).in_place or value(node) is None)

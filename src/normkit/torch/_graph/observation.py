@@ -8,16 +8,15 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from normkit._core.layout import Shape
 from normkit.torch import _private
-from normkit.torch._graph.values import is_plain, value
+from normkit.torch._graph.values import Form, is_plain, tensors_in, value
 
 _CACHED = "normkit_effects"
 # An operator that needs a size which depends on data gets this for each such symbol.
@@ -25,31 +24,19 @@ _SOME_SIZE = 2
 _MOST_REMEMBERED = 4096
 
 
-class Effects(NamedTuple):
-    writes: Sequence[Node] = ()
-    aliases: Sequence[Node] = ()
-    """The inputs whose memory the result may be."""
+_Input = TypeVar("_Input", Node, int)
+
+
+class Effects(NamedTuple, Generic[_Input]):
+    """What a node does. It names each input by its node, or by its place among the inputs."""
+
+    writes: Sequence[_Input] = ()
+    aliases: Sequence[_Input] = ()
+    """The result may share the memory of these inputs."""
     draws: bool = False
 
 
-class _Seen(NamedTuple):
-    """`Effects`, with each input's place among the node's inputs."""
-
-    writes: frozenset[int]
-    aliases: frozenset[int]
-    draws: bool
-
-
-class _Form(NamedTuple):
-    """All that an operator learns from a fake tensor."""
-
-    shape: Shape
-    strides: Shape
-    dtype: torch.dtype
-    device: torch.device
-
-
-def effects_of(node: Node) -> Effects | None:
+def effects_of(node: Node) -> Effects[Node] | None:
     """Returns None for a node that cannot run on fake tensors. Such a node may do anything."""
     args, kwargs, found = node.meta.get(_CACHED, (None, None, None))
     if args is not node.args or kwargs is not node.kwargs:
@@ -59,7 +46,7 @@ def effects_of(node: Node) -> Effects | None:
 
 
 def is_pytorchs(node: Node) -> bool:
-    """Whether the node is a tensor's method or a plain function of PyTorch's or Python's."""
+    """Returns whether the node is a tensor's method, or a function of PyTorch's or Python's."""
     if node.op != "call_function":
         return node.op == "call_method"
     home = getattr(node.target, "__module__", None) or ""
@@ -73,20 +60,14 @@ def function_of(node: Node) -> Callable[..., Any]:
     return getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    leaves: list[object] = []
-    map_aggregate(values, leaves.append)
-    return [each for each in leaves if isinstance(each, Tensor)]
-
-
-_remembered: dict[object, _Seen | None] = {}
+_remembered: dict[object, Effects[int] | None] = {}
 """A model repeats its layers, and each kind is run once."""
 
 
-def _observe(node: Node) -> Effects | None:
+def _observe(node: Node) -> Effects[Node] | None:
     sources = node.all_input_nodes
-    has_tensors = bool(_tensors([value(each) for each in (node, *sources)]))
-    if not (has_tensors and is_pytorchs(node) and all(map(is_plain, _tensors(value(node))))):
+    has_tensors = bool(tensors_in([value(each) for each in (node, *sources)]))
+    if not (has_tensors and is_pytorchs(node) and all(map(is_plain, tensors_in(value(node))))):
         return None
     try:
         forms = [map_aggregate(value(source), _form) for source in sources]
@@ -97,21 +78,21 @@ def _observe(node: Node) -> Effects | None:
     if key not in _remembered:
         if len(_remembered) == _MOST_REMEMBERED:
             _remembered.clear()
-        _remembered[key] = _run(node)
+        _remembered[key] = _run(node, forms)
     if (seen := _remembered[key]) is None:
         return None
     return Effects(
-        writes=[sources[place] for place in sorted(seen.writes)],
-        aliases=[sources[place] for place in sorted(seen.aliases)],
+        writes=[sources[place] for place in seen.writes],
+        aliases=[sources[place] for place in seen.aliases],
         draws=seen.draws,
     )
 
 
 def _form(found: object) -> Any:
-    """Returns the value without symbols. Raises `TypeError` unless it is a tensor or a number."""
+    """Returns a tensor's form, or a plain number. Raises `TypeError` for anything else."""
     if isinstance(found, Tensor) and is_plain(found):
         shape, strides = (tuple(map(_form, each)) for each in (found.shape, found.stride()))
-        return _Form(shape, strides, found.dtype, found.device)
+        return Form(shape, strides, found.dtype, found.device)
     if isinstance(found, torch.SymInt) and found.node.hint is None:
         symbols = found.node.expr.free_symbols
         return int(found.node.expr.xreplace(dict.fromkeys(symbols, _SOME_SIZE)))
@@ -122,15 +103,10 @@ def _form(found: object) -> Any:
     raise TypeError(f"{type(found).__name__} has no stand-in")
 
 
-def _stand_in(found: object) -> Any:
-    if not isinstance(form := _form(found), _Form):
-        return form
-    return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
-
-
-def _run(node: Node) -> _Seen | None:
+def _run(node: Node, forms: Any) -> Effects[int] | None:
+    """Runs the node on new fake tensors. `forms` has what `_form` gives for each input."""
     sources = node.all_input_nodes
-    tensors = _tensors([value(source) for source in sources])
+    tensors = tensors_in([value(source) for source in sources])
     # The graph may have switched autocast on, without which a product refuses mixed dtypes.
     is_mixed = len({tensor.dtype for tensor in tensors if tensor.is_floating_point()}) > 1
     device = tensors[0].device.type if tensors else "cpu"
@@ -141,21 +117,18 @@ def _run(node: Node) -> _Seen | None:
             torch.autocast(device if device != "meta" else "cpu", enabled=is_mixed),
             _fake_mode(),
         ):
-            given = {source: map_aggregate(value(source), _stand_in) for source in sources}
-            args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-            with _Watcher(list(given.values()), counts_copies=not _is_clone(node)) as watcher:
+            inputs = map_aggregate(forms, lambda a: a.empty() if isinstance(a, Form) else a)
+            args, kwargs = map_arg((node.args, node.kwargs), lambda n: inputs[sources.index(n)])
+            is_clone = node.target in ("clone", torch.clone)
+            with _Watcher(inputs, counts_copies=not is_clone) as watcher:
                 result = function_of(node)(*args, **kwargs)
     except Exception:  # Each operator has its own way to refuse a fake tensor.
         return None
-    results = _tensors(result)
+    results = tensors_in(result)
     if watcher.has_seen_other_code or not (results or watcher.writes):
-        return None  # It is there for an effect that does not show, as `retain_grad` is.
-    aliases = frozenset(place for each in results for place in watcher.may_be(each))
-    return _Seen(frozenset(watcher.writes), aliases, watcher.draws)
-
-
-def _is_clone(node: Node) -> bool:
-    return node.target in ("clone", torch.clone)
+        return None  # The node is there for an effect that does not show, as `retain_grad` is.
+    aliases = {place for each in results for place in watcher.may_be(each)}
+    return Effects(sorted(watcher.writes), sorted(aliases), watcher.draws)
 
 
 @functools.cache
@@ -165,7 +138,7 @@ def _fake_mode() -> Any:
 
 
 class _Watcher(_private.DispatchMode):  # type: ignore[misc, valid-type]
-    """Notes what the ATen calls do to some inputs, which it names by their places.
+    """A mode that notes what the ATen calls do to some inputs, which it names by their places.
 
     `contiguous` and `reshape` copy only for certain strides, and the real strides may be others
     than the fake ones. So with `counts_copies`, a plain copy of an input may be that input.
@@ -177,7 +150,7 @@ class _Watcher(_private.DispatchMode):  # type: ignore[misc, valid-type]
         self._places = {
             tensor.untyped_storage(): place
             for place, each in enumerate(inputs)
-            for tensor in _tensors(each)
+            for tensor in tensors_in(each)
         }
         self._copies: dict[torch.UntypedStorage, list[int]] = {}
         self.writes: set[int] = set()
@@ -198,7 +171,7 @@ class _Watcher(_private.DispatchMode):  # type: ignore[misc, valid-type]
         result = aten(*args, **(kwargs or {}))
         self.has_seen_other_code |= aten.namespace not in ("aten", "prim")
         self.draws |= torch.Tag.nondeterministic_seeded in aten.tags
-        for tensor in _tensors(_private.written_by(aten, args, kwargs or {})):
+        for tensor in tensors_in(_private.written_by(aten, args, kwargs or {})):
             # A copy that its own operator changes was made on purpose, whatever the strides.
             self._copies.pop(tensor.untyped_storage(), None)
             self.writes.update(self.may_be(tensor))

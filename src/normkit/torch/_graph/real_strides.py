@@ -1,10 +1,9 @@
 """Asks a real operator for its result's strides, by running it once on zeros.
 
-A fake tensor can be trusted while all inputs are planar. Otherwise it errs for some operators, such
-as `2 ** x` and the 3-D paddings, and which those are changes between PyTorch's releases.
+A fake tensor can be trusted while all inputs are planar. Otherwise it errs for some CPU operators,
+such as group norm, `2 ** x` and the 3-D paddings. Which those are changes between releases.
 """
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +16,26 @@ from torch.fx.node import map_aggregate, map_arg
 from normkit._core import layout
 from normkit._core.layout import Shape
 from normkit.torch._graph import effects, observation, operations
-from normkit.torch._graph.values import dtype_of, has_known_sizes, hint, is_number, shape_of, value
+from normkit.torch._graph.values import (
+    Form,
+    dtype_of,
+    has_known_sizes,
+    hint,
+    is_number,
+    shape_of,
+    value,
+)
+
+_CPU = torch.device("cpu")
 
 
 class RealStrides:
-    """Remembers its answers, since a model repeats its layers."""
+    """The answers for one graph, which are remembered since a model repeats its layers.
+
+    `strides_of` gives the real strides of a node's inputs.
+    """
 
     def __init__(self, strides_of: Callable[[Node], Shape]) -> None:
-        """`strides_of` gives the real strides of a node's inputs."""
         self._strides_of = strides_of
         self._known: dict[object, Shape | None] = {}
 
@@ -32,7 +43,7 @@ class RealStrides:
         """Returns None where the fake tensor is trusted, or the operator cannot be asked."""
         if not self._is_in_doubt(node):
             return None
-        arguments = map_arg((node.args, node.kwargs), self._stand_in)
+        arguments = map_arg((node.args, node.kwargs), self._form)
         key = node.target, repr(arguments), dtype_of(node)
         if key not in self._known:
             self._known[key] = _run(node, arguments)
@@ -40,28 +51,29 @@ class RealStrides:
 
     def _is_in_doubt(self, node: Node) -> bool:
         tensors = [source for source in node.all_input_nodes if not is_number(source)]
-        if not all(has_known_sizes(each) and value(each).is_cpu for each in (node, *tensors)):
+        if not all(map(has_known_sizes, (node, *tensors))):
+            return False
+        # Weight norm has the same strides on every device, so the CPU answers for all.
+        name = operations.read(node).name
+        if name != "weight_norm" and not all(value(each).is_cpu for each in (node, *tensors)):
             return False
         forms = [(shape_of(each), self._strides_of(each)) for each in tensors]
         if all(_is_planar(strides) for _, strides in forms):
             return False
         # This leaves out the products of attention, which are slow and always contiguous.
-        if not operations.read(node).name and not any(_is_channels_last(*form) for form in forms):
+        if not name and not any(_is_channels_last(*form) for form in forms):
             return False
         seen = observation.effects_of(node)
         return seen is not None and not seen.draws and effects.is_fresh(node)
 
-    def _stand_in(self, source: Node) -> Any:
-        """Returns a number, or a function that makes the tensor, so that a key costs no memory."""
+    def _form(self, source: Node) -> Any:
         if is_number(source):
             return hint(source)
-        return functools.partial(
-            _zeros, shape_of(source), self._strides_of(source), dtype_of(source)
-        )
+        return Form(shape_of(source), self._strides_of(source), dtype_of(source), _CPU)
 
 
 def _is_planar(strides: Shape) -> bool:
-    """Whether its strides fall from axis to axis, as those of a slice of a planar tensor do."""
+    """Returns whether the strides fall from axis to axis, as in any slice of a planar tensor."""
     moving = [stride for stride in strides if stride != 0]
     return moving == sorted(moving, reverse=True)
 
@@ -70,21 +82,20 @@ def _is_channels_last(shape: Shape, strides: Shape) -> bool:
     return len(shape) in (4, 5) and layout.memory_order(shape, strides)[-1] == 1
 
 
-def _zeros(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
-    """Gaps are narrowed to one element, since a small slice may span a huge array."""
+def _zeros(form: Form) -> Tensor:
+    """Returns zeros whose gaps are narrowed to one element, since a slice may span a huge array."""
+    shape, strides = form.shape, form.strides
     narrowed: dict[int, int] = {}
     extent = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         extent = max(extent, size * narrowed.setdefault(stride, min(stride, extent + 1)))
     steps = [narrowed[stride] for stride in strides]
     span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, steps, strict=True))
-    return torch.zeros(span, dtype=dtype, device="cpu").as_strided(shape, steps)
+    return torch.zeros(span, dtype=form.dtype, device=form.device).as_strided(shape, steps)
 
 
 def _run(node: Node, arguments: Any) -> Shape | None:
-    args, kwargs = map_aggregate(
-        arguments, lambda a: a() if isinstance(a, functools.partial) else a
-    )
+    args, kwargs = map_aggregate(arguments, lambda a: _zeros(a) if isinstance(a, Form) else a)
     # The graph may have switched autocast on, and a convolution's kernel depends on the dtype.
     is_narrow = dtype_of(node) in (torch.bfloat16, torch.float16)
     autocast = torch.autocast("cpu", dtype_of(node) if is_narrow else None, enabled=is_narrow)

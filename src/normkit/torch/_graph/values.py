@@ -1,6 +1,7 @@
 """What Dynamo saw at each node: fake tensors, symbols and constants. Reading adds no guard."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,37 +14,67 @@ from normkit.torch._operators.arguments import DTYPES
 
 Axes = tuple[int, ...]
 
+# These are keys of a node's `meta`.
 VALUE = "example_value"
 STRIDES = "normkit_strides"
-"""In the `meta` of a node whose real tensor has other strides than its fake one."""
+"""This holds the strides of a real tensor, where its fake one has others."""
 CALL = "normkit_call"
-"""In the `meta` of a fused call. `calls.read` gives the whole of it."""
+"""This marks a fused call, which `calls.read` returns."""
 NAME = "normkit_name"
-"""In the `meta` of a node that a pass has made, and whose target is in no table of operations.
-Such a node changes nothing, and returns new memory unless it has the next mark too."""
+"""This names a node that a pass has made. Such a node changes nothing, and returns new memory."""
 MAY_BE_AN_INPUT = "normkit_may_be_an_input"
+"""This marks a node with a `NAME` that may return one of its inputs after all."""
 
 _FLOATS = frozenset(DTYPES.values())
 
 
+@dataclass(frozen=True)
+class Form:
+    """A tensor without its values, and without symbols."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def fake_beside(fake: Any, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    """Returns a new fake tensor, with the mode and the device of another."""
+    with fake.fake_mode:
+        return Form(shape, strides, dtype, fake.device).empty()
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    """Returns the tensors within any nesting of tuples, lists and dictionaries."""
+    if isinstance(tree, dict):
+        return tensors_in(list(tree.values()))
+    if isinstance(tree, tuple | list):
+        return [tensor for each in tree for tensor in tensors_in(each)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
 def value(argument: object) -> Any:
+    """Returns what Dynamo saw at a node, and any other argument as it is."""
     return argument.meta.get(VALUE) if isinstance(argument, Node) else argument
 
 
 def is_plain(found: Any) -> bool:
-    """Whether this value is the fake of a dense tensor, and of no subclass."""
+    """Returns whether this value is the fake of a dense tensor, and of no subclass."""
     is_fake = type(found).__name__ == "FakeTensor"
     return is_fake and found.layout == torch.strided and not found.is_nested
 
 
 def has_known_sizes(argument: object) -> bool:
-    """Whether it is a plain tensor, none of whose sizes depends on data."""
+    """Returns whether the argument is a plain tensor, none of whose sizes depends on data."""
     found = value(argument)
     return is_plain(found) and None not in hint((*found.shape, *found.stride()))
 
 
 def is_float(argument: object) -> bool:
-    """Whether it is a plain tensor in a dtype that kernels read."""
+    """Returns whether the argument is a plain tensor in a dtype that kernels read."""
     return is_plain(found := value(argument)) and found.dtype in _FLOATS
 
 
@@ -52,7 +83,7 @@ def is_number(argument: object) -> bool:
 
 
 def needs_gradient(argument: object) -> bool:
-    """It may say so too early: a change in place also changes the fake of the node before."""
+    """Returns whether the value needs a gradient, or will after a later change in place."""
     found = value(argument)
     if isinstance(found, tuple | list):
         return any(map(needs_gradient, found))
@@ -60,7 +91,7 @@ def needs_gradient(argument: object) -> bool:
 
 
 def hint(argument: object) -> Any:
-    """A symbol's value in this call, or None if it depends on data. The rest stays as it is."""
+    """Replaces each symbol by its value in this call, or by None if it depends on data."""
     found = value(argument)
     if isinstance(found, tuple | list):
         return tuple(map(hint, found))
@@ -75,7 +106,7 @@ def dtype_of(node: Node) -> torch.dtype:
 
 
 def shape_of(node: Node) -> Shape:
-    """In this call. Dynamo compiles again before a size becomes 0 or 1, or stops being so."""
+    """Returns the sizes in this call. Those that are 0 or 1 are the same in every call."""
     shape: Shape = hint(value(node).shape)
     return shape
 
@@ -85,7 +116,7 @@ def numel_of(node: Node) -> int:
 
 
 def sizes_of(node: Node) -> tuple[object, ...]:
-    """Integers and expressions, which are equal only if they will be in every call."""
+    """Returns the sizes as integers and expressions, which are equal only if they always are."""
     sizes = [size if isinstance(size, int) else size.node.expr for size in value(node).shape]
     return tuple(int(size) if getattr(size, "is_number", False) else size for size in sizes)
 
@@ -96,7 +127,7 @@ def strides_of(node: Node) -> Shape:
 
 
 def order_of(node: Node) -> Order:
-    """If it can, this order also gives the strides of the axes of size 1."""
+    """Returns the axes by falling stride. If it can, it also places those of size 1 exactly."""
     shape, strides = shape_of(node), strides_of(node)
     exact = tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
     if layout.dense_strides(shape, exact) == strides:
@@ -105,9 +136,15 @@ def order_of(node: Node) -> Order:
 
 
 def lies_in(node: Node, order: Order) -> bool:
+    """Returns whether the tensor is dense in this order, apart from its axes of size 1."""
     return layout.is_dense(shape_of(node), strides_of(node), order)
 
 
+def lies_exactly_in(node: Node, order: Order) -> bool:
+    """Returns whether the tensor has this order's strides, even on its axes of size 1."""
+    return strides_of(node) == layout.dense_strides(shape_of(node), order)
+
+
 def varying_axes(shape: Shape, rank: int) -> Axes:
-    """Those along which a tensor varies, once it is broadcast to this rank."""
+    """Returns the axes along which a tensor varies, once it is broadcast to this rank."""
     return tuple(axis for axis, size in enumerate(shape, rank - len(shape)) if size != 1)
