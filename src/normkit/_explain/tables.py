@@ -26,22 +26,26 @@ class _Operator(Protocol):
 
 
 class Kind(NamedTuple):
-    """Norm calls that differ only in their data."""
+    """Norm calls that differ only in their data.
+
+    `place` names the module that makes the first. `path` says what runs them: a kernel, a formula
+    or the framework's operator. `seconds` is for all of them, "before" and "after" patching.
+    """
 
     op: _Operator
-    place: str  # the module that makes the first of them
+    place: str
     shape: Sequence[int]
     dtype: str
     layout: str
-    path: str  # what runs them: a kernel, a formula or the framework's operator
+    path: str
     calls: int
-    seconds: Mapping[str, float]  # for all of them, "before" and "after"
+    seconds: Mapping[str, float]
 
 
 class Footprint(NamedTuple):
-    """The bytes that one way of training takes."""
+    """The bytes that one way of training keeps between the two passes, and needs at most."""
 
-    kept: int  # between the two passes
+    kept: int
     peak: int
 
 
@@ -67,7 +71,10 @@ def whole_model(
     has_backward: bool,
     kinds: Sequence[Kind] | None = None,
 ) -> Iterator[RenderableType]:
-    """`kinds` may have all the norms that `patch` changes, whose time then bounds its gain."""
+    """Yields the table of each way's time.
+
+    `kinds` may have all the norms that `patch` changes, whose time then bounds its gain.
+    """
     yield f"The whole model, {'forward and backward' if has_backward else 'forward'}:"
     table = _table("way", numbers=["ms", "against eager"])
     for way, seconds in timing.medians(samples).items():
@@ -88,7 +95,7 @@ def memory(ways: Mapping[str, Footprint], is_of_process: bool) -> Iterator[Rende
 
 
 def _is_beyond_the_norms(samples: Mapping[str, Sequence[float]], kinds: Sequence[Kind]) -> bool:
-    """Whether `patch` seems to save more time than the norms took."""
+    """Returns whether `patch` seems to save more time than the norms took."""
     seconds = timing.medians(samples)
     is_faster = "faster" in timing.verdict(samples[EAGER], samples[PATCH])
     in_norms = sum(kind.seconds["before"] for kind in kinds)
@@ -102,9 +109,9 @@ def _label(op: _Operator) -> str:
 def norms(
     kinds: Sequence[Kind], whole: float, left: Mapping[tuple[str, str], int]
 ) -> Iterator[RenderableType]:
-    """`whole` is the eager model's seconds.
+    """Yields the table of the norm calls, and a sentence for each class that `patch` leaves.
 
-    `left` counts the modules that `patch` leaves, by class and reason.
+    `whole` is the eager model's seconds. `left` counts the modules by class and reason.
     """
     numbers = "calls", "before ms", "after ms", "share"
     table = _table("norm", "first in", "shape", "layout", "path", numbers=numbers)

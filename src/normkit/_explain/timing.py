@@ -14,7 +14,7 @@ _SMALLEST_DIFFERENCE = 0.03
 
 
 def _balanced_orders(names: Sequence[str]) -> list[list[str]]:
-    """Orders in which each name follows every other equally often: a balanced Latin square.
+    """Returns orders in which each name follows every other equally often, as a Latin square.
 
     What a call finds in the heap and in the caches depends on the call before it.
     """
@@ -31,7 +31,7 @@ def interleaved(
     budget: float = _BUDGET,
     before_each: Callable[[str], object] = lambda name: None,
 ) -> dict[str, list[float]]:
-    """Each call's seconds in each round, after one that warms up."""
+    """Returns each call's seconds in each round, after one round that warms up."""
     orders = itertools.cycle(_balanced_orders(list(calls)))
 
     def one_round() -> dict[str, float]:
@@ -58,7 +58,7 @@ def verdict(before: Sequence[float], after: Sequence[float]) -> str:
     """Compares the times from `interleaved`. Noise is what the rounds disagree on."""
     ratios = sorted(old / new for old, new in zip(before, after, strict=True))
     ratio = statistics.median(ratios)
-    outliers = len(ratios) // 8  # at each end
+    outliers = len(ratios) // 8  # This many are ignored at each end.
     rounds_disagree = ratios[outliers] <= 1 <= ratios[-1 - outliers]
     if rounds_disagree or abs(ratio - 1) < _SMALLEST_DIFFERENCE:
         return "no difference"

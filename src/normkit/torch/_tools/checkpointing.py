@@ -12,7 +12,7 @@ _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of its lists that are made of modules themselves."""
+    """Yields the outermost members of the module's lists that have children themselves."""
     for child in module.children():
         has_parts = next(child.children(), None) is not None
         can_wrap = not isinstance(child, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
@@ -24,6 +24,7 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
 
 @contextlib.contextmanager
 def checkpointing(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Runs each block under `checkpoint` for as long as the context is open."""
     own_forwards = {block: vars(block).get("forward") for block in blocks}
     for block in own_forwards:
         vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from normkit._explain import tables
-from normkit.torch import _patching, _private
+from normkit.torch import _patching
 from normkit.torch._graph import backend
 from normkit.torch._graph.report import Finding, sentences
 from normkit.torch._graph.report import findings as collecting_findings
+from normkit.torch._graph.values import tensors_in
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.recompute.region import Region
 from normkit.torch._operators.arguments import dtype_name
@@ -33,7 +34,7 @@ _LINES = {
     _BACK_END: 'model = torch.compile(model, backend="normkit")',
     _FROZEN: 'model = torch.compile(model, backend="normkit", options={"freeze": True})',
 }
-"""From the way that asks the least of a user."""
+"""These are in rising order of what they ask of a user."""
 
 _Saving = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -51,18 +52,10 @@ def explain(model: Callable[..., object], /, *inputs: object, **keywords: object
         modules = [module for root in snapshots.roots for module in root.modules()]
         trains = torch.is_grad_enabled() and any(module.training for module in modules)
         names = {m: name for root in snapshots.roots for name, m in root.named_modules()}
-        with trial.switching(modules), torch.set_grad_enabled(trains):
-            blocks = [block for root in snapshots.roots for block in blocks_of(root)]
-            parts = list(trial.report(names, blocks))
+        blocks = [block for root in snapshots.roots for block in blocks_of(root)]
+        with torch.set_grad_enabled(trains):
+            parts = list(trial.report(modules, names, blocks))
     return tables.show(parts)
-
-
-def _tensors(tree: object) -> list[Tensor]:
-    if isinstance(tree, dict):
-        return _tensors(list(tree.values()))
-    if isinstance(tree, tuple | list):
-        return [tensor for each in tree for tensor in _tensors(each)]
-    return [tree] if isinstance(tree, Tensor) else []
 
 
 class _Arguments(NamedTuple):
@@ -84,31 +77,19 @@ class _Trial:
 
         self._compiled: dict[str, Callable[..., object]] = {}
         for way, options in (_BACK_END, {}), (_FROZEN, {"freeze": True}):
-            # Code of its own, so that nothing that is compiled here meets an earlier call's.
+            # Dynamo caches by code object, so each way gets a new one, without earlier graphs.
             own = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
             self._compiled[way] = torch.compile(
                 own, backend=functools.partial(backend, options=options)
             )
 
     def first_run(self) -> None:
-        with torch.compiler.set_stance("force_eager"):
-            self._refresh()
-            self._forward(self._model)
-
-    @contextlib.contextmanager
-    def switching(self, modules: list[nn.Module]) -> Iterator[None]:
-        self._modules = modules
-        hooks = [(hook, type(hook)) for module in modules for hook in _private.pre_hooks(module)]
-        try:
-            yield
-        finally:
-            for hook, cls in hooks:
-                if type(hook) is not cls:
-                    hook.__class__ = cls
+        self._refresh()
+        self._run(_EAGER)
 
     def _refresh(self) -> None:
-        """A model may change its inputs, a cache of keys and values for one."""
-        memo: dict[int, object] = {id(t): t.detach().clone() for t in _tensors(self._given)}
+        """Copies the arguments afresh, since a model may change them, as it does a cache."""
+        memo: dict[int, object] = {id(t): t.detach().clone() for t in tensors_in(self._given)}
         memo |= {
             id(m): m
             for m in (*self._given.inputs, *self._given.keywords.values())
@@ -117,31 +98,29 @@ class _Trial:
         self._arguments = copy.deepcopy(self._given, memo)
 
     def _become(self, way: str) -> None:
+        """Prepares a step in this way: it patches or unpatches, and clears the gradients."""
         self._refresh()
         for module in self._modules:
             (_patching.convert if way == _PATCH else _patching.revert)(module)
             for parameter in module.parameters(recurse=False):
                 parameter.grad = None
 
-    def _forward(self, function: Callable[..., object]) -> object:
-        return function(*self._arguments.inputs, **self._arguments.keywords)
-
-    def _run(self, way: str) -> object:
-        if way in self._compiled:
-            return self._forward(self._compiled[way])
-        with torch.compiler.set_stance("force_eager"):
-            return self._forward(self._model)
+    def _run(self, way: str, saving: _Saving = contextlib.nullcontext) -> object:
+        """Runs the forward pass, within the context that `saving` makes."""
+        inputs, keywords = self._arguments
+        with saving():
+            if way in self._compiled:
+                return self._compiled[way](*inputs, **keywords)
+            with torch.compiler.set_stance("force_eager"):
+                return self._model(*inputs, **keywords)
 
     def _step(self, way: str, saving: _Saving = contextlib.nullcontext) -> None:
-        outputs = _tensors(self._run_within(way, saving))
+        """Runs the forward pass, and the backward pass if a result has a gradient."""
+        outputs = tensors_in(self._run(way, saving))
         if losses := [y.float().square().mean() for y in outputs if y.requires_grad]:
             self._has_backward = True
             del outputs
             torch.autograd.backward(losses)
-
-    def _run_within(self, way: str, saving: _Saving) -> object:
-        with saving():
-            return self._run(way)
 
     def _footprint(self, way: str, saving: _Saving, device: str) -> tables.Footprint:
         def steps() -> None:
@@ -150,12 +129,13 @@ class _Trial:
                 self._step(way, saving)
 
         self._become(way)
-        kept = allocated(lambda: self._run_within(way, saving), device).kept
+        kept = allocated(lambda: self._run(way, saving), device).kept
         peak = process_peak(steps) if can_watch_process(device) else allocated(steps, device).peak
         return tables.Footprint(kept, peak)
 
     def _memory(self, ways: list[str], blocks: list[nn.Module]) -> Iterator[object]:
-        device = next((t.device.type for t in _tensors(self._given)), "cpu")
+        """Yields the table of the memory that each way takes, with and without `recompute()`."""
+        device = next((t.device.type for t in tensors_in(self._given)), "cpu")
         found = {}
         for way in ways:
             found[way] = self._footprint(way, contextlib.nullcontext, device)
@@ -175,7 +155,11 @@ class _Trial:
         if failure:
             yield f"Checkpointing could not run: {failure}"
 
-    def report(self, names: dict[nn.Module, str], blocks: list[nn.Module]) -> Iterator[object]:
+    def report(
+        self, modules: list[nn.Module], names: dict[nn.Module, str], blocks: list[nn.Module]
+    ) -> Iterator[object]:
+        """Measures each way, and yields the tables and sentences of the report."""
+        self._modules = modules
         self._become(_PATCH)
         sites = observing.observe(lambda: self._run(_PATCH))
         left = Counter(
@@ -209,6 +193,7 @@ class _Trial:
         yield _advice(samples)
 
     def _compile(self, way: str) -> tuple[list[Finding], str | None]:
+        """Compiles by one step, and returns the back end's findings, or why it has failed."""
         self._become(way)
         try:
             with collecting_findings() as findings:
@@ -219,7 +204,7 @@ class _Trial:
 
 
 def _advice(samples: Mapping[str, Sequence[float]]) -> str:
-    """A way that asks more must beat the best so far, and eager mode, beyond the noise."""
+    """Names the line to write. A way that asks more must beat the simpler ones beyond the noise."""
     best = _EAGER
     for way in filter(samples.__contains__, _LINES):
         if all("faster" in timing.verdict(samples[each], samples[way]) for each in (_EAGER, best)):

@@ -11,21 +11,21 @@ from torch import profiler
 
 from normkit.torch._kernels.recompute import buffers, heap
 
-_SAMPLED_EVERY = 1e-3  # seconds
+_SECONDS_PER_SAMPLE = 1e-3
 
 
 def quiet_profile(profile_memory: bool = False) -> profiler.profile:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs every start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log every start and stop.
     return profiler.profile(
         activities=[profiler.ProfilerActivity.CPU], acc_events=True, profile_memory=profile_memory
     )
 
 
 class Allocated(NamedTuple):
-    """Bytes of the tensors that a call makes."""
+    """The bytes of a call's tensors that are alive when it returns, and the most at any time."""
 
-    kept: int  # alive when it returns
-    peak: int  # the most at any time
+    kept: int
+    peak: int
 
 
 def allocated(call: Callable[[], object], device: str) -> Allocated:
@@ -46,7 +46,7 @@ def allocated(call: Callable[[], object], device: str) -> Allocated:
 
 
 def process_peak(call: Callable[[], object]) -> int:
-    """The most bytes that the process holds during the call, above what it needed before.
+    """Returns the most bytes that the process holds during the call, above what it held before.
 
     A thread samples them, since resetting the system's record would falsify `ru_maxrss`.
     """
@@ -55,7 +55,7 @@ def process_peak(call: Callable[[], object]) -> int:
 
     def watch() -> int:
         most = before
-        while not is_done.wait(_SAMPLED_EVERY):
+        while not is_done.wait(_SECONDS_PER_SAMPLE):
             most = max(most, heap.resident())
         return most
 

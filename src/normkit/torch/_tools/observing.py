@@ -20,7 +20,7 @@ from normkit.torch._tools.timing import interleaved, medians
 
 @dataclass
 class Site:
-    """Calls that differ only in their data. It keeps copies of the first one's tensors."""
+    """Calls that differ only in their data, with copies of the first one's tensors."""
 
     module: nn.Module | None
     op: Operator
@@ -30,7 +30,7 @@ class Site:
     calls: int = 0
 
     def seconds(self, backward: bool = False) -> dict[str, float]:
-        """For all of the calls, "before" with PyTorch's operators and "after" with normkit's."""
+        """Times all the calls, "before" with PyTorch's operators and "after" with normkit's."""
         calls = {
             "before": self._step(self._native, backward),
             "after": self._step(self.replay, backward),
@@ -49,6 +49,7 @@ class Site:
 
 
 def observe(run: Callable[[], object]) -> list[Site]:
+    """Calls `run`, and returns the norm calls that it made on this thread."""
     sites: dict[object, Site] = {}
     thread = threading.get_ident()
 
@@ -82,7 +83,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _calling_module() -> nn.Module | None:
-    """From the stack, because a hook would keep a module from being fused."""
+    """Returns the innermost module on the stack. A hook would keep it from being fused."""
     frame: FrameType | None = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
         frame = frame.f_back

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit.torch import _private
+
 _Container = dict[object, object] | list[object] | set[object]
 
 
 class _ModuleState(NamedTuple):
-    cls: type[nn.Module]
     attributes: dict[str, object]
-    contents: dict[str, _Container]  # shallow copies of the attributes that are containers
+    contents: dict[str, _Container]
+    """These are shallow copies of the attributes that are containers."""
 
 
 class _TensorState(NamedTuple):
@@ -23,10 +25,14 @@ class _TensorState(NamedTuple):
 
 
 class Snapshots:
+    """The states of some modules and their tensors. `roots` are the outermost modules."""
+
     def __init__(self) -> None:
         self.modules: dict[nn.Module, _ModuleState] = {}
         self.roots: list[nn.Module] = []
         self._tensors: dict[Tensor, _TensorState] = {}
+        self._classes: list[tuple[object, type]] = []
+        """A lazy module's first call changes its class, and `patch` that of a weight hook."""
 
     def take(self, root: nn.Module, *_: object) -> None:
         if root not in self.modules:
@@ -42,7 +48,8 @@ class Snapshots:
             for name, each in own.items()
             if isinstance(each, dict | list | set)
         }
-        self.modules[module] = _ModuleState(type(module), own, contents)
+        self.modules[module] = _ModuleState(own, contents)
+        self._classes += [(each, type(each)) for each in (module, *_private.pre_hooks(module))]
         for name, tensor in (
             *module.named_parameters(recurse=False),
             *module.named_buffers(recurse=False),
@@ -59,8 +66,10 @@ class Snapshots:
                     tensor.grad = None
 
     def restore(self) -> None:
+        for instance, cls in self._classes:
+            if type(instance) is not cls:
+                object.__setattr__(instance, "__class__", cls)
         for module, state in self.modules.items():
-            object.__setattr__(module, "__class__", state.cls)
             _refill(vars(module), state.attributes)
             for name, contents in state.contents.items():
                 _refill(state.attributes[name], contents)
@@ -82,7 +91,10 @@ def _refill(container: object, contents: Iterable[object]) -> None:
 
 @contextmanager
 def left_as_found(model: object, first_run: Callable[[], object]) -> Iterator[Snapshots]:
-    """`first_run` shows which modules a function uses. Random generators are restored too."""
+    """Restores the model's modules, and the random generators, when the context ends.
+
+    `first_run` is called at once, and shows which modules a plain function uses.
+    """
     snapshots, owner = Snapshots(), getattr(model, "__self__", model)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
