@@ -25,7 +25,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """For `torch.compile(model, backend="normkit")`.
+    """Compiles a captured graph for `torch.compile(model, backend="normkit")`.
 
     `options={"then": "inductor"}` gives the rest of the graph to Inductor, with the mode and any
     options of Inductor's. `options={"recompute": True}` keeps no norm's result for backward, as
@@ -57,14 +57,14 @@ def backend(
     def run(*inputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return graph.forward(*inputs)
-        with Region():  # It does not warn, since a model may have graphs without a norm.
+        with Region():  # Unlike `recompute()`, this accepts a graph without a norm in silence.
             return graph.forward(*inputs)
 
     return run
 
 
 def _rewrite(root: GraphModule, settings: passes.Settings, inputs: Sequence[object]) -> None:
-    """If a pass fails, the graphs stay as they were captured."""
+    """Runs the passes and reports on them. If one fails, the graphs stay as they were captured."""
     captured = {module: copy.deepcopy(module.graph) for module in checkpoints.with_regions(root)}
     try:
         unfrozen = freeze.mark_weights(root.graph, inputs) if settings.freezes else []

@@ -27,25 +27,28 @@ def canonicalize(graph: Graph) -> None:
 
 
 def _is_an_unused_question(node: Node) -> bool:
-    """normkit's routing leaves these, and they would count as readers."""
+    """Returns whether normkit's routing has left this node, which would count as a reader."""
     return (node.target is getattr or node.target is _private.is_transformed) and not node.users
 
 
 def _is_dropout_at_rest(operation: operations.Operation) -> bool:
-    """Then it returns its input itself, although its fake is a copy."""
+    """Returns whether this is a dropout that returns its input, although its fake is a copy."""
     given = operation.arguments
     return operation.name == "dropout" and (given["training"] is False or given["p"] == 0)
 
 
 def _name_the_new_value(target: Node, change: Node) -> None:
-    """Both are one tensor. After this, a node's name always stands for the same values."""
+    """Makes later readers of a changed tensor read the change, so that a node has one value."""
     for user in list(target.users):
         if user > change:
             user.replace_input_with(target, change)
 
 
 def _ask_an_earlier_tensor(query: Node) -> None:
-    """A value between two steps is then read by nothing else, and need not exist."""
+    """Points a query for sizes at the earliest tensor that has the same sizes.
+
+    A value between two steps is then read by nothing else, and need not exist.
+    """
     while elementwise.is_elementwise(asked := query.all_input_nodes[0]) or (
         operations.read(asked).name in patterns.FUNCTIONS and has_known_sizes(asked)
     ):

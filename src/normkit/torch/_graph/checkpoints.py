@@ -11,11 +11,11 @@ from normkit.torch._graph import effects, operations
 from normkit.torch._graph.values import needs_gradient
 
 BUFFERS = "normkit_buffers"
-"""In the `meta` of each region."""
+"""Under this key, each region's `meta` has the places of the inputs that it may change."""
 
 
 def region_of(module: GraphModule, node: Node) -> GraphModule | None:
-    """The region that this node of the module runs, if it runs one."""
+    """Returns the region that this node of the module runs, if it runs one."""
     if node.op != "call_function" or operations.spelled_name(node) != _private.CHECKPOINT_NODE:
         return None
     region = module.get_submodule(str(node.all_input_nodes[0].target))
@@ -24,6 +24,7 @@ def region_of(module: GraphModule, node: Node) -> GraphModule | None:
 
 
 def with_regions(module: GraphModule) -> Iterator[GraphModule]:
+    """Yields the module, and then all the regions within it."""
     yield module
     for node in module.graph.nodes:
         if (region := region_of(module, node)) is not None:
@@ -31,17 +32,17 @@ def with_regions(module: GraphModule) -> Iterator[GraphModule]:
 
 
 def note_buffers(region: GraphModule) -> None:
-    """For `restore`: the places of the inputs that the region may change."""
+    """Notes for `restore` which of its inputs the region may change."""
     inputs = region.graph.find_nodes(op="placeholder")
     changed = [not needs_gradient(each) and effects.is_written(each) for each in inputs]
     region.meta[BUFFERS] = tuple(place for place, is_changed in enumerate(changed) if is_changed)
 
 
 def restore(root: GraphModule) -> None:
-    """A captured checkpoint is only a mark for Inductor.
+    """Turns each captured checkpoint back into a call of `torch.utils.checkpoint`.
 
-    Run as it stands, it keeps everything in PyTorch 2.11, and draws other dropout masks for the
-    backward pass in 2.13.
+    A captured checkpoint is only a mark for Inductor. Run as it stands, it keeps everything in
+    PyTorch 2.11, and draws other dropout masks for the backward pass in 2.13.
     """
     for module in list(with_regions(root)):
         for node in module.graph.nodes:
@@ -52,9 +53,10 @@ def restore(root: GraphModule) -> None:
 
 
 def _run(region: GraphModule, state: Sequence[int], *inputs: Any, **options: Any) -> Any:
-    """`state` has the places of the buffers that the region may change.
+    """Runs the region under `checkpoint`. `state` has the places of the buffers that may change.
 
-    Dynamo has made them inputs, and `checkpoint` refuses an input that has changed.
+    Dynamo has made the buffers inputs, and `checkpoint` refuses an input that has changed. So they
+    reach the region through the closure.
     """
 
     def forward(*saved: Any) -> Any:

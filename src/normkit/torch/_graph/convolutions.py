@@ -17,7 +17,7 @@ _DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "gro
 
 
 def arguments_of(product: Node) -> dict[str, Any]:
-    """Returns all its arguments by name, in the order of the function's parameters."""
+    """Returns all the node's arguments by name, in the order of the function's parameters."""
     name = operations.read(product).name
     names = _LINEAR if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
     given = _DEFAULTS | dict(zip(names, product.args, strict=False)) | product.kwargs
@@ -25,7 +25,7 @@ def arguments_of(product: Node) -> dict[str, Any]:
 
 
 def screened_geometry(convolution: Node) -> Geometry | None:
-    """Returns its geometry in the first call, or None if that call has not been screened."""
+    """Returns the geometry in the first call, or None if that call has not been screened."""
     given = arguments_of(convolution)
     x, weight = given["input"], given["weight"]
     groups, *steps = numbers = hint(_settings(given))
@@ -37,13 +37,13 @@ def screened_geometry(convolution: Node) -> Geometry | None:
 
 
 def has_fixed_geometry(convolution: Node) -> bool:
-    """Whether every call has the same filter, stride, padding, dilation and groups."""
+    """Returns whether every call has the same filter, stride, padding, dilation and groups."""
     given = arguments_of(convolution)
     return _are_constants([operations.settled(_settings(given)), sizes_of(given["weight"])])
 
 
 def has_fixed_image(convolution: Node) -> bool:
-    """Whether every call's input has the same sizes, apart from its batch."""
+    """Returns whether every call's input has the same sizes, apart from its batch."""
     return _are_constants(sizes_of(arguments_of(convolution)["input"])[2:])
 
 

@@ -25,7 +25,7 @@ from normkit.torch._graph.values import (
 from normkit.torch._operators.arguments import dtype_name
 
 Row = Callable[..., Expression]
-"""Takes the operation's arguments by name, as expressions."""
+"""A row takes the operation's arguments by name, as expressions."""
 
 
 def _unary(primitive: str) -> Row:
@@ -37,7 +37,7 @@ def _binary(primitive: str) -> Row:
 
 
 def _add(input: Expression, other: Expression, alpha: Expression | None = None) -> Expression:
-    """PyTorch contracts the product and the sum here, as it does in `addcmul`."""
+    """Adds with a single rounding after `alpha`, as PyTorch does here and in `addcmul`."""
     return input + other if alpha is None else xp.multiply_add(other, alpha, input)
 
 
@@ -101,7 +101,7 @@ ROWS: dict[str, Row] = {
     **LOGIC,
 }
 CONDITIONS = "condition", "mask"
-"""The parameters that are true or false, as all those of `LOGIC` are."""
+"""These parameters are true or false, as all those of `LOGIC` are."""
 _ONLY_NUMBERS = "min", "max", "min_val", "max_val", "negative_slope"
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
@@ -111,7 +111,7 @@ def _is_spelled_as_a_power(node: Node) -> bool:
 
 
 def _is_reflected(node: Node) -> bool:
-    """Whether it is a Python operator with a number on its left, such as `2 / x`."""
+    """Returns whether the node is `*` or `/` with a number on its left, such as `2 / x`."""
     operators = operator.mul, operator.imul, operator.truediv, operator.itruediv
     return node.target in operators and is_number(node.args[0])
 
@@ -133,7 +133,7 @@ def row_for(node: Node) -> Row:
 
 
 def _is_float16_on_a_cpu(node: Node) -> bool:
-    """There PyTorch has no special powers, and calls C's `pow` in float32."""
+    """Returns whether PyTorch has no special powers for the node, and calls C's `pow` instead."""
     return dtype_of(node) == torch.float16 and value(node).device.type == "cpu"
 
 
@@ -148,7 +148,7 @@ def common_dtype(node: Node) -> torch.dtype:
 
 
 def stays_float32(node: Node, parameter: str) -> bool:
-    """Whether PyTorch reads this argument of a 16-bit step without rounding it to 16 bits."""
+    """Returns whether PyTorch reads this argument of a 16-bit step without rounding it."""
     name, arguments, _ = operations.read(node)
     argument = arguments[parameter]
     if name in ("leaky_relu", "hardtanh") or (name, parameter) == ("addcmul", "value"):
@@ -170,7 +170,7 @@ def _fits(name: str, parameters: tuple[str, ...]) -> bool:
 
 
 def is_elementwise(node: Node) -> bool:
-    """Whether the table has a row for it, with these arguments."""
+    """Returns whether the table has a row for the node, with these arguments."""
     name, arguments, _ = operations.read(node)
     if name not in ROWS or not _fits(name, tuple(arguments)) or not has_known_sizes(node):
         return False
@@ -181,7 +181,7 @@ def is_elementwise(node: Node) -> bool:
         return value(node).dtype == torch.bool and any(map(is_float, arguments.values()))
     if name in LOGIC:
         return value(node).dtype == torch.bool
-    if name == "expand":  # Otherwise it is a second name for a tensor, which may yet be changed.
+    if name == "expand":  # One that adds nothing is a second name for a tensor that may change.
         return is_float(node) and shape_of(arguments["input"]) != shape_of(node)
     return is_float(node) and not _is_a_power_unlike_pytorchs(node)
 
@@ -207,6 +207,6 @@ def _is_operand(argument: object) -> bool:
 
 
 def tensors_of(node: Node) -> list[Node]:
-    """Those whose elements it reads, each once. The other tensor of `type_as` is not among them."""
+    """Returns the tensors whose elements the node reads, and so not the other of `type_as`."""
     arguments = operations.read(node).arguments.values()
     return list(dict.fromkeys(a for a in arguments if isinstance(a, Node) and not is_number(a)))

@@ -17,6 +17,7 @@ from normkit.torch._graph.values import (
     VALUE,
     lies_in,
     needs_gradient,
+    numel_of,
     order_of,
     shape_of,
     strides_of,
@@ -28,6 +29,7 @@ _AS_CONTIGUOUS = {NAME: "contiguous", MAY_BE_AN_INPUT: True}
 
 
 def choose_layouts(graph: Graph) -> None:
+    """Plans all regions as a trial, and then converts those that pay or have a packed weight."""
     gains = {node: gain for node in graph.nodes if (gain := _gain(node)) is not None}
     if not gains:
         return
@@ -41,7 +43,7 @@ def choose_layouts(graph: Graph) -> None:
 
 
 def _gain(node: Node) -> float | None:
-    """Of a node at which channels-last can start."""
+    """Returns the time that the node saves channels-last, or None if no region can start there."""
     if calls.is_call(node):
         # PyTorch's instance norm makes a channels-last input planar. A call need not.
         call = calls.read(node)
@@ -49,7 +51,7 @@ def _gain(node: Node) -> float | None:
         transposes = call.operator is _ops.InstanceNorm and is_last and not call.stores
         if not transposes or lies_in(node, order_of(call.x)):
             return None
-        return layout_costs.size(node)
+        return numel_of(node)
     if not is_convolution(node):
         return None
     if PACKED in node.meta:
@@ -61,12 +63,12 @@ def _gain(node: Node) -> float | None:
     assert isinstance(weight, Node)
     last = channels_last(len(shape_of(node)))
     if order_of(node) == last and not lies_in(node, layout.contiguous_order(last)):
-        return 0  # It is channels-last in eager mode too.
+        return 0  # The convolution is channels-last in eager mode too.
     return layout_costs.convolution_gain(node, x, weight, rates)
 
 
 def _gain_beside(plan: Plan, node: Node) -> float:
-    """From pooling, which has vector code only for channels-last, less the conversions."""
+    """Returns what the node gains if it is a max pooling, less the cost of its conversions."""
     gain = -sum(map(layout_costs.conversion_cost, plan.inputs[node]))
     tensor = calls.result_of(node) if calls.is_call(node) else node
     if node in plan.orders and not lies_in(tensor, plan.orders[node]):
@@ -75,12 +77,12 @@ def _gain_beside(plan: Plan, node: Node) -> float:
         if is_restored or transposes:
             gain -= layout_costs.conversion_cost(tensor)
     if operations.read(node).name.startswith("max_pool"):
-        gain += layout_costs.PER_POOLED_ELEMENT * layout_costs.size(node.all_input_nodes[0])
+        gain += layout_costs.PER_POOLED_ELEMENT * numel_of(node.all_input_nodes[0])
     return gain
 
 
 def _regions(plan: Plan) -> list[set[Node]]:
-    """The nodes that pass converted tensors to each other."""
+    """Returns the sets of nodes that pass converted tensors to each other."""
     regions: dict[Node, set[Node]] = {}
     for node in plan.inputs:
         region = regions[node] = {node}
@@ -93,6 +95,7 @@ def _regions(plan: Plan) -> list[set[Node]]:
 
 
 def _carry_out(graph: Graph, plan: Plan) -> None:
+    """Inserts the plan's conversions, and adapts each node to its new layout."""
     outside = {node: plan.outside_readers(node) for node in plan.orders}
     eager_orders = {node: order_of(node) for node, readers in outside.items() if readers}
     copies: dict[Node, Node] = {}
@@ -107,11 +110,11 @@ def _carry_out(graph: Graph, plan: Plan) -> None:
             continue
         readers = outside[node]
         if calls.is_call(node) and len(readers) == len(node.users):
-            _adapt(graph, node, None)  # It transposes for its readers as it writes.
+            _adapt(graph, node, None)  # The call transposes for its readers as it writes.
             copies[node] = node
             continue
         _adapt(graph, node, plan.orders[node])
-        if isinstance(value(node), Tensor):  # and not a call's pair of results
+        if isinstance(value(node), Tensor):  # A call's pair of results has no strides.
             node.meta[STRIDES] = layout.dense_strides(shape_of(node), plan.orders[node])
         if readers:
             with graph.inserting_after(node):
@@ -128,7 +131,7 @@ def _converted(graph: Graph, source: Node, order: Order) -> Node:
 
 
 def _adapt(graph: Graph, node: Node, order: Order | None) -> None:
-    """To its converted inputs. `order` is the result's, or None for eager's."""
+    """Adapts the node to its converted inputs. `order` is the result's, or None for eager's."""
     name = operations.read(node).name
     if calls.is_call(node):
         call = calls.read(node)

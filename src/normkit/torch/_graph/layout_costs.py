@@ -1,4 +1,4 @@
-"""Whether convolutions gain from channels-last, by their processor, dtype and kind.
+"""Estimates what convolutions gain from channels-last, by their processor, dtype and kind.
 
 A planar convolution on a CPU reorders its input and its result, and a channels-last one does not.
 But that one first reorders a planar weight, and its arithmetic can be slower. Everything is
@@ -13,12 +13,12 @@ import torch
 from torch.fx import Node
 
 from normkit.torch._graph import operations
-from normkit.torch._graph.values import dtype_of, needs_gradient, shape_of, value
+from normkit.torch._graph.values import dtype_of, needs_gradient, numel_of, shape_of, value
 from normkit.torch._kernels import screened
 
 
 class Rates(NamedTuple):
-    """What a dense convolution loses. One with a filter of a single position loses neither."""
+    """What a dense convolution loses channels-last, for each weight and each multiplication."""
 
     per_weight: float
     per_product: float
@@ -41,9 +41,10 @@ _ON_A_CPU = {
     _Kind("AVX2", torch.float32, trains=True): Rates(5, 1 / 100),
 }
 
-_PER_CONVERSION = 30_000  # for its Python
+# The Python code of one conversion takes this long.
+_PER_CONVERSION = 30_000
 PER_POOLED_ELEMENT = 5
-"""What max pooling gains."""
+"""Max pooling gains this much for each element, since only channels-last has vector code."""
 
 
 def rates_for(convolution: Node) -> Rates | None:
@@ -56,21 +57,18 @@ def rates_for(convolution: Node) -> Rates | None:
 
 
 def convolution_gain(convolution: Node, x: Node, weight: Node, rates: Rates) -> float:
-    filters, activations = shape_of(weight), size(x) + size(convolution)
+    """Returns the time that the convolution saves channels-last, which may be negative."""
+    filters, activations = shape_of(weight), numel_of(x) + numel_of(convolution)
     is_pointwise, is_depthwise = math.prod(filters[2:]) == 1, filters[1] == 1
     if is_pointwise or is_depthwise:
         return activations
     is_transposed = "transpose" in operations.read(convolution).name
-    products = size(x if is_transposed else convolution) * math.prod(filters[1:])
-    return activations - rates.per_weight * size(weight) - rates.per_product * products
+    products = numel_of(x if is_transposed else convolution) * math.prod(filters[1:])
+    return activations - rates.per_weight * numel_of(weight) - rates.per_product * products
 
 
 def conversion_cost(node: Node) -> float:
-    return size(node) + _PER_CONVERSION
-
-
-def size(node: Node) -> int:
-    return math.prod(shape_of(node))
+    return numel_of(node) + _PER_CONVERSION
 
 
 def pays(gain: float) -> bool:

@@ -20,6 +20,7 @@ from normkit.torch._graph.elementwise import is_elementwise
 from normkit.torch._graph.values import (
     has_known_sizes,
     is_float,
+    lies_exactly_in,
     lies_in,
     needs_gradient,
     order_of,
@@ -29,7 +30,7 @@ from normkit.torch._graph.values import (
 from normkit.torch._kernels import screened
 
 PACKED = "normkit_channels_last"
-"""In the `meta` of a convolution with packed weights, whose result is always channels-last."""
+"""This key of `meta` marks a convolution with packed weights. Its result is channels-last."""
 
 CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
 # The result of each of these has its input's layout, in two and three dimensions.
@@ -41,13 +42,15 @@ _ENDING = {"linear", "sum", "mean", "size", "dim", "numel"}
 
 @dataclass
 class Plan:
+    """The layouts that a graph's tensors would get, and the copies that those need."""
+
     orders: dict[Node, Order] = field(default_factory=dict)
-    """Of the results whose strides may differ from eager's. Only speed depends on these being
-    right, since the copies look at the real strides."""
+    """This has the order of each result whose strides may differ from eager's. A wrong order costs
+    only speed, since the copies look at the real strides."""
     restored_at_once: set[Node] = field(default_factory=set)
-    """Those among them for which every reader must get the same tensor, with eager's strides."""
+    """All readers of one of these results must get the same tensor, with eager's strides."""
     inputs: dict[Node, dict[Node, Order]] = field(default_factory=dict)
-    """For each node that takes any layout, the inputs that are first converted for it."""
+    """This maps each node that takes any layout to the inputs that are first converted for it."""
 
     def is_converted(self, node: Node) -> bool:
         return node in self.orders and node not in self.restored_at_once
@@ -56,7 +59,7 @@ class Plan:
         return self.orders[node] if self.is_converted(node) else order_of(node)
 
     def outside_readers(self, node: Node) -> list[Node]:
-        """Those that need eager's strides."""
+        """Returns the node's readers that need eager's strides."""
         if node in self.restored_at_once:
             return list(node.users)
         return [user for user in node.users if user not in self.inputs]
@@ -67,7 +70,7 @@ def channels_last(rank: int) -> Order:
 
 
 def is_convolution(node: Node) -> bool:
-    """Of a batch, with its input and its weight as the first arguments."""
+    """Returns whether the node convolves a batch, with its input and weight given by position."""
     if PACKED in node.meta:
         return True
     name = operations.read(node).name
@@ -78,7 +81,7 @@ def is_convolution(node: Node) -> bool:
 
 
 def plan(graph: Graph, starts: Collection[Node]) -> Plan:
-    """`starts` are the convolutions, and the calls, that are to give channels-last."""
+    """Returns the plan in which the convolutions and calls in `starts` give channels-last."""
     found = Plan()
     for node in graph.nodes:
         if node in starts and not calls.is_call(node):
@@ -91,36 +94,41 @@ def plan(graph: Graph, starts: Collection[Node]) -> Plan:
 
 
 def _take(found: Plan, node: Node, order: Order, converts_inputs: bool = True) -> None:
-    """The node computes its result in this order."""
+    """Plans that the node takes any layout, and computes its result in this order."""
     found.inputs[node] = {}
     for source in _large_inputs(node) if converts_inputs else []:
         has_order = found.order(source) == order and (
-            found.is_converted(source) or _has_exactly(source, order)
+            found.is_converted(source) or lies_exactly_in(source, order)
         )
         if not has_order:
             found.inputs[node][source] = order
     is_untouched = not found.inputs[node] and not any(map(found.is_converted, node.all_input_nodes))
-    if not (is_untouched and _has_exactly(node, order) and PACKED not in node.meta):
+    if not (is_untouched and lies_exactly_in(node, order) and PACKED not in node.meta):
         found.orders[node] = order
         if effects.must_be_one_tensor(node):
             found.restored_at_once.add(node)
 
 
 def _plan_convolution(found: Plan, node: Node) -> None:
-    """One that is channels-last in eager mode too gives its input a channels-last gradient."""
+    """Plans a channels-last convolution.
+
+    If it is channels-last in eager mode too, its input gets a channels-last gradient there. A
+    conversion would change that gradient's strides, so such an input is not converted.
+    """
     order, x = channels_last(len(shape_of(node))), node.all_input_nodes[0]
     is_planar = lies_in(node, layout.contiguous_order(shape_of(node)))
     _take(found, node, order, converts_inputs=is_planar or not needs_gradient(x))
 
 
 def _plan_reader(found: Plan, node: Node) -> None:
+    """Plans a node that reads a converted tensor. A node that is left out gets eager's strides."""
     name, arguments, in_place = operations.read(node)
     source = next(filter(found.is_converted, node.all_input_nodes))
     if name in _ENDING and (arguments or name not in ("sum", "mean")):
         found.inputs[node] = {}
     elif not _can_be_restored(node):
         return
-    elif name == "result":  # One of a call's two.
+    elif name == "result":  # The node picks one of a call's two results.
         _take(found, node, found.order(source), converts_inputs=False)
     elif name == "permute" and arguments:
         order = tuple(arguments["dims"].index(axis) for axis in found.order(source))
@@ -139,6 +147,7 @@ def _plan_reader(found: Plan, node: Node) -> None:
 
 
 def _follows_its_inputs(node: Node, name: str) -> bool:
+    """Returns whether the result has its inputs' layout, and the same values in any layout."""
     if name in _SPREADING:
         arguments = {
             key: operations.settled(a) for key, a in operations.read(node).arguments.items()
@@ -148,6 +157,7 @@ def _follows_its_inputs(node: Node, name: str) -> bool:
 
 
 def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
+    """Plans a fused call, which follows a converted input or transposes for convolutions."""
     call = calls.read(node)
     if not all(map(_can_be_restored, node.users if call.stores else [node])):
         return
@@ -173,7 +183,7 @@ def _only_feeds(node: Node, starts: Collection[Node]) -> bool:
 
 
 def reading_in(call: Call, order: Order) -> Call | None:
-    """The call for inputs in this order, or None if its kernels would have to copy them."""
+    """Returns the call for inputs in this order, or None if its kernels would have to copy them."""
     if issubclass(call.operator, _ops.Map):
         x = shape_of(call.x)
         shapes = [calls.along(axes, x) for axes in call.operand_axes.values()]
@@ -190,7 +200,7 @@ def reading_in(call: Call, order: Order) -> Call | None:
 
 
 def _large_inputs(node: Node) -> list[Node]:
-    """Those whose layout matters to its speed, and so are given the result's."""
+    """Returns the inputs whose layout matters to the node's speed. They get the result's."""
     name = operations.read(node).name
     if name in CONVOLUTIONS or name in _SPREADING:
         return node.all_input_nodes[:1]
@@ -209,9 +219,5 @@ def _is_readable(argument: object) -> bool:
 
 
 def _can_be_restored(node: Node) -> bool:
-    return _is_readable(node) and _has_exactly(node, order_of(node))
-
-
-def _has_exactly(node: Node, order: Order) -> bool:
-    """Whether its strides in eager mode are those of this order, even for axes of size 1."""
-    return strides_of(node) == layout.dense_strides(shape_of(node), order)
+    """Returns whether a copy in some order has exactly eager's strides for this node."""
+    return _is_readable(node) and lies_exactly_in(node, order_of(node))

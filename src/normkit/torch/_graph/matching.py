@@ -11,13 +11,15 @@ from normkit.torch._graph import operations
 
 
 class Match(NamedTuple):
+    """The arguments that a pattern has captured so far, by name, and the nodes that it covers."""
+
     captures: Mapping[str, Any] = {}
     nodes: frozenset[Node] = frozenset()
-    """The operations that were matched, and the widening casts between them."""
+    """These are the operations that were matched, and the widening casts between them."""
 
 
 class Pattern:
-    """`find(argument, match)` yields each way in which the argument fits, added to the match."""
+    """A pattern, whose `find` yields the match extended by each way in which an argument fits."""
 
     def __init__(self, find: Callable[[Any, Match], Iterator[Match]]) -> None:
         self._find = find
@@ -48,7 +50,7 @@ class Pattern:
 
 
 def capture(name: str, accepts: Callable[[Any], bool]) -> Pattern:
-    """Wherever one name stands in a pattern, the same argument must."""
+    """Returns a pattern for one argument, which must be the same wherever the name stands."""
 
     def find(argument: object, match: Match) -> Iterator[Match]:
         if accepts(argument) and match.captures.get(name, argument) == argument:
@@ -58,7 +60,7 @@ def capture(name: str, accepts: Callable[[Any], bool]) -> Pattern:
 
 
 def call(name: str, **parameters: Pattern) -> Pattern:
-    """An operation with these arguments and no others."""
+    """Returns a pattern for an operation with these arguments and no others."""
 
     def fit(arguments: Mapping[str, Any], names: list[str], match: Match) -> Iterator[Match]:
         if not names:

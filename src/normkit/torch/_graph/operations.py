@@ -23,11 +23,13 @@ Arguments = dict[str, Any]
 
 
 class Operation(NamedTuple):
+    """What a node computes. The name is empty for an operation that the tables do not list."""
+
     name: str = ""
     arguments: Mapping[str, Any] = {}
-    """Without those that are None. Empty if the operation has no signature below."""
+    """Arguments that are None are left out, and so are all if no signature is known."""
     in_place: bool = False
-    """Whether it returns a tensor that it has written to."""
+    """This says whether the operation returns a tensor that it has written to."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -38,7 +40,7 @@ def _each(names: str, signature: Callable[..., None]) -> dict[str, Callable[...,
     return dict.fromkeys(names.split(), signature)
 
 
-# The schemas of built-in functions and methods. A Python function has a signature of its own.
+# Built-in functions and methods have no signature that `inspect` can read, so these stand in.
 _SIGNATURES: dict[str, Callable[..., None]] = {
     **_each(
         "neg abs sqrt rsqrt square reciprocal exp exp2 log sin cos tanh sigmoid erf relu relu6 "
@@ -141,7 +143,7 @@ _CACHED = "normkit_operation"
 
 
 def read(argument: object) -> Operation:
-    """It is found again whenever the node's arguments have been replaced."""
+    """Returns the node's operation, which is cached until its arguments are replaced."""
     if not isinstance(argument, Node) or argument.op not in ("call_function", "call_method"):
         return Operation()
     args, kwargs, found = argument.meta.get(_CACHED, (None, None, None))
@@ -152,6 +154,7 @@ def read(argument: object) -> Operation:
 
 
 def spelled_name(node: Node) -> str:
+    """Returns the name of the function or method as the program wrote it."""
     return str(getattr(node.target, "__name__", node.target))
 
 
@@ -196,14 +199,14 @@ def _is_arithmetic_on_sizes(node: Node) -> bool:
 
 @functools.cache
 def _signature(function: Callable[..., object]) -> inspect.Signature:
-    """With canonical names."""
+    """Returns the function's signature, with the canonical name for each parameter."""
     own = inspect.signature(function)
     renamed = [p.replace(name=_PARAMETER_SYNONYMS.get(n, n)) for n, p in own.parameters.items()]
     return own.replace(parameters=renamed)
 
 
 def _bind(node: Node, name: str) -> Arguments | None:
-    """None if the arguments fit no signature that is known."""
+    """Returns the node's arguments by name, or None if they do not fit its signature."""
     args = node.args
     kwargs = {_PARAMETER_SYNONYMS.get(k, k): v for k, v in node.kwargs.items() if k != "out"}
     if name in ("to", "expand", "reshape", "permute"):
@@ -225,7 +228,7 @@ def _bind(node: Node, name: str) -> Arguments | None:
 
 
 def _bind_loosely(node: Node, name: str) -> Arguments:
-    """These have many overloads. Their result tells what they did."""
+    """Binds an operation that has many overloads, by looking at what its result has become."""
     source, *rest = (*node.args, *node.kwargs.values())
     if not node.args or not is_plain(value(source)) or not is_plain(value(node)):
         return {}
@@ -257,7 +260,7 @@ def is_settled(argument: object) -> bool:
 
 
 def axes_of(dim: object, rank: int) -> tuple[int, ...] | None:
-    """Rising, and from zero."""
+    """Returns the axes of `dim`, rising and from zero, or None unless they are fixed integers."""
     given = settled(dim if isinstance(dim, tuple | list) else [dim])
     if rank == 0 or not given or any(type(axis) is not int for axis in given):
         return None
@@ -295,7 +298,7 @@ def _hardtanh(name: str, given: Arguments) -> tuple[str, Arguments]:
 
 
 def _reduction(name: str, given: Arguments) -> tuple[str, Arguments]:
-    """`dim` is a tuple. Only the 2-norm of a vector and the biased variance keep arguments."""
+    """Makes `dim` a tuple. Only a sum, a mean, a 2-norm and a biased variance keep arguments."""
     canonical = "norm" if name.endswith("norm") else name
     x = given["input"]
     axes = axes_of(given.get("dim"), value(x).ndim) if is_float(x) else None
@@ -311,7 +314,7 @@ def _reduction(name: str, given: Arguments) -> tuple[str, Arguments]:
 
 
 def _permutation(name: str, given: Arguments) -> tuple[str, Arguments]:
-    """`dims` lists the input's axes."""
+    """Writes `transpose` and `movedim` as `permute`, whose `dims` lists the input's axes."""
     if not given:
         return "permute", {}
     x, *numbers = given.values()
@@ -342,7 +345,7 @@ _RULES: dict[str, Callable[[str, Arguments], tuple[str, Arguments]]] = {
 
 
 def widened(argument: object) -> Node | None:
-    """What this node casts from 16 bits to float32, which changes no value."""
+    """Returns the input if the node casts it from 16 bits to float32, which changes no value."""
     operation = read(argument)
     source = operation.arguments.get("input")
     if operation.name != "to" or not isinstance(source, Node) or not is_float(source):

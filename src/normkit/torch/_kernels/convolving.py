@@ -12,7 +12,7 @@ from normkit.torch._kernels.screened import Sizes
 
 
 def with_planar_gradient(input: Tensor) -> Tensor:
-    """Returns a contiguous weight, whose gradient would otherwise become channels-last."""
+    """Returns a view of a contiguous weight, through which its gradient stays contiguous."""
     return input.reshape(-1).view(input.shape) if input.requires_grad else input
 
 
@@ -34,7 +34,7 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """PyTorch's own `conv1d` would first make the input planar."""
+    """Convolves a sequence as an image, since PyTorch's `conv1d` would first make it planar."""
     paddings = padding if isinstance(padding, str) else _pair(0, padding)
     strides, dilations = _pair(1, stride), _pair(1, dilation)
     image = F.conv2d(
@@ -68,11 +68,11 @@ CONVOLUTIONS: dict[str, Callable[..., Tensor]] = {
     "conv_transpose2d": F.conv_transpose2d,
     "conv_transpose3d": F.conv_transpose3d,
 }
-"""For each of PyTorch's names, the function that keeps an input channels-last."""
+"""This maps each of PyTorch's names to a function that keeps an input channels-last."""
 
 
 def convolve_if_screened(name: str, input: Tensor, weight: Tensor, **given: Any) -> Tensor:
-    """Serves dynamic sizes. Those that have not been screened get a planar convolution."""
+    """Convolves an input of dynamic size, and makes it planar unless that size is screened."""
     steps = given["stride"], given["padding"], given["dilation"]
     geometry = screened.geometry_of(weight.shape, given["groups"], "transpose" in name, *steps)
     if geometry is not None and screened.covers(geometry, input.shape):

@@ -15,10 +15,11 @@ Values = tuple[object, ...]
 
 
 class Group(NamedTuple):
-    """Constants that are computed together, such as one layer's. Its results are new memory."""
+    """Constants that are computed together, such as one layer's. They are new memory."""
 
     compute: Callable[..., Values]
-    places: Sequence[int]  # of its weights, among those of all groups
+    places: Sequence[int]
+    """These are the places of the group's weights among those of all groups."""
 
 
 class _Stamp(NamedTuple):
@@ -43,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 class Frozen:
-    """Returns the values of several groups. Each is computed once for each state of its weights.
+    """The values of several groups, each of which is computed once for each state of its weights.
 
     One graph serves every instance of a class, so a group has an entry for each set of storages.
     The entry goes when any of those does.
@@ -53,7 +54,7 @@ class Frozen:
         self._groups = groups
         self._entries: dict[tuple[int, ...], _Entry] = {}
         self._joined: dict[tuple[int, ...], _Entry] = {}
-        """All groups' entries as one, by the weights' addresses. Most calls read only this."""
+        """This joins all groups' entries, by the weights' addresses. Most calls read only this."""
 
     def __call__(self, *weights: Tensor) -> Values:
         try:
@@ -75,6 +76,7 @@ class Frozen:
         return tuple(value for values in found for value in values)
 
     def _entry(self, index: int, all_weights: Sequence[Tensor]) -> _Entry:
+        """Returns one group's entry, which is renewed if its weights have changed."""
         compute, places = self._groups[index]
         weights = [all_weights[place] for place in places]
         key = index, *(id(weight.untyped_storage()) for weight in weights)

@@ -11,9 +11,9 @@ from normkit.torch import _private
 from normkit.torch._kernels import screened
 from normkit.torch._kernels.screened import Geometry
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
-_BYTES_PER_THREAD = 2**21  # about a core's own cache
-# The last arguments of PyTorch's operators. Their activations lose NaNs, so none is asked for.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_BYTES_PER_THREAD = 2**21  # This is about a core's own cache.
+# PyTorch's operators end in these arguments. Their activations lose NaNs, so none is asked for.
 _ALONE, _WITH_SUM = ("none", (), ""), ("add", None, None, (), None)
 
 InPlace = Callable[[Tensor], Tensor]
@@ -21,17 +21,20 @@ InPlace = Callable[[Tensor], Tensor]
 
 
 class Packed(NamedTuple):
+    """A convolution with all that it needs but its input and its shortcut."""
+
     weight: Tensor
     bias: Tensor | None
     geometry: Geometry
     unfolded: InPlace | None
-    """The steps before the shortcut, if the weight could not take them in."""
+    """These steps run before the shortcut, if the weight could not take them in."""
     activation: InPlace | None
-    settings: tuple[object, ...]  # the geometry, as the operators take it
+    settings: tuple[object, ...]
+    """This is the geometry again, as the arguments of oneDNN's operators."""
 
 
 Layer = tuple[Packed] | tuple[Packed, Tensor]
-"""A convolution, and any shortcut."""
+"""A layer is a convolution, and its shortcut if it has one."""
 
 
 def is_available(dtype: torch.dtype) -> bool:
@@ -47,7 +50,7 @@ def pack(
     unfolded: InPlace | None = None,
     activation: InPlace | None = None,
 ) -> Packed:
-    """Packs for inputs of about this shape. For others, oneDNN may reorder in each call."""
+    """Packs the weight for inputs of about this shape. For others, oneDNN may reorder it."""
     settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
     if not _private.is_dual(weight):  # A packed tensor cannot carry a tangent.
         weight = _private.onednn.pack(weight.contiguous(), *settings, input_shape)
@@ -56,7 +59,7 @@ def pack(
 
 
 def packed_convolution(x: Tensor, packed: Packed, shortcut: Tensor | None = None) -> Tensor:
-    """Takes any layout, and returns new memory, which is channels-last wherever oneDNN has run."""
+    """Convolves x in any layout. The result is new memory, and channels-last if oneDNN ran."""
     weight, bias, _, unfolded, activation, settings = packed
     if x.dtype != weight.dtype:  # Autocast does not know the operator.
         x = x.to(weight.dtype)
@@ -75,7 +78,7 @@ def packed_convolution(x: Tensor, packed: Packed, shortcut: Tensor | None = None
 
 
 def packed_convolution_into(x: Tensor, packed: Packed, shortcut: Tensor) -> Tensor:
-    """Does the same, and may write over the shortcut."""
+    """Computes what `packed_convolution` does, but may write the result over the shortcut."""
     weight, bias, _, _, activation, settings = packed
     if not (_takes_onednn(x, packed) and _adds_in_onednn(x, packed, shortcut)):
         return packed_convolution(x, packed, shortcut)
@@ -84,7 +87,7 @@ def packed_convolution_into(x: Tensor, packed: Packed, shortcut: Tensor) -> Tens
 
 
 def _takes_onednn(x: Tensor, packed: Packed) -> bool:
-    """Each call asks, since neither a dynamic size nor these modes make Dynamo compile again."""
+    """Returns whether oneDNN may run this call. Dynamo's guards cover none of the conditions."""
     return (
         bool(torch.backends.mkldnn.enabled)
         and not _private.has_tangents([x, packed.weight])
@@ -93,7 +96,10 @@ def _takes_onednn(x: Tensor, packed: Packed) -> bool:
 
 
 def _adds_in_onednn(x: Tensor, packed: Packed, shortcut: Tensor) -> bool:
-    """With groups, or a tensor that could be planar, the operator can fail in 16 bits."""
+    """Returns whether oneDNN may add the shortcut itself.
+
+    With groups, or with a tensor that could be planar, its operator can fail in 16 bits.
+    """
     is_plain = packed.geometry.groups == 1 and packed.unfolded is None
     return is_plain and x.dtype == shortcut.dtype and all(map(_is_only_last, (x, shortcut)))
 
@@ -120,7 +126,10 @@ def _planar_convolution(x: Tensor, packed: Packed) -> Tensor:
 
 
 def packed_block(x: Tensor, layers: Sequence[Layer], growth: float) -> Tensor:
-    """Runs convolutions in a row, whose largest result is about `growth` times as large as x."""
+    """Runs convolutions in a row, on as many samples at a time as fit in the cache.
+
+    The largest of their results is about `growth` times as large as x.
+    """
     first, *_ = layers[0]
     count, dtype = len(x), first.weight.dtype
     sample_bytes = growth * x.numel() / count * dtype.itemsize

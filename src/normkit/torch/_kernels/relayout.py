@@ -17,7 +17,10 @@ from normkit.torch._operators.arguments import dtype_name
 
 
 def relayout(input: Tensor, order: Order) -> Tensor:
-    """With exactly the dense strides of this order. The gradient goes back in the input's order."""
+    """Returns the input with exactly the dense strides of this order.
+
+    The gradient goes back in the input's own order.
+    """
     if input.stride() == layout.dense_strides(input.shape, order):
         return input
     if routes.choose(input, [input]) is not routes.KERNEL:
@@ -49,5 +52,5 @@ def _copy(input: Tensor, order: Order) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _conformer(device: torch.device, strides: Shape, wanted: Operand) -> Conformer[Tensor, object]:
-    """It keeps the transposing kernel for these strides."""
+    """Returns the object that keeps the transposing kernel for these strides."""
     return Conformer(TorchMemory(device), planning.kernels_for(device))

@@ -17,7 +17,7 @@ from normkit._core import layout
 from normkit._cpu.snapshots import Snapshot
 
 WHOLE_UP_TO = 4096
-"""The most elements of a tensor that is compared whole."""
+"""A tensor with at most this many elements is compared whole."""
 _RUNS, _RUN_LENGTH = 64, 16  # In float32, a run is a cache line.
 # Multiples of this spread evenly, and follow no row length.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -34,7 +34,8 @@ class Sample(NamedTuple):
     """Some values of each of several weights. It does not keep the weights alive."""
 
     on_cpu: Snapshot
-    elsewhere: dict[int, _Taken]  # by the `id` of each weight
+    elsewhere: dict[int, _Taken]
+    """The keys are the `id`s of the weights."""
 
     @classmethod
     def of(cls, weights: Sequence[Tensor]) -> Self:
@@ -53,7 +54,7 @@ class Sample(NamedTuple):
         return cls(Snapshot.joined([each.on_cpu for each in samples]), elsewhere)
 
     def matches(self, weights: Sequence[Tensor]) -> bool:
-        """These must be the tensors that it was taken from, at the same addresses."""
+        """Returns whether the values are unchanged. The weights must be at their old addresses."""
         return self.on_cpu.matches() and (not self.elsewhere or self._matches_elsewhere(weights))
 
     def _matches_elsewhere(self, weights: Sequence[Tensor]) -> bool:
@@ -107,5 +108,5 @@ def _snapshot(weight: Tensor) -> Snapshot:
 
 
 def _bytes_at(weight: Tensor, indices: Tensor) -> Tensor:
-    """Bytes are compared, since a NaN does not equal itself."""
+    """Returns these elements as bytes, which compare equal even for a NaN."""
     return weight.detach().take(indices).view(torch.uint8)

@@ -8,7 +8,7 @@ That draws from the table below. Run it at length before you add to the table.
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -41,10 +41,13 @@ class Window(NamedTuple):
 
 
 class Kind(NamedTuple):
+    """A family of convolutions that has been screened. A rank counts the axes of positions."""
+
     ranks: Collection[int]
     windows: Collection[Window]
-    grouping: str = "dense"  # or "depthwise", or "grouped"
-    channel_multiple: int = 1  # of a group's inputs and outputs, or of a depthwise one's groups
+    grouping: Literal["dense", "depthwise", "grouped"] = "dense"
+    channel_multiple: int = 1
+    """This divides a group's inputs and outputs, or the groups of a depthwise convolution."""
     is_transposed: bool = False
     may_pad: bool = True
 
@@ -81,7 +84,7 @@ def geometry_of(
     padding: Sizes | str,
     dilation: Sizes,
 ) -> Geometry | None:
-    """Reads PyTorch's arguments. The result is None if they pad one side more than the other."""
+    """Returns the geometry of PyTorch's arguments, or None if they pad two sides unequally."""
     filter_sizes = weight[2:]
 
     def by_axis(given: Sizes) -> Shape:
@@ -102,15 +105,15 @@ def geometry_of(
 
 
 def covers_processor(dtype: torch.dtype) -> bool:
-    """Whether oneDNN's kernels for this dtype on this CPU have been screened."""
+    """Returns whether oneDNN's kernels for this dtype on this CPU have been screened."""
     dtypes = _SCREENED_DTYPES.get(torch.backends.cpu.get_cpu_capability(), ())
-    takes_amx = dtype == torch.bfloat16 and _private.may_have_amx()  # which has other kernels
+    takes_amx = dtype == torch.bfloat16 and _private.may_have_amx()  # AMX has other kernels.
     return dtype in dtypes and not takes_amx and torch.backends.mkldnn.is_available()
 
 
 @functools.lru_cache(maxsize=4096)
 def covers(geometry: Geometry, input_shape: Shape) -> bool:
-    """Whether the convolution is of a screened kind, and this input is large enough for it."""
+    """Returns whether the convolution is of a screened kind, and the input is large enough."""
     if len(input_shape) != len(geometry.weight) or 0 in (*input_shape, *geometry.weight):
         return False
     may_dilate = max(geometry.stride) == 1 and geometry.groups == 1 and not geometry.is_transposed
@@ -146,7 +149,7 @@ def _is_of_kind(geometry: Geometry, kind: Kind) -> bool:
 
 
 def covers_operation(name: str, rank: int, arguments: Mapping[str, Any]) -> bool:
-    """Whether a pooling, resizing or padding of a batch gives the same values channels-last."""
+    """Returns whether a pooling, resizing or padding gives the same values channels-last."""
     if rank not in (4, 5):
         return False
     if name == "interpolate":

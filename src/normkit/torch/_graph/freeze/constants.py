@@ -19,7 +19,7 @@ _REFILLED = "FSDP gathers it again for each call"
 
 
 def mark_weights(graph: Graph, example_inputs: Sequence[object]) -> list[report.Finding]:
-    """Notes which inputs are parameters and buffers. Returns those whose changes cannot be seen."""
+    """Marks the inputs that are parameters or buffers, and returns those that cannot be frozen."""
     left: list[report.Finding] = []
     if _private.is_transformed() or _private.has_tangents(example_inputs):
         return left
@@ -47,9 +47,9 @@ class Span:
 
     weights: frozenset[Node]
     start: Node
-    """The constants stand before it, and the other nodes after it."""
+    """The constants stand before this mark, and the other nodes after it."""
     end: Node
-    """The first node that is not in it."""
+    """This is the first node after the span."""
     nodes: list[Node] = field(default_factory=list)
     constants: set[Node] = field(default_factory=set)
 
@@ -57,7 +57,7 @@ class Span:
         return argument in self.constants or argument in self.weights
 
     def add(self, function: Callable[..., object], *args: Any) -> Node:
-        """A new constant, in new memory."""
+        """Adds a constant that the function computes, into new memory."""
         with self.start.graph.inserting_before(self.start):
             node = self.start.graph.call_function(function, args)
         node.meta[NAME] = "folded"
@@ -66,12 +66,14 @@ class Span:
 
 
 def spans(graph: Graph) -> Iterator[Span]:
+    """Yields each span of the graph, with its constants moved to its front."""
     inputs = graph.find_nodes(op="placeholder")
     weights = frozenset(n for n in inputs if _WEIGHT in n.meta and not effects.is_written(n))
     previous = max(inputs, default=None)
     for end in [n for n in graph.nodes if effects.is_unknown(n) or effects.may_write_to_inputs(n)]:
         if weights and previous is not None and previous < end:
-            with graph.inserting_after(previous):  # A mark, since any other node may be replaced.
+            # The start is a node of its own, since any other may be replaced.
+            with graph.inserting_after(previous):
                 span = Span(weights, start=graph.call_function(tuple), end=end)
             _gather(span)
             yield span
@@ -92,7 +94,7 @@ def _gather(span: Span) -> None:
 
 
 def _can_be_constant(node: Node, span: Span) -> bool:
-    """If it can, the module's numbers that it reads are written into it."""
+    """Returns whether the node depends only on weights. If so, its numbers become literals."""
     tensors = [each for each in node.all_input_nodes if not operations.is_settled(each)]
     if not tensors or not all(map(span.is_constant, tensors)):
         return False

@@ -12,6 +12,7 @@ from torch.fx import Node
 from normkit import _ops
 from normkit._core.activations import ACTIVATIONS
 from normkit._core.fusion import X
+from normkit._core.layout import same_layout
 from normkit._ops import keywords
 from normkit.torch._graph import calls, elementwise, operations, recognize, report
 from normkit.torch._graph.convolutions import arguments_of
@@ -21,6 +22,7 @@ from normkit.torch._graph.values import (
     STRIDES,
     VALUE,
     dtype_of,
+    fake_beside,
     has_known_sizes,
     is_float,
     needs_gradient,
@@ -37,9 +39,9 @@ _SMALLEST_WEIGHT = 2.0**-90
 
 
 class Step(NamedTuple):
-    """`(y − mean) / sqrt(variance + eps) · times / over + plus − minus`, without what is None.
+    """One affine step: `(y − mean) / sqrt(variance + eps) · times / over + plus − minus`.
 
-    Each is a number or a node, and later that node's tensor.
+    A field that is None is left out. Any other is a number or a node, and later that node's tensor.
     """
 
     mean: Any = None
@@ -55,7 +57,7 @@ _FIELDS = {"mul": "times", "div": "over", "add": "plus", "sub": "minus"}
 
 
 def has_constant_weight(node: Node, span: Span) -> bool:
-    """Whether it is a convolution or a linear layer whose weight and bias may be changed."""
+    """Returns whether the node is a convolution or a linear layer that may get new weights."""
     if operations.read(node).name not in operations.MATRIX_PRODUCTS or needs_gradient(node):
         return False
     given = arguments_of(node)
@@ -68,19 +70,20 @@ def has_constant_weight(node: Node, span: Span) -> bool:
 
 
 def only_reader(node: Node) -> Node | None:
-    """Apart from those that ask for its size."""
+    """Returns the node's single reader, if it has one, not counting queries for its size."""
     readers = [user for user in node.users if operations.read(user).name != "size"]
     return readers[0] if len(readers) == 1 else None
 
 
 def can_stand_for(product: Node, step: Node) -> bool:
+    """Returns whether the step has the product's sizes and dtype, and needs no gradient."""
     if not has_known_sizes(step) or needs_gradient(step) or dtype_of(step) != dtype_of(product):
         return False
     return sizes_of(step) == sizes_of(product) and 0 not in shape_of(product)
 
 
 def take_in(product: Node, step: Node, name: str) -> None:
-    """The product, in its own place, now computes what the step did."""
+    """Erases a step that the product now computes, and gives the product the step's readers."""
     product.meta |= {VALUE: value(step), STRIDES: strides_of(step)}
     report.note_frozen(product, name)
     step.replace_all_uses_with(product)
@@ -97,9 +100,11 @@ def fold(product: Node, span: Span) -> Node | None:
     weight, bias, dtype = given["weight"], given["bias"], dtype_of(product)
     channel_axis = len(shape_of(product)) - len(shape_of(weight)) + 1
     steps: list[Step] = []
-    folds = dtype != torch.float16  # There most weights would lose digits, and some all of them.
+    folds = dtype != torch.float16  # In float16, most folded weights would lose digits.
     while folds and (node := only_reader(product)) is not None and node < span.end:
-        if not can_stand_for(product, node) or not _has_same_layout(product, node):
+        if not can_stand_for(product, node):
+            break
+        if not same_layout(shape_of(node), strides_of(product), strides_of(node)):
             break
         if (step := _batch_norm(node, product, channel_axis, span)) is not None:
             _split_off_activation(node)
@@ -120,16 +125,18 @@ def fold(product: Node, span: Span) -> Node | None:
         for key in "weight", "bias":
             if given[key] is not None and dtype_of(given[key]) != dtype:
                 given[key] = span.add(_cast, given[key], dtype)
+    fake = value(weight)
     if given["weight"] is not weight:
-        given["weight"].meta[VALUE] = _stand_in(weight, shape_of(weight), strides_of(weight), dtype)
+        given["weight"].meta[VALUE] = fake_beside(fake, shape_of(weight), strides_of(weight), dtype)
     if given["bias"] is not bias:
         count = shape_of(product)[channel_axis]
-        given["bias"].meta[VALUE] = _stand_in(weight, (count,), (1,), dtype)
+        given["bias"].meta[VALUE] = fake_beside(fake, (count,), (1,), dtype)
     product.args, product.kwargs = tuple(given.values()), {}
     return unfolded
 
 
 def run_unfolded_after(product: Node, steps: Node) -> None:
+    """Adds a node that applies the steps, in case the weights turn out not to hold them."""
     with product.graph.inserting_after(product):
         node = product.graph.call_function(_run_unfolded, (product, steps))
     node.meta |= {NAME: "unfolded", VALUE: value(product), STRIDES: strides_of(product)}
@@ -140,22 +147,11 @@ def _run_unfolded(y: Tensor, steps: InPlace | None) -> Tensor:
     return y if steps is None else steps(y)
 
 
-def _has_same_layout(product: Node, step: Node) -> bool:
-    pairs = zip(shape_of(step), strides_of(product), strides_of(step), strict=True)
-    return all(size == 1 or own == other for size, own, other in pairs)
-
-
-def _stand_in(
-    like: Node, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> Tensor:
-    with value(like).fake_mode:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=value(like).device)
-
-
 def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Step | None:
+    """Returns the node as a step, if it is a frozen batch norm over the product's channels."""
     if calls.is_call(node):
         call = calls.read(node)
-    elif operations.read(node).name == "batch_norm":  # on a device that has no kernels
+    elif operations.read(node).name == "batch_norm":  # The device has no kernels.
         call = recognize.of_function(node)
     else:
         return None
@@ -193,7 +189,7 @@ def _plain_tensors(norm: calls.Call) -> dict[str, Node] | None:
 
 
 def _split_off_activation(norm: Node) -> None:
-    """normkit's own batch norm may have one."""
+    """Moves the activation of normkit's own batch norm, if it has one, into a new node."""
     call = calls.read(norm) if calls.is_call(norm) else None
     if call is None or call.fusion is None or call.fusion.after.primitive not in ACTIVATIONS:
         return
@@ -206,6 +202,7 @@ def _split_off_activation(norm: Node) -> None:
 
 
 def _arithmetic(node: Node, product: Node, channel_axis: int, span: Span) -> Step | None:
+    """Returns the node as a step, if it applies a number or one constant for each channel."""
     name, arguments, _ = operations.read(node)
     if name not in _FIELDS or len(arguments) != 2 or not elementwise.is_elementwise(node):
         return None
@@ -254,9 +251,10 @@ class _Folded(NamedTuple):
 def _folded(
     weight: Tensor, bias: Tensor | None, steps: list[Step], dtype: torch.dtype, groups: int | None
 ) -> _Folded:
-    """`groups` is given for a transposed convolution, whose result's channels are its second axis.
+    """Returns the weight and bias with the steps folded in, or with steps that are left to run.
 
-    The weight's strides stay, since they decide the layout of the result.
+    `groups` is given for a transposed convolution, whose weight has the result's channels on its
+    second axis. The weight's strides stay, since they decide the layout of the result.
     """
     filters = weight[None] if groups is None else weight.unflatten(0, (groups, -1)).transpose(1, 2)
     zeros = weight.new_zeros(

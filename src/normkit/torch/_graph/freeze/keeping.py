@@ -17,7 +17,10 @@ _KEPT = {NAME: "kept", MAY_BE_AN_INPUT: True}
 
 
 def keep(span: Span) -> None:
-    """A view is not kept: it would keep its weight alive, and it costs nothing to make again."""
+    """Replaces the constants that other nodes read by values that are kept between calls.
+
+    A view is not kept: it would keep its weight alive, and it costs nothing to make again.
+    """
     staying: set[Node] = set()
     results: set[Node] = set()
     for node in sorted(span.constants, reverse=True):
@@ -31,7 +34,7 @@ def keep(span: Span) -> None:
 
 
 def _groups(results: set[Node], span: Span) -> list[set[Node]]:
-    """The constants that lead to the results. A change of one layer renews only its own group."""
+    """Splits the constants that lead to results into connected sets, each renewed by itself."""
     group_of: dict[Node, set[Node]] = {}
     for node in sorted(span.constants, reverse=True):
         readers = [group_of[user] for user in node.users if user in group_of]
@@ -42,7 +45,7 @@ def _groups(results: set[Node], span: Span) -> list[set[Node]]:
 
 
 def _replace(groups: list[set[Node]], results: set[Node], span: Span) -> None:
-    """One node checks all the weights, and gives the results of all groups."""
+    """Adds one node that checks all the weights, and gives the results of all groups."""
     graph, nodes = span.start.graph, set().union(*groups)
     weights = _weights_of(nodes)
     frozen = Frozen([_as_group(group, weights, results) for group in groups])
@@ -58,7 +61,7 @@ def _replace(groups: list[set[Node]], results: set[Node], span: Span) -> None:
         for place, result in enumerate(in_order):
             new = graph.call_function(operator.getitem, (kept, place))
             new.meta |= _about(result) | _KEPT
-            if effects.reaches_the_caller(result):  # who may change it
+            if effects.reaches_the_caller(result):  # The caller may change it.
                 new = graph.call_method("clone", (new,))
                 new.meta |= _about(result)
             result.replace_all_uses_with(new)
@@ -69,10 +72,12 @@ def _weights_of(nodes: set[Node]) -> list[Node]:
 
 
 def _about(node: Node) -> dict[str, object]:
+    """Returns the entries of the node's `meta` that describe its tensor."""
     return {key: node.meta[key] for key in (VALUE, STRIDES) if key in node.meta}
 
 
 def _as_group(nodes: set[Node], all_weights: list[Node], results: set[Node]) -> Group:
+    """Copies the nodes into a graph of their own, which computes their results from weights."""
     graph, copies, weights = Graph(), {}, _weights_of(nodes)
     for weight in weights:
         copies[weight] = graph.placeholder(weight.name)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from normkit._core import layout
 from normkit.torch._graph import convolutions, effects, elementwise, operations, report
 from normkit.torch._graph.freeze import folding
 from normkit.torch._graph.freeze.constants import Span
@@ -17,11 +16,11 @@ from normkit.torch._graph.values import (
     NAME,
     dtype_of,
     is_float,
+    lies_exactly_in,
     needs_gradient,
     order_of,
     shape_of,
     sizes_of,
-    strides_of,
     value,
 )
 from normkit.torch._kernels import packed
@@ -40,11 +39,11 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "gelu": torch.ops.aten.gelu_,
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
 }
-"""The activations that a convolution applies to its own result. Each takes its numbers by name."""
+"""A convolution applies these activations to its own result. Each takes its numbers by name."""
 
 
 def pack(convolution: Node, span: Span, unfolded: Node | None) -> bool:
-    """Returns whether it has packed the convolution, which then runs the `unfolded` steps too."""
+    """Packs the convolution if it can, and returns whether it did. It then runs `unfolded` too."""
     if not _can_be_packed(convolution):
         return False
     if (geometry := convolutions.screened_geometry(convolution)) is None:
@@ -73,8 +72,8 @@ def _can_be_packed(node: Node) -> bool:
 
 
 def _is_dense(node: Node) -> bool:
-    """Even in its axes of size 1, so that the layout pass can give its strides back."""
-    return strides_of(node) == layout.dense_strides(shape_of(node), order_of(node))
+    """Returns whether the strides are exactly dense, so that the layout pass can restore them."""
+    return lies_exactly_in(node, order_of(node))
 
 
 def _next_step(convolution: Node, span: Span) -> Node | None:
@@ -85,7 +84,11 @@ def _next_step(convolution: Node, span: Span) -> Node | None:
 
 
 def _take_shortcut(convolution: Node, span: Span) -> Node | None:
-    """The sum moves up to the convolution. Of two convolutions, the later one so takes it."""
+    """Takes in the sum after the convolution, and returns the other term, if that is possible.
+
+    The sum moves up to the convolution. So where two convolutions are added, the later one takes
+    it.
+    """
     if (total := _next_step(convolution, span)) is None:
         return None
     name, arguments, in_place = operations.read(total)
@@ -106,6 +109,7 @@ def _take_shortcut(convolution: Node, span: Span) -> Node | None:
 
 
 def _take_activation(convolution: Node, span: Span) -> InPlace | None:
+    """Takes in the activation after the convolution, and returns its in-place form, if any."""
     name, arguments, _ = operations.read(step := _next_step(convolution, span))
     numbers = {key: number for key, number in arguments.items() if key != "input"}
     if (
@@ -119,7 +123,7 @@ def _take_activation(convolution: Node, span: Span) -> InPlace | None:
 
 
 def add_in_place(graph: Graph) -> None:
-    """A convolution adds into a shortcut that is dead. No later pass may give it a reader."""
+    """Lets each convolution add into a shortcut that is dead. No later pass may add a reader."""
     for node in graph.find_nodes(op="call_function", target=packed.packed_convolution):
         _x, _weight, *shortcuts = node.all_input_nodes  # No shortcut is left if it is x itself.
         if shortcuts and effects.has_no_other_name(shortcuts[0], node):
