@@ -73,6 +73,18 @@ def test_explain_leaves_a_lazy_module_lazy(x):
     assert model(torch.ones(2, 7, 3, 3)).shape == (2, 5, 3, 3)
 
 
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_explain_leaves_a_weight_hook_as_it_was(is_patched, x):
+    model = block()
+    nn.utils.spectral_norm(model[0])
+    if is_patched:
+        nk.patch(model)
+    (hook,) = model[0]._forward_pre_hooks.values()
+    before = type(hook)
+    assert "spectral_norm" in nk.explain(model, x)
+    assert type(hook) is before
+
+
 @pytest.mark.parametrize(
     ("patched", "compiled", "frozen", "ending"),
     [
