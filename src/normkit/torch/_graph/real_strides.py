@@ -83,12 +83,18 @@ def _is_channels_last(shape: Shape, strides: Shape) -> bool:
 
 
 def _zeros(form: Form) -> Tensor:
-    """Returns zeros whose gaps are narrowed to one element, since a slice may span a huge array."""
+    """Returns zeros whose gaps are narrowed to one element, since a slice may span a huge array.
+
+    PyTorch tells a layout by whether each stride is below, at or above the extent of the faster
+    axes. The narrowed strides keep those relations.
+    """
     shape, strides = form.shape, form.strides
     narrowed: dict[int, int] = {}
-    extent = 1
+    extent = narrowed_extent = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
-        extent = max(extent, size * narrowed.setdefault(stride, min(stride, extent + 1)))
+        gap = max(-1, min(stride - extent, 1))
+        step = narrowed.setdefault(stride, min(stride, narrowed_extent + gap))
+        extent, narrowed_extent = max(extent, size * stride), max(narrowed_extent, size * step)
     steps = [narrowed[stride] for stride in strides]
     span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, steps, strict=True))
     return torch.zeros(span, dtype=form.dtype, device=form.device).as_strided(shape, steps)
