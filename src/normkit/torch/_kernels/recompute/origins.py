@@ -40,7 +40,8 @@ def _recipe_of_cast(cast: Tensor) -> Recipe | None:
     its strides gives the result's strides.
     """
     source = torch.empty_strided(cast.shape, cast.stride(), device="meta")
-    node, output = cast.grad_fn.next_functions[0]  # type: ignore[union-attr]
+    node: Any = cast.grad_fn
+    node, output = node.next_functions[0]
     while (before := _private.undo_view(node, source)) is not None:
         source, (node, output) = before, node.next_functions[0]
     recipe = _recipe_on(node, output)
