@@ -89,9 +89,10 @@ def test_bench_does_not_time_a_wrong_written_chain(monkeypatch):
         main(["bench"])
 
 
-def test_bench_explains_a_filter_that_matches_nothing():
-    with pytest.raises(SystemExit, match="no workload"):
-        main(["bench", "nonesuch"])
+@pytest.mark.parametrize("mode", [[], ["--models"], ["--weights"], ["--first-call"]], ids=str)
+def test_bench_explains_a_filter_that_matches_nothing(mode):
+    with pytest.raises(SystemExit, match=r"name holds all of \['nonesuch'\]"):
+        main(["bench", "nonesuch", *mode])
 
 
 def test_an_unsteady_copy_gives_no_verdict():
@@ -132,6 +133,19 @@ def test_gpu_report_gives_bandwidth_and_a_verdict(capsys):
     assert all(text in printed for text in ("2000", "90%", "1 of 2 large", "Slower than a peer"))
 
 
+def test_cpu_report_summarizes_operators_and_judges_the_targets(capsys):
+    rows = [
+        {"workload": f"renorm {dtype}", "operator": "renorm", "dtype": dtype, "steady": True}
+        | {"pass": "forward+backward", "elements": 1 << 24, "bytes": 1 << 26, "moved": 2e9}
+        | {"floor": 1e-3, "seconds": {"normkit": seconds, "eager": 4.8e-3}}
+        for dtype, seconds in [("float32", 1.2e-3), ("bfloat16", 2.4e-3)]
+    ]
+    report.show(rows, Console(width=200), on_gpu=False, with_targets=True)
+    printed = capsys.readouterr().out
+    assert re.search(r"renorm +2 +1.70× +2.83× +2.83×", printed)
+    assert re.search(r"1.20× +1.25× met.*out of cache, worst +2.00× +1× missed", printed, re.DOTALL)
+
+
 def test_bench_with_paddle(capsys):
     main(["bench", "1x32x4x4", "--dtypes", "float32", "--peers", "paddle"])
     assert "Called from Paddle" in capsys.readouterr().out
@@ -168,7 +182,7 @@ def test_bench_models(dtypes, tmp_path, capsys, monkeypatch):
         layers = torch.nn.Conv2d(3, 8, 3), torch.nn.GroupNorm(2, 8), torch.nn.SiLU()
         return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 1, 1)), (torch.randn(2, 3, 34, 34),)
 
-    monkeypatch.setattr(models, "MODELS", [architectures.Model("tiny", False, tiny)])
+    monkeypatch.setattr(models, "MODELS", [architectures.Model("tiny", tiny)])
     monkeypatch.setattr(models, "target", SimpleNamespace(HAS_BFLOAT16="bfloat16" in dtypes))
     files = ["--json", str(tmp_path / "m.json"), "--plot", str(tmp_path / "m.svg")]
     main(["bench", "--models", "tiny", "--peers", "eager", *files])
@@ -187,8 +201,8 @@ def test_bench_memory(tmp_path, capsys, monkeypatch):
         layers = (layer for _ in range(8) for layer in (torch.nn.GroupNorm(2, 4), torch.nn.SiLU()))
         return torch.nn.Sequential(*layers), (torch.randn(1, 4, 1 << 17),)
 
-    monkeypatch.setattr(peaks, "MODELS", [architectures.Model("unet-3d", False, tiny)])
-    monkeypatch.setattr(peaks, "_in_new_process", peaks._train)
+    monkeypatch.setattr(peaks, "MODELS", [architectures.Model("unet-3d", tiny)])
+    monkeypatch.setattr(peaks, "in_new_process", lambda function, *given: function(*given))
     main(["bench", "--memory", "--json", str(tmp_path / "m.json")])
     (row,) = json.loads((tmp_path / "m.json").read_text())["memory"]
     assert row["process_peak"]["eager"] > 120 << 20
@@ -218,7 +232,7 @@ def test_bench_models_converts_a_buffer_that_is_a_view():
         norm.running_mean = torch.randn(1, 8)[0]
         return norm.eval(), (torch.randn(2, 8, 4, 4),)
 
-    norm, (x,) = models.build(architectures.Model("tiny", False, tiny), "bfloat16", "cpu")
+    norm, (x,) = models.build(architectures.Model("tiny", tiny), "bfloat16", "cpu")
     compiled = torch.compile(norm, backend="eager", fullgraph=True)
     assert norm.running_mean.dtype == torch.bfloat16 and torch.equal(compiled(x), norm(x))
 
@@ -289,7 +303,7 @@ def test_bench_weights(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(weights, "_SECONDS", 0)
     main(["bench", "--weights", "--json", str(tmp_path / "w.json")])
     rows = json.loads((tmp_path / "w.json").read_text())["weights"]
-    assert ["backend" in row["seconds"] for row in rows] == [True, True, False]
+    assert [set(row["seconds"]) - {"eager", "normkit"} for row in rows] == [set(), set(), {"copy"}]
     assert "renorm in place" in capsys.readouterr().out
 
 
@@ -297,6 +311,7 @@ def test_bench_first_call(tmp_path):
     main(["bench", "--first-call", "renorm", "--json", str(tmp_path / "f.json")])
     (row,) = json.loads((tmp_path / "f.json").read_text())["first_calls"]
     assert row["call"] == "renorm" and list(row["seconds"]) == ["empty", "warm"]
+    assert row["seconds"]["empty"] > row["seconds"]["warm"]
 
 
 def test_bench_scaling_compares_pairs(capsys, monkeypatch):

@@ -178,7 +178,7 @@ def test_a_full_disk_leaves_the_benchmarks_earlier_file(name, tmp_path):
     }
     with pytest.raises(OSError, match="too large"), full_disk():
         if name == "plot.png":
-            plot.save_plot({"rows": [row]}, str(path))
+            plot.save_plot([row], str(path))
         else:
             options = argparse.Namespace(device="cpu", reuse_memory=False, json=str(path))
             results.save(options, "rows", [row])

@@ -20,8 +20,8 @@ _SERVED = "inference", ONE_SAMPLE, "training"
 
 class Model(NamedTuple):
     name: str
-    is_pretrained: bool  # or else its weights are seeded and random
     build: Callable[[], Built]
+    is_pretrained: bool = False  # Otherwise the weights are seeded and random.
     modes: tuple[str, ...] = ("inference", "training")
     block: str | None = None  # the class that activation checkpointing wraps
     has_16_bits_on_cpu: bool = True  # in PyTorch itself, whose LRN has not
@@ -202,33 +202,21 @@ def _flux() -> Built:
 
 
 MODELS = [
-    Model("wav2vec2", is_pretrained=True, build=_wav2vec2),
-    Model("ddpm", is_pretrained=True, build=_ddpm, block="ResnetBlock2D"),
-    Model("smollm2", is_pretrained=True, build=_smollm),
-    Model("vae-decoder", is_pretrained=False, build=_vae_decoder, block="ResnetBlock2D"),
-    Model("hifi-gan", is_pretrained=False, build=_hifi_gan, modes=("training",)),
-    Model("bit", is_pretrained=False, build=_bit),
-    Model("alexnet", is_pretrained=False, build=_alexnet, has_16_bits_on_cpu=False),
-    Model(
-        "resnet-50",
-        is_pretrained=False,
-        build=_resnet,
-        modes=_SERVED,
-        block="ResNetBottleNeckLayer",
-    ),
-    Model(
-        "mobilenet-v2",
-        is_pretrained=False,
-        build=_mobilenet,
-        modes=_SERVED,
-        block="MobileNetV2InvertedResidual",
-    ),
-    Model("unet-3d", is_pretrained=False, build=_unet_3d, block="_Stage"),
-    Model("convnext", is_pretrained=False, build=_convnext),
-    Model("wan-decoder", is_pretrained=False, build=_wan_decoder),
-    Model("dit", is_pretrained=False, build=_dit),
-    Model("convnext-v2", is_pretrained=False, build=_convnext_v2),
-    Model("styletts2-block", is_pretrained=False, build=_styletts2_block),
-    Model("movq-decoder", is_pretrained=False, build=_movq_decoder, block="ResnetBlockCondNorm2D"),
-    Model("flux", is_pretrained=False, build=_flux),
+    Model("wav2vec2", _wav2vec2, is_pretrained=True),
+    Model("ddpm", _ddpm, is_pretrained=True, block="ResnetBlock2D"),
+    Model("smollm2", _smollm, is_pretrained=True),
+    Model("vae-decoder", _vae_decoder, block="ResnetBlock2D"),
+    Model("hifi-gan", _hifi_gan, modes=("training",)),
+    Model("bit", _bit),
+    Model("alexnet", _alexnet, has_16_bits_on_cpu=False),
+    Model("resnet-50", _resnet, modes=_SERVED, block="ResNetBottleNeckLayer"),
+    Model("mobilenet-v2", _mobilenet, modes=_SERVED, block="MobileNetV2InvertedResidual"),
+    Model("unet-3d", _unet_3d, block="_Stage"),
+    Model("convnext", _convnext),
+    Model("wan-decoder", _wan_decoder),
+    Model("dit", _dit),
+    Model("convnext-v2", _convnext_v2),
+    Model("styletts2-block", _styletts2_block),
+    Model("movq-decoder", _movq_decoder, block="ResnetBlockCondNorm2D"),
+    Model("flux", _flux),
 ]

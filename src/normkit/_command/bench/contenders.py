@@ -7,14 +7,13 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit._command.bench.inputs import Inputs, keywords
-from normkit._command.bench.workloads import EPS, MOMENTS, ROWS, Workload
+from normkit._command.bench.inputs import Calls, Inputs, keywords
+from normkit._command.bench.workloads import BOTH, EPS, FORWARD, MOMENTS, ROWS, Workload
 from normkit._command.bench.written_chains import FORMULAS, Results, as_tuple
 from normkit._core.activations import Choice
 from normkit._core.layout import Order
@@ -23,14 +22,6 @@ from normkit.torch import _dispatch, backend, functional
 from normkit.torch._kernels import planning, routes
 from normkit.torch._operators.aliases import Tensors
 
-Calls = dict[str, Callable[[], Any]]
-"""By pass, "forward" or "forward+backward". One that a contender cannot run is left out.
-
-A call returns its own framework's tensors: the result, or in both passes the gradients.
-"""
-
-FORWARD = "forward"
-BOTH = "forward+backward"
 FROM_PADDLE = "normkit.paddle"
 
 
@@ -84,40 +75,28 @@ def _function(
 ) -> Callable[..., Tensor]:
     """The library's operator, as a function of the input and `Inputs.parameters` alone."""
     operator = getattr(library, workload.operator)
-    count = len(workload.parameter_shapes)
-
-    def chained(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        if not workload.steps:
-            return partial(call, **keywords(workload, ()))
-        return lambda x, *arrays: call(x, *arrays[:count], **keywords(workload, arrays))
-
+    # `before` and `after` are the positional arguments around the weight and the bias.
+    before: tuple[object, ...] = ()
+    after: tuple[object, ...] = ()
     if workload.operator == "group_norm":
-        groups = workload.groups
-        return chained(lambda x, weight, bias, **steps: operator(x, groups, weight, bias, **steps))
-    if workload.operator == "instance_norm":
-        return chained(
-            lambda x, weight, bias, **steps: operator(x, None, None, weight, bias, **steps)
-        )
-    if workload.operator == "batch_norm":
-        running = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
-        return chained(
-            lambda x, weight, bias, **steps: operator(
-                x, *running, weight, bias, training=True, **steps
-            )
-        )
-    if workload.operator in ROWS:
-        shape = workload.shape[-1:]
-        return chained(
-            lambda x, *parameters, **steps: operator(x, shape, *parameters, EPS, **steps)
-        )
-    if workload.operator == "normalize":
-        return chained(lambda x, weight, **steps: operator(x, weight=weight, **steps))
-    if workload.operator == "weight_norm":
-        axis = workload.attributes["axis"]
-        dim = -1 if axis is None else axis
-        return lambda v, g: operator(v, g, dim)
-    attributes = tuple(workload.attributes.values())
-    return lambda x: operator(x, *attributes)
+        before = (workload.groups,)
+    elif workload.operator == "instance_norm":
+        before = None, None
+    elif workload.operator == "batch_norm":
+        before, after = (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])), (True,)  # It trains.
+    elif workload.operator in ROWS:
+        before, after = (workload.shape[-1:],), (EPS,)
+    elif workload.operator == "normalize":
+        return lambda x, weight: operator(x, weight=weight, **workload.attributes)
+    else:  # An axis of None is PyTorch's `dim=-1`.
+        after = tuple(-1 if value is None else value for value in workload.attributes.values())
+    if not workload.steps:  # A tiny call's time must not include that of `keywords`.
+        fixed = keywords(workload, ())
+        return lambda x, *parameters: operator(x, *before, *parameters, *after, **fixed)
+    count = len(workload.parameter_shapes)
+    return lambda x, *arrays: operator(
+        x, *before, *arrays[:count], *after, **keywords(workload, arrays)
+    )
 
 
 def _passes(function: Callable[..., Results], inputs: Inputs) -> Calls:
@@ -176,41 +155,36 @@ def _native(workload: Workload, inputs: Inputs) -> Callable[..., Results]:
     return function
 
 
-def _eager(workload: Workload, inputs: Inputs) -> Calls:
-    return _passes(_native(workload, inputs), inputs)
+def _paddle(workload: Workload, inputs: Inputs) -> Calls:
+    from normkit._command.bench import paddle_peer  # Paddle may not be installed.
+
+    return paddle_peer.native(workload, inputs)
 
 
-def _compiled(workload: Workload, inputs: Inputs) -> Calls:
-    return _passes(torch.compile(_native(workload, inputs), dynamic=False), inputs)
+def _onnx_runtime(workload: Workload, inputs: Inputs) -> Calls:
+    """Runs the forward pass of a planar float32 workload, if ONNX has its operator."""
+    from normkit._command.bench.onnx_graphs import NODES, session_for  # ONNX may not be installed.
 
-
-def _from_module(module: str, function: str, workload: Workload, inputs: Inputs) -> Calls:
-    """A contender whose module is imported only now, since its framework may not be installed."""
-    if workload.target:  # Chains are compared with PyTorch alone.
+    operator, attributes = workload.operator, workload.attributes
+    is_plain = (workload.dtype, workload.layout, workload.target) == ("float32", "planar", None)
+    if not is_plain or operator not in NODES:
         return {}
-    imported = importlib.import_module(f"normkit._command.bench.{module}")
-    return getattr(imported, function)(workload, inputs)
+    if operator == "local_response_norm" and (inputs.x.ndim != 4 or attributes["size"] % 2 == 0):
+        return {}  # ONNX Runtime's LRN takes only images and odd windows.
+    arrays = [tensor.numpy() for tensor in (inputs.x, *inputs.parameters)]
+    return {FORWARD: session_for(operator, attributes, arrays, torch.get_num_threads())}
 
 
 PEERS: dict[str, Callable[[Workload, Inputs], Calls]] = {
-    "eager": _eager,
-    "compile": _compiled,
-    "paddle": partial(_from_module, "paddle_peer", "native"),
-    "onnxruntime": partial(_from_module, "onnx_peer", "session"),
+    "eager": lambda workload, inputs: _passes(_native(workload, inputs), inputs),
+    "compile": lambda workload, inputs: _passes(
+        torch.compile(_native(workload, inputs), dynamic=False), inputs
+    ),
+    "paddle": _paddle,
+    "onnxruntime": _onnx_runtime,
 }
-normkit_from_paddle = partial(_from_module, "paddle_peer", "normkit")
 _PACKAGES = {"paddle": ["paddle"], "onnxruntime": ["onnx", "onnxruntime"]}
 
 
 def is_installed(peer: str) -> bool:
     return all(importlib.util.find_spec(package) for package in _PACKAGES.get(peer, []))
-
-
-def as_torch(calls: Calls, workload: Workload) -> Calls:
-    """Paddle's calls, with their results as PyTorch's tensors and channels on axis 1."""
-
-    def convert(tensor: Any) -> Tensor:
-        converted = torch.from_dlpack(tensor.detach())
-        return converted.movedim(-1, 1) if workload.layout == "channels_last" else converted
-
-    return {FORWARD: lambda: convert(calls[FORWARD]()), BOTH: lambda: [convert(calls[BOTH]()[0])]}

@@ -1,13 +1,7 @@
-"""`normkit bench --first-call`: what a new process pays, with an empty kernel cache and a warm one.
-
-Run as a module, this prints one case's seconds, and those of each further variant.
-"""
+"""`normkit bench --first-call` times a new process, with an empty kernel cache and a warm one."""
 
 import argparse
-import json
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +11,8 @@ from rich.console import Console
 from normkit._command.bench import contenders, workloads
 from normkit._command.bench.inputs import make_inputs
 from normkit._command.bench.report import judged, table_of, verdict
-from normkit._command.bench.results import FirstCallRow, save
+from normkit._command.bench.results import FirstCallRow, collect
+from normkit._command.bench.timing import in_new_process
 from normkit.torch import patch
 from normkit.torch._tools.timing import seconds_of
 
@@ -27,7 +22,6 @@ _DYNAMO = 'ddpm with backend="eager"'
 _TINY = {w.operator: w for w in workloads.select(["float32"], ["1x32x4x4", "planar"])}
 # The most seconds that a first call should take, by the state of the kernel cache.
 _CALL_TARGETS = {"empty": 2, "warm": 0.1, "further": 0.3}
-_MODEL_TARGETS = {"empty": 6, "warm": 1}
 # The back end's first call with a warm cache, over that of Dynamo alone.
 _BACK_END_TARGET = 1.3
 
@@ -37,7 +31,7 @@ def _prepare(name: str, device: str) -> list[Callable[[], object]]:
     if name in _TINY:
         first = _TINY[name]
         variants = first, first._replace(dtype="bfloat16"), first._replace(layout="channels_last")
-        return [contenders.normkit(w, make_inputs(w, device))[contenders.FORWARD] for w in variants]
+        return [contenders.normkit(w, make_inputs(w, device))[workloads.FORWARD] for w in variants]
     from normkit._command.bench import architectures, models
 
     model, inputs = next(m for m in architectures.MODELS if m.name == "ddpm").build()
@@ -50,43 +44,31 @@ def _prepare(name: str, device: str) -> list[Callable[[], object]]:
     return [partial(models.step, compiled, samples)]
 
 
-def _in_new_process(name: str, device: str, cache: str) -> list[float]:
-    command = [sys.executable, "-m", __name__, name, device]
-    environment = os.environ | dict.fromkeys(("NORMKIT_CACHE_DIR", "TRITON_CACHE_DIR"), cache)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+def _extra_seconds(name: str, device: str, cache: str) -> list[float]:
+    """Returns how much longer each variant's first call takes than its second."""
+    os.environ.update(NORMKIT_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+    return [seconds_of(call) - seconds_of(call) for call in _prepare(name, device)]
 
 
 def _measure(name: str, device: str) -> FirstCallRow:
     with tempfile.TemporaryDirectory() as cache:
-        empty, *further = _in_new_process(name, device, cache)
-        warm, *_ = _in_new_process(name, device, cache)
+        empty, *further = in_new_process(_extra_seconds, name, device, cache)
+        warm, *_ = in_new_process(_extra_seconds, name, device, cache)
     return {"call": name, "seconds": {"empty": empty, "warm": warm}, "further": further}
 
 
 def _targets(name: str, dynamo_seconds: float | None) -> Mapping[str, float]:
     if name in _TINY:
         return _CALL_TARGETS
-    if name == _MODEL:
-        return _MODEL_TARGETS
     if name == _BACK_END and dynamo_seconds:
         return {"warm": round(_BACK_END_TARGET * dynamo_seconds, 1)}
     return {}
 
 
 def main(options: argparse.Namespace, console: Console) -> None:
-    names = [
-        name
-        for name in (*_TINY, _MODEL, _DYNAMO, _BACK_END)
-        if all(word in name for word in options.words)
-    ]
-    if not names:
-        raise SystemExit(f"normkit bench: no first call's name holds all of {options.words}")
-    rows = [_measure(name, options.device) for name in names]
-    save(options, "first_calls", rows)
-
+    names = *_TINY, _MODEL, _DYNAMO, _BACK_END
+    measurements = {name: partial(_measure, name, options.device) for name in names}
+    rows = collect(options, console, "first_calls", measurements)
     title = "Seconds that the first call takes beyond the second"
     table = table_of(title, "call", "empty cache", "warm cache", "a further variant", "targets")
     warm = {row["call"]: row["seconds"]["warm"] for row in rows}
@@ -102,11 +84,3 @@ def main(options: argparse.Namespace, console: Console) -> None:
         verdicts = [verdict(str(most), seconds[state] <= most) for state, most in targets.items()]
         table.add_row(row["call"], *figures, ", ".join(verdicts))
     console.print(judged(table, options.targets))
-
-
-if __name__ == "__main__":
-    extra_seconds = []
-    for call in _prepare(name=sys.argv[1], device=sys.argv[2]):
-        first, second = seconds_of(call), seconds_of(call)
-        extra_seconds.append(first - second)
-    print(extra_seconds)

@@ -4,8 +4,8 @@ A fast wrong answer must not be reported, so each workload is checked before it 
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,12 @@ from normkit._command.bench.written_chains import FORMULAS, Results, as_tuple
 # The reference is slow, so it sees the last groups, samples or slices, up to this many elements.
 _CHECKED_ELEMENTS = 1 << 19
 _CHANNELS_LAST_RESULTS = "group_norm", "batch_norm", "rms_norm", "local_response_norm", "normalize"
+
+Calls = dict[str, Callable[[], Any]]
+"""A contender has a call for each pass that it can run, by the name of the pass.
+
+A call returns its own framework's tensors: the result, or after both passes the gradients.
+"""
 
 
 class Inputs(NamedTuple):
@@ -74,9 +80,7 @@ def _independent_axis(workload: Workload) -> int | None:
         return 1
     if workload.operator == "normalize":
         return -1
-    if "axis" not in workload.attributes:
-        return 0
-    return None if workload.attributes["axis"] is None else workload.integer("axis")
+    return workload.attributes.get("axis", 0)
 
 
 def _error_of_written(formula: str, inputs: Inputs, results: Results, dx: Tensor) -> float:

@@ -2,11 +2,10 @@
 
 import argparse
 import copy
-import importlib
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -17,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from normkit._command.bench import contenders, model_report, serving
 from normkit._command.bench.architectures import MODELS, ONE_SAMPLE, Model
-from normkit._command.bench.results import ModelRow, machine, save
+from normkit._command.bench.results import ModelRow, collect, machine
+from normkit._command.bench.serving import first_output
+from normkit._command.bench.workloads import matches
 from normkit._cpu import target
 from normkit.torch import backend, patch
 from normkit.torch._graph import report
@@ -25,21 +26,13 @@ from normkit.torch._tools import observing, timing
 from normkit.torch._tools.memory import allocated, quiet_profile
 
 PADDLE_MODELS = ("alexnet", "decoder", "vocoder")
-_BRIEF_ROUNDS = 6
-_FULL_ROUNDS = 12
 # The operators whose time no norm can change.
 _HEAVY = re.compile(r"(aten|mkldnn|mkl)::.*(conv|mm$|linear$|matmul|attention|pool)")
 
 
-def _output(model: serving.Forward, inputs: Sequence[Tensor]) -> Tensor:
-    result = model(*inputs)
-    y: Tensor = result if isinstance(result, Tensor) else result[0]
-    return y
-
-
 def step(model: nn.Module, inputs: Sequence[Tensor]) -> None:
     """Forward, and in training backward too. An optimizer would cost everyone the same."""
-    y = _output(model, inputs)
+    y = first_output(model, inputs)
     if y.requires_grad:
         y.float().square().mean().backward()
         model.zero_grad()
@@ -61,6 +54,14 @@ def _outside(call: Callable[[], object]) -> float:
     return seconds
 
 
+def _rounds(options: argparse.Namespace) -> int:
+    return 12 if options.full else 6
+
+
+def _wants(peer: str, options: argparse.Namespace) -> bool:
+    return options.peers is None or peer in options.peers
+
+
 def _twin(model: nn.Module) -> nn.Module:
     """With the same parameters, so that many contenders fit in memory and in the caches."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
@@ -78,7 +79,7 @@ def compiled(model: nn.Module, **keywords: Any) -> nn.Module:
 
 
 def _variants(
-    native: nn.Module, model: Model, is_training: bool, with_inductor: bool, is_full: bool
+    native: nn.Module, model: Model, is_training: bool, options: argparse.Namespace
 ) -> dict[str, nn.Module]:
     """The contenders, by their names in the results."""
     torch.compiler.reset()
@@ -93,12 +94,11 @@ def _variants(
         variants["freeze"] = compiled(native, backend=backend, options={"freeze": True})
     if is_training and model.block:
         variants["checkpoint"] = checkpointed(_twin(native), model.block)
-    if with_inductor:
+    if _wants("compile", options):
         variants["compile"] = compiled(native)
-    if with_inductor and is_full:
-        variants["backend+inductor"] = compiled(
-            native, backend=backend, options={"then": "inductor"}
-        )
+        if options.full:
+            then = {"then": "inductor"}
+            variants["backend+inductor"] = compiled(native, backend=backend, options=then)
     for variant in variants.values():
         variant.train(is_training)
     return variants
@@ -129,11 +129,10 @@ def _serving_peers(
 ) -> dict[str, serving.Forward]:
     peers = {}
     has_much_to_fold = ONE_SAMPLE in model.modes
-    if (options.peers is None or "compile" in options.peers) and (has_much_to_fold or options.full):
+    if _wants("compile", options) and (has_much_to_fold or options.full):
         peers["compile+freezing"] = serving.frozen_inductor(_twin(native), inputs)
-    is_wanted = options.peers is None or "onnxruntime" in options.peers
     can_run = (options.device, dtype) == ("cpu", "float32")
-    if is_wanted and can_run and contenders.is_installed("onnxruntime"):
+    if _wants("onnxruntime", options) and can_run and contenders.is_installed("onnxruntime"):
         try:
             peers["onnxruntime"] = serving.onnx_runtime(_twin(native), inputs)
         except Exception as error:  # Not every model can be exported, and the rest still counts.
@@ -146,21 +145,20 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
     if mode == ONE_SAMPLE:
         inputs = [x[:1].clone() for x in inputs]
     is_training = mode == "training"
-    with_inductor = options.peers is None or "compile" in options.peers
-    variants = _variants(native, model, is_training, with_inductor, options.full)
-    outputs = {name: partial(_output, variant, inputs) for name, variant in variants.items()}
+    variants = _variants(native, model, is_training, options)
+    outputs = {name: partial(first_output, variant, inputs) for name, variant in variants.items()}
     steps: dict[str, Callable[[], object]] = {
         name: partial(step, variant, inputs) for name, variant in variants.items()
     }
     peers = {} if is_training else _serving_peers(model, native, inputs, dtype, options)
-    steps |= {name: partial(_output, peer, inputs) for name, peer in peers.items()}
+    steps |= {name: partial(first_output, peer, inputs) for name, peer in peers.items()}
     with torch.set_grad_enabled(is_training):
         with report.findings() as findings:
             true = outputs["eager"]().detach().float()
             found = [outputs[name]().detach().float() for name in ("normkit", "backend")]
         if not is_training:
             found.append(outputs["freeze"]().float())
-        samples = timing.interleaved(steps, _FULL_ROUNDS if options.full else _BRIEF_ROUNDS)
+        samples = timing.interleaved(steps, _rounds(options))
         norms = [site.seconds(is_training) for site in observing.observe(outputs["normkit"])]
         profiled = ("eager", "normkit", "backend") if options.device == "cpu" else ()
         kept, peak = {}, {}
@@ -184,38 +182,28 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
         }
 
 
-def _runs(options: argparse.Namespace) -> Iterator[tuple[Model, str, str]]:
-    # Without bfloat16 arithmetic, slow convolutions would hide everything.
-    has_bfloat16 = options.device != "cpu" or target.HAS_BFLOAT16
-    default_dtypes = ["float32", "bfloat16"] if has_bfloat16 else ["float32"]
-    for model in MODELS:
-        for dtype in options.dtypes or default_dtypes:
-            for mode in model.modes:
-                if all(word in f"{model.name} {mode}" for word in options.words):
-                    yield model, mode, dtype
+def _measure_in_paddle(name: str, mode: str, options: argparse.Namespace) -> ModelRow:
+    from normkit._command.bench import paddle_models  # Paddle may not be installed.
+
+    return paddle_models.measure(name, mode, _rounds(options))
 
 
 def main(options: argparse.Namespace, console: Console) -> None:
-    rows: list[ModelRow] = []
-    for model, mode, dtype in _runs(options):
-        if "16" in dtype and options.device == "cpu" and not model.has_16_bits_on_cpu:
-            console.print(f"PyTorch cannot run {model.name}, {mode}, in {dtype} on a CPU")
-            continue
-        console.print(f"Measuring {model.name}, {mode}, {dtype}", highlight=False)
-        rows.append(_measure(model, mode, dtype, options))
-        save(options, "models", rows)  # So that a long run that is cut short leaves its rows.
-    has_paddle = options.device == "cpu" and contenders.is_installed("paddle")
-    paddle_models = PADDLE_MODELS if has_paddle else ()
-    for name, mode in itertools.product(paddle_models, ("inference", "training")):
-        if all(word in f"paddle-{name} {mode}" for word in options.words):
-            console.print(f"Measuring {name} in Paddle, {mode}", highlight=False)
-            measure = importlib.import_module("normkit._command.bench.paddle_models").measure
-            rows.append(measure(name, mode, _FULL_ROUNDS if options.full else _BRIEF_ROUNDS))
-            save(options, "models", rows)
-    if not rows:
-        raise SystemExit(
-            f"normkit bench: no model that can run has all of {options.words} in its name"
-        )
+    on_cpu = options.device == "cpu"
+    # Without bfloat16 arithmetic, slow convolutions would hide everything.
+    usual_dtypes = ["float32"] if on_cpu and not target.HAS_BFLOAT16 else ["float32", "bfloat16"]
+    measurements = {}
+    for model in MODELS:
+        for dtype, mode in itertools.product(options.dtypes or usual_dtypes, model.modes):
+            name = f"{model.name} {mode} {dtype}"
+            if "16" not in dtype or not on_cpu or model.has_16_bits_on_cpu:
+                measurements[name] = partial(_measure, model, mode, dtype, options)
+            elif matches(name, options.words):
+                console.print(f"PyTorch cannot run {name} on a CPU")
+    if on_cpu and contenders.is_installed("paddle"):
+        for name, mode in itertools.product(PADDLE_MODELS, ("inference", "training")):
+            measurements[f"paddle-{name} {mode}"] = partial(_measure_in_paddle, name, mode, options)
+    rows = collect(options, console, "models", measurements)
     model_report.show(rows, console, options.targets)
     if options.plot:
         from normkit._command.bench.plot import save_model_plot

@@ -9,9 +9,8 @@ import paddle.nn.functional as F
 import torch
 from paddle.nn.utils.weight_norm_hook import _weight_norm
 
-from normkit._command.bench.contenders import BOTH, FORWARD, Calls
-from normkit._command.bench.inputs import Inputs
-from normkit._command.bench.workloads import EPS, ROWS, Workload
+from normkit._command.bench.inputs import Calls, Inputs
+from normkit._command.bench.workloads import BOTH, EPS, FORWARD, ROWS, Workload
 from normkit.paddle import functional
 
 
@@ -74,9 +73,7 @@ def _function(
         return lambda x: operator(x, attributes["size"], data_format=data_format)
     axis = attributes["axis"]
     if workload.operator == "renorm":
-        p = attributes["p"]
-        assert isinstance(p, int | float)
-        return lambda x: operator(x, float(p), axis, attributes["max_norm"])
+        return lambda x: operator(x, float(attributes["p"]), axis, attributes["max_norm"])
     return lambda v, g: operator(v, g, -1 if axis is None else axis)
 
 
@@ -88,7 +85,7 @@ def _passes(library: ModuleType | SimpleNamespace, workload: Workload, inputs: I
     takes_format = workload.operator in ("group_norm", "batch_norm", "local_response_norm")
     if workload.layout == "channels_last" and not takes_format:
         return {}
-    if not hasattr(library, workload.operator):
+    if workload.target or not hasattr(library, workload.operator):  # Chains have a target.
         return {}
     paddle.base.core.set_num_threads(torch.get_num_threads())
     x, dy = inputs.x, inputs.dy
@@ -117,3 +114,13 @@ def native(workload: Workload, inputs: Inputs) -> Calls:
 
 def normkit(workload: Workload, inputs: Inputs) -> Calls:
     return _passes(functional, workload, inputs)
+
+
+def as_torch(calls: Calls, workload: Workload) -> Calls:
+    """Wraps Paddle's calls, so that they return PyTorch's tensors with the channels on axis 1."""
+
+    def convert(tensor: Any) -> torch.Tensor:
+        converted = torch.from_dlpack(tensor.detach())
+        return converted.movedim(-1, 1) if workload.layout == "channels_last" else converted
+
+    return {FORWARD: lambda: convert(calls[FORWARD]()), BOTH: lambda: [convert(calls[BOTH]()[0])]}

@@ -5,9 +5,7 @@ A heap remembers what ran before, so each figure comes from a new process.
 
 import argparse
 import contextlib
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,7 +14,8 @@ from rich.console import Console
 from normkit._command.bench import models
 from normkit._command.bench.architectures import MODELS, Model
 from normkit._command.bench.report import judged, table_of, verdict
-from normkit._command.bench.results import PeakRow, save
+from normkit._command.bench.results import PeakRow, collect
+from normkit._command.bench.timing import in_new_process
 from normkit._cpu import compiler
 from normkit.torch import backend, patch, recompute
 from normkit.torch._tools.memory import can_watch_process, process_peak
@@ -30,7 +29,7 @@ _HEADERS = {
     "checkpoint": "checkpointing",
 }
 _STEPS = 2  # The second meets the holes that the first has left.
-_LESS_THAN_EAGER = 0.3
+_LESS_THAN_EAGER = 0.35
 
 
 class _Trained(NamedTuple):
@@ -57,18 +56,21 @@ def _train(model: Model, way: str) -> _Trained:
     return _Trained(process_peak(steps), has_compiled_kernels=compiler.waited > 0)
 
 
-def _in_new_process(model: Model, way: str) -> _Trained:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_train, model, way).result()
+def _measure(model: Model) -> PeakRow:
+    peaks = {}
+    for way in _HEADERS:
+        trained = in_new_process(_train, model, way)
+        if trained.has_compiled_kernels:  # Compiling takes memory too, so it runs again, warm.
+            trained = in_new_process(_train, model, way)
+        peaks[way] = trained.peak
+    return {"model": model.name, "process_peak": peaks}
 
 
-def _peak(model: Model, way: str) -> int:
-    """With a warm kernel cache, since compiling takes memory too."""
-    first = _in_new_process(model, way)
-    return _in_new_process(model, way).peak if first.has_compiled_kernels else first.peak
-
-
-def show(rows: Sequence[PeakRow], console: Console, with_targets: bool) -> None:
+def main(options: argparse.Namespace, console: Console) -> None:
+    if not can_watch_process(options.device):
+        raise SystemExit("normkit bench: --memory measures a CPU process, and needs Linux")
+    measurements = {m.name: partial(_measure, m) for m in MODELS if m.name in _BATCHES}
+    rows = collect(options, console, "memory", measurements)
     title = "The process's peak in training, in MiB above what it held before"
     table = table_of(title, "model", *_HEADERS.values(), "targets")
     for row in rows:
@@ -76,19 +78,4 @@ def show(rows: Sequence[PeakRow], console: Console, with_targets: bool) -> None:
         is_met = peaks["recompute"] <= (1 - _LESS_THAN_EAGER) * peaks["eager"]
         sizes = (f"{peaks[way] / 2**20:.0f}" for way in _HEADERS)
         table.add_row(row["model"], *sizes, verdict(f"{_LESS_THAN_EAGER:.0%} less", is_met))
-    console.print(judged(table, with_targets))
-
-
-def main(options: argparse.Namespace, console: Console) -> None:
-    if not can_watch_process(options.device):
-        raise SystemExit("normkit bench: --memory measures a CPU process, and needs Linux")
-    rows: list[PeakRow] = []
-    for model in MODELS:
-        if model.name in _BATCHES and all(word in model.name for word in options.words):
-            console.print(f"Measuring {model.name}", highlight=False)
-            peaks = {way: _peak(model, way) for way in _HEADERS}
-            rows.append({"model": model.name, "process_peak": peaks})
-            save(options, "memory", rows)
-    if not rows:
-        raise SystemExit(f"normkit bench: none of {list(_BATCHES)} has all of {options.words}")
-    show(rows, console, options.targets)
+    console.print(judged(table, options.targets))

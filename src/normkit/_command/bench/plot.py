@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
 from normkit import _files
-from normkit._command.bench.contenders import BOTH, FORWARD, PEERS
+from normkit._command.bench.contenders import PEERS
 from normkit._command.bench.results import ModelRow, Row
-from normkit._command.bench.workloads import LARGE
+from normkit._command.bench.workloads import BOTH, FORWARD, LARGE
 
 _CONTENDERS = "normkit", *PEERS
 _MARKERS = "osD^v"
@@ -25,9 +25,9 @@ _MODEL_WAYS = {
 }
 
 
-def save_plot(results: Mapping[str, Sequence[Row]], path: str) -> None:
+def save_plot(rows: Sequence[Row], path: str) -> None:
     """Each contender's time over the floor, as a dot for each workload and a bar for the mean."""
-    rows = [row for row in results["rows"] if row["elements"] > LARGE] or results["rows"]
+    rows = [row for row in rows if row["elements"] > LARGE] or rows
     operators = list(dict.fromkeys(row["operator"] for row in rows))
     figure = Figure(figsize=(10, 1.4 + 0.6 * len(operators)), layout="constrained")
     handles = {}

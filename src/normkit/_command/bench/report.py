@@ -5,63 +5,35 @@ The project's speed targets are here too. Verdicts on them are printed only with
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean
-from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from normkit._command.bench.contenders import BOTH, FORWARD, FROM_PADDLE, PEERS
+from normkit._command.bench.contenders import FROM_PADDLE, PEERS
 from normkit._command.bench.results import Row
-from normkit._command.bench.workloads import LARGE
+from normkit._command.bench.workloads import BOTH, FORWARD, LARGE
 
-# The geometric mean to reach against PyTorch eager, forward plus backward.
-_TARGETS = {
-    "group_norm": 4,
-    "local_response_norm": 50,
-    "renorm": 30,
-    "weight_norm": 3,
-    "layer_norm": 2,
-    "rms_norm": 15,
-    "instance_norm": 3,
-    "batch_norm": 3,
-}
-_REUSED_TARGET = 1.3  # the same for every operator, with --reuse-memory
-_PADDLE_TARGET = 15  # against Paddle's native operators
-_LEAD_TARGET = 3  # against the fastest peer
-_SCALING_TARGET = 12  # the time for ten times the elements
-# Microseconds that a call on a tiny tensor may take beyond PyTorch's own.
-_OVERHEAD_TARGETS = {FORWARD: 5, BOTH: 15}
+# Ten times the elements may take this many times as long.
+_SCALING_TARGET = 12
+# A call on a tiny tensor may take this many microseconds more than PyTorch's own.
+_OVERHEAD_TARGETS = {FORWARD: 1, BOTH: 10}
 _TINY_ELEMENTS = 512
-# 16-bit time over float32's. In cache, fewer bytes gain nothing and rounding costs a little.
-_16_BIT_TARGET = 1
-_16_BIT_CACHED_TARGET = 1.2
+# In float32, the geometric mean of the time over the floor should stay within these. The second
+# is for the workloads that `_HEAVY` matches by name, which arithmetic limits more than memory does.
+_FLOOR_TARGET, _HEAVY_FLOOR_TARGET = 1.25, 1.8
+_HEAVY = re.compile("act=|local_response|p=3")
+# A 16-bit call may take this many times as long as in float32. In cache, fewer bytes gain nothing
+# and rounding costs a little.
+_16_BIT_TARGET, _16_BIT_CACHED_TARGET = 1, 1.2
 _CACHED_BYTES = 16 << 20
 # On a GPU, tensors of this size should reach this share of the copy's bandwidth.
-_GPU_LARGE_BYTES = 32 << 20
-_GPU_SHARE = 0.8
-# How many times slower a row must be to count as a loss: a listed workload, and a drawn one.
-_NOISE = 1.05
-_RANDOM_MARGIN = 1.1
-# The names of the workloads that arithmetic limits more than memory does.
-_HEAVY = re.compile("act=|local_response|p=3")
-
-
-class _FloorTarget(NamedTuple):
-    """The most time over the floor, for float32 rows."""
-
-    kind: str
-    is_heavy: bool
-    mean: float
-    worst: float
-
-
-_FLOOR_TARGETS = [
-    _FloorTarget("plain", is_heavy=False, mean=1.3, worst=2.5),
-    _FloorTarget("with an activation or a power", is_heavy=True, mean=1.8, worst=3),
-]
+_GPU_LARGE_BYTES, _GPU_SHARE = 32 << 20, 0.8
+# A listed workload counts as a loss if it is this many times slower than a peer. A drawn one has
+# the wider margin.
+_NOISE, _RANDOM_MARGIN = 1.05, 1.1
 
 
 def _speedup(row: Row, peer: str, ours: str = "normkit") -> float:
@@ -96,7 +68,9 @@ def times(value: float) -> str:
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 
 
-def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
+def _details(both_passes: Sequence[Row], name: str, on_gpu: bool) -> Table:
+    """Returns the table with a line for each workload, in the pass of this name."""
+    rows = [row for row in both_passes if row["pass"] == name]
     peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
     title = f"{name}: normkit beside a plain copy, and its speed-up over each peer"
     counted = ["instructions"] if any("instructions" in row for row in rows) else []
@@ -115,67 +89,47 @@ def _details(rows: Sequence[Row], name: str, on_gpu: bool) -> Table:
     return table
 
 
-def _summary(rows: Sequence[Row], is_reused: bool) -> Table:
+def _summary(rows: Sequence[Row]) -> Table:
     title = f"{BOTH}: geometric means of the steady rows above {LARGE:,} elements"
-    table = table_of(title, "operator", "rows", "floor", "fastest peer", "eager", "target")
-    for operator, usual in _TARGETS.items():
-        target = _REUSED_TARGET if is_reused else usual
-        own = [r for r in rows if r["operator"] == operator and "eager" in r["seconds"]]
-        if own:
-            eager = geometric_mean(_speedup(row, "eager") for row in own)
-            table.add_row(
-                operator,
-                str(len(own)),
-                times(geometric_mean(map(_over_floor, own))),
-                times(geometric_mean(map(_lead, own))),
-                times(eager),
-                verdict(f"{target}×", eager >= target),
-            )
+    table = table_of(title, "operator", "rows", "floor", "fastest peer", "eager")
+    compared = [row for row in rows if row["pass"] == BOTH and "eager" in row["seconds"]]
+    for operator in dict.fromkeys(row["operator"] for row in compared):
+        own = [row for row in compared if row["operator"] == operator]
+        table.add_row(
+            operator,
+            str(len(own)),
+            times(geometric_mean(map(_over_floor, own))),
+            times(geometric_mean(map(_lead, own))),
+            times(geometric_mean(_speedup(row, "eager") for row in own)),
+        )
     return table
 
 
 def _verdicts(rows: Sequence[Row]) -> Table:
-    """The targets that span operators."""
-    table = table_of(
-        f"Steady rows above {LARGE:,} elements, both passes", "measure", "found", "target"
-    )
-
-    def add(
-        measure: str,
-        summarize: Callable[[list[float]], float],
-        values: list[float],
-        target: float,
-        at_most: bool = True,
-    ) -> None:
-        if values:
-            found = summarize(values)
-            is_met = found <= target if at_most else found >= target
-            table.add_row(measure, times(found), verdict(f"{target}×", is_met))
-
-    leads = [_lead(row) for row in rows if any(peer in row["seconds"] for peer in PEERS)]
-    add("over the fastest peer, geometric mean", geometric_mean, leads, _LEAD_TARGET, at_most=False)
+    """Returns the table of the targets that span all operators."""
     float32 = {(row["workload"], row["pass"]): row for row in rows if row["dtype"] == "float32"}
-    for target in _FLOOR_TARGETS:
-        floors = [
-            _over_floor(row)
-            for row in float32.values()
-            if bool(_HEAVY.search(row["workload"])) == target.is_heavy
-        ]
-        measure = f"float32 over the floor, {target.kind}"
-        add(f"{measure}, geometric mean", geometric_mean, floors, target.mean)
-        add(f"{measure}, worst", max, floors, target.worst)
-
-    cached, uncached = [], []
+    plain: list[float] = []
+    heavy: list[float] = []
+    for row in float32.values():
+        (heavy if _HEAVY.search(row["workload"]) else plain).append(_over_floor(row))
+    cached: list[float] = []
+    uncached: list[float] = []
     for row in rows:
         twin = float32.get((row["workload"].replace(row["dtype"], "float32"), row["pass"]))
         if "16" in row["dtype"] and twin is not None:
             ratio = row["seconds"]["normkit"] / twin["seconds"]["normkit"]
-            if twin["bytes"] < _CACHED_BYTES:
-                cached.append(ratio)
-            else:
-                uncached.append(ratio)
-    add("16-bit time over float32's, out of cache, worst", max, uncached, _16_BIT_TARGET)
-    add("16-bit time over float32's, in cache, worst", max, cached, _16_BIT_CACHED_TARGET)
+            (cached if twin["bytes"] < _CACHED_BYTES else uncached).append(ratio)
+    title = f"Steady rows above {LARGE:,} elements, both passes"
+    table = table_of(title, "measure", "found", "target")
+    for measure, summarize, values, target in [
+        ("float32 over the floor, geometric mean", geometric_mean, plain, _FLOOR_TARGET),
+        ("the same, with an activation or a power", geometric_mean, heavy, _HEAVY_FLOOR_TARGET),
+        ("16-bit time over float32's, out of cache, worst", max, uncached, _16_BIT_TARGET),
+        ("16-bit time over float32's, in cache, worst", max, cached, _16_BIT_CACHED_TARGET),
+    ]:
+        if values:
+            found = summarize(values)
+            table.add_row(measure, times(found), verdict(f"{target}×", found <= target))
     return table
 
 
@@ -189,7 +143,7 @@ def _overheads(rows: Sequence[Row]) -> Table:
     return table
 
 
-def _show_paddle(rows: Sequence[Row], console: Console, with_targets: bool) -> None:
+def _from_paddle(rows: Sequence[Row]) -> Table:
     table = table_of(
         "Called from Paddle", "workload", "pass", "normkit ms", "Paddle ms", "speed-up"
     )
@@ -204,12 +158,8 @@ def _show_paddle(rows: Sequence[Row], console: Console, with_targets: bool) -> N
                 counted.append(speedup)
         table.add_row(row["workload"], row["pass"], *figures)
     if counted:
-        mean = geometric_mean(counted)
-        caption = f"{BOTH}, geometric mean: {times(mean)}"
-        if with_targets:
-            caption += f" (target {verdict(f'{_PADDLE_TARGET}×', mean >= _PADDLE_TARGET)})"
-        table.caption = caption
-    console.print(table)
+        table.caption = f"{BOTH}, geometric mean: {times(geometric_mean(counted))}"
+    return table
 
 
 def _chains(rows: Sequence[Row]) -> Table:
@@ -257,34 +207,22 @@ def show_quick(rows: Sequence[Row], console: Console, machine: dict[str, str]) -
     console.print(", ".join([rows[0]["dtype"], machine["processor"], *shown]), highlight=False)
 
 
-def show(
-    rows: Sequence[Row],
-    console: Console,
-    on_gpu: bool,
-    with_targets: bool = False,
-    is_reused: bool = False,
-) -> None:
-    for name in FORWARD, BOTH:
-        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+def show(rows: Sequence[Row], console: Console, on_gpu: bool, with_targets: bool) -> None:
+    console.print(_details(rows, FORWARD, on_gpu), _details(rows, BOTH, on_gpu))
     if from_paddle := [row for row in rows if FROM_PADDLE in row["seconds"]]:
-        _show_paddle(from_paddle, console, with_targets)
+        console.print(_from_paddle(from_paddle))
     steady = [row for row in rows if row["steady"] and row["elements"] > LARGE]
     plain = [row for row in steady if not row.get("target")]
-    if with_targets and (
-        chains := [row for row in steady if row.get("target") and row["pass"] == BOTH]
-    ):
+    chains = [row for row in steady if row.get("target") and row["pass"] == BOTH]
+    if with_targets and chains:
         console.print(_chains(chains))
     if on_gpu and with_targets:
         large = [row for row in steady if row["bytes"] >= _GPU_LARGE_BYTES]
         met = sum(1 / _over_floor(row) >= _GPU_SHARE for row in large)
         console.print(f"{met} of {len(large)} large rows reach {_GPU_SHARE:.0%} of copy bandwidth.")
     if not on_gpu:
-        tiny = [row for row in rows if row["elements"] <= _TINY_ELEMENTS]
-        tables = [
-            _summary([row for row in plain if row["pass"] == BOTH], is_reused),
-            _verdicts(plain),
-            _overheads([row for row in tiny if "eager" in row["seconds"]]),
-        ]
+        tiny = [r for r in rows if r["elements"] <= _TINY_ELEMENTS and "eager" in r["seconds"]]
+        tables = _summary(plain), _verdicts(plain), _overheads(tiny)
         console.print(*(judged(table, with_targets) for table in tables if table.rows))
     for row in steady:
         if any(peer in row["seconds"] for peer in PEERS) and _lead(row) * _NOISE < 1:
@@ -296,8 +234,7 @@ def show(
 
 
 def show_random(rows: Sequence[Row], console: Console, on_gpu: bool) -> None:
-    for name in FORWARD, BOTH:
-        console.print(_details([row for row in rows if row["pass"] == name], name, on_gpu))
+    console.print(_details(rows, FORWARD, on_gpu), _details(rows, BOTH, on_gpu))
     steady = [r for r in rows if r["steady"] and r["elements"] > LARGE and "eager" in r["seconds"]]
     losses = [row for row in steady if _speedup(row, "eager") * _RANDOM_MARGIN < 1]
     for row in losses:

@@ -5,15 +5,19 @@ The rows' keys are the file's format, which other programs read, so they must no
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
-from typing import NotRequired, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NotRequired, TypedDict, TypeVar
 
 import torch
+from rich.console import Console
 
 from normkit import _files
 from normkit._command import info
+from normkit._command.bench.workloads import matches
 
 FORMAT_VERSION = 1
+
+RowT = TypeVar("RowT", bound=Mapping[str, object])
 
 # One workload in one pass. This is not a class, since "pass" is a keyword.
 Row = TypedDict(
@@ -101,3 +105,26 @@ def save(options: argparse.Namespace, key: str, rows: Sequence[Mapping[str, obje
         key: rows,
     }
     _files.save_output(options.json, f"{json.dumps(results, indent=1)}\n".encode())
+
+
+def collect(
+    options: argparse.Namespace,
+    console: Console,
+    key: str,
+    measurements: Mapping[str, Callable[[], RowT]],
+) -> list[RowT]:
+    """Takes the measurements whose names hold all of the command's words, and returns their rows.
+
+    The rows are saved after each measurement, so that a long run that is cut short leaves them.
+    """
+    rows = []
+    for name, measure in measurements.items():
+        if matches(name, options.words):
+            console.print(f"Measuring {name}", highlight=False)
+            rows.append(measure())
+            save(options, key, rows)
+    if not rows:
+        raise SystemExit(
+            f"normkit bench: no name holds all of {options.words}: {list(measurements)}"
+        )
+    return rows

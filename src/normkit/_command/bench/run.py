@@ -9,10 +9,9 @@ from rich.progress import track
 
 import normkit
 from normkit._command.bench import contenders, report, timing, workloads
-from normkit._command.bench.contenders import BOTH, FORWARD, FROM_PADDLE, Calls
-from normkit._command.bench.inputs import Inputs, error, make_inputs
+from normkit._command.bench.inputs import Calls, Inputs, error, make_inputs
 from normkit._command.bench.results import Row, machine, save
-from normkit._command.bench.workloads import Workload
+from normkit._command.bench.workloads import BOTH, FORWARD, Workload
 from normkit._reference import TOLERANCES
 
 # Seconds per contender, workload and pass.
@@ -68,9 +67,12 @@ def _measure(workload: Workload, peers: list[str], budget: float, device: str) -
     found = _require_accuracy(workload, inputs, ours)
     by_contender = {"normkit": ours, "copy": contenders.copy(workload, inputs)}
     by_contender |= {peer: contenders.PEERS[peer](workload, inputs) for peer in peers}
-    if "paddle" in peers and (from_paddle := contenders.normkit_from_paddle(workload, inputs)):
-        by_contender[FROM_PADDLE] = from_paddle
-        _require_accuracy(workload, inputs, contenders.as_torch(from_paddle, workload))
+    if "paddle" in peers:
+        from normkit._command.bench import paddle_peer
+
+        if from_paddle := paddle_peer.normkit(workload, inputs):
+            by_contender[contenders.FROM_PADDLE] = from_paddle
+            _require_accuracy(workload, inputs, paddle_peer.as_torch(from_paddle, workload))
     input_bytes = workload.size * inputs.x.itemsize
     clock = timing.cpu_clock if device == "cpu" else timing.cuda_clock
     rows: list[Row] = []
@@ -125,11 +127,8 @@ def _choose_peers(options: argparse.Namespace, console: Console) -> list[str]:
 
 
 def _choose_workloads(options: argparse.Namespace) -> list[Workload]:
-    dtypes = options.dtypes
-    if not dtypes:
-        dtypes = ["float32", "bfloat16"]
-        if options.device == "cuda":
-            dtypes.append("float16")
+    on_gpu_too = ["float16"] if options.device == "cuda" else []
+    dtypes = options.dtypes or ["float32", "bfloat16", *on_gpu_too]
     if options.random:
         candidates = workloads.draw(options.random, options.seed, dtypes)
     elif options.quick:
@@ -138,7 +137,7 @@ def _choose_workloads(options: argparse.Namespace) -> list[Workload]:
         candidates = workloads.tenfold(dtypes)
     else:
         return workloads.select(dtypes, options.words)
-    return workloads.matching(candidates, options.words)
+    return [each for each in candidates if workloads.matches(each.name, options.words)]
 
 
 def main(options: argparse.Namespace) -> None:
@@ -171,8 +170,8 @@ def main(options: argparse.Namespace) -> None:
     elif options.scaling:
         report.show_scaling(rows, console, options.targets)
     else:
-        report.show(rows, console, on_gpu, options.targets, options.reuse_memory)
+        report.show(rows, console, on_gpu, options.targets)
     if options.plot:
         from normkit._command.bench.plot import save_plot
 
-        save_plot({"rows": rows}, options.plot)
+        save_plot(rows, options.plot)

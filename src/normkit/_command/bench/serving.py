@@ -12,6 +12,11 @@ from torch import Tensor, nn
 Forward = Callable[..., Any]
 
 
+def first_output(model: Forward, inputs: Sequence[Tensor]) -> Tensor:
+    result = model(*inputs)
+    return result if isinstance(result, Tensor) else result[0]
+
+
 def frozen_inductor(model: nn.Module, inputs: Sequence[Tensor]) -> Forward:
     """Dynamo must know of the setting too, and it does not read `options`."""
     compiled = torch.compile(model, options={"freezing": True})
@@ -27,14 +32,13 @@ class _FirstOutput(nn.Module):
         self.model = model
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        result = self.model(*inputs)
-        y: Tensor = result if isinstance(result, Tensor) else result[0]
-        return y
+        return first_output(self.model, inputs)
 
 
 def onnx_runtime(model: nn.Module, inputs: Sequence[Tensor]) -> Forward:
     """For inputs of these shapes, on the CPU."""
-    onnx_graphs = importlib.import_module("normkit._command.bench.onnx_graphs")
+    from normkit._command.bench import onnx_graphs  # ONNX may not be installed.
+
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder) / "model.onnx"
         torch.onnx.export(_FirstOutput(model).eval(), tuple(inputs), path, verbose=False)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor
 
-from normkit._command.bench.report import judged, table_of, times, verdict
+from normkit._command.bench.report import table_of, times
 from normkit._command.bench.results import ShardedRow, save
 from normkit.torch import functional
 from normkit.torch._tools.memory import allocated
@@ -22,7 +22,6 @@ from normkit.torch._tools.timing import interleaved, medians
 SHAPES = [(1, 128, 128, 128), (1, 128, 256, 256), (1, 128, 512, 512)]
 _GROUPS = 32
 _ROUNDS = 7
-_TARGET = 3  # the speed-up over gathering
 
 
 def _gathered(strip: Tensor) -> Tensor:
@@ -104,15 +103,13 @@ def main(options: argparse.Namespace, console: Console) -> None:
         rows: list[ShardedRow] = json.loads(Path(folder, "rows").read_text())
     save(options, "sharded", rows)
     title = f"forward+backward on each of {options.ranks} ranks: normkit, and gathering the image"
-    table = table_of(title, "image", "ms", "bytes sent", "peak MiB", "speed-up", "target")
+    table = table_of(title, "image", "ms", "bytes sent", "peak MiB", "speed-up")
     for row in rows:
-        speedup = row["seconds"]["gather"] / row["seconds"]["normkit"]
         table.add_row(
             "x".join(map(str, row["shape"])),
             " / ".join(f"{seconds * 1e3:.1f}" for seconds in row["seconds"].values()),
             " / ".join(f"{size:,}" for size in row["sent"].values()),
             " / ".join(f"{size / 2**20:.0f}" for size in row["peak"].values()),
-            times(speedup),
-            verdict(f"{_TARGET}×", speedup >= _TARGET),
+            times(row["seconds"]["gather"] / row["seconds"]["normkit"]),
         )
-    console.print(judged(table, options.targets))
+    console.print(table)

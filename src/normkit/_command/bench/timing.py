@@ -5,12 +5,16 @@ get few samples. The plain copy is always among them: if its time is unsteady, s
 """
 
 import ctypes
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import torch
 
+ResultT = TypeVar("ResultT")
 Clock = Callable[[Callable[[], object], int], float]
 """Makes a call some number of times and returns the seconds per call."""
 
@@ -57,6 +61,11 @@ def reuse_memory() -> None:
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     libc.mallopt(_M_MMAP_MAX, 0)
+
+
+def in_new_process(function: Callable[..., ResultT], *arguments: object) -> ResultT:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def _samples(

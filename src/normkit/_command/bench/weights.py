@@ -12,10 +12,10 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from normkit._command.bench.report import judged, table_of, times, verdict
-from normkit._command.bench.results import WeightsRow, save
+from normkit._command.bench.report import table_of, times
+from normkit._command.bench.results import WeightsRow, collect
 from normkit._command.bench.workloads import Shape
-from normkit.torch import backend, functional
+from normkit.torch import functional
 from normkit.torch._tools import timing
 
 # The channels after the first convolution, in two versions of HiFi-GAN (Kong et al., 2020).
@@ -23,7 +23,6 @@ VOCODERS = {"HiFi-GAN V1": 512, "HiFi-GAN V2": 128}
 TABLE = 50_000, 300
 _SHARE_OVER_THE_LIMIT = 0.01
 _ROUNDS, _SECONDS = 12, 0.5
-_GATHERED_TARGET = 2  # over eager
 
 Calls = Mapping[str, Callable[[], object]]
 
@@ -51,29 +50,19 @@ class _Layers(torch.autograd.Function):
 
 
 def _weight_norms(channels: int, device: str) -> Calls:
-    """Forward and backward. The back end pays for Dynamo's guards."""
+    """Returns calls that run all weight norms of a vocoder, forward and backward."""
     shapes = list(vocoder_shapes(channels))
     directions = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
     gains = [nn.Parameter(torch.randn(shape[0], 1, 1, device=device)) for shape in shapes]
     upstream = [torch.randn(shape, device=device) for shape in shapes]
 
-    def weights(norm: Callable[[Tensor, Tensor, int], Tensor]) -> list[Tensor]:
-        return [norm(v, g, 0) for v, g in zip(directions, gains, strict=True)]
+    def step(norm: Callable[[Tensor, Tensor, int], Tensor]) -> Sequence[Tensor]:
+        weights = [norm(v, g, 0) for v, g in zip(directions, gains, strict=True)]
+        return torch.autograd.grad(_Layers.apply(upstream, *weights), [*directions, *gains])
 
-    def step(forward: Callable[[], list[Tensor]]) -> Sequence[Tensor]:
-        return torch.autograd.grad(_Layers.apply(upstream, *forward()), [*directions, *gains])
-
-    torch.compiler.reset()
-    native = torch._weight_norm
-    forwards = {
-        "eager": partial(weights, native),
-        "normkit": partial(weights, functional.weight_norm),
-        "backend": partial(torch.compile(weights, backend=backend), native),
-    }
-    torch.testing.assert_close(
-        step(forwards["backend"]), step(forwards["eager"]), rtol=1e-4, atol=1e-4
-    )
-    return {name: partial(step, forward) for name, forward in forwards.items()}
+    ours, eager = partial(step, functional.weight_norm), partial(step, torch._weight_norm)
+    torch.testing.assert_close(ours(), eager(), rtol=1e-4, atol=1e-4)
+    return {"eager": eager, "normkit": ours}
 
 
 def _max_norm(device: str) -> Calls:
@@ -95,19 +84,9 @@ def _max_norm(device: str) -> Calls:
     }
 
 
-def show(rows: Sequence[WeightsRow], console: Console, with_targets: bool) -> None:
-    headers = {"normkit": "normkit", "backend": "back end", "copy": "a copy"}
-    table = table_of("Speed-up over eager", "workload", "eager ms", *headers.values(), "target")
-    for row in rows:
-        seconds = row["seconds"]
-        speedups = {name: seconds["eager"] / own for name, own in seconds.items()}
-        if "backend" in seconds:
-            judgement = verdict(f"{_GATHERED_TARGET}×", speedups["backend"] >= _GATHERED_TARGET)
-        else:
-            judgement = verdict("faster than a copy", seconds["normkit"] < seconds["copy"])
-        figures = (times(speedups[name]) if name in seconds else "" for name in headers)
-        table.add_row(row["workload"], f"{seconds['eager'] * 1e3:.2f}", *figures, judgement)
-    console.print(judged(table, with_targets))
+def _measure(name: str, prepare: Callable[[], Calls]) -> WeightsRow:
+    samples = timing.interleaved(prepare(), _ROUNDS, _SECONDS)
+    return {"workload": name, "seconds": timing.medians(samples)}
 
 
 def main(options: argparse.Namespace, console: Console) -> None:
@@ -116,12 +95,10 @@ def main(options: argparse.Namespace, console: Console) -> None:
         for name, channels in VOCODERS.items()
     }
     workloads["renorm in place"] = partial(_max_norm, options.device)
-    rows: list[WeightsRow] = []
-    for name, prepare in workloads.items():
-        if all(word in name for word in options.words):
-            samples = timing.interleaved(prepare(), _ROUNDS, _SECONDS)
-            rows.append({"workload": name, "seconds": timing.medians(samples)})
-    if not rows:
-        raise SystemExit(f"normkit bench: none of {list(workloads)} has all of {options.words}")
-    save(options, "weights", rows)
-    show(rows, console, options.targets)
+    measurements = {name: partial(_measure, name, prepare) for name, prepare in workloads.items()}
+    table = table_of("Speed-up over eager", "workload", "eager ms", "normkit", "a copy")
+    for row in collect(options, console, "weights", measurements):
+        eager, seconds = row["seconds"]["eager"], row["seconds"]
+        speedups = (times(eager / seconds[name]) for name in ("normkit", "copy") if name in seconds)
+        table.add_row(row["workload"], f"{eager * 1e3:.2f}", *speedups)
+    console.print(table)

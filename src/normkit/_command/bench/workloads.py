@@ -7,9 +7,12 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+
+FORWARD, BOTH = "forward", "forward+backward"
+"""Each workload is timed in these two passes."""
 
 # Below this many elements a row measures the call, not the kernel.
 LARGE = 10**5
@@ -33,7 +36,7 @@ class Written(NamedTuple):
 class Workload(NamedTuple):
     operator: str
     shape: Shape
-    attributes: Mapping[str, object]  # as `normkit.numpy` names them
+    attributes: Mapping[str, Any]  # The keys are the names in `normkit.numpy`.
     source: str  # the model that the shape is from
     dtype: str = "float32"
     layout: str = "planar"
@@ -44,11 +47,6 @@ class Workload(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    def integer(self, attribute: str) -> int:
-        value = self.attributes[attribute]
-        assert isinstance(value, int)
-        return value
 
     @property
     def name(self) -> str:
@@ -69,12 +67,11 @@ class Workload(NamedTuple):
     @property
     def groups(self) -> int:
         """Instance and batch norm have one for each channel."""
-        return self.integer("num_groups") if self.operator == "group_norm" else self.shape[1]
+        return self.attributes["num_groups"] if self.operator == "group_norm" else self.shape[1]
 
     @property
     def step_shapes(self) -> list[Shape]:
-        channels = self.shape[-1] if self.operator in ROWS else self.shape[1]
-        sample_channels = self.shape[0], channels
+        sample_channels = self.shape[0], self.shape[-1 if self.operator in ROWS else 1]
         return [self.shape if step in FULL_SIZE else sample_channels for step in self.steps]
 
     @property
@@ -108,7 +105,7 @@ class Workload(NamedTuple):
         if self.operator == "normalize":
             return self.shape[1]
         if self.operator == "local_response_norm":
-            return self.integer("size")
+            return self.attributes["size"]
         return self.size // self.shape[0] if self.attributes["axis"] == 0 else self.size
 
 
@@ -228,7 +225,7 @@ def one_each(dtype: str) -> list[Workload]:
 
 
 def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
-    """The workloads whose name holds every word."""
+    """Returns the listed workloads whose names hold every word, in each dtype and layout."""
     variants = []
     for workload in *_shapes(), *_chains(), *_written_chains():
         # ConvNeXt V2's shape already has its channels last.
@@ -236,7 +233,7 @@ def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
         layouts = ["planar", "channels_last"] if has_two_layouts else ["planar"]
         for layout, dtype in itertools.product(layouts, dtypes):
             variants.append(workload._replace(dtype=dtype, layout=layout))
-    return matching(variants, words)
+    return [workload for workload in variants if matches(workload.name, words)]
 
 
 def tenfold(dtypes: Sequence[str]) -> list[Workload]:
@@ -251,18 +248,16 @@ def tenfold(dtypes: Sequence[str]) -> list[Workload]:
             _renorm(shape, 2, 1, "scaling"),
             Workload("weight_norm", shape, {"axis": 3}, "scaling"),
             *(Workload(operator, (64 * length, 512), {}, "scaling") for operator in ROWS),
-            *(
-                Workload(operator, shape, {}, "scaling")
-                for operator in ("instance_norm", "batch_norm")
-            ),
+            Workload("instance_norm", shape, {}, "scaling"),
+            Workload("batch_norm", shape, {}, "scaling"),
         ]
 
     pairs = zip(at(384), at(3840), strict=True)
     return [w._replace(dtype=dtype) for pair in pairs for dtype in dtypes for w in pair]
 
 
-def matching(workloads: Sequence[Workload], words: Sequence[str]) -> list[Workload]:
-    return [w for w in workloads if all(word in w.name for word in words)]
+def matches(name: str, words: Sequence[str]) -> bool:
+    return all(word in name for word in words)
 
 
 def draw(count: int, seed: int, dtypes: Sequence[str]) -> list[Workload]:
