@@ -84,7 +84,11 @@ class Window(NamedTuple):
 
 
 class Bilinear(NamedTuple):
-    """y = x / (u · x v), with the channels as the matrix's rows."""
+    """Spectral norm's scaling y = x / (u · x v), with the channels as the matrix's rows.
+
+    Sums and maps could compute this, but in three or four native calls for each pass, which slows
+    small weights. They also have no way to leave float32 where the divisor is out of its range.
+    """
 
     def statistics_size(self, collapsed: CollapsedShape) -> int:
         return 1
