@@ -20,7 +20,7 @@ from normkit import _reference
 
 Floats = NDArray[np.floating]
 
-_BOUND = 2e-6
+_BOUND = _reference.TOLERANCES["float32"]
 _MEANS = 0, 1, 10, 100, 1e3, 1e4
 _SHAPE = 4, 32, 64, 64
 _CHANNELS, _WIDTH = _SHAPE[1], _SHAPE[-1]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from normkit._cpu import target
+from normkit._cpu.simd import instructions
 from normkit._cpu.simd.frame import WORDS, loop
 from normkit._cpu.simd.vector import I32, I64
 from normkit._threads import MOST_THREADS
@@ -62,12 +63,6 @@ def read(builder: ir.IRBuilder, words: ir.Value, count: int) -> list[ir.Value]:
 def call(builder: ir.IRBuilder, address: ir.Value, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(builder.inttoptr(address, signature.as_pointer()), values)
-
-
-def _call_named(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
-    """A function of the process, which the loader finds."""
-    module, signature = builder.module, ir.FunctionType(result, [value.type for value in values])
-    return builder.call(module.globals.get(name) or ir.Function(module, signature, name), values)
 
 
 def _function(module: ir.Module, name: str, *parameters: ir.Type) -> ir.IRBuilder:
@@ -125,10 +120,10 @@ def define_launch(module: ir.Module) -> ir.Function:
     with builder.if_then(_is(builder, work.shares, I64(1))):
         _do_share(builder, work, I64(0))
         builder.ret_void()
-    with builder.if_then(builder.icmp_signed("!=", openmp.GOMP_parallel, I64(0))):
+    with builder.if_then(instructions.is_nonzero(builder, openmp.GOMP_parallel)):
         call(builder, openmp.GOMP_parallel, _VOID, member, words, size, I32(0))
         builder.ret_void()
-    with builder.if_then(builder.icmp_signed("!=", openmp.kmpc_fork_call, I64(0))):
+    with builder.if_then(instructions.is_nonzero(builder, openmp.kmpc_fork_call)):
         _fork_call(builder, openmp, member, words, size)
         builder.ret_void()
     _run_on_pool(builder, words, work)
@@ -209,7 +204,7 @@ def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
         before = builder.atomic_rmw("xchg", at(builder, seat, _STATE), _CALLED, "acq_rel")
         with builder.if_then(_is(builder, before, _ASLEEP)):
             lock = builder.load(at(builder, seat, _LOCK))
-            _call_named(builder, "PyThread_release_lock", _VOID, lock)
+            instructions.call(builder, "PyThread_release_lock", _VOID, lock)
     _do_share(builder, work, I64(0))
     with each_worker() as (share, seat), builder.if_then(_changes(builder, seat, _CALLED, _IDLE)):
         _do_share(builder, work, share)
@@ -217,7 +212,7 @@ def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
         each_worker() as (_, seat),
         _repeat_while(builder, lambda: _has_state(builder, seat, _WORKING)),
     ):
-        _call_named(builder, _YIELD, I32)
+        instructions.call(builder, _YIELD, I32)
     builder.store_atomic(I64(0), is_busy, "release", 8)
 
 
@@ -227,18 +222,20 @@ def _start_worker(builder: ir.IRBuilder, seat: ir.Value, share: ir.Value) -> Non
     If the thread cannot start, nobody answers at this seat, and callers do its share.
     """
     worker = _define_worker(builder.module)
-    before = _call_named(builder, "PyGILState_Ensure", I32)  # Starting reads Python's settings.
-    lock = _call_named(builder, "PyThread_allocate_lock", I64)
-    with builder.if_then(builder.icmp_signed("!=", lock, I64(0))):
+    before = instructions.call(
+        builder, "PyGILState_Ensure", I32
+    )  # Starting reads Python's settings.
+    lock = instructions.call(builder, "PyThread_allocate_lock", I64)
+    with builder.if_then(instructions.is_nonzero(builder, lock)):
         _wait_for(builder, lock)
         builder.store(lock, at(builder, seat, _LOCK))
         builder.store(share, at(builder, seat, _SHARE))
-        _call_named(builder, "PyThread_start_new_thread", I64, worker, seat)
-    _call_named(builder, "PyGILState_Release", _VOID, before)
+        instructions.call(builder, "PyThread_start_new_thread", I64, worker, seat)
+    instructions.call(builder, "PyGILState_Release", _VOID, before)
 
 
 def _wait_for(builder: ir.IRBuilder, lock: ir.Value) -> None:
-    _call_named(builder, "PyThread_acquire_lock", I32, lock, I32(1))
+    instructions.call(builder, "PyThread_acquire_lock", I32, lock, I32(1))
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
@@ -258,7 +255,7 @@ def _define_worker(module: ir.Module) -> ir.Function:
             _do_share(builder, _work(builder, words), builder.load(at(builder, seat, _SHARE)))
             builder.store_atomic(_IDLE, at(builder, seat, _STATE), "release", 8)
             builder.branch(polling)
-        _call_named(builder, _YIELD, I32)
+        instructions.call(builder, _YIELD, I32)
     with builder.if_then(_changes(builder, seat, _IDLE, _ASLEEP)):
         _wait_for(builder, builder.load(at(builder, seat, _LOCK)))
     builder.branch(polling)

@@ -153,7 +153,7 @@ class Vector:
     def any(self) -> ir.Value:
         """Of booleans, as one boolean."""
         lanes = self.builder.bitcast(self.value, ir.IntType(self.lanes))
-        return self.builder.icmp_unsigned("!=", lanes, lanes.type(0))
+        return instructions.is_nonzero(self.builder, lanes)
 
     def __abs__(self) -> Vector:
         return self.call("fabs")
