@@ -11,12 +11,12 @@ import uuid
 from pathlib import Path
 
 _SUFFIX = ".normkit-partial"
-# Seconds. A write takes far less, so an older partial file is that of a killed process.
+# A write takes far less than these seconds, so an older partial file is that of a killed process.
 _ABANDONED_AFTER = 3600.0
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """If this fails, as on a full disk, `path` keeps what it had and nothing else is left."""
+    """Writes a file. If that fails, as on a full disk, the folder stays as it was."""
     partial = path.with_name(f".{uuid.uuid4().hex}{_SUFFIX}")
     try:
         partial.write_bytes(content)

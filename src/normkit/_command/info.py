@@ -1,4 +1,4 @@
-"""`normkit info`: the versions, processor, GPUs and kernel cache that a bug report needs."""
+"""`normkit info` prints the versions, processor, GPUs and kernel cache that a bug report needs."""
 
 import argparse
 import os
@@ -35,13 +35,14 @@ def processor() -> dict[str, str]:
 
 
 def _size(*folders: Path) -> str:
-    readable = [folder for folder in folders if os.access(folder, os.R_OK)]  # Others' are private.
+    # Other users' folders are private.
+    readable = [folder for folder in folders if os.access(folder, os.R_OK)]
     size = sum(path.stat().st_size for folder in readable for path in folder.glob("*.o"))
     return f"{size / 2**20:.1f} MiB"
 
 
 def _removal(folders: list[Path]) -> str:
-    """A command for the platform's shell. The one for Windows also works in PowerShell."""
+    """Returns a shell command that deletes the folders. On Windows it works in PowerShell too."""
     names = [str(folder) for folder in sorted(folders)]
     if sys.platform == "win32":
         return subprocess.list2cmdline(["cmd", "/c", "rmdir", "/s", "/q", *names])
@@ -69,7 +70,10 @@ def _gpus() -> dict[str, str]:
 
 
 def _thread_pools() -> str:
-    """NumPy comes first, since its calls would take the runtime of a PyTorch that is loaded."""
+    """Says which threads each front end uses.
+
+    NumPy comes first, since its calls would take the runtime of a PyTorch that is loaded.
+    """
     from normkit._cpu import pool
     from normkit.numpy._memory import NumpyMemory
 

@@ -1,4 +1,4 @@
-"""`normkit warm`: builds CPU kernels ahead of time, on every core, without a framework.
+"""`normkit warm` builds CPU kernels ahead of time, on every core, without a framework.
 
 Only the schedules know which variants of a kernel exist. So this takes the sample calls to many
 shapes, schedules each of them without any data, and compiles what the schedules would launch.
@@ -113,7 +113,7 @@ def _build(sample: Sample, dtype: str) -> None:
     rows = 1 << 15
     for columns in 2, 4, 8, 16:
         copy = _cpu.schedule_transposition((rows, columns), (1, rows), (columns, 1), dtype)
-        assert copy is not None  # These are large enough for the kernel.
+        assert copy is not None  # These matrices are large enough for the kernel.
         schedules.append(copy)
     variants = {variant_of(run) for schedule in schedules for run in schedule}
     for variant in variants - _built:
@@ -121,7 +121,7 @@ def _build(sample: Sample, dtype: str) -> None:
         for unit in *compiler.units(variant), compiler.COMPARING:
             if unit is not None and cache.read(unit.name) is None:
                 compiler.store(unit)
-                if cache.read(unit.name) is None:  # Other callers go on with the code in memory.
+                if cache.read(unit.name) is None:  # `store` ignores a failure to write.
                     raise _NotStored
 
 

@@ -1,4 +1,4 @@
-"""The activations. Each is a primitive, whose value and gradient are expressions of the others.
+"""Each activation is a primitive, whose value and gradient are expressions of the others.
 
 `value(xp, z)` runs in any namespace. `gradient(g, z)` builds the gradient of z from that of the
 result. Both take the activation's number last, if it has one.
@@ -13,7 +13,7 @@ from normkit._core.arrays import Elementwise, ValueT
 from normkit._core.expression import SYMBOLIC, Expression
 
 Choice = str | tuple[str, float] | None
-"""As users give it: a name, with a number if the activation takes one."""
+"""Users choose an activation by its name, with a number if it takes one."""
 
 where = SYMBOLIC.where
 
@@ -21,16 +21,21 @@ where = SYMBOLIC.where
 class Activation(NamedTuple):
     value: Callable[..., Any]
     gradient: Callable[..., Expression]
-    function: str  # in both frameworks' `nn.functional`
-    module: str  # in both frameworks' `nn`
-    keywords: tuple[tuple[str, str], ...] = ()  # that select it there
-    parameter: str | None = None  # the keyword of its number there
-    keeps_sign: bool = False  # whether `gradient` may get the result for z, given a number > 0
-    from_right: str | None = None  # the row for frameworks that take the right slope at its kink
+    function: str  # Both frameworks' `nn.functional` has it under this name.
+    module: str  # Both frameworks' `nn` has it under this name.
+    keywords: tuple[tuple[str, str], ...] = ()  # These settings select it in the frameworks.
+    parameter: str | None = None  # The frameworks take its number by this keyword.
+    # Given a positive number, `gradient` may get the result in the place of z.
+    keeps_sign: bool = False
+    # This names the row for frameworks that take the right slope at the kink.
+    from_right: str | None = None
 
 
 def normal_density(z: Expression) -> Expression:
-    """The CPU's `normal_cdf` has this very exponential, which is so computed once."""
+    """Returns the standard normal density.
+
+    The CPU's `normal_cdf` has the same exponential, so a kernel computes it once for both.
+    """
     return SYMBOLIC.exp2(z * z * (-0.5 / math.log(2))) * (1 / math.sqrt(2 * math.pi))
 
 
@@ -48,7 +53,10 @@ _CUBIC = _LINEAR * 0.044715
 
 
 def _gelu_tanh_gate(xp: Elementwise[ValueT], z: ValueT) -> tuple[ValueT, ValueT]:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u. It is 0 or 1 long before the square is clipped."""
+    """Returns the gate (1 + tanh(u)) / 2, which is the sigmoid of 2u, and the clipped z².
+
+    The gate is 0 or 1 long before the square is clipped.
+    """
     square = xp.at_most(z * z, 1e4)
     return xp.sigmoid(z * (_LINEAR + _CUBIC * square)), square
 
@@ -59,7 +67,10 @@ def _gelu_tanh_gradient(g: Expression, z: Expression) -> Expression:
 
 
 def _mish_parts(xp: Elementwise[ValueT], z: ValueT) -> tuple[ValueT, ValueT, ValueT]:
-    """tanh(softplus(z)) is n / (n + 2) with n = e^z (e^z + 2). It rounds to 1 before z is 21."""
+    """Returns the gate tanh(softplus(z)), e^z and 1 / (n + 2), where n = e^z (e^z + 2).
+
+    The gate is n / (n + 2), which rounds to 1 before z is 21.
+    """
     growth = xp.exp2(xp.at_most(z, 21.0) * (1 / math.log(2)))
     n = growth * (growth + 2)
     inverse = 1 / (n + 2)
@@ -130,18 +141,18 @@ OFFERED = [name for name in ACTIVATIONS if not name.startswith("_")]
 
 
 def by_formula(xp: Elementwise[ValueT], name: str, z: ValueT, *parameter: ValueT | float) -> ValueT:
-    """A namespace's `activate`, where it has no function of its own."""
+    """Implements `activate` for a namespace that has no activations of its own."""
     return ACTIVATIONS[name].value(xp, z, *parameter)
 
 
 def by_function(functions: ModuleType, name: str, z: ValueT, *parameter: ValueT | float) -> ValueT:
-    """A namespace's `activate`, given its framework's `nn.functional`."""
+    """Implements `activate` for a namespace, given its framework's `nn.functional`."""
     row = ACTIVATIONS[name]
     return getattr(functions, row.function)(z, *parameter, **dict(row.keywords))
 
 
 def recognized(name: str, setting: Callable[[str], Any]) -> Choice:
-    """What a framework's function or module of this name computes, given its settings."""
+    """Returns the activation that a framework's function or module computes, or None."""
     for choice in OFFERED:
         row = ACTIVATIONS[choice]
         if name in (row.function, row.module) and all(setting(k) == v for k, v in row.keywords):

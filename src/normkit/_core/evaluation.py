@@ -1,4 +1,4 @@
-"""The two walks over expressions that all kernels and fallbacks share: values, and gradients."""
+"""Evaluates and differentiates expressions, for all kernels and fallbacks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -7,13 +7,16 @@ from normkit._core.expression import CONSTANT, OPERAND, Expression, nodes
 from normkit._core.primitives import PRIMITIVES
 
 Read = Callable[[str], ValueT | float]
-"""Gives an operand's values by its name. A number may be a Python float."""
+"""A reader gives an operand's values by its name. A number may be a Python float."""
 
 
 def evaluate(
     xp: Elementwise[ValueT], results: Sequence[Expression], read: Read[ValueT]
 ) -> list[ValueT | float]:
-    """Each part is computed once. A result is a float only if it is a number itself."""
+    """Computes the results, and each shared part only once.
+
+    A result is a float only if it is a number itself.
+    """
     listed = nodes(*results)
     values = {node.key: read(node.name) for node in listed if node.primitive == OPERAND}
     models = [value for value in values.values() if not isinstance(value, float)]
@@ -27,7 +30,7 @@ def evaluate(
         elif node.primitive != OPERAND:
             row = PRIMITIVES[node.primitive]
             arguments = [values[each.key] for each in node.arguments]
-            # The last two are all the arguments, but for the condition of `where`.
+            # The last two arguments are all of them, except for the condition of `where`.
             has_only_numbers = all(isinstance(each, float) for each in arguments[-2:])
             if has_only_numbers or not row.takes_numbers:
                 arguments = [lifted(each) for each in arguments]
@@ -42,9 +45,10 @@ def evaluate_named(
 
 
 def gradients(seeds: Iterable[tuple[Expression, Expression]]) -> dict[str, Expression]:
-    """From pairs of a result and its gradient: the gradient of each operand that one reaches.
+    """Returns the gradient of each operand that the seeds reach.
 
-    These are terms for each element. An operand that is broadcast has their sum.
+    A seed is a result with its gradient. The gradients are terms for each element. An operand that
+    is broadcast has their sum.
     """
     found: dict[Expression, Expression] = {}
 

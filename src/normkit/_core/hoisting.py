@@ -23,7 +23,7 @@ class Hoisted(NamedTuple):
 def hoist(
     fusion: Fusion, offsets: Collection[str], coefficients: Collection[str], summed: Collection[str]
 ) -> tuple[Hoisted, Fusion]:
-    """The hoisted parts, and the fusion with `late` in the place of `after`.
+    """Returns the hoisted parts, and the fusion with `late` in the place of `after`.
 
     The first two collections have the operands that may go into each part. `summed` has those
     whose gradient is summed over positions. Either the coefficients give all such gradients after
@@ -52,7 +52,7 @@ def _offset(fusion: Fusion, allowed: Collection[str]) -> Expression:
 def _affine_part(
     after: Expression, allowed: Collection[str]
 ) -> tuple[Expression, Expression, Expression]:
-    """The last affine node through which the norm's result is read, and its coefficients."""
+    """Returns the last affine node that reads the norm's result, with its factor and addend."""
     listed = expression.nodes(after)
     part, factor, addend = NORMALIZED, ONE, ZERO
     while True:

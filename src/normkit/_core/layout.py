@@ -1,4 +1,4 @@
-"""Strides, axis orders and collapsed shapes.
+"""Computes strides, axis orders and collapsed shapes.
 
 Strides count elements, and an order starts at the slowest axis.
 """
@@ -24,7 +24,10 @@ class CollapsedShape(NamedTuple):
 
 
 def collapse_around(shape: Shape, order: Order, axis: int | None) -> CollapsedShape:
-    """With `axis` as the channels and a batch of one. None makes the tensor one channel."""
+    """Collapses a shape with `axis` as the channels and a batch of one.
+
+    An axis of None makes the whole tensor one channel.
+    """
     if axis is None or shape[axis] == 1:
         return CollapsedShape(1, 1, 1, math.prod(shape))
     sizes, place = [shape[a] for a in order], order.index(axis)
@@ -36,7 +39,7 @@ def contiguous_order(shape: Shape) -> Order:
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> Order:
-    """The axes by falling stride. One that takes no room keeps its place."""
+    """Sorts the axes by falling stride. An axis that takes no room keeps its place."""
     moving = [a for a in range(len(shape)) if shape[a] != 1 and strides[a] != 0]
     ranked: list[int] = []
     for a in moving:  # PyTorch 2.11's compiler cannot trace `sorted` on symbolic strides.
@@ -70,7 +73,10 @@ class Matrices(NamedTuple):
 
 
 def transposition(shape: Shape, source: Order, target: Order) -> Matrices | None:
-    """What to transpose, if the target order is the source's with two runs of axes swapped."""
+    """Returns the matrices whose transposition turns the source order into the target.
+
+    The result is None unless the two differ by a swap of two runs of axes.
+    """
     old, new = ([axis for axis in order if shape[axis] != 1] for order in (source, target))
     if old == new:
         return None

@@ -1,4 +1,4 @@
-"""The primitives of expressions. Kernels on both devices, and the fallbacks, read this table.
+"""This table defines the primitives of expressions, for both devices and the fallbacks.
 
 A row has two formulas:
 
@@ -30,13 +30,13 @@ class Primitive(NamedTuple):
     arity: int
     value: Callable[..., Any]
     gradients: Callable[..., Gradients] | None = None
-    """None for a condition, `detach` and `barrier`."""
+    """A condition, `detach` and `barrier` have no gradients."""
     takes_numbers: bool = False
-    """Whether `value` accepts a Python number beside a value of its namespace."""
+    """If this is true, `value` accepts a Python number beside a value of its namespace."""
     is_condition: bool = False
-    """Whether its result is true or false. Only `where` and the logical primitives take those."""
+    """A condition's result is true or false. Only `where` and the logical primitives take one."""
     ends_in_product: bool = False
-    """Whether a device may compute it with a last product that is inexact. See `contraction.py`."""
+    """A device may compute such a primitive with an inexact last product. See `contraction.py`."""
 
 
 def _operator(function: Callable[..., Any], gradients: Callable[..., Gradients]) -> Primitive:
@@ -97,7 +97,7 @@ def _sign(y: Expression, x: Expression) -> Expression:
 
 
 def _share_of_larger(g: Expression, own: Expression, other: Expression) -> Expression:
-    """The gradient that `own` gets from max(own, other). A tie halves it."""
+    """Returns the gradient that `own` gets from max(own, other). A tie halves it."""
     return xp.where(own < other, 0.0, xp.where(xp.eq(own, other), g * 0.5, g))
 
 
@@ -109,7 +109,8 @@ def _clamp(bound: str, passes: Callable[[Any, Any], Any]) -> Primitive:
 
     def value(xp: Any, x: Any, limit: Any) -> Any:
         clamped = xp.where(limit <= limit, getattr(xp, bound)(x, limit), limit)
-        return xp.where(passes(x, limit), clamped, xp.constant(clamped))  # A kernel drops this.
+        # A kernel drops this choice.
+        return xp.where(passes(x, limit), clamped, xp.constant(clamped))
 
     return Primitive(2, value, lambda g, y, x, limit: [xp.where(passes(x, limit), g, 0.0), None])
 
@@ -159,13 +160,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "sub": _operator(operator.sub, lambda g, y, a, b: [g, -g]),
     "mul": _PRODUCT._replace(ends_in_product=True),
     "div": _QUOTIENT._replace(value=lambda xp, a, b: xp.divide(a, b)),
-    # a · b + c, which is rounded only once where the processor can do that.
+    # This is a · b + c, rounded only once where the processor can do that.
     "multiply_add": Primitive(
         3, lambda xp, a, b, c: xp.multiply_add(a, b, c), lambda g, y, a, b, c: [g * b, g * a, g]
     ),
     "inner_mul": _PRODUCT,
     "inner_div": _QUOTIENT,
-    # It changes no value. Only kernels get one, so that no sum takes in the product before it.
+    # A barrier changes no value. Only kernels get one, so that no sum takes in a product.
     "barrier": Primitive(1, lambda xp, x: xp.barrier(x)),
     "neg": Primitive(1, lambda xp, x: -x, lambda g, y, x: [-g]),
     "abs": Primitive(1, lambda xp, x: abs(x), lambda g, y, x: [g * _sign(y, x)]),
@@ -196,7 +197,7 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda xp, a, b: xp.minimum(a, b),
         lambda g, y, a, b: [_share_of_larger(g, b, a), _share_of_larger(g, a, b)],
     ),
-    # These take a limit that is not NaN. The gradient passes at the limit.
+    # `at_least` and `at_most` take a limit that is not NaN. The gradient passes at the limit.
     "at_least": Primitive(
         2,
         lambda xp, x, limit: xp.at_least(x, limit),
@@ -214,7 +215,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "pow": Primitive(
         2, lambda xp, base, power: xp.pow(base, power), _pow_gradients, ends_in_product=True
     ),
-    # PyTorch's `x ** power`, for a constant power of −2, −1/2 or 1/2.
+    # This is PyTorch's `x ** power`, for a constant power of −2, −1/2 or 1/2.
     "fixed_power": Primitive(
         2,
         lambda xp, x, power: xp.fixed_power(x, power),

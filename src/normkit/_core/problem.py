@@ -1,4 +1,4 @@
-"""A problem: all that a device is told about a call."""
+"""A problem is all that a device is told about a call."""
 
 import math
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ class Moments(NamedTuple):
 
     groups: int
     eps: float
-    pooled: bool = False  # whether all samples share them
-    frozen: bool = False  # whether the running statistics stand in for them
+    pooled: bool = False  # All samples share their statistics.
+    frozen: bool = False  # The running statistics stand in for those of the input.
     momentum: float = 0.0
-    unbiased: bool = False  # whether the running variance is
+    unbiased: bool = False  # The running variance is the unbiased one.
 
     def statistics_size(self, collapsed: CollapsedShape) -> int:
         return 2 * self.groups * (1 if self.pooled else collapsed.batch)
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     eps: float
     centered: bool
     groups: int = 1
-    clamped: bool = False  # whether it divides by max(‖x‖, eps), and not by sqrt(variance + eps)
+    clamped: bool = False  # The divisor is max(‖x‖, eps), and not sqrt(variance + eps).
 
     def statistics_size(self, collapsed: CollapsedShape) -> int:
         positions = collapsed.batch * collapsed.outer * collapsed.inner
@@ -57,7 +57,7 @@ class Slices(NamedTuple):
 
 
 class Window(NamedTuple):
-    """y = x * (k + scale * sum of x² over neighbouring channels) ** -beta."""
+    """Local response norm's y = x * (k + scale * sum of x² over neighbouring channels) ** -beta."""
 
     before: int
     after: int
@@ -72,7 +72,7 @@ class Window(NamedTuple):
 
     @property
     def largest_base(self) -> float:
-        """Up to here float32 serves: base ** -(beta + 1), in the gradient, does not vanish.
+        """The largest base that float32 serves: the gradient's base ** -(beta + 1) must survive.
 
         A general power goes through a logarithm, whose rounding error grows with it.
         """
@@ -105,7 +105,7 @@ Reduction = Moments | Rows | Slices | Window | Bilinear | NoNorm
 
 
 class Stage(Enum):
-    """What a device can be asked to schedule."""
+    """A pass, or part of a pass, that a device can be asked to schedule."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -139,12 +139,14 @@ class Operand(NamedTuple):
 
 @dataclass
 class BackwardPlan:
-    """What the backward pass reads and writes."""
+    """A record of what the backward pass reads and writes."""
 
     fusion: Fusion
-    kept: Mapping[str, str]  # from its name for an array to the forward pass's
-    computed: tuple[str, ...]  # the arrays beside "x" whose gradients it computes
-    shared: Mapping[str, str]  # for each other trained array, "dx" or "dy", which is its gradient
+    # This maps the backward pass's name for an array to the forward pass's.
+    kept: Mapping[str, str]
+    # The pass computes the gradients of these arrays, beside that of "x".
+    computed: tuple[str, ...]
+    shared: Mapping[str, str]  # Each other trained array has "dx" or "dy" itself as its gradient.
 
     def __post_init__(self) -> None:
         own = {name: f"d{name}" for name in ("x", *self.computed)}
@@ -175,7 +177,7 @@ class BackwardPlan:
         return self.derivative.terms["x"] == DH and not reads_computed
 
     def by_input(self, gradients: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
-        """From "dx", "dy" and each `d<name>`, as far as they are given: each input's gradient."""
+        """Returns each input's gradient, from those of "dx", "dy" and `d<name>` that are given."""
         return {name: gradients[source] for name, source in self.sources if source in gradients}
 
 
@@ -184,11 +186,11 @@ class Problem(NamedTuple):
     collapsed: CollapsedShape
     compute_dtype: str
     fusion: Fusion
-    numbers: Mapping[str, float]  # its operands that are no arrays
+    numbers: Mapping[str, float]  # These are the fusion's operands that are no arrays.
     inputs: Mapping[str, Operand]
     results: Mapping[str, Operand]
-    output_strides: Shape  # of the results that the caller sees
-    updated: tuple[str, ...]  # the inputs that the forward pass changes
+    output_strides: Shape  # The caller sees the results in these strides.
+    updated: tuple[str, ...]  # The forward pass changes these inputs.
     backward_plan: BackwardPlan
 
     @property
@@ -201,7 +203,7 @@ class Problem(NamedTuple):
 
     @property
     def gradients(self) -> dict[str, Operand]:
-        """Those that backward computes beside "dx"."""
+        """The gradients that the backward pass computes beside "dx"."""
         return {f"d{name}": self.inputs[name] for name in self.backward_plan.computed}
 
     @property
@@ -209,7 +211,7 @@ class Problem(NamedTuple):
         return self.x.strides != self.output_strides
 
     def as_returned(self, result: str) -> Operand:
-        """In the strides that the caller sees."""
+        """Returns a result's operand in the strides that the caller sees."""
         found = self.results[result]
         return found._replace(strides=self.output_strides) if found.role == ELEMENTS else found
 
@@ -234,7 +236,7 @@ class Problem(NamedTuple):
         return waits_for_dh or bool(self.with_role(ELEMENTS) or self.with_role(POSITIONS))
 
     def with_role(self, role: str) -> list[str]:
-        """The arrays whose gradients are computed, of one role."""
+        """Returns the arrays of one role whose gradients are computed."""
         return [name for name in self.backward_plan.computed if self.inputs[name].role == role]
 
     @property
@@ -250,7 +252,7 @@ class Problem(NamedTuple):
         return set(needed) <= {*plan.kept, *self.numbers}
 
     def arrays(self, stage: Stage) -> dict[str, Operand]:
-        """All that a stage reads or writes. The gradient of `name` is `d<name>`."""
+        """Returns the arrays that a stage reads or writes. The gradient of `name` is `d<name>`."""
         known = {**self.inputs, **self.results}
         found = {"statistics": self.statistics}
         if stage in (Stage.FORWARD, Stage.APPLY):

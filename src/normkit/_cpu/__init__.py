@@ -1,4 +1,4 @@
-"""CPU kernels: control code in Numba, and inner loops in explicit SIMD."""
+"""The CPU kernels have their control code in Numba, and their inner loops in explicit SIMD."""
 
 from collections.abc import Callable
 from typing import Any

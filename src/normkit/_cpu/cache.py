@@ -1,4 +1,4 @@
-"""Machine code on disk: an object file for each unit, in a folder named by all that it depends on.
+"""Keeps an object file for each unit on disk, in a folder named by all that the code depends on.
 
 Numba's own cache misses changes in a helper's file, and has no lock between processes.
 """
@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from normkit import __version__, _files
 from normkit._cpu import target
 
-# Seconds. A build takes a few, so a process that holds a lock for longer has been suspended.
+# A build takes a few seconds, so a process that holds a lock for longer has been suspended.
 LONGEST_WAIT = 15.0
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -54,7 +54,7 @@ def folder() -> Path:
 
 
 def other_folders() -> list[Path]:
-    """Those of other versions and processors. The root may hold a user's files too."""
+    """Returns the caches of other versions and processors. The root may hold a user's files too."""
     return [path for path in folder().parent.glob("[0-9a-f]" * 16 + "/") if path != folder()]
 
 
@@ -69,16 +69,22 @@ def read(name: str) -> bytes | None:
 
 
 def _create_folders() -> None:
-    """Later processes run what is stored here, so no other user may write it, under any umask."""
+    """Creates the cache so that no other user may write it, under any umask.
+
+    Later processes run what is stored there.
+    """
     cache = folder().parent
-    for parent in reversed(cache.parents):  # These may come to hold other programs' files.
+    for parent in reversed(cache.parents):  # The parents may come to hold other programs' files.
         parent.mkdir(0o755, exist_ok=True)
     for private in cache, folder():
         private.mkdir(0o700, exist_ok=True)
 
 
 def fill(name: str, build: Callable[[], bytes]) -> bytes:
-    """Build it unless another process just has. Without a writable cache it stays in memory."""
+    """Returns a unit's code, and builds it unless another process just has.
+
+    Without a writable cache, the code stays in memory.
+    """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, Timeout):
             _create_folders()  # The lock would create them with the umask's permissions.

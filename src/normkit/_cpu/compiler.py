@@ -24,7 +24,7 @@ from normkit._cpu.layout import Field, Variant
 from normkit._cpu.run import Kernel
 from normkit._cpu.simd.frame import RAISES, SYMBOL
 
-_NOTICE_AFTER = 2.0  # seconds of compiling, after which the user is told why
+_NOTICE_AFTER = 2.0  # After these seconds of compiling, the user is told why.
 # llvmlite's memory manager ends the process if it has reserved too little: it leaves out each
 # section's padding and a table of imports. Widely aligned sections make it reserve more.
 _SLACK = "@constants = constant i8 1, align 512\n@data = global i8 1, align 512"
@@ -32,7 +32,7 @@ _log = logging.getLogger("normkit")
 # An engine owns the memory of its code.
 _engines: dict[str, llvm.ExecutionEngine] = {}
 waited = 0.0
-"""The seconds that this process has spent on kernels that were not in the cache."""
+"""This process has spent these seconds on kernels that were not in the cache."""
 
 # A child must not inherit a compilation halfway through, with its locks held for good.
 _compiling = threading.Lock()
@@ -74,7 +74,7 @@ COMPARING = _unit("comparing", (), functools.partial(_parsed, comparing.define))
 
 
 def units(variant: Variant) -> list[Unit | None]:
-    """The driver, the control code, and each sweep, or None for one that has nothing to do."""
+    """Returns the driver, the control code, and each sweep, or None for a sweep that is idle."""
     kernel, fields = variant.kernel, variant.fields()
     translate = functools.partial(_translate, kernel, fields.for_control)
     found: list[Unit | None] = [
@@ -91,7 +91,7 @@ def units(variant: Variant) -> list[Unit | None]:
 
 @functools.cache
 def addresses(variant: Variant) -> list[int]:
-    """Where the code of each of the variant's units is loaded, or 0 for a sweep without any."""
+    """Loads the variant's units and returns their addresses. An idle sweep has the address 0."""
     with _compiling:
         return [_load(unit) if unit else 0 for unit in units(variant)]
 
@@ -140,7 +140,8 @@ def optimized(unit: Unit) -> llvm.ModuleRef:
     module, processor = unit.emit(), target.machine()
     module.triple, module.data_layout = target.TRIPLE, str(processor.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_interleaving = False  # The sweeps do their own.
+    # The sweeps unroll and interleave their own loops.
+    options.loop_unrolling = options.loop_interleaving = False
     options.loop_vectorization = unit.needs_vectorizing
     passes = llvm.create_pass_builder(processor, options)
     passes.getModulePassManager().run(module, passes)

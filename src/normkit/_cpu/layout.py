@@ -1,4 +1,4 @@
-"""Where each argument of a run stands, among the 64-bit words that a kernel receives."""
+"""Says where each argument of a run stands, among the 64-bit words that a kernel receives."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,12 +11,13 @@ from normkit._cpu.run import COMPUTE, Kernel, Run
 # A kernel sets the word `OUT_OF_RANGE` to have the run repeated in float64.
 WORKSPACE, PRIVATE_BYTES, OUT_OF_RANGE, ATTEMPT, HEADER_WORDS = range(5)
 
-# The values of `job.attempt`. Only the first looks for statistics that float32 cannot serve. The
-# last takes only the tasks that the first has left, since the others have overwritten their input.
+# These are the values of `job.attempt`. Only the first looks for statistics that float32 cannot
+# serve. The last takes only the tasks that the first has left, since the others have overwritten
+# their input.
 IN_FLOAT32, IN_FLOAT64, REST_IN_FLOAT64 = range(3)
 
 NUMBER_WORDS = MOST_NUMBERS
-"""Kept for a fusion's numbers, so that their presence moves no array."""
+"""These words are always kept for a fusion's numbers, so that their presence moves no array."""
 
 CONTROL_ARRAYS = {
     "statistics": GROUPS,
@@ -24,15 +25,15 @@ CONTROL_ARRAYS = {
     "parts": GROUPS,
     "lengths": SAMPLES,
 }
-"""The arrays that control code can read. They are float64, and null where absent."""
-# These have fixed places too, so that a sweep that reads no other serves every fusion.
+"""Control code can read these arrays. They are float64, and null where absent."""
+# These arrays have fixed places too, so that a sweep that reads no other serves every fusion.
 _FIXED = *CONTROL_ARRAYS, "x", "y", "dy", "dx"
 
 
 class Field(NamedTuple):
-    """A table takes two words: an offset, then a stride per thread."""
+    """An argument's place. A table takes two words: an offset, then a stride per thread."""
 
-    kind: str  # "sweep", "int", "float", "flag", "array" or "table"
+    kind: str  # The kinds are "sweep", "int", "float", "flag", "array" and "table".
     word: int
     dtype: str = "float64"
     role: str | None = None
@@ -45,12 +46,12 @@ class ArrayKind(NamedTuple):
 
 
 class Fields(NamedTuple):
-    for_control: dict[str, Field]  # the same for every dtype and set of arrays
+    for_control: dict[str, Field]  # These are the same for every dtype and set of arrays.
     for_sweeps: dict[str, Field]
 
 
 class Variant(NamedTuple):
-    """All that a run's code depends on."""
+    """A record of all that a run's code depends on."""
 
     kernel: Kernel
     compute_dtype: str
@@ -64,7 +65,7 @@ class Variant(NamedTuple):
         return [*_FIXED, *(array.name for array in self.arrays if array.name not in _FIXED)]
 
     def fields(self) -> Fields:
-        """After the header come the sweeps' addresses, settings, tables, numbers and arrays."""
+        """Places the sweeps' addresses, settings, tables, numbers and arrays after the header."""
         common = {"out_of_range": Field("flag", OUT_OF_RANGE), "attempt": Field("int", ATTEMPT)}
         word = HEADER_WORDS
         for sweep in self.kernel.sweeps:
@@ -93,7 +94,10 @@ class Variant(NamedTuple):
 
 
 def settings_of(run: Run) -> Mapping[str, float]:
-    """Control code is built once for all variants, so the boolean constants are arguments."""
+    """Returns a run's settings and its boolean constants.
+
+    Control code is built once for all variants, so it gets those constants as arguments.
+    """
     flags = {name: value for name, value in run.constants.items() if isinstance(value, bool)}
     return {**run.settings, **flags}
 

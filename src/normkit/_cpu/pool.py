@@ -18,7 +18,7 @@ _RUNTIME_ON_WINDOWS = "libiomp5md.dll"
 
 @functools.cache
 def _loaded(library: str | None) -> ctypes.CDLL:
-    """Raises `OSError` if it is not in the process yet, which the cache does not remember."""
+    """Returns a library that is in the process, or raises `OSError`, which is not cached."""
     if sys.platform == "win32":
         find = ctypes.WINFUNCTYPE(ctypes.c_void_p, ctypes.c_wchar_p)
         if handle := find(("GetModuleHandleW", ctypes.windll.kernel32))(library):
@@ -33,7 +33,10 @@ def _address(library: ctypes.CDLL, field: str) -> int:
 
 
 def openmp(libraries: tuple[str | None, ...]) -> OpenMP:
-    """The runtime of the first of these that is linked to one. See `Memory.openmp_libraries`."""
+    """Returns the runtime of the first library that is linked to one.
+
+    `Memory.openmp_libraries` lists the libraries of each framework.
+    """
     for library in [_RUNTIME_ON_WINDOWS] if sys.platform == "win32" else libraries:
         with contextlib.suppress(OSError):
             found = OpenMP(*(_address(_loaded(library), field) for field in OpenMP._fields))
@@ -44,7 +47,7 @@ def openmp(libraries: tuple[str | None, ...]) -> OpenMP:
 
 
 def thread_count(libraries: tuple[str | None, ...]) -> int | None:
-    """What the framework has set in its runtime, if it has one."""
+    """Returns the thread count that the framework has set in its runtime, if it has one."""
     for library in [_RUNTIME_ON_WINDOWS] if sys.platform == "win32" else libraries:
         with contextlib.suppress(OSError, AttributeError):
             return int(_loaded(library).omp_get_max_threads())

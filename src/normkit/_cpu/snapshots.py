@@ -1,4 +1,4 @@
-"""Copies of some pieces of memory, which one native call compares with what is there now."""
+"""Keeps copies of some pieces of memory, which one native call compares with what is there now."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from normkit._cpu import compiler
 
 
 class Snapshot:
-    """It holds addresses only, so the caller must know that they are still valid."""
+    """Copies of pieces of memory. The caller must know that their addresses are still valid."""
 
     def __init__(self, table: NDArray[np.uint64], copies: Sequence[NDArray[np.uint8]]) -> None:
         """Each row of the table is a `comparing.Piece`, and points into one of the copies."""
@@ -41,6 +41,6 @@ class Snapshot:
 
 @functools.cache
 def _differs() -> Callable[[int, int], int]:
-    # It keeps the GIL, so that no other thread frees a tensor meanwhile.
+    # The call keeps the GIL, so that no other thread frees a tensor meanwhile.
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     return prototype(compiler.address_of(compiler.COMPARING))

@@ -1,16 +1,16 @@
-"""What a launch can ask of a kernel. These are flags, so that one task can do several steps."""
+"""A launch asks these steps of a kernel. They are flags, so that one task can do several."""
 
 REDUCE = 1
-"""Sum over one block, into partial sums."""
+"""A task sums over one block, into partial sums."""
 MERGE = 2
-"""Combine each group's partial sums, in float64 and in a fixed order."""
+"""A task combines each group's partial sums, in float64 and in a fixed order."""
 APPLY = 4
-"""Write one block of the result, or of the input's gradient."""
+"""A task writes one block of the result, or of the input's gradient."""
 FUSED = REDUCE | MERGE | APPLY
-"""All three on a block of whole groups, which stays in cache in between."""
+"""A task does all three steps on a block of whole groups, which stays in cache in between."""
 
 CHANNEL_TOTALS, SAMPLE_CHANNEL_TOTALS, POSITION_TOTALS = 8, 16, 32
-"""Add up the partial sums for the arrays of one role."""
+"""A task adds up the partial sums for the arrays of one role."""
 TOTALS = CHANNEL_TOTALS | SAMPLE_CHANNEL_TOTALS | POSITION_TOTALS
 RUNNING = 64
-"""Read or update the running statistics."""
+"""A task reads or updates the running statistics."""

@@ -1,4 +1,7 @@
-"""The processor that kernels are compiled for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES change it."""
+"""Describes the processor that kernels are compiled for.
+
+NUMBA_CPU_NAME and NUMBA_CPU_FEATURES change it.
+"""
 
 import os
 

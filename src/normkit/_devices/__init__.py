@@ -1,4 +1,4 @@
-"""Which devices may run normkit's kernels.
+"""Decides which devices may run normkit's kernels.
 
 The PyTorch and Paddle front ends must agree on this, so the two facts behind it are here: the
 variable NORMKIT_BACKEND, which is read once at import, and whether the kernels work on a given GPU.
@@ -22,7 +22,7 @@ from normkit._core.interfaces import Memory
 
 _CHOICES = ("framework", "triton")
 _OLDEST_TRITON = (3, 6)
-_LOWEST_COMPUTE_CAPABILITY = 80  # as Triton writes 8.0
+_LOWEST_COMPUTE_CAPABILITY = 80  # Triton writes 8.0 in this way.
 _OUT_OF_MEMORY = "out of memory|allocate memory"
 NOT_INSTALLED = "Triton is not installed"
 
@@ -30,15 +30,15 @@ BACKEND = os.environ.get("NORMKIT_BACKEND") or None
 if BACKEND not in (None, *_CHOICES):
     raise ValueError(f"NORMKIT_BACKEND is {BACKEND!r}, expected one of {_CHOICES} or nothing")
 INTERPRETED = BACKEND == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-"""Whether CPU tensors take the GPU kernels, under Triton's interpreter."""
+"""If this is true, CPU tensors take the GPU kernels, under Triton's interpreter."""
 
 
 faults: dict[object, str] = {}
-"""For the memory of each GPU that has been rejected, the reason."""
+"""This maps the memory of each rejected GPU to the reason."""
 
 
 class GpuMemory(Memory[ArrayT], Protocol[ArrayT]):
-    """What this package needs of a front end's memory on one GPU."""
+    """A front end's memory on one GPU, with the methods that this package needs."""
 
     @property
     def index(self) -> int: ...
@@ -46,21 +46,21 @@ class GpuMemory(Memory[ArrayT], Protocol[ArrayT]):
     def on_device(self) -> AbstractContextManager[object]: ...
 
     def hosting_triton(self) -> AbstractContextManager[object]:
-        """Within this, Triton's `import torch` finds something that knows the framework's GPUs."""
+        """Returns a context in which Triton's `import torch` finds the framework's GPUs."""
 
     def __hash__(self) -> int: ...
 
     def is_capturing(self) -> bool:
-        """Whether the current stream is recording a graph."""
+        """Returns whether the current stream is recording a graph."""
 
     def from_numpy(self, values: NDArray[np.float64]) -> ArrayT: ...
 
     def to_host(self, array: ArrayT) -> ArrayT:
-        """On the CPU, with the same strides if it is dense."""
+        """Returns the array on the CPU, with the same strides if it is dense."""
 
 
 def why_gpu_unsupported(memory: GpuMemory[ArrayT]) -> str | None:
-    """Why the kernels cannot run on this memory's GPU, if they cannot.
+    """Returns the reason why the kernels cannot run on this memory's GPU, or None if they can.
 
     If the GPU is too full to find out, that error is raised, and the next call tries again.
     """
@@ -68,16 +68,16 @@ def why_gpu_unsupported(memory: GpuMemory[ArrayT]) -> str | None:
 
 
 def reject(memory: GpuMemory[ArrayT], reason: str) -> None:
-    """From now on the framework's operators serve on this GPU. It warns once."""
+    """Hands this GPU to the framework's operators from now on, and warns once."""
     if memory not in faults:
         faults[memory] = reason
-        dispatch.clear()  # Its calls would not ask again.
+        dispatch.clear()  # Cached calls would not ask again.
         message = f"normkit takes the framework's own operators on GPU {memory.index}: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Such an error says nothing about the kernels, so it must not reject a GPU.
+    """Recognizes a lack of memory, which says nothing about the kernels and must not reject a GPU.
 
     Only its message tells, since the frameworks, the drivers and Triton share no class for it.
     """
@@ -119,7 +119,7 @@ def _try_triton(memory: GpuMemory[ArrayT]) -> str | None:
     if triton.knobs.runtime.interpret:
         return "TRITON_INTERPRET is set, and normkit interprets only on CPU tensors"
     with memory.hosting_triton():
-        driver = triton.runtime.driver.active  # The first read creates it.
+        driver = triton.runtime.driver.active  # The first read creates the driver.
     target = driver.get_current_target()
     if target.backend == "cuda" and target.arch < _LOWEST_COMPUTE_CAPABILITY:
         return f"its compute capability is {target.arch / 10}, expected 8.0 or more"

@@ -1,4 +1,4 @@
-"""The GPU kernels, with a way out for calls that are already under way when a GPU is rejected.
+"""Runs the GPU kernels, with a way out for calls that are under way when a GPU is rejected.
 
 A new call goes to the framework before it is bound. But a backward pass cannot, and nor can the
 custom operator in a compiled graph. Their programs fill the same arrays without a kernel.
@@ -29,7 +29,7 @@ class _Ways(NamedTuple, Generic[TensorT]):
 def guarded_gpu(
     op: Operator, xp: Namespace[TensorT], memory: GpuMemory[TensorT], host: Memory[TensorT]
 ) -> Device[Any]:
-    """The device of one operator. `host` is the framework's memory on the CPU."""
+    """Returns the device for one operator. `host` is the framework's memory on the CPU."""
     return _GuardedGpu(op, xp, memory, host)
 
 
@@ -63,7 +63,10 @@ class _GuardedGpu(Generic[TensorT]):
         return _Ways(self._gpu.schedule_join(join), fallback)
 
     def bind(self, schedule: _Ways[Any], memory: Memory[ArrayT]) -> Program[ArrayT]:
-        """`memory` is this device's own, which the protocol cannot say."""
+        """Returns a program that launches the kernels, or falls back once the GPU is rejected.
+
+        `memory` is this device's own, which the protocol cannot say.
+        """
         kernels, fallback = self._gpu.bind(schedule.launches, memory), schedule.fallback
         faults, own = _devices.faults, self._memory
 
@@ -84,7 +87,7 @@ class _GuardedGpu(Generic[TensorT]):
         xp, inputs = self._xp, {name: arrays[name] for name in problem.inputs}
         found = formulas.results(xp, self._op, inputs, problem.results["y"].dtype)
         if isinstance(problem.reduction, Moments) and problem.reduction.frozen:
-            # The only statistics that a gradient's formula reads.
+            # Frozen statistics are the only ones that a gradient's formula reads.
             pairs = xp.zeros_like(arrays["statistics"]).reshape([-1, problem.reduction.groups, 2])
             mean, variance = (
                 xp.cast_like(inputs[name], pairs).reshape([-1, 1])
@@ -114,7 +117,10 @@ class _GuardedGpu(Generic[TensorT]):
     def _on_host(
         self, schedule: Callable[[Device[Any]], Any], arrays: Mapping[str, TensorT]
     ) -> None:
-        """The halves of a split call have no formulas. No graph holds one, so this is rare."""
+        """Runs half of a split call on the CPU, since the halves have no formulas.
+
+        No graph holds one, so this is rare.
+        """
         cpu: Device[Any] = importlib.import_module("normkit._cpu")
         copies = {name: self._memory.to_host(array) for name, array in arrays.items()}
         cpu.bind(schedule(cpu), self._host)(copies)

@@ -1,4 +1,4 @@
-"""The sample calls, which a GPU's self-check, `normkit check` and `normkit warm` all draw on.
+"""A GPU's self-check, `normkit check` and `normkit warm` all draw on these sample calls.
 
 A sample describes a call without its data. The two checks run it at its own shape. `warm` takes
 its attributes to many shapes, so an attribute that selects another kernel needs a row here.

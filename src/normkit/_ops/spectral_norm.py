@@ -1,4 +1,4 @@
-"""Spectral norm: y = W / sigma, where sigma = u · W v estimates the largest singular value."""
+"""Spectral norm is y = W / sigma, where sigma = u · W v estimates the largest singular value."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from normkit._ops.rescaling import unit_for
 MOST_ITERATIONS = 100_000
 # A vector is scaled by this, to leave room for the sum of a row near the largest float32.
 _ROOM = 2.0**-12
-# Under this, eps admits weights whose scaled products would be subnormal. Those are scaled up.
+# An eps under this admits weights whose scaled products would be subnormal. Those are scaled up.
 _ORDINARY_EPS = 2.0**-80
 
 
@@ -33,14 +33,14 @@ def check_iteration(n_power_iterations: object, eps: object, fewest: int) -> Non
 def iterate(
     xp: BasicNamespace[TensorT], matrix: TensorT, u: TensorT, v: TensorT, count: int, eps: float
 ) -> tuple[TensorT, TensorT]:
-    """Power iteration: u = normalize(matrix v) and then v = normalize(matrixᵀ u), `count` times.
+    """Repeats u = normalize(matrix v) and then v = normalize(matrixᵀ u), `count` times.
 
     For v first, pass the transpose and swap the vectors.
     """
     if min(matrix.shape) == 0:
         return u, v
     room: TensorT | float = _ROOM
-    if xp.dtype_name(matrix) == "float16":  # It sums in float32.
+    if xp.dtype_name(matrix) == "float16":  # A float16 product is summed in float32.
         room = 1.0
     elif eps < _ORDINARY_EPS:
         largest = absolute(matrix).max()
@@ -49,7 +49,8 @@ def iterate(
     def step(matrix: TensorT, vector: TensorT, previous: TensorT) -> TensorT:
         product = xp.mv(matrix, vector * room)
         peak = absolute(product).max()
-        relative = product / xp.where(peak > 0, peak, 1.0)  # Its squares stay in range.
+        # The squares of these values stay in range.
+        relative = product / xp.where(peak > 0, peak, 1.0)
         norm = xp.vector_norm(relative)
         # A vector of zeros would stay so, and a weight that starts at zero would never recover.
         is_usable = norm * peak > eps * room
@@ -63,7 +64,7 @@ def iterate(
 
 @dataclass(frozen=True)
 class SpectralNorm(Operator):
-    """The scaling, for given vectors. `axis` is the matrix's rows, and the rest its columns."""
+    """Scales a weight, given the vectors. `axis` is the matrix's rows, and the rest its columns."""
 
     axis: int
 
@@ -84,7 +85,7 @@ class SpectralNorm(Operator):
     def collapse(self, arrays: Specs, order: Order) -> CollapsedShape | None:
         shape = arrays["x"].shape
         columns = [axis for axis in order if axis != self.axis and shape[axis] != 1]
-        is_in_order = columns == sorted(columns)  # as v is
+        is_in_order = columns == sorted(columns)  # v has the columns in the order of the axes.
         return layout.collapse_around(shape, order, self.axis) if is_in_order else None
 
     def reduction(self, arrays: Specs, collapsed: CollapsedShape) -> Bilinear:
@@ -93,7 +94,7 @@ class SpectralNorm(Operator):
     def formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], fusion: Fusion
     ) -> dict[str, TensorT]:
-        """y = x / sigma, where sigma = Σ (x · outer), and outer is the outer product of u and v."""
+        """Computes y = x / sigma, where sigma = Σ (x · outer) and outer = u vᵀ."""
         x, unit = self._rescaled(xp, arrays["x"])
         sigma, _ = self._sigma(xp, x, unit, arrays)
         return {"y": x / sigma}
@@ -101,21 +102,21 @@ class SpectralNorm(Operator):
     def gradient_formula(
         self, xp: Namespace[TensorT], arrays: Mapping[str, TensorT], backward_plan: BackwardPlan
     ) -> dict[str, TensorT]:
-        """dx = (dy − Σ (dy · x) / sigma · outer) / sigma. The vectors count as constants."""
+        """Computes dx = (dy − Σ (dy · x) / sigma · outer) / sigma. The vectors are constants."""
         dy = arrays["dy"]
         x, unit = self._rescaled(xp, arrays["x"])
         sigma, outer = self._sigma(xp, x, unit, arrays)
         return {"x": (dy - (dy * x).sum() / sigma * outer) * (unit / sigma)}
 
     def _rescaled(self, xp: Namespace[TensorT], x: TensorT) -> tuple[TensorT, TensorT]:
-        """x · unit, whose products stay in range, and that unit."""
+        """Returns x · unit, whose products stay in range, and that unit."""
         unit = unit_for(xp, xp.max(absolute(xp.constant(x)), list(range(x.ndim))))
         return x * unit, unit
 
     def _sigma(
         self, xp: Namespace[TensorT], x: TensorT, unit: TensorT, arrays: Mapping[str, TensorT]
     ) -> tuple[TensorT, TensorT]:
-        """Sigma, and its gradient `outer`. Where sigma is zero, the weight passes through."""
+        """Returns sigma and its gradient `outer`. If sigma is zero, the weight passes through."""
         u, v = arrays["u"], arrays["v"]
         rows = [size if a == self.axis else 1 for a, size in enumerate(x.shape)]
         columns = [1 if a == self.axis else size for a, size in enumerate(x.shape)]

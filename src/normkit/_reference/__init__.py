@@ -1,4 +1,4 @@
-"""The oracle: each operator in plain float64 NumPy, sharing no code with the rest.
+"""The oracle has each operator in plain float64 NumPy, and shares no code with the rest.
 
 Each function takes the arguments of its `normkit.numpy` namesake and returns the result and a
 pullback, as the `_vjp` there does.
@@ -10,7 +10,7 @@ from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, no
 from normkit._reference.slices import renorm, spectral_norm, weight_norm
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 2e-6 + 2**-11, "bfloat16": 2e-6 + 2**-8}
-"""The error allowed, over the largest value: float32's bound, plus one rounding for 16 bits."""
+"""An error may be this share of the largest value: float32's bound, plus a rounding for 16 bits."""
 
 __all__ = [
     "TOLERANCES",

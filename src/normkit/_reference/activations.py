@@ -1,4 +1,4 @@
-"""Each activation's value and slope, as PyTorch defines them."""
+"""Computes each activation's value and slope, as PyTorch defines them."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The types that the reference's functions take and return."""
+"""The reference's functions take and return these types."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -11,7 +11,7 @@ Pair = tuple[ArrayLike, ArrayLike]
 
 
 class Gradients(tuple[Floats | None, ...]):
-    """Those of the positional arrays, in order. Those of keyword arrays are attributes."""
+    """The gradients of the positional arrays, in order. Those of keyword arrays are attributes."""
 
     @classmethod
     def of(cls, *positional: Floats | None, **keywords: Floats | Sequence[Floats] | None) -> Self:
@@ -21,9 +21,9 @@ class Gradients(tuple[Floats | None, ...]):
 
 
 Pullback = Callable[[ArrayLike], tuple[Floats | None, ...]]
-"""From the result's gradient to those of the arrays."""
+"""A pullback maps the result's gradient to those of the arrays."""
 
 
 def doubles(array: ArrayLike | None, default: float = 0.0) -> Floats:
-    """In float64. The default stands for an absent array."""
+    """Converts an array to float64. The default stands for an absent array."""
     return np.asarray(default if array is None else array, np.float64)

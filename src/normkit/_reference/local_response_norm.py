@@ -1,4 +1,4 @@
-"""Local response norm."""
+"""Computes local response norm."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -1,4 +1,4 @@
-"""Group, instance and batch norm."""
+"""Computes group, instance and batch norm."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ class _Options(TypedDict, total=False):
     modulation: Pair | None
     offset: ArrayLike | None
     shortcut: ArrayLike | None
-    pooled: bool  # whether all samples share their statistics
+    pooled: bool  # All samples share their statistics.
 
 
 class _Normalized(NamedTuple):
@@ -26,7 +26,7 @@ class _Normalized(NamedTuple):
     pullback: Pullback
     mean: Floats
     variance: Floats
-    size: NDArray[np.int64]  # the number of values behind each mean
+    size: NDArray[np.int64]  # Each mean is taken over this many values.
 
 
 def _normalize(
@@ -45,7 +45,7 @@ def _normalize(
     shortcut: ArrayLike | None = None,
     pooled: bool = False,
 ) -> _Normalized:
-    """y = activation((x_hat · weight + bias) · (1 + scale) + shift + shortcut).
+    """Computes y = activation((x_hat · weight + bias) · (1 + scale) + shift + shortcut).
 
     x_hat standardizes x + offset, with its own mean and variance or the `given` ones. Arrays are
     (sample, group, channel, position), and without `groups` each channel is a group.
@@ -89,7 +89,7 @@ def _normalize(
     y, slope = activate(affine * (1 + scale) + shift + added, activation)
 
     def pullback(dy: ArrayLike) -> Gradients:
-        dz = laid_out(dy) * slope  # at the activation's input
+        dz = laid_out(dy) * slope  # z is the activation's input.
         daffine = dz * (1 + scale)
         g = daffine * factor
         dh = (g - mean(g) - x_hat * mean(g * x_hat) if given is None else g) / std

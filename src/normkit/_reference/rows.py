@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, alone and after a residual sum, and `normalize`."""
+"""Computes layer norm and RMS norm, alone and after a residual sum, and `normalize`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def _normalize(
     gate: ArrayLike | None = None,
     gate_first: bool = False,
 ) -> tuple[Floats, Pullback]:
-    """y = activation((x_hat · weight + bias) · (1 + scale) + shift), where x_hat standardizes h.
+    """Computes y = activation((x_hat · weight + bias) · (1 + scale) + shift). x_hat standardizes h.
 
     silu(gate) multiplies y, or with `gate_first` it multiplies x to give h.
     """
@@ -48,7 +48,8 @@ def _normalize(
         array = doubles(array)
         if array.ndim == rank:
             return np.moveaxis(array, axis, -1)
-        return array.reshape(len(array), *[1] * (split - 1), *array.shape[1:])  # (N, C)
+        # The array has the shape (N, C).
+        return array.reshape(len(array), *[1] * (split - 1), *array.shape[1:])
 
     def mean(values: Floats) -> Floats:
         return values.sum(within, keepdims=True) / max(np.prod(normalized_shape), 1)
@@ -119,7 +120,7 @@ def _after_sum(
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _WithTotal:
-        total = np.asarray(x) + residual  # rounded, as the caller gets it
+        total = np.asarray(x) + residual  # The sum is rounded, as the caller gets it.
         y, norm_pullback = norm(total, *arguments, **keywords)
 
         def pullback(dy: ArrayLike, dtotal: ArrayLike | None = None) -> Gradients:

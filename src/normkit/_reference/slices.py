@@ -1,4 +1,4 @@
-"""Renorm, weight norm and spectral norm."""
+"""Computes renorm, weight norm and spectral norm."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,7 +14,7 @@ def _other_axes(x: Floats, axis: int | None) -> tuple[int, ...]:
 def renorm(
     x: ArrayLike, p: float, axis: int, max_norm: float, eps: float = 0.0
 ) -> tuple[Floats, Pullback]:
-    """`eps` is what PyTorch adds to the norm: 1e-7."""
+    """Computes renorm. `eps` is added to the norm, and PyTorch's is 1e-7."""
     x = doubles(x)
     axes = _other_axes(x, axis)
     peak = np.abs(x).max(axes, keepdims=True, initial=0)

@@ -1,4 +1,4 @@
-"""`normkit bench`: times normkit beside its peers and a plain copy.
+"""`normkit bench` times normkit beside its peers and a plain copy.
 
 `run` picks the mode. For single operators, `workloads` lists the shapes, `inputs` makes tensors,
 `contenders` makes the calls, `timing` times them and `report` prints. `models`, `sharded` and

@@ -1,4 +1,4 @@
-"""The models of `normkit bench --models`, each with an input. Three are downloaded."""
+"""Builds the models of `normkit bench --models`, each with an input. Three are downloaded."""
 
 import itertools
 from collections.abc import Callable
@@ -23,12 +23,12 @@ class Model(NamedTuple):
     build: Callable[[], Built]
     is_pretrained: bool = False  # Otherwise the weights are seeded and random.
     modes: tuple[str, ...] = ("inference", "training")
-    block: str | None = None  # the class that activation checkpointing wraps
-    has_16_bits_on_cpu: bool = True  # in PyTorch itself, whose LRN has not
+    block: str | None = None  # Activation checkpointing wraps the modules of this class.
+    has_16_bits_on_cpu: bool = True  # PyTorch's own LRN has no 16-bit CPU kernel.
 
 
 def _wav2vec2() -> Built:
-    # Without these every training step would be a different function.
+    # Dropout and masking would make every training step a different function.
     kinds = "attention", "hidden", "activation", "feat_proj", "final"
     no_dropout: dict[str, Any] = {f"{kind}_dropout": 0.0 for kind in kinds}
     model = transformers.Wav2Vec2ForCTC.from_pretrained(
@@ -55,7 +55,7 @@ def _vae_decoder() -> Built:
 
 
 def _movq_decoder() -> Built:
-    """Each norm's scale and shift come from the latent, which is also the second input."""
+    """Builds a decoder whose norms take their scale and shift from the latent, its second input."""
     blocks = "AttnUpDecoderBlock2D", *["UpDecoderBlock2D"] * 3
     decoder = Decoder(4, 3, blocks, (128, 256, 256, 512), layers_per_block=2, norm_type="spatial")
     return decoder, (torch.randn(1, 4, 16, 16), torch.randn(1, 4, 16, 16))
@@ -73,7 +73,7 @@ def _bit() -> Built:
 
 
 def _alexnet() -> Built:
-    """The network of Krizhevsky et al. (2012), without dropout."""
+    """Builds the network of Krizhevsky et al. (2012), without dropout."""
     model = nn.Sequential(
         *(nn.Conv2d(3, 96, 11, 4), nn.ReLU(), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)),
         *(nn.Conv2d(96, 256, 5, padding=2, groups=2), nn.ReLU()),
@@ -103,13 +103,14 @@ def _convnext() -> Built:
 def _convnext_v2() -> Built:
     model = transformers.ConvNextV2Model(transformers.ConvNextV2Config())
     for name, parameter in model.named_parameters():
-        if ".grn." in name:  # They start at zero, which would hide the norm from the check.
+        # These parameters start at zero, which would hide the norm from the check.
+        if ".grn." in name:
             nn.init.normal_(parameter, std=0.5)
     return model, (torch.randn(4, 3, 224, 224),)
 
 
 class _StyledConvolution(nn.Module):
-    """Adaptive instance norm, Snake and a convolution."""
+    """Applies adaptive instance norm, Snake and a convolution."""
 
     def __init__(self, channels: int, style_size: int, kernel: int, dilation: int) -> None:
         super().__init__()
@@ -154,7 +155,7 @@ class _Stage(nn.Sequential):
 
 
 class _UNet3d(nn.Module):
-    """As nnU-Net builds them (Isensee et al., 2021), with four levels."""
+    """A 3-D U-Net of four levels, as nnU-Net builds it (Isensee et al., 2021)."""
 
     def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
         super().__init__()
@@ -186,13 +187,17 @@ def _dit() -> Built:
     model: Any = diffusers.DiTTransformer2DModel(
         num_attention_heads=12, attention_head_dim=64, num_layers=12
     )
-    for block in model.transformer_blocks:  # Or every training step would be a different function.
+    # Dropout would make every training step a different function.
+    for block in model.transformer_blocks:
         block.norm1.emb.class_embedder.dropout_prob = 0.0
     return model, (torch.randn(2, 4, 32, 32), torch.randint(1000, (2,)), torch.randint(1000, (2,)))
 
 
 def _flux() -> Built:
-    """A quarter of Flux's width, with 6 of its 57 blocks, on 1024 patches and 64 words."""
+    """Builds Flux at a quarter of its width, with 6 of its 57 blocks.
+
+    The input has 1024 patches and 64 words.
+    """
     model: Any = diffusers.FluxTransformer2DModel(
         num_layers=2, num_single_layers=4, num_attention_heads=6
     )

@@ -1,4 +1,4 @@
-"""Everything that is timed on a workload: normkit, a plain copy and the peers.
+"""The contenders on a workload are normkit, a plain copy and the peers.
 
 Each contender turns the same inputs into calls without arguments, so that timing treats all alike.
 """
@@ -26,7 +26,7 @@ FROM_PADDLE = "normkit.paddle"
 
 
 def _chained(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A norm with the steps around it, as models write them."""
+    """Wraps a norm in the steps of a chain, as models write them."""
 
     def function(
         x: Tensor,
@@ -73,7 +73,7 @@ _NATIVE = SimpleNamespace(
 def _function(
     library: ModuleType | SimpleNamespace, workload: Workload, x: Tensor
 ) -> Callable[..., Tensor]:
-    """The library's operator, as a function of the input and `Inputs.parameters` alone."""
+    """Returns the library's operator, as a function of the input and `Inputs.parameters` alone."""
     operator = getattr(library, workload.operator)
     # `before` and `after` are the positional arguments around the weight and the bias.
     before: tuple[object, ...] = ()
@@ -83,7 +83,8 @@ def _function(
     elif workload.operator == "instance_norm":
         before = None, None
     elif workload.operator == "batch_norm":
-        before, after = (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])), (True,)  # It trains.
+        # Batch norm is timed in training.
+        before, after = (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])), (True,)
     elif workload.operator in ROWS:
         before, after = (workload.shape[-1:],), (EPS,)
     elif workload.operator == "normalize":
@@ -117,7 +118,10 @@ def normkit(workload: Workload, inputs: Inputs) -> Calls:
 
 
 def instructions(forward: Callable[[], object]) -> float | None:
-    """Of normkit's kernels on an NVIDIA card, for each element. None if they cannot be counted."""
+    """Counts the instructions for each element in normkit's kernels on an NVIDIA card.
+
+    The result is None if they cannot be counted.
+    """
     problems = []
 
     def observe(
@@ -133,13 +137,13 @@ def instructions(forward: Callable[[], object]) -> float | None:
         _dispatch.observers.remove(observe)
     if len(problems) != 1 or torch.version.hip:
         return None
-    from normkit._gpu.instructions import per_element  # It needs Triton.
+    from normkit._gpu.instructions import per_element  # Triton may not be installed.
 
     return per_element(problems[0])
 
 
 def copy(workload: Workload, inputs: Inputs) -> Calls:
-    """The bytes that any implementation must move, into buffers that are already in use."""
+    """Returns calls that move the bytes that any implementation must, into buffers in use."""
     x, dy = (tensor.as_strided([workload.size], [1]) for tensor in (inputs.x, inputs.dy))
     y, dx = torch.zeros_like(x), torch.zeros_like(x)
     return {FORWARD: lambda: y.copy_(x), BOTH: lambda: (y.copy_(x), torch.add(x, dy, out=dx))}
@@ -150,7 +154,7 @@ def _native(workload: Workload, inputs: Inputs) -> Callable[..., Results]:
         return FORMULAS[workload.written.formula]
     function = _function(_NATIVE, workload, inputs.x)
     lacks_dtype = workload.operator == "local_response_norm" and inputs.x.itemsize == 2
-    if lacks_dtype and inputs.x.is_cpu:  # PyTorch has no 16-bit LRN there, so its users widen.
+    if lacks_dtype and inputs.x.is_cpu:  # PyTorch has no 16-bit LRN on a CPU, so its users widen.
         return lambda x: function(x.float()).to(x.dtype)
     return function
 

@@ -20,14 +20,14 @@ _MODEL = "ddpm training step"
 _BACK_END = "ddpm with the back end"
 _DYNAMO = 'ddpm with backend="eager"'
 _TINY = {w.operator: w for w in workloads.select(["float32"], ["1x32x4x4", "planar"])}
-# The most seconds that a first call should take, by the state of the kernel cache.
+# A first call should take at most these seconds, by the state of the kernel cache.
 _CALL_TARGETS = {"empty": 2, "warm": 0.1, "further": 0.3}
-# The back end's first call with a warm cache, over that of Dynamo alone.
+# With a warm cache, the back end's first call may take this many times as long as Dynamo's alone.
 _BACK_END_TARGET = 1.3
 
 
 def _prepare(name: str, device: str) -> list[Callable[[], object]]:
-    """The first call, and then further variants: another dtype, and another layout."""
+    """Returns the first call, and for an operator also calls in another dtype and layout."""
     if name in _TINY:
         first = _TINY[name]
         variants = first, first._replace(dtype="bfloat16"), first._replace(layout="channels_last")
@@ -35,7 +35,7 @@ def _prepare(name: str, device: str) -> list[Callable[[], object]]:
     from normkit._command.bench import architectures, models
 
     model, inputs = next(m for m in architectures.MODELS if m.name == "ddpm").build()
-    # One sample, since a long step's noise would hide the difference between two.
+    # The step takes one sample, since a long step's noise would hide the first call's extra time.
     samples = [x[:1].to(device) for x in inputs]
     models.step(model.to(device).train(), samples)  # PyTorch has first-call costs of its own.
     if name == _MODEL:

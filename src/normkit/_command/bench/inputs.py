@@ -1,4 +1,4 @@
-"""A workload's tensors, and the check of normkit's answer on them.
+"""Makes a workload's tensors, and checks normkit's answer on them.
 
 A fast wrong answer must not be reported, so each workload is checked before it is timed.
 """
@@ -29,7 +29,8 @@ A call returns its own framework's tensors: the result, or after both passes the
 
 class Inputs(NamedTuple):
     x: Tensor
-    parameters: list[Tensor]  # and then the arrays of the chain's steps
+    # The arrays of the chain's steps follow the operator's own parameters.
+    parameters: list[Tensor]
     dy: Tensor
 
 
@@ -39,7 +40,10 @@ def _noise(shape: tuple[int, ...]) -> Tensor:
 
 
 def _as_operand(noise: Tensor, x: Tensor) -> Tensor:
-    """A full-size one has the input's layout. Others lie around 1, since Snake divides by one."""
+    """Gives a full-size operand the input's layout, and moves any other to around 1.
+
+    Snake divides by an operand, which so must be far from zero.
+    """
     return torch.empty_like(x).copy_(noise) if noise.shape == x.shape else (noise / 4).exp()
 
 
@@ -49,7 +53,7 @@ def make_inputs(workload: Workload, device: str) -> Inputs:
     if workload.layout == "channels_last":
         layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
         x = x.contiguous(memory_format=layout)
-        if workload.operator in _CHANNELS_LAST_RESULTS:  # dy is laid out as the result is
+        if workload.operator in _CHANNELS_LAST_RESULTS:  # dy has the layout of the result.
             dy = dy.contiguous(memory_format=layout)
     generator = torch.Generator().manual_seed(1)
     parameters = [torch.randn(shape, generator=generator) for shape in workload.parameter_shapes]
@@ -63,7 +67,7 @@ def make_inputs(workload: Workload, device: str) -> Inputs:
 
 
 def keywords(workload: Workload, arrays: Sequence[object]) -> dict[str, object]:
-    """The keyword arguments of the chain's steps, from arrays in the order of `parameters`."""
+    """Returns the keywords of the chain's steps, given arrays in the order of `parameters`."""
     first_step = len(arrays) - len(workload.steps)
     named = dict(zip(workload.steps, arrays[first_step:], strict=True))
     if "scale" in named:
@@ -75,7 +79,7 @@ def keywords(workload: Workload, arrays: Sequence[object]) -> dict[str, object]:
 
 
 def _independent_axis(workload: Workload) -> int | None:
-    """An axis along which the input can be cut without changing the result, if it has one."""
+    """Returns an axis along which the input can be cut without changing the result, or None."""
     if workload.operator in MOMENTS:
         return 1
     if workload.operator == "normalize":
@@ -84,7 +88,7 @@ def _independent_axis(workload: Workload) -> int | None:
 
 
 def _error_of_written(formula: str, inputs: Inputs, results: Results, dx: Tensor) -> float:
-    """Against the same lines in float64."""
+    """Returns the error of a written chain, against the same formula in float64."""
     x = inputs.x.detach().double().requires_grad_()
     true = as_tuple(FORMULAS[formula](x, *(operand.double() for operand in inputs.parameters)))
     (true_dx,) = torch.autograd.grad(true, x, [inputs.dy.double()] * len(true))
@@ -96,7 +100,7 @@ def _error_of_written(formula: str, inputs: Inputs, results: Results, dx: Tensor
 
 
 def error(workload: Workload, inputs: Inputs, y: Tensor, gradients: Sequence[Tensor]) -> float:
-    """The largest error of the result and the input gradient, over the largest true value."""
+    """Returns the largest error of the result and the input gradient, over the true peak."""
     if workload.written:
         return _error_of_written(workload.written.formula, inputs, y, gradients[0])
     axis = _independent_axis(workload)
@@ -107,7 +111,7 @@ def error(workload: Workload, inputs: Inputs, y: Tensor, gradients: Sequence[Ten
     else:
         units = workload.shape[axis]
     checked_units = min(max(units * _CHECKED_ELEMENTS // workload.size, 1), units)
-    # In these the weight and the bias lie along another axis than the cut.
+    # In these operators the weight and the bias lie along another axis than the cut.
     keeps_vectors = workload.operator in (*ROWS, "normalize")
 
     def part(tensor: Tensor) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""The tables of `normkit bench --models`: speed, what the back end reaches, and memory."""
+"""Prints the tables of `normkit bench --models`: speed, what the back end reaches, and memory."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None
         if "outside" not in row:  # Paddle has no back end.
             continue
         share = gone = ""
-        if row["outside"]:  # It is measured only on the CPU.
+        if row["outside"]:  # The time outside convolutions is measured only on the CPU.
             share = f"{row['outside']['eager'] / eager:.0%}"
             gone = f"{1 - row['outside']['backend'] / row['outside']['eager']:.0%}"
         judgement = verdict("not slower", "slower" not in _comparison(row, "backend"))

@@ -1,4 +1,4 @@
-"""`normkit bench --models`: whole models in eager PyTorch, patched, and with the back end."""
+"""`normkit bench --models` times whole models in eager PyTorch, patched, and with the back end."""
 
 import argparse
 import copy
@@ -26,12 +26,15 @@ from normkit.torch._tools import observing, timing
 from normkit.torch._tools.memory import allocated, quiet_profile
 
 PADDLE_MODELS = ("alexnet", "decoder", "vocoder")
-# The operators whose time no norm can change.
+# No norm can change the time of the operators that match this.
 _HEAVY = re.compile(r"(aten|mkldnn|mkl)::.*(conv|mm$|linear$|matmul|attention|pool)")
 
 
 def step(model: nn.Module, inputs: Sequence[Tensor]) -> None:
-    """Forward, and in training backward too. An optimizer would cost everyone the same."""
+    """Runs the forward pass, and in training the backward pass too.
+
+    An optimizer would cost every contender the same, so there is none.
+    """
     y = first_output(model, inputs)
     if y.requires_grad:
         y.float().square().mean().backward()
@@ -39,7 +42,7 @@ def step(model: nn.Module, inputs: Sequence[Tensor]) -> None:
 
 
 def _outside(call: Callable[[], object]) -> float:
-    """Its seconds outside convolutions, matrix products, attention and pooling, on the CPU."""
+    """Returns a call's CPU seconds outside convolutions, matrix products, attention and pooling."""
     with quiet_profile() as profile:
         seconds = timing.seconds_of(call)
     events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
@@ -63,7 +66,7 @@ def _wants(peer: str, options: argparse.Namespace) -> bool:
 
 
 def _twin(model: nn.Module) -> nn.Module:
-    """With the same parameters, so that many contenders fit in memory and in the caches."""
+    """Copies a model but shares its parameters, so that many contenders fit in memory and cache."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
@@ -81,7 +84,7 @@ def compiled(model: nn.Module, **keywords: Any) -> nn.Module:
 def _variants(
     native: nn.Module, model: Model, is_training: bool, options: argparse.Namespace
 ) -> dict[str, nn.Module]:
-    """The contenders, by their names in the results."""
+    """Returns the contenders, by their names in the results."""
     torch.compiler.reset()
     variants = {
         "eager": native,
@@ -105,7 +108,7 @@ def _variants(
 
 
 def build(model: Model, dtype: str, device: str) -> tuple[nn.Module, Sequence[Tensor]]:
-    """As people load it: planar, with no conversion by hand."""
+    """Builds a model and its inputs as people load them: planar, with no conversion by hand."""
 
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(device, getattr(torch, dtype) if tensor.is_floating_point() else None)
@@ -114,7 +117,8 @@ def build(model: Model, dtype: str, device: str) -> tuple[nn.Module, Sequence[Te
     native, inputs = model.build()
     for parameter in native.parameters():
         parameter.data = convert(parameter.data)
-    for module in native.modules():  # Replaced whole: a view would keep a base of the old dtype.
+    # Buffers are replaced whole, since a view would keep a base of the old dtype.
+    for module in native.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, convert(buffer))
     return native, [convert(x) for x in inputs]

@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions, most for one operator. It needs no PyTorch, since `check` uses it too."""
+"""Opens ONNX Runtime sessions. It imports no PyTorch, since `normkit check` uses it too."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,8 @@ Floats = NDArray[np.floating]
 
 class _Node(NamedTuple):
     op_type: str
-    attributes: tuple[str, ...] = ()  # those of normkit's that it takes, under the same names
+    # The node takes these attributes of normkit's, under the same names.
+    attributes: tuple[str, ...] = ()
 
 
 # ONNX Runtime's batch norm does not train, so it is left out.
@@ -30,7 +31,7 @@ NODES = {
 def session_for(
     operator: str, attributes: Mapping[str, object], arrays: Sequence[Floats], threads: int
 ) -> Callable[[], list[Floats]]:
-    """A call that runs the operator on these float32 arrays."""
+    """Returns a call that runs the operator on these float32 arrays."""
     feed = dict(zip(("x", "weight", "bias"), arrays, strict=False))
     node = NODES[operator]
     norm = helper.make_node(node.op_type, list(feed), ["y"])
@@ -53,6 +54,6 @@ def session_for(
 def open_session(model: bytes | Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Its idle threads would otherwise spin while the next contender runs.
+    # ONNX Runtime's idle threads would otherwise spin while the next contender runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model, options)

@@ -1,4 +1,4 @@
-"""Paddle models that lean on LRN, group norm and weight norm. Their weights are random."""
+"""Builds Paddle models with random weights, which lean on LRN, group norm and weight norm."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,10 @@ class Model(NamedTuple):
     build: Callable[[], nn.Layer]
     input_shape: list[int]
     trains_compiled: bool = True
-    """Without normkit. Paddle's weight norm fails in its second step under `to_static`."""
+    """The unpatched model can train under `to_static`.
+
+    Paddle's weight norm fails in its second step there.
+    """
 
 
 class _Residual(nn.Layer):
@@ -23,7 +26,10 @@ class _Residual(nn.Layer):
 
 
 def _alexnet() -> nn.Layer:
-    """With the LRN that `paddle.vision` leaves out, and without dropout, so results compare."""
+    """Builds AlexNet with the LRN that `paddle.vision` leaves out.
+
+    It has no dropout, so that results can be compared.
+    """
     return nn.Sequential(
         *(nn.Conv2D(3, 96, 11, 4), nn.ReLU(), nn.LocalResponseNorm(5), nn.MaxPool2D(3, 2)),
         *(nn.Conv2D(96, 256, 5, 1, 2), nn.ReLU(), nn.LocalResponseNorm(5), nn.MaxPool2D(3, 2)),
@@ -35,7 +41,7 @@ def _alexnet() -> nn.Layer:
 
 
 def _decoder() -> nn.Layer:
-    """A narrow image decoder in the style of a latent diffusion model's."""
+    """Builds a narrow image decoder in the style of a latent diffusion model's."""
 
     def stage(channels: int, out_channels: int) -> list[nn.Layer]:
         return [nn.GroupNorm(32, channels), nn.Silu(), nn.Conv2D(channels, out_channels, 3, 1, 1)]
@@ -48,7 +54,7 @@ def _decoder() -> nn.Layer:
 
 
 def _vocoder() -> nn.Layer:
-    """A generator in the style of MelGAN's, from 80 mel bands to 256 samples for each frame."""
+    """Builds a generator like MelGAN's, which turns each frame of 80 mel bands into 256 samples."""
 
     def convolution(channels: int, out_channels: int, size: int, dilation: int = 1) -> nn.Layer:
         layer = nn.Conv1D(channels, out_channels, size, 1, size // 2 * dilation, dilation)

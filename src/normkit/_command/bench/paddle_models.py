@@ -1,4 +1,4 @@
-"""Paddle's part of `--models`: native and patched, each in dynamic mode and compiled."""
+"""Times Paddle's models for `--models`: native and patched, each in dynamic mode and compiled."""
 
 from functools import partial
 from typing import Any

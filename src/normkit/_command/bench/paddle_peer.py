@@ -1,4 +1,4 @@
-"""The workloads in PaddlePaddle: with its native operators, and with `normkit.paddle`."""
+"""Runs the workloads in PaddlePaddle, with its native operators and with `normkit.paddle`."""
 
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -50,7 +50,7 @@ class _NextLayer(paddle.autograd.PyLayer):
 def _function(
     library: ModuleType | SimpleNamespace, workload: Workload, data_format: str
 ) -> Callable[..., Any]:
-    """The library's operator, as a function of the input and the parameters alone."""
+    """Returns the library's operator, as a function of the input and the parameters alone."""
     operator = getattr(library, workload.operator)
     attributes = workload.attributes
     if workload.operator == "group_norm":
@@ -108,7 +108,7 @@ def _passes(library: ModuleType | SimpleNamespace, workload: Workload, inputs: I
 
 
 def native(workload: Workload, inputs: Inputs) -> Calls:
-    """Paddle's CPU norms have no 16-bit kernels, and no RMS norm."""
+    """Returns Paddle's own calls. Its CPU norms have no 16-bit kernels, and no RMS norm."""
     return _passes(_NATIVE, workload, inputs) if workload.dtype == "float32" else {}
 
 

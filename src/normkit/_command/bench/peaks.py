@@ -1,4 +1,4 @@
-"""`normkit bench --memory`: the peak of a process that trains a model, for each way to save memory.
+"""`normkit bench --memory` measures a training process's peak, for each way to save memory.
 
 A heap remembers what ran before, so each figure comes from a new process.
 """
@@ -20,7 +20,7 @@ from normkit._cpu import compiler
 from normkit.torch import backend, patch, recompute
 from normkit.torch._tools.memory import can_watch_process, process_peak
 
-# The multiple of each model's usual batch at which eager PyTorch needs over 1 GiB.
+# At this multiple of each model's usual batch, eager PyTorch needs over 1 GiB.
 _BATCHES = {"mobilenet-v2": 2, "unet-3d": 4, "ddpm": 1, "vae-decoder": 1}
 _HEADERS = {
     "eager": "eager",
@@ -28,7 +28,7 @@ _HEADERS = {
     "recompute": "back end, recompute",
     "checkpoint": "checkpointing",
 }
-_STEPS = 2  # The second meets the holes that the first has left.
+_STEPS = 2  # The second step meets the holes that the first has left in the heap.
 _LESS_THAN_EAGER = 0.35
 
 
@@ -60,7 +60,8 @@ def _measure(model: Model) -> PeakRow:
     peaks = {}
     for way in _HEADERS:
         trained = in_new_process(_train, model, way)
-        if trained.has_compiled_kernels:  # Compiling takes memory too, so it runs again, warm.
+        # Compiling takes memory too, so the model trains again with a warm cache.
+        if trained.has_compiled_kernels:
             trained = in_new_process(_train, model, way)
         peaks[way] = trained.peak
     return {"model": model.name, "process_peak": peaks}

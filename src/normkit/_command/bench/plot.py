@@ -1,4 +1,4 @@
-"""`--plot`: the workloads' distances from the floor, or the models' speed-ups over eager."""
+"""`--plot` draws the workloads' distances from the floor, or the models' speed-ups over eager."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from normkit._command.bench.workloads import BOTH, FORWARD, LARGE
 
 _CONTENDERS = "normkit", *PEERS
 _MARKERS = "osD^v"
-# Each contender's label and colour.
+# Each contender has a label and a colour.
 _MODEL_WAYS = {
     "backend": ("normkit", "#1f5fa8"),
     "freeze": ("normkit, frozen", "#7fb2e5"),
@@ -26,7 +26,7 @@ _MODEL_WAYS = {
 
 
 def save_plot(rows: Sequence[Row], path: str) -> None:
-    """Each contender's time over the floor, as a dot for each workload and a bar for the mean."""
+    """Draws each contender's time over the floor: a dot for each workload, a bar for the mean."""
     rows = [row for row in rows if row["elements"] > LARGE] or rows
     operators = list(dict.fromkeys(row["operator"] for row in rows))
     figure = Figure(figsize=(10, 1.4 + 0.6 * len(operators)), layout="constrained")
@@ -58,7 +58,7 @@ def save_plot(rows: Sequence[Row], path: str) -> None:
 
 
 def save_model_plot(rows: Sequence[ModelRow], machine: Mapping[str, str], path: str) -> None:
-    """A group of bars for each row. The rows that gain the most come first."""
+    """Draws a group of bars for each row. The rows that gain the most come first."""
     rows = [row for row in rows if "backend" in row["seconds"]]  # Paddle has no back end.
     if not rows:
         raise SystemExit("normkit bench: --plot draws only PyTorch's models")

@@ -1,4 +1,4 @@
-"""The tables of `normkit bench` for workloads, and helpers for the other modes' tables.
+"""Prints the tables of `normkit bench` for workloads, and has helpers for the other modes.
 
 The project's speed targets are here too. Verdicts on them are printed only with `--targets`.
 """
@@ -45,7 +45,7 @@ def _over_floor(row: Row) -> float:
 
 
 def _lead(row: Row) -> float:
-    """The speed-up over the fastest peer."""
+    """Returns normkit's speed-up over the fastest peer."""
     return min(_speedup(row, peer) for peer in PEERS if peer in row["seconds"])
 
 
@@ -55,7 +55,7 @@ def table_of(title: str, first: str, *headers: str) -> Table:
 
 
 def judged(table: Table, with_targets: bool) -> Table:
-    """The columns whose header has "target" are shown only with --targets."""
+    """Drops the columns whose header has "target", unless --targets was given."""
     table.columns = [c for c in table.columns if with_targets or "target" not in str(c.header)]
     return table
 
@@ -179,7 +179,7 @@ def _chains(rows: Sequence[Row]) -> Table:
 
 
 def _short_name(workload: str) -> str:
-    """From a workload's name, its operator, steps and shape."""
+    """Shortens a workload's name to its operator, steps and shape."""
     operator, shape, *details, _dtype, _layout = workload.removesuffix(" chain").split()
     # A detail is an attribute with its value, or a step's name.
     steps = [word for word in details if word.startswith("act=") or "=" not in word]

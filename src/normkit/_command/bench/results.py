@@ -1,4 +1,4 @@
-"""The rows that the benchmark measures, and the file that `--json` writes.
+"""Defines the rows that the benchmark measures, and writes the file of `--json`.
 
 The rows' keys are the file's format, which other programs read, so they must not be renamed.
 """
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 RowT = TypeVar("RowT", bound=Mapping[str, object])
 
-# One workload in one pass. This is not a class, since "pass" is a keyword.
+# A row is one workload in one pass. It is not a class, since "pass" is a keyword.
 Row = TypedDict(
     "Row",
     {
@@ -28,15 +28,15 @@ Row = TypedDict(
         "operator": str,
         "dtype": str,
         "elements": int,
-        "bytes": int,  # of the input
+        "bytes": int,  # This is the input's size.
         "pass": str,
-        "moved": int,  # the bytes that any implementation must read and write
-        "seconds": dict[str, float],  # by contender
-        "floor": float,  # the seconds that a copy takes for the bytes moved
+        "moved": int,  # Any implementation must read and write this many bytes.
+        "seconds": dict[str, float],  # The keys are the contenders.
+        "floor": float,  # A copy takes these seconds for the bytes moved.
         "steady": bool,
         "error": float,
-        "target": float | None,  # a chain's speed-up over eager
-        "instructions": NotRequired[float],  # for each element, in a forward pass on a GPU
+        "target": float | None,  # A chain should reach this speed-up over eager.
+        "instructions": NotRequired[float],  # A GPU's forward pass runs this many for each element.
     },
 )
 
@@ -48,14 +48,15 @@ class ModelRow(TypedDict):
     pretrained: bool
     mode: str
     dtype: str
-    seconds: dict[str, float]  # by contender: the median of its samples
+    seconds: dict[str, float]  # Each contender has the median of its samples.
     samples: dict[str, list[float]]
-    difference: float  # from eager's output, over its largest value
-    norms: NotRequired[dict[str, float]]  # their seconds, "before" and "after" `patch`
-    outside: NotRequired[dict[str, float]]  # seconds outside convolutions and the like
-    fused: NotRequired[int]  # norms that the back end fused
-    left: NotRequired[int]  # and those that it did not
-    kept: NotRequired[dict[str, int]]  # bytes between the two passes
+    difference: float  # This is the largest difference from eager's output, over its largest value.
+    # The norms take these seconds "before" and "after" `patch`.
+    norms: NotRequired[dict[str, float]]
+    outside: NotRequired[dict[str, float]]  # These seconds pass outside convolutions and the like.
+    fused: NotRequired[int]  # The back end fused this many norms.
+    left: NotRequired[int]  # The back end left this many norms to PyTorch.
+    kept: NotRequired[dict[str, int]]  # These bytes are held between the two passes.
     peak: NotRequired[dict[str, int]]
 
 
@@ -63,28 +64,28 @@ class PeakRow(TypedDict):
     """One model in training."""
 
     model: str
-    process_peak: dict[str, int]  # by contender: bytes above what the process held before
+    process_peak: dict[str, int]  # Each contender adds these bytes to what the process held.
 
 
 class WeightsRow(TypedDict):
     workload: str
-    seconds: dict[str, float]  # by contender
+    seconds: dict[str, float]  # The keys are the contenders.
 
 
 class ShardedRow(TypedDict):
-    """One image size, as the first rank measured it. Each dict is by contender."""
+    """One image size, as the first rank measured it. Each dict has the contenders as keys."""
 
     shape: Sequence[int]
     ranks: int
     seconds: dict[str, float]
-    sent: dict[str, int]  # bytes
+    sent: dict[str, int]  # A rank hands this many bytes to collectives.
     peak: dict[str, int]
 
 
 class FirstCallRow(TypedDict):
     call: str
-    seconds: dict[str, float]  # with an "empty" kernel cache and a "warm" one
-    further: list[float]  # the seconds of each further variant
+    seconds: dict[str, float]  # The keys are the states of the kernel cache, "empty" and "warm".
+    further: list[float]  # Each further variant takes these seconds.
 
 
 def machine(device: str) -> dict[str, str]:

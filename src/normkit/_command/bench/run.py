@@ -1,4 +1,4 @@
-"""`normkit bench`: picks the mode, and in the usual one checks and times each workload."""
+"""`normkit bench` picks the mode, and in the usual one checks and times each workload."""
 
 import argparse
 import importlib
@@ -14,17 +14,17 @@ from normkit._command.bench.results import Row, machine, save
 from normkit._command.bench.workloads import BOTH, FORWARD, Workload
 from normkit._reference import TOLERANCES
 
-# Seconds per contender, workload and pass.
+# Each contender gets these seconds for each workload and pass.
 _BRIEF_BUDGET = 0.03
 _FULL_BUDGET = 0.2
 # A reduction over more bytes than this fits in no cache or GPU core, so is read twice.
 _CACHE_BYTES = {"cpu": 32 << 20, "cuda": 256 << 10}
 _SECOND_READ = 1.5
-# The input-sized arrays that a pass reads or writes, and those that a shortcut or a gate adds.
+# A pass reads or writes this many input-sized arrays, and a shortcut or a gate adds more.
 _ARRAYS_MOVED = {FORWARD: 2, BOTH: 5}
 _ARRAYS_PER_STEP = {FORWARD: 1, BOTH: 3}
-_ARRAYS_PER_SUM = {FORWARD: 1, BOTH: 2}  # a second result, and its gradient
-# The options that are modes of their own, with the module of each.
+_ARRAYS_PER_SUM = {FORWARD: 1, BOTH: 2}  # A residual sum adds a second result and its gradient.
+# Each of these options is a mode of its own, in the module that it maps to.
 _MODES = {
     "models": "models",
     "memory": "peaks",
@@ -46,7 +46,7 @@ def _require_accuracy(workload: Workload, inputs: Inputs, calls: Calls) -> float
 
 
 def _traffic_over_copy(workload: Workload, pass_name: str, itemsize: int, device: str) -> float:
-    """How many times the plain copy's bytes any implementation must move."""
+    """Returns how many times the plain copy's bytes any implementation must move."""
     full_size_steps = sum(step in workloads.FULL_SIZE for step in workload.steps)
     further = full_size_steps * _ARRAYS_PER_STEP[pass_name]
     if written := workload.written:
@@ -61,7 +61,7 @@ def _traffic_over_copy(workload: Workload, pass_name: str, itemsize: int, device
 
 def _measure(workload: Workload, peers: list[str], budget: float, device: str) -> list[Row]:
     if workload.written or "compile" in peers:
-        torch.compiler.reset()  # It stops compiling a function after a few shapes.
+        torch.compiler.reset()  # Dynamo stops compiling a function after a few shapes.
     inputs = make_inputs(workload, device)
     ours = contenders.normkit(workload, inputs)
     found = _require_accuracy(workload, inputs, ours)

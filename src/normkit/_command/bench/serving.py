@@ -1,4 +1,4 @@
-"""The contenders of `normkit bench --models` that keep their own copy of the weights."""
+"""These contenders of `normkit bench --models` keep their own copy of the weights."""
 
 import importlib
 import tempfile
@@ -18,7 +18,10 @@ def first_output(model: Forward, inputs: Sequence[Tensor]) -> Tensor:
 
 
 def frozen_inductor(model: nn.Module, inputs: Sequence[Tensor]) -> Forward:
-    """Dynamo must know of the setting too, and it does not read `options`."""
+    """Compiles a model with Inductor's freezing.
+
+    Dynamo does not read `options`, so the first call also sets the global setting.
+    """
     compiled = torch.compile(model, options={"freezing": True})
     settings = importlib.import_module("torch._inductor.config")
     with settings.patch(freezing=True), torch.no_grad():
@@ -36,7 +39,7 @@ class _FirstOutput(nn.Module):
 
 
 def onnx_runtime(model: nn.Module, inputs: Sequence[Tensor]) -> Forward:
-    """For inputs of these shapes, on the CPU."""
+    """Exports a model to ONNX Runtime on the CPU, for inputs of these shapes."""
     from normkit._command.bench import onnx_graphs  # ONNX may not be installed.
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -49,5 +52,5 @@ def onnx_runtime(model: nn.Module, inputs: Sequence[Tensor]) -> Forward:
         feed = {name: x.numpy() for name, x in zip(names, given, strict=True)}
         return torch.from_numpy(session.run(None, feed)[0])
 
-    forward(*inputs)  # It raises here if the exporter has dropped an input.
+    forward(*inputs)  # This raises if the exporter has dropped an input.
     return forward

@@ -1,4 +1,4 @@
-"""`normkit bench --ranks`: group norm on strips of an image, beside gathering the image."""
+"""`normkit bench --ranks` times group norm on strips of an image, beside gathering the image."""
 
 import argparse
 import json
@@ -31,7 +31,7 @@ def _gathered(strip: Tensor) -> Tensor:
 
 
 def _contenders(shape: Sequence[int], device: str) -> dict[str, Callable[[], Sequence[Tensor]]]:
-    """Each gives this rank's strip of the result and of the input's gradient."""
+    """Returns calls that give this rank's strip of the result and of the input's gradient."""
     ranks, rank = dist.get_world_size(), dist.get_rank()
     torch.manual_seed(rank)
     batch, channels, height, width = shape
@@ -53,14 +53,16 @@ def _contenders(shape: Sequence[int], device: str) -> dict[str, Callable[[], Seq
 
 
 def _sent(call: Callable[[], object]) -> int:
-    """The bytes that this rank hands to collectives."""
+    """Counts the bytes that this rank hands to collectives."""
     with (
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces,
     ):
         call()
-    sent = [each.args[1] for each in gathers.call_args_list]  # all_gather(outputs, tensor)
-    sent += [each.args[0] for each in reduces.call_args_list]  # all_reduce(tensor)
+    # `all_gather` sends its second argument.
+    sent = [each.args[1] for each in gathers.call_args_list]
+    # `all_reduce` sends its first argument.
+    sent += [each.args[0] for each in reduces.call_args_list]
     return sum(tensor.nbytes for tensor in sent)
 
 

@@ -16,7 +16,7 @@ import torch
 
 ResultT = TypeVar("ResultT")
 Clock = Callable[[Callable[[], object], int], float]
-"""Makes a call some number of times and returns the seconds per call."""
+"""A clock makes a call some number of times and returns the seconds per call."""
 
 _SHORTEST_SAMPLE = 1e-3
 # Clearing this much empties L2, and takes long enough for the host to queue a call behind it.
@@ -30,7 +30,7 @@ _FEWEST_SAMPLES = 3
 # The copy is unsteady when its quartiles are this far apart.
 _UNSTEADY_RATIO = 1.5
 _ATTEMPTS = 3
-# The options of mallopt, from glibc's malloc.h.
+# These are options of `mallopt`, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
@@ -43,7 +43,7 @@ def cpu_clock(call: Callable[[], object], count: int) -> float:
 
 
 def cuda_clock(call: Callable[[], object], count: int) -> float:
-    """Device time between events, with a cold L2 cache."""
+    """Measures the device's time between two events, with a cold L2 cache."""
     flushed = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     count = min(count, _MOST_GPU_CALLS)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
@@ -57,7 +57,7 @@ def cuda_clock(call: Callable[[], object], count: int) -> float:
 
 
 def reuse_memory() -> None:
-    """Make glibc keep freed memory, so that no contender pays for fresh pages."""
+    """Makes glibc keep freed memory, so that no contender pays for fresh pages."""
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     libc.mallopt(_M_MMAP_MAX, 0)
@@ -93,7 +93,7 @@ def _samples(
 def medians(
     calls: Mapping[str, Callable[[], object]], clock: Clock, budget: float
 ) -> tuple[dict[str, float], bool]:
-    """Each call's median seconds, and whether the machine was steady, judging by "copy"."""
+    """Returns each call's median seconds, and whether the time of "copy" was steady."""
     for _ in range(_ATTEMPTS):
         samples = _samples(calls, clock, budget)
         low, _middle, high = statistics.quantiles(samples["copy"], method="inclusive")

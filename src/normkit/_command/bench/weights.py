@@ -1,4 +1,4 @@
-"""`normkit bench --weights`: weight norm and renorm as training uses them.
+"""`normkit bench --weights` times weight norm and renorm as training uses them.
 
 That is all of a vocoder's weight norms in one step, and a max-norm constraint on a table in place.
 """
@@ -18,7 +18,7 @@ from normkit._command.bench.workloads import Shape
 from normkit.torch import functional
 from normkit.torch._tools import timing
 
-# The channels after the first convolution, in two versions of HiFi-GAN (Kong et al., 2020).
+# Two versions of HiFi-GAN (Kong et al., 2020) have these channels after the first convolution.
 VOCODERS = {"HiFi-GAN V1": 512, "HiFi-GAN V2": 128}
 TABLE = 50_000, 300
 _SHARE_OVER_THE_LIMIT = 0.01
@@ -66,7 +66,7 @@ def _weight_norms(channels: int, device: str) -> Calls:
 
 
 def _max_norm(device: str) -> Calls:
-    """Each call first pushes some rows over the limit, as an optimizer step would."""
+    """Returns calls that push some rows over the limit, as an optimizer would, and renorm them."""
     table = functional.renorm(torch.randn(TABLE, device=device), 2, 0, 0.9)
     pushed, copy = table[:: round(1 / _SHARE_OVER_THE_LIMIT)], torch.empty_like(table)
 

@@ -1,4 +1,4 @@
-"""The calls that normkit is measured on: shapes from real models, and drawn ones.
+"""Lists the calls that normkit is measured on: shapes from real models, and drawn ones.
 
 A workload is only a description, so the list can be filtered by name before any tensor is made.
 """
@@ -17,31 +17,32 @@ FORWARD, BOTH = "forward", "forward+backward"
 # Below this many elements a row measures the call, not the kernel.
 LARGE = 10**5
 EPS = 1e-5
-# The operators, by the reduction that they lower to.
+# The operators are grouped by the reduction that they lower to.
 MOMENTS = "group_norm", "instance_norm", "batch_norm"
 ROWS = "layer_norm", "rms_norm"
-# The steps whose array has the input's shape.
+# The array of each of these steps has the input's shape.
 FULL_SIZE = "shortcut", "gate"
 
 
 class Written(NamedTuple):
     """A chain in plain PyTorch."""
 
-    formula: str  # a key of `written_chains.FORMULAS`
+    formula: str  # This is a key of `written_chains.FORMULAS`.
     operand_shapes: tuple[Shape, ...]
-    reduction_size: int | None = None  # where it is not that of the workload's operator
-    returns_sum: bool = False  # beside the result, for the next residual connection
+    reduction_size: int | None = None  # If it is set, it overrides that of the workload's operator.
+    returns_sum: bool = False  # The sum is a second result, for the next residual connection.
 
 
 class Workload(NamedTuple):
     operator: str
     shape: Shape
     attributes: Mapping[str, Any]  # The keys are the names in `normkit.numpy`.
-    source: str  # the model that the shape is from
+    source: str  # The shape is from this model.
     dtype: str = "float32"
     layout: str = "planar"
-    steps: tuple[str, ...] = ()  # the chain's arrays
-    target: float | None = None  # a chain's speed-up over eager, forward plus backward
+    steps: tuple[str, ...] = ()  # These are the names of the chain's arrays.
+    # A chain should reach this speed-up over eager, forward plus backward.
+    target: float | None = None
     written: Written | None = None
 
     @property
@@ -53,7 +54,7 @@ class Workload(NamedTuple):
         short_keys = {"num_groups": "groups", "activation": "act"}
         words = [self.operator, "x".join(map(str, self.shape))]
         for key, value in self.attributes.items():
-            if isinstance(value, tuple):  # an activation with its parameter
+            if isinstance(value, tuple):  # A tuple is an activation with its parameter.
                 value, _parameter = value
             if key != "max_norm":
                 words.append(f"{short_keys.get(key, key)}={value}")
@@ -66,7 +67,7 @@ class Workload(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """Instance and batch norm have one for each channel."""
+        """The number of groups. Instance and batch norm have one for each channel."""
         return self.attributes["num_groups"] if self.operator == "group_norm" else self.shape[1]
 
     @property
@@ -92,7 +93,7 @@ class Workload(NamedTuple):
 
     @property
     def reduction_size(self) -> int:
-        """The elements that must be read before the first of them can be written."""
+        """The number of elements that must be read before the first of them can be written."""
         if self.written and self.written.reduction_size:
             return self.written.reduction_size
         if self.operator in MOMENTS:
@@ -114,7 +115,8 @@ def _group_norm(shape: Shape, groups: int, source: str, **extra: str) -> Workloa
 
 
 def _renorm(shape: Shape, p: float, axis: int, source: str) -> Workload:
-    # About the norm of a slice of standard normal values, so that some slices are scaled.
+    # The limit is about the norm of a slice of standard normal values, so that some slices are
+    # scaled.
     length = math.prod(shape) / shape[axis]
     if p == math.inf:
         limit = 0.9 * math.sqrt(2 * math.log(length))
@@ -217,7 +219,7 @@ def _first_of_each_operator(workloads: Sequence[Workload]) -> list[Workload]:
 
 
 def one_each(dtype: str) -> list[Workload]:
-    """A workload of middling size for each operator, and for some chains."""
+    """Returns a workload of middling size for each operator, and for some chains."""
     plain = _first_of_each_operator([w for w in _shapes() if 10**6 < w.size < 10**7])
     chains = _first_of_each_operator([w for w in _chains() if w.size < 7 * 10**6 and w.steps])
     normalize = [w for w in _chains() if w.operator == "normalize"]
@@ -237,7 +239,7 @@ def select(dtypes: Sequence[str], words: Sequence[str]) -> list[Workload]:
 
 
 def tenfold(dtypes: Sequence[str]) -> list[Workload]:
-    """Each operator on a tensor that no cache holds, and then on one ten times as long."""
+    """Lists each operator on a tensor that no cache holds, and then on one ten times as long."""
 
     def at(length: int) -> list[Workload]:
         shape = 1, 64, length, 512
@@ -261,7 +263,7 @@ def matches(name: str, words: Sequence[str]) -> bool:
 
 
 def draw(count: int, seed: int, dtypes: Sequence[str]) -> list[Workload]:
-    """Workloads that nobody tuned for, log-uniform from 1e3 to 1e8 elements."""
+    """Draws workloads that nobody tuned for, log-uniform from 1e3 to 1e8 elements."""
     generator = random.Random(seed)
     return [_draw(generator)._replace(dtype=generator.choice(dtypes)) for _ in range(count)]
 

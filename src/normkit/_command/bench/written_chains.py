@@ -1,4 +1,7 @@
-"""Chains that no keyword spells, as their models write them. normkit gets them by the back end."""
+"""No keyword spells these chains, so normkit gets them through the back end.
+
+They stand here as their models write them.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""`normkit check --accuracy`: float32 errors as the input's mean grows, beside each peer's.
+"""`normkit check --accuracy` shows float32 errors as the input's mean grows, beside the peers'.
 
 A variance that is computed as E[x²] − E[x]² loses its digits at a large mean. The table shows
 which libraries do, and the command fails if normkit is outside its bound.
@@ -25,7 +25,7 @@ _MEANS = 0, 1, 10, 100, 1e3, 1e4
 _SHAPE = 4, 32, 64, 64
 _CHANNELS, _WIDTH = _SHAPE[1], _SHAPE[-1]
 _GROUPS = 8
-# What follows the input. Layer norm normalizes the last axis.
+# These arguments follow the input. Layer norm normalizes the last axis.
 _ARGUMENTS = {"group_norm": (_GROUPS,), "layer_norm": (_WIDTH,)}
 
 
@@ -94,7 +94,7 @@ def _onnxruntime(operator: str, x: Floats) -> Floats | None:
 class _Library(NamedTuple):
     name: str
     packages: tuple[str, ...]
-    run: Callable[[str, Floats], Floats | None]  # None for a case that it cannot run
+    run: Callable[[str, Floats], Floats | None]  # It returns None for a case that it cannot run.
 
 
 _LIBRARIES = [
@@ -106,7 +106,7 @@ _LIBRARIES = [
 
 
 def _errors(case: _Case) -> dict[str, list[float]]:
-    """For each installed library that can run the case, its error at each mean."""
+    """Returns the error at each mean, for each installed library that can run the case."""
     noise = np.random.default_rng(0).standard_normal(_SHAPE)
     if case.channels_last:
         noise = np.moveaxis(np.moveaxis(noise, 1, -1).copy(), -1, 1)

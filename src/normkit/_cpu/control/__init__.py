@@ -1,1 +1,1 @@
-"""What Numba needs to translate a kernel's control code, and the driver that runs it."""
+"""This package translates a kernel's control code with Numba, and has the driver that runs it."""

@@ -1,4 +1,4 @@
-"""A function that says whether any of many pieces of memory differs from its copy."""
+"""Generates a function that says whether any of many pieces of memory differs from its copy."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ class Piece(NamedTuple):
     """A row of the function's table."""
 
     address: ir.Value
-    copy: ir.Value  # an address too
-    length: ir.Value  # in bytes
+    copy: ir.Value  # This is the address of the copy.
+    length: ir.Value  # The length counts bytes.
 
 
 def define() -> ir.Module:

@@ -21,7 +21,7 @@ from normkit._cpu.steps import APPLY
 
 @global_compiler_lock
 def translate_kernel(kernel: Kernel, fields: Mapping[str, Field]) -> llvm.ModuleRef:
-    """An `ENTRY`, which runs the control code on each task of one share."""
+    """Generates an `ENTRY` function, which runs the control code on each task of one share."""
     register_declared()
     job_type = JobType(fields, f"{kernel.name}{hash(tuple(fields.items()))}")
     translated: Any = translate(kernel.control.implementation, (job_type, types.int64, types.int64))

@@ -1,14 +1,20 @@
-"""Declares what control code may call. Numba hears of them only if it must compile."""
+"""Declares the functions that control code may call.
+
+Numba hears of them only if it must compile.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 declared: list[Any] = []
-"""Stand-ins that `translation` has yet to register. Each has an `implementation`."""
+"""`translation` has yet to register these stand-ins. Each has an `implementation`."""
 
 
 def stand_in(name: str, implementation: object) -> Any:
-    """Control code names this. It calls a Python function, a sweep, or a comparison's choice."""
+    """Returns the object by which control code calls an implementation.
+
+    That is a Python function, a sweep, or the comparison of `least` or `most`.
+    """
 
     def function(*arguments: object) -> None:
         raise TypeError(f"{name} can be called only from control code")
@@ -20,9 +26,9 @@ def stand_in(name: str, implementation: object) -> Any:
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Make a function callable from control code."""
+    """Makes a function callable from control code."""
     return stand_in(function.__name__, function)
 
 
 least, most = stand_in("least", "<"), stand_in("most", ">")
-"""Of two integers. Numba would compile `min` and `max` anew in every process."""
+"""These choose between two integers. Numba would compile `min` and `max` anew in every process."""

@@ -1,4 +1,4 @@
-"""What control code receives: a job, the pointers in it, and its sweeps."""
+"""Control code receives a job, which has its pointers and its sweeps."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Numba types for what control code receives: a job, the pointers in it, and its sweeps."""
+"""Defines the Numba types of a job and of the pointers in it, and how a sweep is called."""
 
 import operator
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The native code that hands a launch's shares to threads: an OpenMP runtime's, or normkit's own.
+"""Generates the code that hands a launch's shares to an OpenMP runtime's threads, or normkit's own.
 
 Share `i` goes to thread `i` each time, so that a thread finds its blocks in its own cache.
 """
@@ -49,7 +49,7 @@ class Work(NamedTuple):
     step: ir.Value
     tasks: ir.Value
     arguments: ir.Value
-    openmp: ir.Value  # the address of the words of an `OpenMP`
+    openmp: ir.Value  # This is the address of the words of an `OpenMP`.
 
 
 def at(builder: ir.IRBuilder, words: ir.Value, index: int) -> ir.Value:
@@ -108,10 +108,11 @@ def _repeat_while(builder: ir.IRBuilder, condition: Callable[[], ir.Value]) -> I
 
 
 def define_launch(module: ir.Module) -> ir.Function:
-    """`launch(work, threads)` returns when every share is done. `threads` is at least the shares.
+    """Generates `launch(work, threads)`, which returns when every share is done.
 
-    An OpenMP team always has that size, as in PyTorch's own operators. GNU's runtime would end the
-    threads that a smaller team leaves out, and start them again for the next operator.
+    `threads` is at least the number of shares. An OpenMP team always has that size, as in PyTorch's
+    own operators. GNU's runtime would end the threads that a smaller team leaves out, and start
+    them again for the next operator.
     """
     builder = _function(module, "launch", WORDS, I64)
     words, threads = builder.function.args
@@ -132,7 +133,10 @@ def define_launch(module: ir.Module) -> ir.Function:
 
 
 def _define_member(module: ir.Module) -> ir.Function:
-    """What each thread of an OpenMP team runs. The runtime may give fewer threads than asked."""
+    """Generates the function that each thread of an OpenMP team runs.
+
+    The runtime may give fewer threads than it was asked for.
+    """
     builder = _function(module, "member", WORDS)
     work = _work(builder, builder.function.args[0])
     openmp = _openmp(builder, work)
@@ -150,10 +154,10 @@ def _define_member(module: ir.Module) -> ir.Function:
 def _fork_call(
     builder: ir.IRBuilder, openmp: OpenMP, member: ir.Function, words: ir.Value, size: ir.Value
 ) -> None:
-    """What Clang emits for `#pragma omp parallel num_threads(size)`."""
+    """Emits what Clang would for `#pragma omp parallel num_threads(size)`."""
     module, text = builder.module, bytearray(b";normkit;launch;0;0;;\0")
     source = _global(module, "source", ir.ArrayType(ir.IntType(8), len(text))(text))
-    fields = I32(0), I32(2), I32(0), I32(len(text) - 1), source  # an `ident_t`
+    fields = I32(0), I32(2), I32(0), I32(len(text) - 1), source  # These fields make an `ident_t`.
     location = _global(module, "location", ir.Constant.literal_struct(fields))
     outlined = _function(module, "outlined", WORDS, WORDS, WORDS)  # Two thread ids come first.
     outlined.call(member, outlined.function.args[2:])
@@ -177,10 +181,11 @@ def _has_state(builder: ir.IRBuilder, seat: ir.Value, state: ir.Value) -> ir.Val
 
 
 def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
-    """The caller never waits for a worker to wake or to start: it takes back a share not yet begun.
+    """Emits a launch on normkit's own pool.
 
-    So the pool costs a launch little even where it gains nothing. It serves one launch at a time,
-    and a second caller does all of its own shares.
+    The caller never waits for a worker to wake or to start: it takes back a share not yet begun. So
+    the pool costs a launch little even where it gains nothing. It serves one launch at a time, and
+    a second caller does all of its own shares.
     """
     module = builder.module
     is_busy = _global(module, "is_busy", I64(0))
@@ -217,14 +222,14 @@ def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
 
 
 def _start_worker(builder: ir.IRBuilder, seat: ir.Value, share: ir.Value) -> None:
-    """Python's C interface has threads and locks on every platform. A worker never takes the GIL.
+    """Emits the start of a worker, by Python's C interface, which has threads on every platform.
 
-    If the thread cannot start, nobody answers at this seat, and callers do its share.
+    A worker never takes the GIL. If the thread cannot start, nobody answers at this seat, and
+    callers do its share.
     """
     worker = _define_worker(builder.module)
-    before = instructions.call(
-        builder, "PyGILState_Ensure", I32
-    )  # Starting reads Python's settings.
+    # Starting a thread reads Python's settings.
+    before = instructions.call(builder, "PyGILState_Ensure", I32)
     lock = instructions.call(builder, "PyThread_allocate_lock", I64)
     with builder.if_then(instructions.is_nonzero(builder, lock)):
         _wait_for(builder, lock)
@@ -239,7 +244,7 @@ def _wait_for(builder: ir.IRBuilder, lock: ir.Value) -> None:
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
-    """Polls its seat, and then sleeps on its lock until the next caller releases that."""
+    """Generates a worker, which polls its seat and then sleeps until a caller releases its lock."""
     builder = _function(module, "worker", WORDS)
     (seat,) = builder.function.args
     polling = builder.append_basic_block()

@@ -22,7 +22,7 @@ from normkit._cpu.control.job_types import call_sweep
 
 
 class Library(codegen.CPUCodeLibrary):
-    """Only links."""
+    """A Numba library that only links, and neither optimizes nor assembles."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout  # type: ignore[attr-defined]
@@ -35,7 +35,7 @@ class Library(codegen.CPUCodeLibrary):
 
 
 class _Pipeline(compiler.CompilerBase):
-    """Control code has no closures, literals or exceptions, so most passes would find nothing."""
+    """A short pipeline, since control code has no closures, literals or exceptions."""
 
     def define_pipelines(self) -> list[PassManager]:
         manager = PassManager("control")
@@ -57,7 +57,7 @@ class _Pipeline(compiler.CompilerBase):
 def _jit_enabled() -> Iterator[None]:
     """Suspends NUMBA_DISABLE_JIT, under which Numba cannot compile built-ins such as `int`."""
     settings = vars(config)
-    config.reload_config()  # Otherwise the compiler would, and might undo the next line.
+    config.reload_config()  # Otherwise the compiler would reload it, and might undo the next line.
     was_disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], False
     try:
         yield
@@ -68,7 +68,7 @@ def _jit_enabled() -> Iterator[None]:
 @functools.cache
 @_jit_enabled()
 def translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
-    """Numba's result for these argument types: a signature, a description and a library."""
+    """Compiles a function with Numba, and returns its signature, description and library."""
     flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.no_rewrites, flags.nrt, flags.error_model = True, False, "numpy"
@@ -80,7 +80,7 @@ def translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -
 
 
 def register_declared() -> None:
-    """Tell Numba how to type and to lower each stand-in that it does not know yet."""
+    """Tells Numba how to type and to lower each stand-in that it does not know yet."""
     while inlining.declared:
         function = inlining.declared.pop()
         match function.implementation:
@@ -95,7 +95,7 @@ def register_declared() -> None:
 def _register(
     function: Callable[..., Any], signature_for: Callable[..., Any], codegen: Callable[..., Any]
 ) -> None:
-    """`intrinsic` takes longer to type each call."""
+    """Registers a function's typing and lowering. Numba's `intrinsic` types calls more slowly."""
 
     class Typing(AbstractTemplate):
         key = staticmethod(function)

@@ -1,4 +1,4 @@
-"""Spectral norm's scaling. Channels are the matrix's rows. `job.statistics` holds sigma.
+"""Scales a weight for spectral norm. Channels are the rows, and `job.statistics` holds sigma.
 
 sigma = Σ u · x · v,  scale = 1 / sigma,  y = x · scale
 dx = scale · dy − coefficient · u · v,  where coefficient = Σ(dy · x) / sigma²
@@ -21,7 +21,7 @@ from normkit._cpu.steps import MERGE, REDUCE
 
 
 class Settings(NamedTuple):
-    partials: int  # the partial sums to merge
+    partials: int  # The merge adds up this many partial sums.
 
 
 class Constants(NamedTuple):

@@ -1,4 +1,4 @@
-"""Schedules for spectral norm. The whole matrix is one group, so no task does all the steps."""
+"""Schedules spectral norm. The whole matrix is one group, so no task does all the steps."""
 
 from normkit._core.problem import Bilinear, Problem, Stage
 from normkit._cpu.kernels import spectral

@@ -1,4 +1,4 @@
-"""Float32 instructions of AVX-512 that LLVM does not find by itself."""
+"""Emits the float32 instructions of AVX-512 that LLVM does not find by itself."""
 
 import functools
 import operator
@@ -36,24 +36,24 @@ def _by_register(name: str, vectors: list[Vector], *rest: ir.Value) -> Vector:
 
 
 def fraction(x: Vector) -> Vector:
-    """x less the nearest integer, and zero for an infinity."""
+    """Returns x less the nearest integer, and zero for an infinity."""
     rest = I32(8), _UNDEFINED, _EVERY_LANE, _CURRENT_ROUNDING
     return _by_register("avx512.mask.reduce.ps.512", [x], *rest)
 
 
 def scaled(x: Vector, exponent: Vector) -> Vector:
-    """x * 2 ** floor(exponent), with overflow and underflow."""
+    """Returns x * 2 ** floor(exponent), with overflow and underflow."""
     rest = _UNDEFINED, _EVERY_LANE, _CURRENT_ROUNDING
     return _by_register("avx512.mask.scalef.ps.512", [x, exponent], *rest)
 
 
 def estimated_rsqrt(x: Vector) -> Vector:
-    """Good to 14 bits, at a tenth of the time of a root."""
+    """Estimates 1 / sqrt(x) to 14 bits, in a tenth of the time of a root."""
     return _by_register("avx512.rsqrt14.ps.512", [x], _UNDEFINED, _EVERY_LANE)
 
 
 def has_subnormal(x: Vector) -> ir.Value:
-    """For whole registers."""
+    """Returns whether any lane is subnormal. x must fill whole registers."""
     builder, mask = x.builder, ir.VectorType(ir.IntType(1), _LANES)
     found = [
         _call(builder, "avx512.fpclass.ps.512", mask, register.value, _SUBNORMAL_CLASS)
@@ -64,7 +64,7 @@ def has_subnormal(x: Vector) -> ir.Value:
 
 
 def to_bfloat16(x: Vector) -> Vector:
-    """For whole registers. Rounds to nearest with ties to even, but takes subnormals for zero."""
+    """Rounds whole registers to nearest with ties to even, but takes subnormals for zero."""
     name, lanes = ("cvtneps2bf16", _LANES) if x.lanes == _LANES else ("cvtne2ps2bf16", 2 * _LANES)
     result, parts = ir.VectorType(BFLOAT16, lanes), []
     for part in x.unstack(x.lanes // lanes):

@@ -9,9 +9,10 @@ from fractions import Fraction
 def fit(
     function: Callable[[float], float], degree: int, low: float = -1.0, high: float = 1.0
 ) -> list[float]:
-    """Coefficients, from the constant term up, that interpolate at an interval's Chebyshev points.
+    """Interpolates a function at an interval's Chebyshev points.
 
-    Newton's form is computed in fractions. In floats it would lose the last digit of float64.
+    The coefficients run from the constant term up. Newton's form is computed in fractions. In
+    floats it would lose the last digit of float64.
     """
     count = degree + 1
     middle, radius = (high + low) / 2, (high - low) / 2
@@ -23,7 +24,7 @@ def fit(
             differences[i] = (differences[i] - differences[i - 1]) / (points[i] - points[i - order])
     coefficients: list[Fraction] = []
     for point, difference in zip(reversed(points), reversed(differences), strict=True):
-        # Times (u − point), plus the difference.
+        # This multiplies the polynomial by (u − point), and adds the difference.
         raised, same = [difference, *coefficients], [*coefficients, Fraction(0)]
         coefficients = [a - point * b for a, b in zip(raised, same, strict=True)]
     return [float(coefficient) for coefficient in coefficients]

@@ -1,4 +1,4 @@
-"""Decorators that turn a formula into a loop over a tile.
+"""Turns a formula into a sweep, which is a loop over a tile.
 
 A formula takes `(job, at)`. `job` has the variant's constants, and `at.name` or `at[view]` is an
 operand's values. It returns its outputs by name or by view, or nothing if it has nothing to do.
@@ -48,7 +48,7 @@ class At:
         return name in self._frame.fields
 
     def out_of_range_if(self, condition: Vector) -> None:
-        """Have the run repeated in float64 if the condition holds in any lane."""
+        """Has the run repeated in float64 if the condition holds in any lane."""
         builder = self._frame.builder
         with builder.if_then(condition.any(), likely=False):
             builder.store(F64(1.0), self._frame.field("out_of_range"))
@@ -59,7 +59,10 @@ class At:
     def evaluate_all(
         self, named: Iterable[tuple[str, Expression]], **derived: Callable[[], Vector | float]
     ) -> dict[str, Vector | float]:
-        """`derived` computes the operands that are no arrays, and only if they are read."""
+        """Evaluates the named expressions.
+
+        `derived` computes the operands that are no arrays, and only if they are read.
+        """
 
         def read(name: str) -> Vector | float:
             return derived[name]() if name in derived else self[name]
@@ -73,13 +76,14 @@ class At:
 
 
 class Sweep(NamedTuple):
-    """Outputs with a value for each element are stored, and the others are combined in float64."""
+    """A formula's loop. It stores the outputs for each element, and combines others in float64."""
 
     formula: Formula
-    combine: Combine | None = operator.add  # None: one row of a table, in float64, only stored
-    afresh: bool = True  # or on top of what the tables hold
-    tiny: str = "tiny"  # the constant that says whether rows are under two registers
-    rereads: bool = False  # whether the inputs are in cache, if the job's `lookahead` is not zero
+    # With None, the sweep only stores one row of a float64 table.
+    combine: Combine | None = operator.add
+    afresh: bool = True  # Otherwise the sums add to what the tables hold.
+    tiny: str = "tiny"  # The constant of this name says whether rows are under two registers.
+    rereads: bool = False  # The inputs are in cache, if the job's `lookahead` is not zero.
 
     @property
     def name(self) -> str:
@@ -88,7 +92,7 @@ class Sweep(NamedTuple):
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
     ) -> tuple[Any, Callable[[], ir.Module]]:
-        """What tells this sweep's variants apart, or None if it is idle; and its generator.
+        """Returns the sweep's key in the cache, or None if it is idle, and its generator.
 
         The formula runs once, on one lane. Its code shows all that it took from the variant.
         """
@@ -138,5 +142,5 @@ class Sweep(NamedTuple):
 
 
 def larger(first: Vector, second: Vector) -> Vector:
-    """For values whose sign bit is clear. NaN wins."""
+    """Returns the larger of two values whose sign bits are clear. NaN wins."""
     return first.bits().call("smax", second.bits()).from_bits()

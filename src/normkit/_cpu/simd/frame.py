@@ -1,4 +1,4 @@
-"""The function that a sweep becomes, and how it finds its arguments."""
+"""Starts the function that a sweep becomes, and reads its arguments."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,14 +12,14 @@ from normkit._cpu.simd.storage import STORED_AS
 from normkit._cpu.simd.vector import F64, I32, I64
 
 SYMBOL = "normkit_unit"
-RAISES = "normkit_raises"  # called where control code would raise an exception
+RAISES = "normkit_raises"  # Control code calls this where it would raise an exception.
 WORDS = I64.as_pointer()
 SWEEP = ir.FunctionType(ir.VoidType(), [WORDS, I64, WORDS])
-"""It takes the job's arguments, the thread, and the integers of a tile and a site."""
+"""A sweep takes the job's arguments, the thread, and the integers of a tile and a site."""
 
 
 class Tile(NamedTuple):
-    """`rows` runs of `width` adjacent elements, `stride` apart, the first at `offset`."""
+    """A tile is `rows` runs of `width` adjacent elements, `stride` apart, from `offset` on."""
 
     rows: int
     width: int
@@ -55,7 +55,7 @@ class Frame:
         self.tile = Tile(*map(self.value, Tile._fields))
 
     def value(self, name: str | None) -> Any:
-        """A member of the tile or the site, or a field of the job. None is zero."""
+        """Reads a member of the tile or the site, or a field of the job. None reads as zero."""
         if name is None:
             return I64(0)
         if name in self._names:
@@ -68,7 +68,7 @@ class Frame:
 
 @contextmanager
 def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
-    """A loop that LLVM leaves as it is written. Unrolling it again only costs compile time."""
+    """Emits a loop that LLVM leaves as it is, since unrolling would only cost compile time."""
     before = builder.block
     test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
     builder.branch(test)
@@ -94,7 +94,7 @@ def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value)
 
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Ask for the cache line here, which may be anywhere: a prefetch never faults."""
+    """Asks for the cache line at an address, which may be anywhere: a prefetch never faults."""
     address = builder.bitcast(address, instructions.BYTES)
-    hints = I32(0), I32(3), I32(1)  # read, into L1, data
+    hints = I32(0), I32(3), I32(1)  # The hints ask to read data into L1.
     instructions.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)

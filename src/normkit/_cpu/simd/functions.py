@@ -1,4 +1,4 @@
-"""Elementary functions on vectors, accurate to a few ulps of float32 or float64.
+"""Computes elementary functions on vectors, to a few ulps of float32 or float64.
 
 This module is the namespace in which the CPU evaluates expressions.
 """
@@ -19,9 +19,9 @@ from normkit._cpu.simd.vector import F64, Vector, polynomial, where
 
 # erfc is below float64's epsilon from here on.
 _ERFC_LIMIT = 6.0
-# The minimax fit to 2**x on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
+# This is the minimax fit to 2**x on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
 _EXP2_FLOAT32 = 1.0, 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
-# The first part of each has so few bits that its product with any exponent is exact.
+# The first part of each ln 2 has so few bits that its product with any exponent is exact.
 _LN2_FLOAT32 = 355 / 512, math.log(2) - 355 / 512
 _LN2_FLOAT64 = 0.6931471803691238, 1.9082149292705877e-10
 
@@ -39,7 +39,7 @@ def activate(name: str, z: Vector, *parameter: Vector | float) -> Vector:
 
 
 def barrier(x: Vector) -> Vector:
-    """It emits no instruction."""
+    """Keeps LLVM from fusing the operations on either side. It emits no instruction."""
     return x.call("arithmetic.fence")
 
 
@@ -64,12 +64,12 @@ def rsqrt(x: Vector) -> Vector:
 
 
 def with_sign_of(x: Vector, magnitude: Vector) -> Vector:
-    """sign(x) * magnitude, and zero where x is."""
+    """Returns sign(x) * magnitude, and zero where x is."""
     return where(x.equals(0), 0, magnitude.call("copysign", x))
 
 
 def at_most(x: Vector, limit: Vector | float) -> Vector:
-    """Keeps NaN, as does `at_least`. Each is one instruction."""
+    """Clamps x in one instruction and keeps NaN, as `at_least` does too."""
     if neon.clamps_to(limit):
         return x.call("minimum", x.like(limit))
     return where(x > limit, limit, x)
@@ -91,18 +91,21 @@ def minimum(a: Vector, b: Vector) -> Vector:
 
 
 def _format(x: Vector) -> tuple[int, int]:
-    """Mantissa bits and exponent bias."""
+    """Returns the mantissa bits and the exponent bias of x's type."""
     return (52, 1023) if x.is_double else (23, 127)
 
 
 def _exp2_near_zero(x: Vector) -> Vector:
-    """For x between -1/2 and 1/2."""
+    """Returns 2**x, for x between -1/2 and 1/2."""
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(14)]
     return polynomial(x, taylor if x.is_double else _EXP2_FLOAT32)
 
 
 def _rounder(x: Vector) -> float:
-    """Adding this rounds to an integer, and leaves it as a biased exponent in the low bits."""
+    """Returns the number whose addition rounds to an integer.
+
+    The sum has that integer as a biased exponent in its low bits.
+    """
     mantissa, bias = _format(x)
     return 1.5 * 2.0**mantissa + bias
 
@@ -112,7 +115,10 @@ def _power_of_two(with_rounder: Vector) -> Vector:
 
 
 def exp2(x: Vector) -> Vector:
-    """Without AVX-512, a subnormal result is zero and one in the last half octave infinite."""
+    """Returns 2**x.
+
+    Without AVX-512, a subnormal result is zero, and one in the last half octave is infinite.
+    """
     if avx512.serves(x):
         fraction = avx512.fraction(x)
         return avx512.scaled(_exp2_near_zero(fraction), x - fraction)
@@ -124,7 +130,10 @@ def exp2(x: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    """x = n · ln 2 + r, with ln 2 in two parts. One product would lose a digit at x = 80."""
+    """Returns e**x from x = n · ln 2 + r, with ln 2 in two parts.
+
+    One product would lose a digit at x = 80.
+    """
     limit, rounder = (750.0 if x.is_double else 110.0), _rounder(x)
     x = at_most(at_least(x, -limit), limit)
     n = (x * (1 / math.log(2)) + rounder) - rounder
@@ -154,7 +163,7 @@ def _split(x: Vector) -> tuple[Vector, Vector]:
 
 
 def _log_series(x: Vector) -> list[float]:
-    """ln(m) / s as a polynomial in s², where s = (m − 1) / (m + 1)."""
+    """Returns ln(m) / s as a polynomial in s², where s = (m − 1) / (m + 1)."""
     return [2 / (2 * n + 1) for n in range(11 if x.is_double else 5)]
 
 
@@ -178,13 +187,19 @@ def log(x: Vector) -> Vector:
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
-    """Quick, for a base that is not negative. Its error grows with the result's exponent."""
+    """Returns a quick power of a base that is not negative.
+
+    Its error grows with the result's exponent.
+    """
     logarithm = where(base < math.inf, where(base > 0, _log2(base), -math.inf), base)
     return where(exponent.equals(0), 1, exp2(logarithm * exponent))
 
 
 def pow(base: Vector, exponent: Vector) -> Vector:
-    """As C's, for any arguments. In float64, the logarithm has digits to spare."""
+    """Returns C's `pow` of any arguments.
+
+    It computes in float64, where the logarithm has digits to spare.
+    """
     a, b = base.to_float(F64), exponent.to_float(F64)
     magnitude = where(abs(a).equals(1), 1, exp(log(abs(a)) * b))
     is_integer = _is_integer(b)
@@ -200,7 +215,10 @@ def _is_integer(x: Vector) -> Vector:
 
 
 def _odd(x: Vector, function: Callable[[float], float], limit: float, beyond: Vector) -> Vector:
-    """An odd function. `beyond` is its value at |x|, by a formula that cancels near zero."""
+    """Evaluates an odd function, by a polynomial where |x| is under the limit.
+
+    `beyond` is its value at |x|, by a formula that cancels near zero.
+    """
     near_zero = x * polynomial(x * x, odd_fit(function, limit, 13 if x.is_double else 5))
     return where(abs(x) < limit, near_zero, beyond.call("copysign", x))
 
@@ -215,7 +233,10 @@ def erf(x: Vector) -> Vector:
 
 @functools.cache
 def _tail_fit(degree: int) -> tuple[float, float, list[float]]:
-    """erfc(a) * exp(a²) is nearly a polynomial in 1 / (2 + a), which u maps onto [-1, 1]."""
+    """Fits erfc(a) * exp(a²) / 2, which is nearly a polynomial in 1 / (2 + a).
+
+    The results are the slope and offset that map 1 / (2 + a) onto [-1, 1], and the coefficients.
+    """
     slope = 2 / (1 / 2 - 1 / (2 + _ERFC_LIMIT))
     offset = 1 - slope / 2
 
@@ -227,7 +248,7 @@ def _tail_fit(degree: int) -> tuple[float, float, list[float]]:
 
 
 def _upper_tail(a: Vector, bell: Vector) -> Vector:
-    """erfc(a) / 2, given exp(−a²)."""
+    """Returns erfc(a) / 2, given exp(−a²)."""
     slope, offset, coefficients = _tail_fit(19 if a.is_double else 8)
     return bell * polynomial(slope / (at_most(a, _ERFC_LIMIT) + 2) + offset, coefficients)
 

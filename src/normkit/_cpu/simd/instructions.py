@@ -1,4 +1,7 @@
-"""What llvmlite's builder lacks. Numba has the like, but loading a kernel must not import Numba."""
+"""Emits what llvmlite's builder lacks.
+
+Numba has the like, but loading a kernel must not import Numba.
+"""
 
 from llvmlite import ir
 
@@ -7,7 +10,7 @@ FALSE = ir.IntType(1)(0)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-    """Of an intrinsic, which is declared at its first call."""
+    """Calls an intrinsic or a function of the process, and declares it at its first call."""
     function = builder.module.globals.get(name)
     if function is None:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -16,7 +19,7 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value)
 
 
 def reserve(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
-    """Room on the stack. Reserved at the entry, it does not grow in a loop."""
+    """Reserves room on the stack, at the function's entry so that it does not grow in a loop."""
     with builder.goto_entry_block():
         return builder.alloca(kind, count)
 

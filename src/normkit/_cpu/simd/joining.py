@@ -25,7 +25,10 @@ _MANY, _FEW = 64, 16
 _MANY_UP_TO = _LONGEST // _MANY
 
 SweepTile = Callable[[Tile, list[Operand], list[Operand]], None]
-"""Generates the loops over a tile, given its inputs and outputs. Sums add to what is there."""
+"""Such a function generates the loops over a tile, given its inputs and outputs.
+
+Sums add to what is there.
+"""
 
 
 def rows_joined(width: int) -> int:
@@ -33,7 +36,7 @@ def rows_joined(width: int) -> int:
 
 
 def can_join(views: Sequence[View]) -> bool:
-    """Whether none of them tells one channels-last row from the next."""
+    """Returns whether no view tells one channels-last row from the next."""
     return all(view.along != POSITIONS and not view.window for view in views)
 
 
@@ -54,7 +57,7 @@ def sweep_joined(
     gathered = {o: _zeros(o, length) for o in outputs if o.kind is PER_COLUMN}
     on_stack = repeated | gathered
 
-    with loop(builder, I64(0), I64(2)) as part:  # The second is one row of what is left over.
+    with loop(builder, I64(0), I64(2)) as part:  # The second part is one row of what is left over.
         is_rest = builder.icmp_signed("==", part, I64(1))
         skipped = builder.select(is_rest, builder.mul(whole_rows, length), I64(0))
 

@@ -1,4 +1,4 @@
-"""Instructions of Arm's NEON that LLVM does not find by itself."""
+"""Emits the instructions of Arm's NEON that LLVM does not find by itself."""
 
 import functools
 
@@ -18,7 +18,10 @@ define <4 x bfloat> @round(<4 x float> %x) {
 
 @functools.cache
 def converts_bfloat16() -> bool:
-    """On Arm the processor's name implies most features, and only LLVM knows which."""
+    """Asks LLVM whether the processor can round to bfloat16.
+
+    On Arm the processor's name implies most features, and only LLVM knows which.
+    """
     return target.IS_ARM and "bfcvtn" in target.machine().emit_assembly(
         llvm.parse_assembly(_ROUNDING)
     )
@@ -38,5 +41,8 @@ def widen_bfloat16(stored: Vector) -> Vector:
 
 
 def clamps_to(limit: Vector | float) -> bool:
-    """Whether `fmin` and `fmax` equal a comparison and a choice. They differ at NaN and at ±0."""
+    """Returns whether `fmin` and `fmax` equal a comparison and a choice, for this limit.
+
+    They differ at NaN and at ±0.
+    """
     return target.IS_ARM and not isinstance(limit, Vector) and abs(limit) > 0

@@ -1,4 +1,4 @@
-"""The ways in which an operand can lie over a tile, and its loads and stores."""
+"""Describes how an operand lies over a tile, and emits its loads and stores."""
 
 from __future__ import annotations
 
@@ -14,31 +14,35 @@ from normkit._cpu.simd.frame import Frame, loop, prefetch
 from normkit._cpu.simd.vector import F64, I64, Vector
 from normkit._cpu.target import CACHE_LINE
 
-# Bytes. The hardware prefetcher stops at each 4 KiB page, and this reaches across in time.
+# The hardware prefetcher stops at each 4 KiB page, and this many bytes reach across in time.
 _PREFETCH_DISTANCE = 2048
-# Beside a row of fewer bytes lies another task's memory, so it looks this many rows down instead.
+# Beside a row of fewer bytes lies another task's memory, so the prefetch looks this many rows down
+# instead.
 _SHORT_ROW, _PREFETCH_ROWS = 8192, 4
 
 Rows = Sequence[ir.Value]
-"""The rows whose values share a vector."""
+"""The values of these rows share a vector."""
 
 NUMBER = "number"
 PER_ELEMENT, PER_ROW, PER_COLUMN = "element", "row", "column"
 
 
 class View(NamedTuple):
-    """How an array or a table lies over a tile. Integers go by their names in the site or job."""
+    """The place of an array or a table over a tile.
+
+    Each integer is given by its name in the site or the job.
+    """
 
     name: str
-    along: str  # ELEMENTS, CHANNELS, POSITIONS or NUMBER
+    along: str  # This is ELEMENTS, CHANNELS, POSITIONS or NUMBER.
     start: str | None = None
-    stride: str | None = None  # between rows of elements
-    plane: tuple[int, str] | None = None  # it starts this many times this far on
-    window: tuple[str, str] | None = None  # a step and a size: a formula gets `Neighbours`
-    repeat: str | None = None  # each value serves this many columns
+    stride: str | None = None  # Rows of elements lie this far apart.
+    plane: tuple[int, str] | None = None  # The view starts further on, by the product of these two.
+    window: tuple[str, str] | None = None  # Given a step and a size, a formula gets `Neighbours`.
+    repeat: str | None = None  # Each value serves this many columns.
 
 
-# How an array of each role lies over a tile. `view_of` fills in its name.
+# An array of each role lies over a tile in this way. `view_of` fills in its name.
 _BY_ROLE = {
     ELEMENTS: View("", ELEMENTS, start="offset", stride="stride"),
     CHANNELS: View("", CHANNELS, start="first_channel"),
@@ -49,7 +53,7 @@ _BY_ROLE = {
 
 
 def view_of(frame: Frame, name: str) -> View:
-    """As its role says, or as its kernel declares a table."""
+    """Returns the view that a kernel declares for a table, or that follows from an array's role."""
     if table := frame.variant.kernel.tables.get(name):
         return View(name, table.along, table.start, table.stride)
     field = frame.fields.get(name)
@@ -87,7 +91,10 @@ class Variable:
 
 
 class Operand:
-    """`rows_are` says what a tile's rows stand for: CHANNELS, POSITIONS, or None in a table."""
+    """Loads and stores one view.
+
+    `rows_are` says what a tile's rows stand for: CHANNELS, POSITIONS, or None in a table.
+    """
 
     def __init__(self, frame: Frame, view: View, rows_are: str | None, compute: ir.Type) -> None:
         self.builder = builder = frame.builder
@@ -117,7 +124,7 @@ class Operand:
             self._ahead = builder.select(builder.and_(is_short, has_gaps), down, I64(along))
 
     def look_ahead(self, distance: ir.Value) -> None:
-        """Fetch the next task's block while this one is written, as a copy overlaps the two."""
+        """Fetches the next task's block while this one is written, as a copy overlaps the two."""
         if self.is_streamed:
             is_given = instructions.is_nonzero(self.builder, distance)
             self._ahead = self.builder.select(is_given, distance, self._ahead)
@@ -127,10 +134,11 @@ class Operand:
         return self.builder.gep(row_start, [column])
 
     def reader(self, rows: Rows) -> Callable[[ir.Value, int], Vector | Neighbours]:
-        """A function from a column and a lane count to the values there, row after row."""
+        """Returns a function from a column and a lane count to the values there, row after row."""
         builder = self.builder
         if self.kind is PER_ROW:
-            # Read before the rows' loop: LLVM cannot know that its stores leave these alone.
+            # These are read before the rows' loop, since LLVM cannot know that its stores leave
+            # them alone.
             singles = [self._load([row], I64(0), 1) for row in rows]
             return lambda column, lanes: Vector.stack([one.pick([0] * lanes) for one in singles])
 
@@ -155,7 +163,7 @@ class Operand:
         return neighbours
 
     def prefetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
-        """Ask for the cache lines of a large array that the sweep will reach soon."""
+        """Asks for the cache lines of a large array that the sweep will reach soon."""
         if self.is_streamed:
             self.fetch(row, self.builder.add(column, self._ahead), lanes)
 
@@ -173,7 +181,7 @@ class Operand:
     def update(
         self, rows: Rows, column: ir.Value, combine: Callable[..., Vector], vector: Vector
     ) -> None:
-        """Combine `vector` into a float64 table."""
+        """Combines `vector` into a float64 table."""
         addresses = [self.address(row, column) for row in rows]
         previous = storage.load(self.builder, addresses, "float64", vector.lanes // len(rows))
         self.store(rows, column, combine(previous, vector.to_float(F64)))

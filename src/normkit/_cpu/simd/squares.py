@@ -13,7 +13,7 @@ from normkit._cpu.simd.vector import I32, I64
 
 LONGEST_SIDE = 16 if target.VECTOR_BITS == 512 else 8
 BAND = 32
-"""Rows that are read together. Their squares fill whole cache lines of the result."""
+"""This many rows are read together. Their squares fill whole cache lines of the result."""
 
 
 def side_for(rows: int, columns: int) -> int:
@@ -21,14 +21,14 @@ def side_for(rows: int, columns: int) -> int:
 
 
 class Matrix(NamedTuple):
-    """Where it starts in an array or a table, and the elements between its rows."""
+    """A matrix in an array or a table: its start, and the elements between its rows."""
 
     first: ir.Value
     stride: ir.Value
 
 
 class Placement(NamedTuple):
-    rows: ir.Value  # of the source
+    rows: ir.Value  # The rows and columns are those of the source.
     columns: ir.Value
     source: Matrix
     target: Matrix
@@ -99,11 +99,11 @@ def _transpose_square(builder: ir.IRBuilder, side: int, source: Matrix, result: 
 
     rows = [builder.load(row(source, i), align=1) for i in range(side)]
     for size in (size for size in (1, 2, 4, 8) if size < side):
-        if vector.element == I16:  # Interleave pairs of rows: one instruction in 128 bits.
+        if vector.element == I16:  # Interleaving a pair of rows is one instruction in 128 bits.
             upper = [lane // 2 + lane % 2 * side for lane in range(side)]
             halves = upper, [lane + side // 2 for lane in upper]
             rows = [shuffle((i // 2, (i + side) // 2), halves[i % 2]) for i in range(side)]
-        else:  # Swap off-diagonal blocks, so that only the last rounds cross 128 bits.
+        else:  # Off-diagonal blocks are swapped, so that only the last rounds cross 128 bits.
             upper = [side + lane - size if lane & size else lane for lane in range(side)]
             halves = upper, [lane + size for lane in upper]
             rows = [shuffle((i & ~size, i | size), halves[i // size % 2]) for i in range(side)]

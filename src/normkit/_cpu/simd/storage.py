@@ -1,4 +1,4 @@
-"""Loads and stores. 16-bit floats travel as integers, widen in registers and round once."""
+"""Emits loads and stores. 16-bit floats travel as integers, widen in registers and round once."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _FLOAT16_REBIAS = (127 - 15) << 23
 
 
 def load(builder: ir.IRBuilder, addresses: Sequence[ir.Value], dtype: str, lanes: int) -> Vector:
-    """Read `lanes` values at each address as float32, or as float64 if float32 cannot hold them."""
+    """Reads `lanes` values at each address, as float32 if that holds them and else as float64."""
     return _widen(_stored(builder, addresses, dtype, lanes), dtype)
 
 
@@ -30,7 +30,10 @@ def _stored(builder: ir.IRBuilder, addresses: Sequence[ir.Value], dtype: str, la
 def store(
     addresses: Sequence[ir.Value], dtype: str, vector: Vector, keep: Vector | None = None
 ) -> None:
-    """An equal share of the lanes at each address. Where `keep` is true, memory stays as it is."""
+    """Writes an equal share of the lanes at each address.
+
+    Where `keep` is true, memory stays as it is.
+    """
     builder, stored = vector.builder, _narrow(vector, dtype)
     if keep is not None:
         stored = where(
@@ -42,7 +45,7 @@ def store(
 
 
 def rounded(vector: Vector, dtype: str) -> Vector:
-    """What a store and a load would leave."""
+    """Returns what a store in this dtype and a load would leave."""
     return _widen(_narrow(vector, dtype), dtype).to_float(vector.element)
 
 
@@ -65,7 +68,7 @@ def _narrow(vector: Vector, dtype: str) -> Vector:
 
 
 def _round_off(bits: Vector, dropped: int) -> Vector:
-    """Shift right, to nearest with ties to even."""
+    """Shifts right, and rounds to nearest with ties to even."""
     return (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
 
 

@@ -1,4 +1,4 @@
-"""The loops that sweep a formula over a tile.
+"""Generates the loops that sweep a formula over a tile.
 
 A row ends with a vector that overlaps the one before, and only a row shorter than a register goes
 in smaller steps. So nothing outside the tile is touched, without masked loads, which are slow for
@@ -20,9 +20,9 @@ from normkit._cpu.simd.vector import F64, I32, I64, Vector, where
 Combine = Callable[[Vector, Vector], Vector]
 Widths = tuple[int, ...]
 
-# Registers that a loop works on at once. Their instructions interleave, which hides latency.
+# A loop works on this many registers at once. Their instructions interleave, which hides latency.
 _UNROLL = 4
-# The lanes of a row that cannot fill a register.
+# A row that cannot fill a register goes in steps of this many lanes.
 _NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
 _TERMS_ALONG_ROW = 32
@@ -32,12 +32,15 @@ _TERMS_IN_BRIEF_ROW = 8
 
 
 def is_tiny(width: int, compute_dtype: str) -> bool:
-    """Whether rows are under two registers. Those share vectors, loops and final sums."""
+    """Returns whether rows are under two registers.
+
+    Such rows share vectors, loops and final sums.
+    """
     return width < 2 * target.VECTOR_BITS // (64 if compute_dtype == "float64" else 32)
 
 
 def _combine_lanes(vector: Vector, lanes: int, combine: Combine, rows: int = 1) -> Vector:
-    """Combine halves until each of the rows that share the vector has `lanes` lanes."""
+    """Combines halves until each of the rows that share the vector has `lanes` lanes."""
     while (half := vector.lanes // rows // 2) >= lanes:
         low = [lane for lane in range(vector.lanes) if not lane & half]
         vector = combine(vector.pick(low), vector.pick([lane + half for lane in low]))
@@ -45,7 +48,10 @@ def _combine_lanes(vector: Vector, lanes: int, combine: Combine, rows: int = 1) 
 
 
 class Loops:
-    """`evaluate(load)` gives a value for each output. Any width works, tiny or not."""
+    """Generates a sweep's loops, which work for any width, tiny or not.
+
+    `evaluate(load)` gives a value for each output.
+    """
 
     def __init__(
         self,
@@ -75,7 +81,7 @@ class Loops:
             self._reduce_columns(combine, afresh)
 
     def _store_table(self) -> None:
-        """Without overlap, so that a formula may update a table."""
+        """Stores a table's row without overlapping vectors, so that a formula may update it."""
         builder, width, evaluate = self.builder, self.tile.width, self._on([I64(0)])
         end = builder.and_(width, I64(-self.lanes))
         for start, stop, lanes in (I64(0), end, self.lanes), (end, width, 1):
@@ -130,13 +136,13 @@ class Loops:
         # A tile under a window is often one row.
         depth = _UNROLL if self.is_tiny and not any(o.view.window for o in self.inputs) else 1
         with loop(builder, I64(0), count, depth) as first:
-            last = builder.sub(count, I64(1))  # It stands in for those past the end.
+            last = builder.sub(count, I64(1))  # The last row stands in for those past the end.
             take([first, *(end_of(builder, first, i, last) for i in range(1, depth))])
 
     def _reduce_run(
         self, combine: Combine, rows: Rows, start: ir.Value, stop: ir.Value, widths: Widths
     ) -> list[Vector]:
-        """For each table, one lane per row."""
+        """Reduces a run of columns, and returns a vector for each table, with one lane per row."""
         evaluate, depth = self._on(rows), len(rows)
         kinds = sorted({min(lanes, widths[0]) for lanes in widths}, reverse=True)
         totals = {n: [Variable(self._zeros(n * depth)) for _ in self.tables] for n in kinds}
@@ -178,14 +184,17 @@ class Loops:
             self._cover(I64(0), width, visit, self.widths)
 
     def _prefetch(self, rows: Rows, column: ir.Value, lanes: int) -> None:
-        """Rows that share a vector wait for arithmetic, not for memory."""
+        """Prefetches for a single row. Rows that share a vector wait for arithmetic instead."""
         for operand in self.outputs + self.inputs if len(rows) == 1 else ():
             operand.prefetch(rows[0], column, lanes)
 
     def _prefetch_next_band(
         self, start: ir.Value, stop: ir.Value, row: ir.Value, column: ir.Value, lanes: int
     ) -> None:
-        """The hardware cannot follow a walk down columns. Dense rows are fetched in their order."""
+        """Prefetches the next rows, since the hardware cannot follow a walk down columns.
+
+        Dense rows are fetched in their order.
+        """
         builder, height = self.builder, I64(TERMS_DOWN_COLUMN)
         is_dense = builder.icmp_signed("==", self.tile.width, self.tile.stride)
         within = builder.mul(builder.sub(row, start), I64(lanes))
@@ -197,7 +206,7 @@ class Loops:
     def _cover(
         self, start: ir.Value, stop: ir.Value, visit: Callable[..., None], widths: Widths
     ) -> None:
-        """Call `visit(column, lanes, repeated)`, where the first `repeated` lanes were seen.
+        """Calls `visit(column, lanes, repeated)`, where the first `repeated` lanes were seen.
 
         `widths` has the lane counts to use, with 1 if the row may be shorter than a register.
         """
@@ -218,7 +227,7 @@ class Loops:
                     visit(last, self.lanes, builder.sub(start, last))
 
     def _cover_short(self, width: ir.Value, visit: Callable[..., None], narrows: bool) -> None:
-        """A whole row that is shorter than a register."""
+        """Covers a whole row that is shorter than a register."""
         builder = self.builder
         is_narrow = builder.icmp_signed(">=", width, I64(_NARROW if narrows else self.lanes))
         with builder.if_else(is_narrow) as (narrow, single):
@@ -231,7 +240,10 @@ class Loops:
                         visit(column, _NARROW, builder.sub(start, column))
 
     def _on(self, rows: Rows) -> Callable[[ir.Value, int, ir.Value | None], list[Vector]]:
-        """A function that stores the formula's values at a column, and returns those for tables."""
+        """Returns a function that evaluates the formula at a column.
+
+        That function stores the outputs for elements, and returns those for tables.
+        """
         readers = {operand.view: operand.reader(rows) for operand in self.inputs}
 
         def evaluate(column: ir.Value, lanes: int, repeated: ir.Value | None) -> list[Vector]:
@@ -253,7 +265,11 @@ class Loops:
         vector: Vector,
         repeated: ir.Value | None,
     ) -> None:
-        """If any output overwrites an input, the lanes that a vector repeats are read too late."""
+        """Stores an output's vector.
+
+        If any output overwrites an input, the repeated lanes were read too late, and so are not
+        stored again.
+        """
         builder = self.builder
         if repeated is None or not output.is_streamed:
             output.store(rows, column, vector)

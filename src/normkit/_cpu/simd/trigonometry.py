@@ -1,4 +1,4 @@
-"""The sine and the cosine on vectors, for any argument.
+"""Computes the sine and the cosine on vectors, for any argument.
 
 x = n · π + r, so that sin(x) = ±sin(r) with r between −π/2 and π/2. π is split into parts whose
 products with n are exact, so the subtraction loses nothing even without a fused multiply-add.
@@ -22,10 +22,10 @@ _PI = Fraction(314159265358979323846264338327950288419716939937510, 10**50)
 
 class _Precision(NamedTuple):
     mantissa: int
-    part_bits: int  # in each part of π but the last
-    largest: float  # up to here, n and a half fits in the bits that a part leaves
-    degree: int  # of the polynomial in r²
-    peak: float  # within this distance d of π/2, the sine rounds as 1 − d² / 2 does
+    part_bits: int  # Each part of π but the last has this many bits.
+    largest: float  # Up to here, n and a half fits in the bits that a part leaves.
+    degree: int  # The polynomial in r² has this degree.
+    peak: float  # Within this distance d of π/2, the sine rounds as 1 − d² / 2 does.
 
 
 _FLOAT32 = _Precision(mantissa=23, part_bits=8, largest=1e5, degree=4, peak=2**-6)
@@ -51,7 +51,7 @@ def cos(x: Vector) -> Vector:
 
 
 def _shifted_sine(x: Vector, name: str, half_turns: float) -> Vector:
-    """sin(x + half_turns · π)."""
+    """Returns sin(x + half_turns · π)."""
     precision = _FLOAT64 if x.is_double else _FLOAT32
     rounder = 1.5 * 2.0**precision.mantissa  # Adding it leaves the nearest integer in the low bits.
     turns = x * (1 / math.pi)
@@ -75,7 +75,7 @@ def _shifted_sine(x: Vector, name: str, half_turns: float) -> Vector:
 
 
 def _by_lane(x: Vector, name: str) -> Vector:
-    """In a function of its own, so that a sweep's loops stay small."""
+    """Calls the C library on each lane, in a function of its own so that a sweep stays small."""
     module, kind = x.builder.module, x.value.type
     symbol = f"{name}_of_{x.lanes}_{x.element.intrinsic_name}"
     if symbol not in module.globals:

@@ -1,4 +1,4 @@
-"""An LLVM vector with Python's operators."""
+"""Gives an LLVM vector Python's operators."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ I64 = ir.IntType(64)
 F32 = ir.FloatType()
 F64 = ir.DoubleType()
 
-# Fuses a multiply and an add where the processor can. `llvm.fma` would call libm where it cannot.
+# This flag fuses a multiply and an add where the processor can. `llvm.fma` would call libm where it
+# cannot.
 _CONTRACT = ("contract",)
 
 
@@ -76,7 +77,7 @@ class Vector:
 
     @classmethod
     def stack(cls, parts: Sequence[Vector]) -> Vector:
-        """The lanes of a power of two of equal parts, one part after another."""
+        """Joins equal parts, one after another. Their count must be a power of two."""
         if len(parts) == 1:
             return parts[0]
         low, high = cls.stack(parts[: len(parts) // 2]), cls.stack(parts[len(parts) // 2 :])
@@ -91,7 +92,7 @@ class Vector:
         return Vector(self.builder, value)
 
     def like(self, other: Vector | float) -> Vector:
-        """`other` as a vector of this type."""
+        """Returns `other` as a vector of this type."""
         if isinstance(other, Vector):
             return other
         return self.wrap(_Splat(self.value.type, self.element(other)))
@@ -115,7 +116,7 @@ class Vector:
         return self.cast("bitcast", F64 if self.element == I64 else F32)
 
     def call(self, name: str, *others: Vector) -> Vector:
-        """Apply the LLVM intrinsic `name` lane by lane."""
+        """Applies the LLVM intrinsic `name` lane by lane."""
         operands = [self.value, *(other.value for other in others)]
         full_name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
         return self.wrap(instructions.call(self.builder, full_name, self.value.type, *operands))
@@ -151,7 +152,7 @@ class Vector:
         return self.wrap(self.builder.not_(self.value))
 
     def any(self) -> ir.Value:
-        """Of booleans, as one boolean."""
+        """Returns whether any of the boolean lanes is true."""
         lanes = self.builder.bitcast(self.value, ir.IntType(self.lanes))
         return instructions.is_nonzero(self.builder, lanes)
 
@@ -160,7 +161,7 @@ class Vector:
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """From the constant term up."""
+    """Evaluates a polynomial whose coefficients run from the constant term up."""
     result = x.like(float(coefficients[-1]))
     for coefficient in coefficients[-2::-1]:
         result = result * x + float(coefficient)
@@ -168,7 +169,7 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 
 def unless(is_rare: ir.Value, usual: Vector, rare: Callable[[], Vector]) -> Vector:
-    """`usual`, or else what `rare` computes on a branch that is seldom taken."""
+    """Returns `usual`, or else what `rare` computes on a branch that is seldom taken."""
     builder = usual.builder
     before = builder.block
     with builder.if_then(is_rare, likely=False):

@@ -1,4 +1,7 @@
-"""Spectral norm's scaling. Channels are the matrix's rows. `dy` is None in the forward pass."""
+"""Scales a weight for spectral norm.
+
+Channels are the rows, and `dy` is None in the forward pass.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def _find(
     tiles: Size,
     T: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tile, and the outer product of u and v over it."""
+    """Returns this program's tile, and the outer product of u and v over it."""
     sample, band, index = locate(bands, tiles, T)
     c = band_channels(band, T)
     position = positions_from(index * (T.columns if T.planar else T.rows), T)
@@ -56,7 +59,7 @@ def reduce(
     tiles: Size,
     T: tl.constexpr,
 ) -> None:
-    """A tile's share of sigma = Σ x · outer, or with `dy` of dot = Σ dy · x."""
+    """Computes a tile's share of sigma = Σ x · outer, or with `dy` of dot = Σ dy · x."""
     tile, factor = _find(u, v, channels, positions, bands, tiles, T)
     if dy is not None:
         factor = load(dy, tile, T)
@@ -100,7 +103,7 @@ def apply(
     tiles: Size,
     T: tl.constexpr,
 ) -> None:
-    """y = x / sigma, and dx = (dy − dot / sigma · outer) / sigma, for outer = u vᵀ.
+    """Computes y = x / sigma, and dx = (dy − dot / sigma · outer) / sigma, for outer = u vᵀ.
 
     Where sigma is zero, x and dy pass through.
     """

@@ -1,4 +1,4 @@
-"""Schedules for spectral norm."""
+"""Schedules spectral norm as three launches: reduce, merge and apply."""
 
 from normkit._core.problem import Bilinear, Problem, Stage
 from normkit._gpu.kernels import spectral
