@@ -5,7 +5,7 @@ The project's speed targets are here too. Verdicts on them are printed only with
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from rich import box
@@ -121,12 +121,13 @@ def _verdicts(rows: Sequence[Row]) -> Table:
             (cached if twin["bytes"] < _CACHED_BYTES else uncached).append(ratio)
     title = f"Steady rows above {LARGE:,} elements, both passes"
     table = table_of(title, "measure", "found", "target")
-    for measure, summarize, values, target in [
+    measures: list[tuple[str, Callable[[list[float]], float], list[float], float]] = [
         ("float32 over the floor, geometric mean", geometric_mean, plain, _FLOOR_TARGET),
         ("the same, with an activation or a power", geometric_mean, heavy, _HEAVY_FLOOR_TARGET),
         ("16-bit time over float32's, out of cache, worst", max, uncached, _16_BIT_TARGET),
         ("16-bit time over float32's, in cache, worst", max, cached, _16_BIT_CACHED_TARGET),
-    ]:
+    ]
+    for measure, summarize, values, target in measures:
         if values:
             found = summarize(values)
             table.add_row(measure, times(found), verdict(f"{target}×", found <= target))
