@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import pickle
 import re
 import resource
 import shlex
@@ -77,7 +78,7 @@ def test_warm_needs_no_framework_and_leaves_nothing_to_compile(operator, python,
 def test_warm_without_words_can_schedule_every_operator():
     tasks = warm._tasks([])
     assert len({sample.record for sample in tasks}) == 12
-    for sample in tasks:
+    for sample in pickle.loads(pickle.dumps(tasks)):  # Worker processes get them in this way.
         assert list(warm._schedules(next(warm._variations(sample)), "bfloat16"))
 
 

@@ -58,7 +58,7 @@ class Sample(NamedTuple):
     def keywords(self) -> dict[str, object]:
         """Returns the attributes, with the channel count filled in."""
         return {
-            name: self.shape[1] if value is _CHANNEL_COUNT else value
+            name: self.shape[1] if value == _CHANNEL_COUNT else value
             for name, value in self.attributes.items()
         }
 
