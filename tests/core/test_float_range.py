@@ -122,7 +122,7 @@ def test_in_place_with_one_extreme_part(operator, shape):
 
 def test_formula_with_a_distant_running_mean():
     def by_formula(x, mean, variance, eps):
-        op = BatchNorm(False, 0.1, eps, channel_axis=1, activation=None, unbiased=True)
+        op = BatchNorm(False, 0.1, eps, channel_axis=1, unbiased=True)
         arrays = {"x": x, "running_mean": mean, "running_var": variance}
         return formulas.results(primitives, op, arrays, "float32")["y"]
 

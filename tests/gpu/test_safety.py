@@ -20,6 +20,7 @@ import normkit.torch as nk
 import normkit.torch.functional as F
 from normkit import _devices
 from normkit._command import info
+from normkit._core import dispatch
 from normkit._gpu import program
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.memory import TorchMemory
@@ -69,14 +70,15 @@ def test_the_check_sees_each_pass_and_runs_once(spoiled, driver, monkeypatch):
     def simulate(self, arrays):
         """A card that computes layer norm, but for one value."""
         calls.append(self)
-        leaves = [arrays[name].detach().requires_grad_() for name in ("x", "weight", "bias")]
+        leaves = [arrays[name].detach().requires_grad_() for name in ("x", "t0", "t1")]
         with torch.enable_grad():
             found = {"y": native.layer_norm(leaves[0], [768], *leaves[1:])}
         if "dy" in arrays:
             gradients = torch.autograd.grad(found["y"], leaves, arrays["dy"])
-            found = dict(zip(("dx", "dweight", "dbias"), gradients, strict=True))
+            found = dict(zip(("dx", "dt0", "dt1"), gradients, strict=True))
         for name, values in found.items():
-            arrays[name].copy_(values.detach()).view(-1)[-1] += 0.1 if name == spoiled else 0
+            is_spoiled = name.replace("t0", "weight") == spoiled
+            arrays[name].copy_(values.detach()).view(-1)[-1] += 0.1 if is_spoiled else 0
 
     calls, weight = [], torch.ones(768)
     monkeypatch.setattr(program.Program, "__call__", simulate)
@@ -171,7 +173,7 @@ def test_custom_operators_fall_back_with_running_statistics(training, unbuildabl
         return y, running, torch.autograd.grad(y, (x, weight), x.detach().cos())
 
     unbuildable()
-    monkeypatch.setattr(routes, "guards_suffice", lambda *_: False)
+    dispatch.clear()
     monkeypatch.setattr(routes, "choose", lambda *_: routes.COMPILED)
     x, weight = torch.randn(3, 6, 5, requires_grad=True), torch.randn(6, requires_grad=True)
     with pytest.warns(RuntimeWarning, match="cannot build"):
@@ -184,7 +186,7 @@ def test_a_result_is_rebuilt_without_kernels(unbuildable):
     x, weight = layer_norm_inputs()
     y, total = F.add_layer_norm(x, x.cos(), 64, weight)
     with torch.no_grad():
-        kept = {"x": total, "weight": weight, "statistics": y.grad_fn.statistics}
+        kept = {"x": total, "t1": weight, "statistics": y.grad_fn.statistics}
         rebuilt = y.grad_fn.call.rebuild(kept)
     torch.testing.assert_close(rebuilt, native.layer_norm(x + x.cos(), [64], weight))
 

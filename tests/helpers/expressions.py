@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from normkit import _ops
 from normkit._core import expression
 from normkit._core.fusion import TENSORS, Fusion
+from normkit._core.layout import memory_order
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._ops import roles
 from normkit.torch import _dispatch
@@ -125,6 +126,8 @@ class Case(NamedTuple):
             "frozen_tensors": tuple(name for name in self.frozen if name != "x"),
             "number_values": self.numbers,
         }
+        x = tensors["x"]
+        order = order or memory_order(x.shape, x.stride())
         found = _dispatch.apply(record, tensors, attributes, out_dtype, inplace, order)
         return found if self.stores else (found,)
 

@@ -31,7 +31,7 @@ def sources(record, arrays, attributes, *_, in_halves=False):
     stages = halves if in_halves else (Stage.FORWARD, Stage.BACKWARD)
     schedules = [_gpu.schedule(problem, stage) for stage in stages]
     if in_halves:
-        running = dict.fromkeys(("running_mean", "running_var"), problem.inputs["weight"])
+        running = dict.fromkeys(("running_mean", "running_var"), problem.inputs["t0"])
         schedules.append(_gpu.schedule_join(Join(2, 3, 0.1, running)))
     yield from _sources_of(schedules)
 

@@ -42,7 +42,8 @@ _FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda address: None)
 def guard_workspace(at_end, alive):
     """Give each table of a one-thread run memory of its own, between protected pages."""
 
-    def lay_out_tables(run):
+    def lay_out_tables(run, reserved_bytes):
+        assert not reserved_bytes  # A call with a pullback has statistics of its own.
         variant = layout.variant_of(run)
         words = variant.fields().for_control["statistics"].word + len(variant.array_order)
         start = -(-(_BASE.ctypes.data + 8 * words) // target.CACHE_LINE) * target.CACHE_LINE

@@ -29,4 +29,4 @@ def groups(channels):
 
 def calls(model, *inputs):
     sites = observe(lambda: model(*inputs))
-    return [f"{site.op.name} {getattr(site.op, 'activation', '') or ''}".strip() for site in sites]
+    return [" ".join([site.op.name, *getattr(site.op, "activations", ())]) for site in sites]

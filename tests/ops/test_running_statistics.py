@@ -37,7 +37,7 @@ def test_running_statistics_in_pytorch(case, way, launches, monkeypatch):
 
 def test_a_refused_call_leaves_running_statistics_untouched():
     norm = normkit.torch.BatchNorm1d(3)
-    for bad, message in (torch.ones(1, 3), "more than 1 value"), (torch.ones(2, 4), "weight has"):
+    for bad, message in (torch.ones(1, 3), "more than 1 value"), (torch.ones(2, 4), "mean has"):
         with pytest.raises(ValueError, match=message):
             norm(bad)
     assert_close(norm.state_dict(), nn.BatchNorm1d(3).state_dict())

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from paddle_cases import differentiate, function_of, results, to_array, to_tensor
 
 import normkit.paddle.functional as F
+from normkit._core import dispatch
 from normkit._cpu.program import Program
 from normkit.paddle import _dispatch
 
@@ -123,6 +124,7 @@ def test_create_graph_in_16_bits(case, dtype):
 @small
 def test_without_kernels(case, launches, monkeypatch):
     monkeypatch.setattr(_dispatch, "BACKEND", "framework")
+    dispatch.clear()
     arrays, dy = case.arrays()
     for found, true in zip(
         results(function_of(case), arrays, dy), case.expected(arrays, dy), strict=True

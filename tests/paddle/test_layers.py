@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import normkit.paddle as nk
+from normkit._core import dispatch
 
 
 def assert_close(found, true):
@@ -195,6 +196,7 @@ def test_layers_train_and_evaluate_as_paddles(
     )
     assert ours.set_state_dict(native.state_dict()) == ([], [])
     monkeypatch.setattr(nk._dispatch, "BACKEND", way)
+    dispatch.clear()
     for step, mode in enumerate(["train", "train", "eval"]):
         for layer in ours, native:
             getattr(layer, mode)()

@@ -23,6 +23,7 @@ from torch_cases import (
 )
 
 import normkit.torch.functional as F
+from normkit._core import dispatch
 from normkit.torch import _dispatch
 from normkit.torch._kernels import custom_ops, routes
 
@@ -98,6 +99,7 @@ def test_without_kernels(case, launches, monkeypatch):
     strides = function_of(case)(*map(to_tensor, arrays)).stride()
     launches.clear()
     monkeypatch.setattr(routes, "BACKEND", "framework")
+    dispatch.clear()
     wide, wide_dy = case.arrays("float64")
     assert_accurate(results(case, wide, wide_dy), expected(case, wide, wide_dy), "float64")
     on_meta = function_of(case)(*(to_tensor(array, "meta") for array in arrays))
@@ -222,7 +224,7 @@ def test_traced_graphs_hold_pytorchs_own_operators(case):
 @traced
 def test_custom_operators_pass_opcheck(case, monkeypatch):
     seen = []
-    monkeypatch.setattr(_dispatch, "_guards_suffice", lambda *_: False)
+    dispatch.clear()
     monkeypatch.setattr(routes, "choose", lambda *_: routes.COMPILED)
     monkeypatch.setattr(_dispatch, "fall_back", lambda *call: seen.append(call))
     function_of(case)(*leaves(case.arrays()[0]))

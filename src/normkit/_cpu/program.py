@@ -7,7 +7,7 @@ import mmap
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 from normkit import _threads
 from normkit._core.arrays import ArrayT
@@ -29,6 +29,7 @@ _ELEMENTS_PER_POOL_THREAD = 65536
 _HUGE_PAGES_FROM = 4 << 20
 
 Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+_Free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _WORD_BYTES = 8
 
 
@@ -81,7 +82,7 @@ class Program(Generic[ArrayT]):
         plan = driver.Plan(*sizes, entry, *allocation_functions())
         if self._owns_statistics:
             plan = plan._replace(statistics_word=1 + len(self._fixed) // _WORD_BYTES)
-        self._plan = plan.pack(openmp, run.launches)
+        self._plan, self._free = plan.pack(openmp, run.launches), plan.free
 
     def __call__(self, arrays: Mapping[str, ArrayT] | Sequence[ArrayT]) -> None:
         is_alone = self._most_threads == 1 or _threads.forked
@@ -107,7 +108,7 @@ class Program(Generic[ArrayT]):
                 addresses = [words[layout.WORKSPACE], *addresses]
             self._repeat_in_float64(threads, addresses, stopped_at=words[layout.OUT_OF_RANGE])
         finally:
-            _c_library().free(ctypes.c_void_p(stop))
+            _Free(self._free)(stop)
 
     def _repeat_in_float64(self, threads: int, addresses: list[int], stopped_at: int) -> None:
         """Float64 holds the square of any float32. Its kernels are built when first needed."""
@@ -194,14 +195,10 @@ def _whole_lines(size: int) -> int:
 
 
 @functools.cache
-def _c_library() -> Any:
-    return ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
-
-
-def allocation_functions() -> list[int]:
+def allocation_functions() -> tuple[int, ...]:
     """Returns the addresses of `malloc` and `free`."""
-    functions = _c_library().malloc, _c_library().free
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    library = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
+    return tuple(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (library.malloc, library.free))
 
 
 class OutOfMemory(MemoryError, RuntimeError):
@@ -220,7 +217,7 @@ def advise_huge_pages(address: int, length: int) -> None:
 @functools.cache
 def _paging() -> tuple[Callable[..., int], ...]:
     span = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-    library = _c_library()
+    library = ctypes.CDLL(None)
     advise = ctypes.CFUNCTYPE(*span, ctypes.c_int)(("madvise", library))
     look_up = ctypes.CFUNCTYPE(*span, ctypes.POINTER(ctypes.c_ubyte))(("mincore", library))
     return advise, look_up

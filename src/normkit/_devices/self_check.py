@@ -92,7 +92,10 @@ def errors(
     wide = {name: on_host(array) for name, array in arrays.items()}
     true_y = formulas.results(xp, op, wide, "float64")["y"]
     true_gradients = formulas.gradients(xp, op, wide | {"dy": on_host(dy)}, plan)
-    shares = {f"d{name}": share(gradients[name], true) for name, true in true_gradients.items()}
+    shares = {
+        f"d{op.argument_for(slot)}": share(gradients[slot], true)
+        for slot, true in true_gradients.items()
+    }
     return {"y": share(y, true_y), **shares}
 
 

@@ -7,7 +7,7 @@ kernel, whether keywords or the `torch.compile` back end have made them.
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Self
 
 from normkit._core import expression
@@ -15,7 +15,7 @@ from normkit._core.activations import ACTIVATIONS
 from normkit._core.arrays import ArrayT, Shaped
 from normkit._core.evaluation import evaluate
 from normkit._core.expression import Expression
-from normkit._core.fusion import DH, DY, NORMALIZED, NUMBERS, TENSORS, Fusion, differentiate
+from normkit._core.fusion import DH, DY, NORMALIZED, NUMBERS, TENSORS, Fusion, X, differentiate
 from normkit._core.layout import Shape
 from normkit._core.problem import BackwardPlan
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, ArraySpec, Slot, Specs
@@ -36,11 +36,16 @@ class Standardized(NamedTuple, Generic[TensorT]):
     pullback: Callable[[TensorT], TensorT]  # It turns g, the gradient of x_hat, into the input's.
 
 
+def _no_steps() -> Fusion:
+    """Dynamo can trace these globals, but not the same objects as default arguments."""
+    return Fusion(X, NORMALIZED, False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chained(Operator):
     """A subclass checks the norm's own attributes, and says how to standardize."""
 
-    expressions: Fusion = Fusion()  # noqa: RUF009 (it is immutable)
+    expressions: Fusion = field(default_factory=_no_steps)
     tensor_names: tuple[str, ...] = ()
     """If keywords gave t0, t1 and so on, errors and gradients use these names for them."""
     tensor_roles: tuple[str, ...] = ()

@@ -270,32 +270,22 @@ def test_inductor_keeps_the_norms_that_it_does_better(is_training, reason, findi
     assert [reason in finding.problem for finding in findings] == [True, True]
 
 
-@pytest.fixture
-def overwrites(monkeypatch):
-    seen, forward = [], Call.forward
-
-    def record(call, arrays, out=None):
-        seen.append(out is not None)
-        return forward(call, arrays, out)
-
-    monkeypatch.setattr(Call, "forward", record)
-    normkit._core.dispatch.clear()
-    yield seen
-    normkit._core.dispatch.clear()
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference_overwrites_only_what_the_graph_made_and_has_done_with(mode, overwrites):
+def test_inference_overwrites_only_what_the_graph_made_and_has_done_with(mode, monkeypatch):
     def function(x):
         own = F.group_norm(x, 2)
         kept = F.layer_norm(own, (W,))
         return F.rms_norm(kept, (W,)), kept[0]
 
+    overwritten, overwrite = [], Call.infer_in_place
+    monkeypatch.setattr(
+        Call, "infer_in_place", lambda call, *a: overwritten.append(call) or overwrite(call, *a)
+    )
     with mode():
         x = torch.randn(N, C, H, W)
         before = x.clone()
         assert_close(compiled(function)(x), function(before))
-    assert overwrites == [False, True, False] and torch.equal(x, before)
+    assert [call.op.name for call in overwritten] == ["layer_norm"] and torch.equal(x, before)
 
 
 @pytest.mark.parametrize("is_seen", [False, True])
@@ -304,8 +294,8 @@ def test_instance_norm_stays_channels_last_unless_a_reader_can_tell(is_seen, mon
     model.to(memory_format=torch.channels_last)
     x = torch.randn(N, C, H, W).to(memory_format=torch.channels_last)
     function = (lambda x: model[:2](x).view(-1)) if is_seen else model
-    calls, forward = [], Call.forward
-    monkeypatch.setattr(Call, "forward", lambda call, *a: calls.append(call) or forward(call, *a))
+    calls, infer = [], Call.infer
+    monkeypatch.setattr(Call, "infer", lambda call, *a: calls.append(call) or infer(call, *a))
     assert_close(compiled(function)(x), function(x), check_stride=True)
     assert [call.problem.changes_layout for call in calls] == [is_seen]
 

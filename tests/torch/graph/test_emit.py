@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from graphs import compiled
 from torch.testing import assert_close
 
+import normkit.torch as nk
+from normkit._cpu.layout import variant_of
 from normkit.torch import _dispatch
-from normkit.torch._tools.observing import observe
 
 
 def test_later_calls_skip_the_dispatcher(monkeypatch, launches):
@@ -29,14 +30,27 @@ def test_sizes_and_numbers_may_change(findings):
     assert {finding.name for finding in findings} == {"layer_norm + mul"}
 
 
-@pytest.mark.parametrize(
-    ("after", "operator"), [(F.silu, "group_norm"), (torch.sin, "fused_group_norm")]
-)
-def test_a_norm_with_an_activation_has_the_kernels_of_the_plain_function(after, operator):
-    ours = compiled(lambda x, weight: after(F.group_norm(x, 2, weight)))
-    inputs = torch.randn(2, 4, 8), torch.ones(4)
-    ours(*inputs)
-    assert [site.op.name for site in observe(lambda: ours(*inputs))] == [operator]
+@pytest.mark.parametrize("trains_x", [False, True])
+def test_keywords_and_the_back_end_give_one_call_the_same_kernels(trains_x, launches):
+    def written_out(x, weight, bias, scale, shift, shortcut):
+        modulated = F.group_norm(x, 2, weight, bias) * (1 + scale) + shift
+        return F.leaky_relu(modulated + shortcut, 0.2)
+
+    def by_keywords(x, weight, bias, scale, shift, shortcut):
+        steps = dict(modulation=(scale, shift), shortcut=shortcut, activation=("leaky_relu", 0.2))
+        return nk.functional.group_norm(x, 2, weight, bias, **steps)
+
+    shapes = (2, 4, 8), (4,), (4,), (2, 4, 1), (2, 4, 1), (2, 4, 8)
+    inputs = [torch.randn(shape, requires_grad=trains_x) for shape in shapes]
+    variants = []
+    for function in by_keywords, compiled(written_out), compiled(by_keywords):
+        launches.clear()
+        y = function(*inputs)
+        if trains_x:
+            y.backward(y.detach())
+        variants.append([variant_of(program.run) for program in launches])
+    assert len(variants[0]) == 1 + trains_x
+    assert variants[0] == variants[1] == variants[2]
 
 
 def test_a_sum_of_zeros_has_the_gradient_of_a_norm(launches):

@@ -29,7 +29,8 @@ def _recognize(node: Node, registered: custom_ops.Registered) -> None:
     y, *updates = sorted(node.users)
     if y.args[1:] != (0,) or parsed.order is not None or parsed.dtype != dtype_of(tensors["x"]):
         return
-    op = registered.record(**hint(parsed.attributes))
+    hinted = {n: a if n in STEP_FIELDS else hint(a) for n, a in parsed.attributes.items()}
+    op = registered.record(**hinted)
     if isinstance(op, _ops.Map) or (isinstance(op, Chained) and op.expressions.stores):
         return
     call = Call(

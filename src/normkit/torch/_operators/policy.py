@@ -138,7 +138,8 @@ def output_order(op: Operator, x: Tensor) -> Order:
 
 
 def is_under_autocast(x: object) -> bool:
-    if not isinstance(x, Tensor):
+    # `may_autocast` overlooks autocast on MPS.
+    if not isinstance(x, Tensor) or not (_private.may_autocast() or x.is_mps):
         return False
     device = x.device.type
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
