@@ -27,6 +27,7 @@ from normkit.torch._graph.values import (
     sizes_of,
     value,
 )
+from normkit.torch._operators import policy
 
 
 def recognize(graph: Graph, leaves_to_inductor: bool = False) -> None:
@@ -44,6 +45,10 @@ def recognize(graph: Graph, leaves_to_inductor: bool = False) -> None:
             if call.operator is _ops.InstanceNorm and call.updated and _is_checkpointed(graph):
                 # PyTorch's stops before its update when it is run again, and a call would not.
                 raise Refused("it updates running statistics under a checkpoint")
+            if name == "weight_norm" and policy.has_fused_weight_norm(
+                value(call.x), call.attributes
+            ):
+                raise Refused(report.NATIVE_IS_FUSED)
             if leaves_to_inductor:
                 _refuse_what_inductor_does_better(call, has_convolutions)
             effects.check_replacement(nodes, call)

@@ -17,7 +17,9 @@ _REASON, _FINDINGS = "normkit_reason", "normkit_findings"
 _STEPS_FROM_ROOT = 3
 
 SAVES_NO_PASS = "a call would save no pass"
-"""Such a norm is left at no loss, so it deserves no warning."""
+NATIVE_IS_FUSED = "PyTorch's own kernel is as fast"
+# A norm that is left for one of these reasons loses nothing, so it deserves no warning.
+_HARMLESS = None, SAVES_NO_PASS, NATIVE_IS_FUSED
 
 
 class Finding(NamedTuple):
@@ -131,5 +133,5 @@ def tell(found: Sequence[Finding], warns: bool) -> None:
         for listener in listeners:
             listener(finding)
     if found:
-        is_warning = warns and any(each.problem not in (None, SAVES_NO_PASS) for each in found)
+        is_warning = warns and any(each.problem not in _HARMLESS for each in found)
         _log.log(logging.WARNING if is_warning else logging.INFO, "%s", " ".join(sentences(found)))

@@ -87,7 +87,12 @@ class Forward:
         # A compiler does better with PyTorch's own operators, and normkit's back end finds them.
         if _is_compiling() or type(module).forward is not self._method:
             return type(module).forward(module, *arguments, **keywords)
-        return self._function(module, *arguments, **keywords)
+        try:
+            return self._function(module, *arguments, **keywords)
+        except norms.ARGUMENT_ERRORS:
+            if self.kind != "norm":
+                raise
+            return self._method(module, *arguments, **keywords)
 
     @property
     def __wrapped__(self) -> types.MethodType:

@@ -46,7 +46,7 @@ def replacement(cls: type[nn.Module]) -> Function | None:
         names = [name for name in _private.NORM_METHODS if hasattr(base, name)]
         methods = [getattr(cls, name, None) for name in names]
         if issubclass(cls, base) and all(is_genuine(method, base) for method in methods):
-            return _with_fallback(ours, cls.forward)
+            return ours
     return None
 
 
