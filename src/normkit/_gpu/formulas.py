@@ -5,13 +5,9 @@ is the kernel's arguments `(arrays, numbers)`, and `site` says where the operand
 """
 
 import functools
-import hashlib
-import linecache
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import triton
 
 from normkit._core import expression
 from normkit._core.evaluation import evaluate
@@ -21,7 +17,7 @@ from normkit._core.fusion import DH, DY, NORMALIZED, X
 from normkit._core.hoisting import Hoisted
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
 from normkit._gpu.kernels import functions, tiles
-from normkit._gpu.tracing import Symbol, Trace
+from normkit._gpu.tracing import Symbol, Trace, triton_function
 
 H = operand("h")
 """Stands for the norm's input, where a kernel has already computed it."""
@@ -230,11 +226,5 @@ def compiled(formulas: TileFormulas) -> Any:
     for name, part in vars(_Parts).items():
         if not name.startswith("_"):
             body += [f"if PART == {name!r}:", *(f"    {s}" for s in _lines_of(formulas, part))]
-    name = f"formulas_{hashlib.sha256(repr(body).encode()).hexdigest()[:16]}"
-    head = f"def {name}(PART: tl.constexpr, first, second, links, site, T: tl.constexpr):\n"
-    lines, file = [head, *(f"    {line}\n" for line in (*body, "return result"))], f"<{name}>"
-    # Triton reads a function's source, and finds it here.
-    linecache.cache[file] = sum(map(len, lines)), None, lines, file
-    scope = vars(functions) | vars(tiles)
-    exec(compile("".join(lines), file, "exec"), scope)
-    return triton.jit(scope[name])
+    parameters = "PART: tl.constexpr", "first", "second", "links", "site", "T: tl.constexpr"
+    return triton_function("formulas", parameters, body, vars(functions) | vars(tiles))

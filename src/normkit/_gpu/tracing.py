@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import inspect
+import linecache
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
 
 from normkit._core.activations import by_formula
 from normkit._core.primitives import power_by_formula
@@ -33,13 +40,13 @@ class Symbol:
     __gt__, __ge__ = _operator("{} > {}"), _operator("{} >= {}")
     __and__, __or__, __invert__ = _operator("{} & {}"), _operator("{} | {}"), _operator("~{}")
     __neg__ = _operator("{} * -1.0")  # Triton's own is 0 − x, which loses the sign of a zero.
-    __abs__ = _operator("tl.abs({})")
+    __abs__, equals = _operator("tl.abs({})"), _operator("{} == {}")
 
 
 class Trace:
     """The namespace in which a GPU evaluates expressions."""
 
-    def __init__(self, dtype: str, zero: str) -> None:
+    def __init__(self, dtype: str, zero: str = "0.0") -> None:
         """`zero` is code that gives 0.0 in a way that the compiler cannot foresee."""
         self.lines: list[str] = []
         self._dtype, self._zero = dtype, zero
@@ -81,6 +88,9 @@ class Trace:
     # Triton takes these from the vendor's library, which reduces a large angle exactly.
     sin, cos = _function("tl.sin({})"), _function("tl.cos({})")
     erf, exp2 = _function("tl.erf({})"), _function("tl.exp2({})")
+    with_sign_of = _function("(({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)) * {1}")
+    # This power is quick, and needs a base that is not negative.
+    power = _function("tl.where({0} == 0, 0.0, tl.exp2(tl.log2({0}) * {1}.to({0}.dtype)))")
     # These are in `kernels/functions.py`.
     exp, log, tanh = _function("exp({})"), _function("log({})"), _function("tanh({}, T)")
     divide, multiply_add = _function("divided({}, {}, T)"), _function("{} * {} + {}")
@@ -103,3 +113,39 @@ class Trace:
 
     def rounded(self, value: Symbol, dtype: str) -> Symbol:
         return self.emit(f"narrow({{}}.to(tl.float32).to(tl.{dtype}), T)", value)
+
+
+def triton_function(
+    label: str, parameters: Sequence[str], body: Sequence[str], scope: Mapping[str, object]
+) -> Any:
+    """Defines a Triton function from lines of source, which assign its `result`."""
+    name = f"{label}_{hashlib.sha256(repr(body).encode()).hexdigest()[:16]}"
+    head = f"def {name}({', '.join(parameters)}):\n"
+    lines, file = [head, *(f"    {line}\n" for line in (*body, "return result"))], f"<{name}>"
+    # Triton reads a function's source, and finds it here.
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file
+    names: dict[str, Any] = dict(scope)
+    exec(compile("".join(lines), file, "exec"), names)
+    return triton.jit(names[name])
+
+
+def traced(formula: Callable[..., object], **choices: Sequence[object]) -> Any:
+    """Returns one of `_core`'s formulas as a Triton function of its required parameters.
+
+    `xp` is left out. `choices` may name one parameter that is known when compiling, with all the
+    values that it takes. The formula's own numbers must be exact in float32.
+    """
+    names = [n for n, p in inspect.signature(formula).parameters.items() if p.default is p.empty]
+
+    def lines(**chosen: object) -> list[str]:
+        xp = Trace("float32")
+        given = {"xp": xp, **chosen}
+        result = formula(*(given.get(name, Symbol(xp, name)) for name in names))
+        return [*xp.lines, f"result = {result!r}"]
+
+    body = [] if choices else lines()
+    for name, values in choices.items():
+        for value in values:
+            body += [f"if {name} == {value!r}:", *(f"    {s}" for s in lines(**{name: value}))]
+    parameters = [f"{n}: tl.constexpr" if n in choices else n for n in names if n != "xp"]
+    return triton_function(formula.__name__, parameters, body, {"tl": tl, "__name__": __name__})

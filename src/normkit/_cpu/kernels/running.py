@@ -1,10 +1,8 @@
-"""Updates running statistics, and joins the statistics of several ranks.
-
-running = (1 − momentum) · running + momentum · new
-"""
+"""Updates running statistics, and joins the statistics of several ranks."""
 
 from typing import NamedTuple
 
+from normkit._core.moment_formulas import running_average, with_part
 from normkit._core.slots import CHANNELS
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job
@@ -39,9 +37,12 @@ def blend_running(job: Job, at: At) -> Outputs:
     if not job.updates_running:
         return {}
     return {
-        "running_mean": (1 - at.momentum) * at.running_mean + at.momentum * at.new_mean,
-        "running_var": (1 - at.momentum) * at.running_var + at.momentum * at.new_variance,
+        "running_mean": running_average(at.running_mean, at.new_mean, at.momentum),
+        "running_var": running_average(at.running_var, at.new_variance, at.momentum),
     }
+
+
+_with_part = inline(with_part)
 
 
 @inline
@@ -59,10 +60,8 @@ def _join(job: Job, steps: int, task: int) -> None:
         count += own_count
         share = own_count / count if count else 0.0
         for c in range(groups):
-            distance = part[2 * (first + c)] - means[c]
-            means[c] += share * distance
-            earlier = (1 - share) * (variances[c] + share * distance * distance)
-            variances[c] = earlier + share * part[2 * (first + c) + 1]
+            own = part + 2 * (first + c)
+            means[c], variances[c] = _with_part(means[c], variances[c], own[0], own[1], share)
     for c in range(groups):
         job.statistics[2 * (first + c)] = means[c]
         job.statistics[2 * (first + c) + 1] = variances[c]

@@ -1,19 +1,15 @@
 """Renorm and weight norm: reduce each slice to its norm, then scale it.
 
-    y = x · scale,  where scale is gain / norm, or min(1, max_norm / (norm + eps))
-    dx = scale · dy − coefficient · direction
-
-`direction` is the norm's gradient, or a multiple of it that is cheaper, and `coefficient` the
-matching multiple of scale · Σ(dy · x) / (norm + eps).
+The formulas are in `_core/slice_formulas.py`. Here `coefficient` is scale · x_coefficient, so
+that dx = scale · dy − coefficient · direction.
 
 A slice is `job.group_size` adjacent channels of every sample. `job.statistics` holds its norm.
 """
 
-import functools
 import math
-import operator
 from typing import NamedTuple
 
+from normkit._core import slice_formulas as formulas
 from normkit._core.slots import CHANNELS
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
@@ -27,9 +23,9 @@ from normkit._cpu.kernels.float_range import (
 )
 from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
+from normkit._cpu.simd import functions as xp
 from normkit._cpu.simd.formulas import At, Outputs, larger
 from normkit._cpu.simd.frame import Tile
-from normkit._cpu.simd.functions import power, with_sign_of
 from normkit._cpu.simd.vector import Vector, where
 from normkit._cpu.steps import APPLY, MERGE, REDUCE
 
@@ -54,13 +50,6 @@ class Lengths(NamedTuple):
     band_length: int
 
 
-def _raised(job: Job, base: Vector, p: Vector, less: int = 0) -> Vector:
-    """base ** (p - less). A small whole p is a constant of the variant, and multiplies out."""
-    if not job.norm.isdecimal():
-        return power(base, p - less)
-    return functools.reduce(operator.mul, [base] * (int(job.norm) - less))
-
-
 @swept(combine=larger)
 def _peaks(job: Job, at: At) -> Outputs:
     return {"peaks": abs(at.x)} if job.needs_peak else {}
@@ -71,17 +60,16 @@ def _powers(job: Job, at: At) -> Outputs:
     if not job.needs_sum:
         return {}
     if job.needs_peak:  # Relative to the peak, no power overflows.
-        return {"sums": _raised(job, abs(at.x) / at.peaks, at.p)}
+        return {"sums": formulas.raised(xp, abs(at.x) / at.peaks, at.p, job.norm)}
     return {"sums": abs(at.x) if job.norm == "1" else at.x * at.x}
 
 
 def _scale_of(at: At) -> tuple[Vector, Vector]:
-    """A slice's scale, and whether that is a constant."""
-    norm = at.statistics
-    if "gain" in at:
-        return where(norm.equals(0), 0, at.gain / norm), norm.equals(0)
-    is_constant = where(norm > at.max_norm, 0, norm.like(1.0)) > 0
-    return where(is_constant, 1, at.max_norm / (norm + at.eps)), is_constant
+    """Returns a slice's scale, and whether that is a constant."""
+    norm, has_gain = at.statistics, "gain" in at
+    target = at.gain if has_gain else at.max_norm
+    is_constant = formulas.has_constant_scale(norm, target, has_gain)
+    return formulas.scale(xp, norm, target, at.eps, has_gain), is_constant
 
 
 @tabulated
@@ -97,13 +85,10 @@ def _scale(job: Job, at: At) -> Outputs:
     return {"y": at.x * at.scale}
 
 
-def _ties(at: At) -> Vector:
-    return where(abs(at.x).equals(at.norms), at.x.like(1.0), 0)
-
-
 @swept()
 def _gradient_sums(job: Job, at: At) -> Outputs:
-    return {"sums": at.dy * at.x} | ({} if job.needs_sum else {"peaks": _ties(at)})
+    dots = {"sums": at.dy * at.x}
+    return dots if job.needs_sum else dots | {"peaks": formulas.tie(xp, at.x, at.norms)}
 
 
 @tabulated
@@ -111,14 +96,10 @@ def _dx_coefficients(job: Job, at: At) -> Outputs:
     """`coefficients` comes holding each slice's sum of dy * x, and `scales` its ties."""
     norm, dot = at.statistics, at.coefficients
     scale, is_constant = _scale_of(at)
-    coefficient = scale * dot / (norm + at.eps)
-    if job.norm == "2":  # The direction is x, and not x / norm.
-        coefficient = coefficient / norm
-    elif job.norm == "max":  # Ties share the gradient.
-        coefficient = coefficient / at.scales
-    coefficient = where(is_constant, 0, coefficient)
+    ties = at.scales if job.norm == "max" else None
+    coefficient = formulas.x_coefficient(xp, scale * dot, norm, at.eps, ties, is_constant, job.norm)
     require_float32_range(job, at, scale, coefficient, where(is_constant, 0, dot))
-    gain = {"dgain": where(is_constant, 0, dot / norm)} if "gain" in at else {}
+    gain = {"dgain": formulas.gain_gradient(xp, dot, norm)} if "gain" in at else {}
     return gain | {"scales": scale, "coefficients": coefficient}
 
 
@@ -126,15 +107,7 @@ def _dx_coefficients(job: Job, at: At) -> Outputs:
 def _input_gradient(job: Job, at: At) -> Outputs:
     if "dx" not in at:
         return {}
-    x = at.x
-    if job.norm == "2":
-        direction = x
-    elif job.norm == "1":
-        direction = with_sign_of(x, x.like(1.0))
-    elif job.norm == "max":
-        direction = with_sign_of(x, _ties(at))
-    else:
-        direction = with_sign_of(x, _raised(job, abs(x) / at.norms, at.p, less=1))
+    direction = formulas.direction(xp, at.x, at.norms if job.needs_peak else None, at.p, job.norm)
     # A slice that passed through ignores x, even a NaN in it.
     return {"dx": at.scale * at.dy - at.coefficient * where(at.coefficient.equals(0), 0, direction)}
 

@@ -11,12 +11,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from normkit._core.moment_formulas import mean_and_variance, sums_around_anchor
 from normkit._gpu.kernels.precision import exact, halves, joined, moved
 from normkit._gpu.kernels.rescaling import (
     rescaled_rstd,
     unit_of,
 )
 from normkit._gpu.kernels.tiles import Channels, Size, kernel
+from normkit._gpu.tracing import traced
+
+_sums_around_anchor, _mean_and_variance = traced(sums_around_anchor), traced(mean_and_variance)
 
 PARTIAL_SIZE = tl.constexpr(5)
 """The values in a partial of the forward pass."""
@@ -112,33 +116,29 @@ def merge_moments(
     FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """mean = anchor + offset, and variance = Σ (squares + count · distance²) / total − offset².
+    """Merges a group's partials into its mean and variance, around the first partial's mean.
 
     A partial is a count, two values that add up to a mean, the squared deviations, and the scale
-    that undoes their unit. distance is from the first partial's mean, the anchor, to a partial's
-    own. offset = Σ count · distance / total.
+    that undoes their unit.
     """
     partials, statistics, group_size, pooled_pieces = given
     length = group_size.to(tl.int64) * pooled_pieces
     first = partials + group * length * PARTIAL_SIZE
     anchor = joined((tl.load(first + 1), tl.load(first + 2))) * tl.load(first + 4)
     counts = tl.full((ACROSS,), 0.0, tl.float64)
-    offsets = counts
-    squares = counts
+    distances, squares = counts, counts
     for start in range(0, length, ACROSS):
         i = start + tl.arange(0, ACROSS)
         slot, present = first + i * PARTIAL_SIZE, i < length
         count = tl.load(slot, present, 0.0).to(tl.float64)
         mean = joined((tl.load(slot + 1, present, 0.0), tl.load(slot + 2, present, 0.0)))
         scale = tl.load(slot + 4, present, 0.0).to(tl.float64)
-        distance = mean * scale - anchor
-        counts += count
-        offsets += count * distance
-        squares += tl.load(slot + 3, present, 0.0) * scale * scale + count * distance * distance
-    total = tl.maximum(tl.sum(counts), 1.0)
-    offset = tl.sum(offsets) / total
-    variance = tl.sum(squares) / total - offset * offset
-    tl.store(statistics + group * 2, anchor + offset)
+        own_squares = tl.load(slot + 3, present, 0.0) * scale * scale
+        own = _sums_around_anchor(count, mean * scale - anchor, own_squares)
+        counts, distances, squares = counts + count, distances + own[0], squares + own[1]
+    share = 1 / tl.maximum(tl.sum(counts), 1.0)
+    whole_mean, variance = _mean_and_variance(anchor, tl.sum(distances), tl.sum(squares), share)
+    tl.store(statistics + group * 2, whole_mean)
     tl.store(statistics + group * 2 + 1, tl.where(variance < 0, 0.0, variance))
 
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from normkit._core.moment_formulas import running_average, with_part
 from normkit._gpu.kernels.merges import extent
 from normkit._gpu.kernels.precision import exact
 from normkit._gpu.kernels.tiles import Size, kernel, rounded
+from normkit._gpu.tracing import traced
+
+_running_average, _with_part = traced(running_average), traced(with_part)
 
 
 @triton.jit
 def _blend(running: tl.tensor, new: tl.tensor, momentum: tl.float64, present: tl.tensor) -> None:
     old = tl.load(running, present).to(tl.float64)
-    tl.store(
-        running, rounded((1 - exact(momentum)) * old + exact(momentum) * new, running), present
-    )
+    tl.store(running, rounded(_running_average(old, new, exact(momentum)), running), present)
 
 
 @kernel
@@ -65,7 +67,7 @@ def join(
     momentum: tl.float64,
     BAND: tl.constexpr,
 ) -> None:
-    """mean = Σ share · mean and variance = Σ share · (variance + distance²), rank by rank.
+    """Joins the ranks' statistics, one rank after another, and updates the running statistics.
 
     Each part is a mean and a variance for each group, and then their count. So is the result.
     """
@@ -78,10 +80,9 @@ def join(
         own = tl.load(part + groups * 2)
         count += own
         share = own / tl.maximum(count, 1.0)
-        distance = tl.load(part + group * 2, present, 0.0) - mean
-        mean += share * distance
-        variance = (1 - share) * (variance + share * distance * distance)
-        variance += share * tl.load(part + group * 2 + 1, present, 0.0)
+        part_mean = tl.load(part + group * 2, present, 0.0)
+        part_variance = tl.load(part + group * 2 + 1, present, 0.0)
+        mean, variance = _with_part(mean, variance, part_mean, part_variance, share)
         part += groups * 2 + 1
     tl.store(statistics + group * 2, mean, present)
     tl.store(statistics + group * 2 + 1, variance, present)

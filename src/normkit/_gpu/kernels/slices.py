@@ -1,5 +1,7 @@
 """Renorm and weight norm: reduce each slice to its norm, then scale it.
 
+The formulas are in `_core/slice_formulas.py`, and NORM is their `kind`.
+
 `gain` is None for renorm. `statistics` holds the norms, and `factors` what the last launch needs of
 each slice: (unit, scale / unit) forward, and (unit, x_coefficient, scale as two factors) backward.
 `partials` is (channels, batch, pieces, 2).
@@ -10,6 +12,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from normkit._core import slice_formulas as formulas
 from normkit._gpu.kernels.precision import exact, exponent_of, narrow, promoted
 from normkit._gpu.kernels.rescaling import (
     any_of,
@@ -33,14 +36,18 @@ from normkit._gpu.kernels.tiles import (
     store,
     zeros,
 )
+from normkit._gpu.tracing import traced
 
 FACTORS = tl.constexpr(4)
 """The room for each slice in `factors`."""
 
-
-@triton.jit
-def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    return tl.where(base == 0, 0.0, tl.exp2(tl.log2(base) * exponent))
+_KINDS = "1", "2", "max", "general"
+_has_constant_scale = traced(formulas.has_constant_scale, has_gain=(False, True))
+_scale_to = traced(formulas.scale, has_gain=(False, True))
+_gain_gradient, _tie = traced(formulas.gain_gradient), traced(formulas.tie)
+_coefficient = traced(formulas.x_coefficient, kind=_KINDS)
+_direction = traced(formulas.direction, kind=_KINDS)
+_raised = traced(formulas.raised, kind=["general"])
 
 
 @triton.jit
@@ -54,7 +61,7 @@ def _terms(values: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr)
         terms = tl.where(values != values, values, 0.0)
     else:
         ratio = tl.where(tl.abs(values) == peak, 1.0, tl.abs(values) / peak)
-        terms = _power(ratio, p.to(values.dtype))
+        terms = _raised(ratio, p, NORM)
     return terms
 
 
@@ -67,7 +74,7 @@ def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -
     elif NORM == "max":
         norm = peak + total
     else:
-        norm = tl.where(peak == 0, total * 0, peak * _power(total, 1 / p))
+        norm = tl.where(peak == 0, total * 0, peak * _raised(total, 1 / p, NORM))
     return norm
 
 
@@ -75,8 +82,8 @@ def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -
 def _unit(norm: tl.tensor, gain: tl.tensor, max_norm: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """1 for a slice that passes through. The others' norms times this are near 1."""
     shift = shift_for(exponent_of(norm), T)
-    depends_on_norm = norm > exact(max_norm) if gain is None else norm != 0
-    return unit_of(tl.where(depends_on_norm, shift, 0), T)
+    is_constant = _has_constant_scale(norm, exact(max_norm), gain is not None)
+    return unit_of(tl.where(is_constant, 0, shift), T)
 
 
 @triton.jit
@@ -88,12 +95,8 @@ def _scale(
     eps: tl.tensor,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """In y = scale · x: gain / norm, or for renorm max_norm / (norm + eps) in a clipped slice."""
-    if gain is None:
-        scale = tl.where(norm > exact(max_norm), exact(max_norm) / (norm + exact(eps)), 1.0)
-    else:
-        scale = tl.where(norm == 0, 0.0, narrow(tl.load(gain + index), T) / norm)
-    return scale
+    target = exact(max_norm) if gain is None else narrow(tl.load(gain + index), T)
+    return _scale_to(norm, target, exact(eps), gain is not None)
 
 
 @triton.jit
@@ -114,14 +117,9 @@ def _x_coefficient(
     gain: tl.tensor,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    """dot / (norm + eps), and what `direction` lacks to be the norm's gradient. dot = Σ dy · x."""
-    x_coefficient = dot / ((norm + exact(eps)) * unit)
-    if NORM == "2":
-        x_coefficient /= norm * unit
-    elif NORM == "max":
-        x_coefficient /= ties
-    depends_on_norm = norm > exact(max_norm) if gain is None else norm != 0
-    return tl.where(depends_on_norm, x_coefficient, 0.0)
+    """Returns the x_coefficient of x · unit, given dot = Σ dy · x · unit."""
+    is_constant = _has_constant_scale(norm, exact(max_norm), gain is not None)
+    return _coefficient(dot, norm * unit, exact(eps) * unit, ties, is_constant, NORM)
 
 
 @triton.jit
@@ -136,17 +134,10 @@ def _input_gradient(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    """dx = scale · (dy − x_coefficient · direction), with direction along the norm's gradient."""
-    sign = narrow(values > 0, T) - narrow(values < 0, T)
-    values, norm = values * unit, norm * unit
-    if NORM == "1":
-        direction = sign
-    elif NORM == "2":
-        direction = values
-    elif NORM == "max":
-        direction = tl.where(tl.abs(values) == narrow(norm, T), sign, 0.0)
-    else:
-        direction = sign * _power(tl.abs(values) / narrow(norm, T), narrow(exact(p) - 1, T))
+    """Returns dx = scale · (dy − x_coefficient · direction)."""
+    if NORM != "1":  # That norm needs only the sign, which an underflow would lose.
+        values *= unit
+    direction = _direction(values, narrow(norm * unit, T), exact(p), NORM)
     # A slice that passed through ignores x, even a NaN in it.
     through_norm = tl.where(x_coefficient == 0, 0.0, narrow(x_coefficient, T) * direction)
     return (upstream - through_norm) * scale[0] * scale[1]
@@ -191,26 +182,8 @@ def forward_on_chip(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    band = program_index(T)
-    forward_band(band, y, x, statistics, gain, channels, positions, p, max_norm, eps, T, NORM)
-
-
-@triton.jit
-def forward_band(
-    band: tl.tensor,
-    y: tl.tensor,
-    x: tl.tensor,
-    statistics: tl.tensor,
-    gain: tl.tensor,
-    channels: Size,
-    positions: Size,
-    p: tl.tensor,
-    max_norm: tl.tensor,
-    eps: tl.tensor,
-    T: tl.constexpr,
-    NORM: tl.constexpr,
-) -> None:
     """y = scale · x for whole slices, whose norm = (Σ |x|^p)^(1/p) is stored."""
+    band = program_index(T)
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values = load(x, tile, T)
     peak = channel_peaks(tl.abs(values), T)
@@ -243,40 +216,17 @@ def backward_on_chip(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    band = program_index(T)
-    backward_band(
-        band, dx, dy, x, statistics, gain, dgain, channels, positions, p, max_norm, eps, T, NORM
-    )
-
-
-@triton.jit
-def backward_band(
-    band: tl.tensor,
-    dx: tl.tensor,
-    dy: tl.tensor,
-    x: tl.tensor,
-    statistics: tl.tensor,
-    gain: tl.tensor,
-    dgain: tl.tensor,
-    channels: Size,
-    positions: Size,
-    p: tl.tensor,
-    max_norm: tl.tensor,
-    eps: tl.tensor,
-    T: tl.constexpr,
-    NORM: tl.constexpr,
-) -> None:
     """dx = scale · (dy − x_coefficient · direction), and dgain = dot / norm for dot = Σ dy · x."""
+    band = program_index(T)
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values, upstream = load(x, tile, T), load(dy, tile, T)
     norm = tl.load(statistics + c, c < channels, 0.0)
     unit = _unit(norm, gain, max_norm, T)
     dot = channel_sums(upstream * (values * unit), T).to(tl.float64)
     if gain is not None:
-        gain_gradient = tl.where(norm == 0, 0.0, dot / (norm * unit))
-        tl.store(dgain + c, rounded(gain_gradient, dgain), c < channels)
+        tl.store(dgain + c, rounded(_gain_gradient(dot, norm * unit), dgain), c < channels)
     if dx is not None:
-        ties = channel_sums(narrow(tl.abs(values) == narrow(norm, T), T), T)
+        ties = channel_sums(_tie(values, narrow(norm, T)), T)
         scale = _scale(norm, gain, tl.minimum(c, channels - 1), max_norm, eps, T)
         x_coefficient = _x_coefficient(dot, ties, norm, unit, max_norm, eps, gain, NORM)
         result = _input_gradient(
@@ -419,7 +369,7 @@ def reduce_gradient(
         values = load(x, tile, T)
         dots += load(dy, tile, T) * (values * unit)
         if NORM == "max":
-            ties += narrow(tl.abs(values) == norm, T)
+            ties += _tie(values, norm)
     c = band_channels(band, T)
     slot = partials + ((c * batch + sample) * pieces + piece).to(tl.int64) * 2
     tl.store(slot, channel_sums(dots, T), c < channels)
@@ -451,7 +401,7 @@ def merge_gradient(
     dot, norm = tl.sum(dots), tl.load(statistics + index)
     unit = _unit(norm, gain, max_norm, T)
     if gain is not None:
-        tl.store(dgain + index, rounded(tl.where(norm == 0, 0.0, dot / (norm * unit)), dgain))
+        tl.store(dgain + index, rounded(_gain_gradient(dot, norm * unit), dgain))
     scale = _two_factors(_scale(norm, gain, index, max_norm, eps, T), T)
     own = factors + index * FACTORS
     tl.store(own, unit)

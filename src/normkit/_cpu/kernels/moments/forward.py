@@ -7,6 +7,7 @@ memory, which makes for fewer and longer rows. So the reduction has a grid of it
 from typing import NamedTuple
 
 from normkit._core.expression import ZERO
+from normkit._core.moment_formulas import mean_and_variance, sums_around_anchor
 from normkit._core.slots import CHANNELS, ELEMENTS
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job
@@ -88,9 +89,12 @@ def _reduce(job: Job, task: int) -> None:
     _add_offset(job, row_of(block.channels), block)
 
 
+_sums_around_anchor, _mean_and_variance = inline(sums_around_anchor), inline(mean_and_variance)
+
+
 @inline
 def _merge(job: Job, block: Block) -> None:
-    """variance = Σ (squares + count · (mean − anchor)²) / n − (whole mean − anchor)²."""
+    """Merges the partial moments of the block's groups into `job.statistics`."""
     runs, piece_length = job.runs_per_group, job.run_position_step
     length = valid_positions(job, block.sample, job.run_length)
     share = 1 / most(job.pool * runs * length, 1)
@@ -102,20 +106,17 @@ def _merge(job: Job, block: Block) -> None:
     means, partial_squares = job.means + origin, job.squares + origin
     for group in range(block.channels // job.group_size):
         start = group * runs
-        # Sums are taken around one of the means, so that a constant group comes out exact.
         anchor = means[start]
         distances = squares = 0.0
         for _ in range(job.pool):
             for piece in range(job.run_pieces):
                 count = most(least(piece_length, length - piece * piece_length), 0)
                 for run in range(start, start + runs):
-                    distance = means[run] - anchor
-                    distances += count * distance
-                    squares += partial_squares[run] + count * distance * distance
+                    own = _sums_around_anchor(count, means[run] - anchor, partial_squares[run])
+                    distances, squares = distances + own[0], squares + own[1]
                 start += job.run_pitch
-        mean_distance = distances * share
-        variance = squares * share - mean_distance * mean_distance
-        statistics[2 * group] = anchor + mean_distance
+        mean, variance = _mean_and_variance(anchor, distances, squares, share)
+        statistics[2 * group] = mean
         statistics[2 * group + 1] = 0.0 if variance < 0 else variance
 
 
