@@ -34,16 +34,16 @@ BRANCHES = [
     (cases.group_norm((1, 3, 5, 5), 1), 1, {"planar": True, "skewed": False}),
     (cases.group_norm((2, 8, 7, 7), 2, mean=1e4), 1, {"skewed": True}),
     (cases.group_norm((2, 24, 5, 5), 2, channels_last=True), 1, {"planar": False}),
-    (cases.group_norm((70, 72), 2, "silu"), 1, {"MANY": False}),
-    (cases.group_norm((2, 8200), 1), 1, {"MANY": True}),
+    (cases.group_norm((70, 72), 2, "silu"), 1, {"many": False}),
+    (cases.group_norm((2, 8200), 1), 1, {"many": True}),
     (cases.group_norm((2, 4, 6145), 2, "silu", mean=1e4), 2, {"skewed": True, "steps": 16}),
     (cases.group_norm((1, 320, 19, 9), 2, channels_last=True), 2, {"columns": 32, "steps": 3}),
-    (cases.lrn((1, 70, 8, 8), 5), 1, {"HALO": 2, "MARGIN": 0}),
-    (cases.lrn((2, 70, 9, 9), 4), 1, {"HALO": 2, "MARGIN": 4}),
-    (cases.lrn((2, 1100, 3), 6, channels_last=True), 1, {"HALO": 4, "planar": False}),
-    (cases.lrn((1, 100, 6), 81), 1, {"HALO": 0, "ON_CHIP": True}),
-    (cases.lrn((2, 130, 3), 81), 1, {"ON_CHIP": False}),
-    (cases.lrn((1, 1030, 2), 530, channels_last=True), 1, {"ON_CHIP": False}),
+    (cases.lrn((1, 70, 8, 8), 5), 1, {"halo": 2, "margin": 0}),
+    (cases.lrn((2, 70, 9, 9), 4), 1, {"halo": 2, "margin": 4}),
+    (cases.lrn((2, 1100, 3), 6, channels_last=True), 1, {"halo": 4, "planar": False}),
+    (cases.lrn((1, 100, 6), 81), 1, {"halo": 0, "on_chip": True}),
+    (cases.lrn((2, 130, 3), 81), 1, {"on_chip": False}),
+    (cases.lrn((1, 1030, 2), 530, channels_last=True), 1, {"on_chip": False}),
     (cases.renorm((36, 75), 2.5, 0), 1, {"skewed": True}),
     (cases.renorm((4, 9001), 2.5, 0), 3, {"planar": True, "steps": 16}),
     (cases.renorm((3, 4, 131), 1, 1), 3, {"planar": True, "batch": 3}),
@@ -53,8 +53,8 @@ BRANCHES = [
     (cases.batch_norm((3, 4, 49)), 2, {"pool": 3, "skewed": True, "depth": 2}),
     (cases.batch_norm((19, 4, 3), mean=1e4), 2, {"depth": 16, "stacks": 2}),
     (cases.batch_norm((2, 4, 81)), 2, {"depth": 1, "stacks": 2}),
-    (cases.rows("add_layer_norm", (2, 300, 40), channel_axis=1), 1, {"MANY": True, "planar": True}),
-    (cases.rows("rms_norm", (70, 100)), 1, {"MANY": False, "CENTERED": False}),
+    (cases.rows("add_layer_norm", (2, 300, 40), channel_axis=1), 1, {"many": True, "planar": True}),
+    (cases.rows("rms_norm", (70, 100)), 1, {"many": False, "centered": False}),
     (cases.spectral_norm((3, 4, 700), 1), 3, {"planar": True, "batch": 3}),
 ]
 BRANCH_CASES = [case for case, _, _ in BRANCHES]
@@ -104,6 +104,7 @@ def test_each_branch_of_the_launch_rules(case, launches, wanted, long, device, p
     check(case, device)
     settings = programs[0][0].settings
     found = {**settings, **settings["T"]._asdict()}
+    found |= settings["MODE"]._asdict() if "MODE" in settings else {}
     assert len(programs[0]) == launches and found["long"] == long
     assert {name: found[name] for name in wanted} == wanted
 

@@ -52,7 +52,7 @@ def test_a_repeated_call_passes_addresses_and_skips_the_jit(driver, monkeypatch)
     _, programs, stream, source, values = driver.launches[-1]
     given = dict(zip(source.fn.arg_names, values, strict=True))
     assert (given["x"], given["y"]) == (x.data_ptr(), y.data_ptr())
-    assert given["arrays"] == (weight.data_ptr(),) and (programs, stream) == (1, 700)
+    assert given["operands"][0] == (weight.data_ptr(),) and (programs, stream) == (1, 700)
 
 
 def test_an_unaligned_tensor_gets_code_that_does_not_count_on_alignment(driver):
@@ -62,6 +62,19 @@ def test_an_unaligned_tensor_gets_code_that_does_not_count_on_alignment(driver):
         source = driver.launches[-1][3]
         assert bool(source.attrs.get((source.fn.arg_names.index("x"),))) == (start == 0)
     assert len(driver.loaded) == 2
+
+
+def test_a_group_keeps_its_arrays_alignment_and_passes_its_true_sizes(driver):
+    x, memory = torch.randn(16, 64), torch.ones(65)
+    for start in 0, 1:
+        F.rms_norm(x, 64, memory[start : start + 64])
+        *_, source, values = driver.launches[-1]
+        operands, sizes = map(source.fn.arg_names.index, ("operands", "sizes"))
+        assert bool(source.attrs.get((operands, 0, 0))) == (start == 0)
+        assert values[sizes] == rows.Sizes(groups=1, group_size=64, positions=16, bands=1, tiles=1)
+        # Triton would fix each of these sizes in the code, or count on its being a multiple of 16.
+        assert set(source.signature["sizes"]) == {"i32"}
+        assert not any(hints for path, hints in source.attrs.items() if path[0] == sizes)
 
 
 def test_a_kernel_that_spills_is_built_again_with_more_registers(driver):

@@ -30,7 +30,7 @@ def test_batch_norm_of_small_images_needs_little_workspace(side, dtype):
 def test_a_wide_row_is_read_twice_in_backward(width):
     found = schedule(_ops.LayerNorm, Stage.BACKWARD, (4096, width), width, normalized_shape=width)
     measure, apply, _add_up = (launch.settings for launch in found.launches)
-    assert measure["dx"] is None and not apply["MANY"] and not apply["MEASURES"]
+    assert measure["dx"] is None and not apply["MODE"].many and not apply["MODE"].measures
 
 
 def test_a_narrow_layer_norm_adds_up_in_few_rounds():

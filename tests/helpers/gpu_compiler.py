@@ -43,25 +43,29 @@ def _sources_of(schedules):
         pointers = {name: Pointer(_TYPES[dtype]) for name, dtype in dtypes.items()}
         for launch in schedule.launches:
             kernel, signature, constants, aligned = launch.kernel, {}, {}, {}
-            for index, (parameter, value) in enumerate(
-                zip(kernel.params, launch.arguments(pointers), strict=True)
-            ):
-                name = parameter.name
-                if parameter.is_constexpr or value is None:
-                    signature[name], constants[name] = "constexpr", value
-                elif isinstance(value, Pointer):
-                    signature[name], aligned[(index,)] = str(value), _ALIGNED
-                elif isinstance(value, tuple) and isinstance(value[0], float):
-                    signature[name] = ("fp32",) * len(value)
-                elif isinstance(value, tuple):
-                    signature[name] = tuple(map(str, value))
-                    aligned |= {(index, each): _ALIGNED for each in range(len(value))}
+            given = zip(kernel.params, launch.arguments(pointers), strict=True)
+            for index, (parameter, value) in enumerate(given):
+                if parameter.is_constexpr:
+                    signature[parameter.name], constants[(index,)] = "constexpr", value
                 else:
-                    signature[name] = parameter.annotation_type or (
-                        "i32" if value < 2**31 else "i64"
-                    )
+                    found = _type_of(value, (index,), constants, aligned)
+                    signature[parameter.name] = parameter.annotation_type or found
             key = f"{kernel.fn.__module__}.{kernel.fn.__name__}", str(signature), str(constants)
             yield key, ASTSource(kernel, signature, constants, aligned), launch
+
+
+def _type_of(value, path, constants, aligned):
+    """Returns an argument's type, and notes under its path whether it is absent or aligned."""
+    if isinstance(value, tuple):
+        types = [_type_of(each, (*path, i), constants, aligned) for i, each in enumerate(value)]
+        return getattr(value, "_make", tuple)(types)
+    if value is None:
+        constants[path] = None
+        return "constexpr"
+    if isinstance(value, Pointer):
+        aligned[path] = _ALIGNED
+        return str(value)
+    return "fp32" if isinstance(value, float) else "i32" if value < 2**31 else "i64"
 
 
 def build(source, launch, target):

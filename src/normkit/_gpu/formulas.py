@@ -1,7 +1,7 @@
 """Traces a launch's expressions into one Triton function, for its kernel to call.
 
-`FORMULAS(PART, first, second, links, site, T)` runs one of the public methods of `_Parts`. `links`
-is the kernel's arguments `(arrays, numbers)`, and `site` says where the operands' values lie.
+`FORMULAS(PART, first, second, operands, site, T)` runs one of the public methods of `_Parts`.
+`operands` is the kernel's `Operands`, and `site` says where their values lie.
 """
 
 import functools
@@ -50,7 +50,7 @@ class TileFormulas(NamedTuple):
     """What one launch evaluates. Past `h` and `hoisted`, the expressions read `H`."""
 
     dtype: str  # of arithmetic
-    arrays: tuple[tuple[str, str], ...]  # the names and roles in the kernel's `arrays`
+    arrays: tuple[tuple[str, str], ...]  # the names and roles in `Operands.arrays`
     numbers: tuple[str, ...]
     is_padded: bool  # whether a tile has elements that must get zeros
     needs_masks: bool  # whether a term may be other than zero outside the tile
@@ -78,7 +78,7 @@ def number_arguments(numbers: Iterable[float], dtype: str) -> tuple[float, ...]:
 
 
 def _number(index: int) -> str:
-    return f"number(links[1], {index}, T)"
+    return f"number(operands.numbers, {index}, T)"
 
 
 class _Parts:
@@ -196,7 +196,7 @@ class _Parts:
         self._xp.lines.append(f"store_line({self._pointer(output.target)}, {place}, {value})")
 
     def _pointer(self, name: str) -> str:
-        return f"links[0][{list(self._roles).index(name)}]"
+        return f"operands.arrays[{list(self._roles).index(name)}]"
 
     def _tiled(self, value: Symbol) -> Symbol:
         return self._xp.emit("tl.broadcast_to({}, site.tile.valid.shape)", value)
@@ -226,5 +226,5 @@ def compiled(formulas: TileFormulas) -> Any:
     for name, part in vars(_Parts).items():
         if not name.startswith("_"):
             body += [f"if PART == {name!r}:", *(f"    {s}" for s in _lines_of(formulas, part))]
-    parameters = "PART: tl.constexpr", "first", "second", "links", "site", "T: tl.constexpr"
+    parameters = "PART: tl.constexpr", "first", "second", "operands", "site", "T: tl.constexpr"
     return triton_function("formulas", parameters, body, vars(functions) | vars(tiles))

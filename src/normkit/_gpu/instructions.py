@@ -5,6 +5,7 @@ the branches for extreme values, ragged rows and merges.
 """
 
 import itertools
+import math
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -25,8 +26,8 @@ def per_element(problem: Problem) -> float | None:
     pointers = program.pointers_to(schedule, [0] * (len(schedule.arrays) + len(schedule.tables)))
     total = 0
     for launch in schedule.launches:
-        if "x" in launch.kernel.arg_names:
-            sass = program.loaded(launch, pointers)[0].asm["sass"]
+        if "x" in launch.names:
+            sass = program.loaded(launch, pointers).asm["sass"]
             if (count := of_launch(launch, sass)) is None:
                 return None
             total += count
@@ -35,18 +36,11 @@ def per_element(problem: Problem) -> float | None:
 
 def of_launch(launch: Launch, sass: str) -> int | None:
     """Of all its threads, idle lanes included."""
-    if launch.settings.get("MANY") or launch.settings.get("ON_CHIP") is False:
+    names, settings, mode = launch.names, launch.settings, launch.settings.get("MODE")
+    if getattr(mode, "many", False) or not getattr(mode, "on_chip", True):
         return None
-    trips = 1
-    for name in set(_TRIPS) & set(launch.kernel.arg_names):
-        count = launch.settings[name]
-        assert isinstance(count, int)
-        trips *= count
-    neighbours = 0
-    if "before" in launch.kernel.arg_names:
-        before, after = launch.settings["before"], launch.settings["after"]
-        assert isinstance(before, int) and isinstance(after, int)
-        neighbours = before + after
+    trips = math.prod(settings[name] for name in _TRIPS if name in names)
+    neighbours = settings["before"] + settings["after"] if "before" in names else 0
     own = of_thread(sass, trips, neighbours)
     return None if own is None else own * launch.programs * launch.warps * _LANES
 

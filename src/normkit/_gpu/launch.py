@@ -1,7 +1,8 @@
 """A GPU schedule, as plain data."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from normkit._core.problem import Operand
 from normkit._gpu.formulas import TileFormulas, compiled
@@ -18,22 +19,38 @@ class Names(tuple[str, ...]):
 class Launch(NamedTuple):
     """A kernel takes what its parameters name: `settings`, or else the arrays and tables.
 
-    It gets None for any other name, such as that of an absent array.
+    It gets None for any other name, such as that of an absent array. A parameter that is annotated
+    with a `NamedTuple` is a group, and each of its fields is filled in the same way.
     """
 
     kernel: Kernel
     programs: int
     warps: int
-    settings: Mapping[str, object]
+    settings: Mapping[str, Any]
 
-    def arguments(self, named: Mapping[str, object]) -> list[object]:
+    @property
+    def names(self) -> list[str]:
+        """The kernel's parameters, with each group's fields in the group's place."""
+        groups = _groups(self.kernel).items()
+        return [each for name, group in groups for each in (group._fields if group else [name])]
+
+    def arguments(self, named: Mapping[str, object], for_compiler: bool = False) -> list[object]:
+        """Returns the kernel's arguments. The compiler gets stand-ins for the sizes.
+
+        Triton compiles a variant for an integer that is 1 or a multiple of 16, and inside a tuple
+        it ignores `do_not_specialize`. A stand-in is neither, and has the size's integer type.
+        """
+
         def value(name: str) -> object:
             setting = self.settings.get(name, named.get(name))
             if isinstance(setting, Names):
                 return tuple(named[each] for each in setting)
+            if for_compiler and type(setting) is int and not name.isupper():
+                return setting | 3
             return compiled(setting) if isinstance(setting, TileFormulas) else setting
 
-        return [value(name) for name in self.kernel.arg_names]
+        groups = _groups(self.kernel).items()
+        return [group(*map(value, group._fields)) if group else value(n) for n, group in groups]
 
     def options(self, backend: str) -> list[dict[str, int | bool]]:
         """For the compiler. The first that spills no register is taken, or else the last.
@@ -46,6 +63,12 @@ class Launch(NamedTuple):
         usual |= {"debug": True, "sanitize_overflow": False}
         roomy = usual | {"maxnreg": min(_REGISTERS_PER_THREAD, _REGISTERS_PER_LANE // self.warps)}
         return [usual, roomy] if backend == "cuda" else [usual]
+
+
+def _groups(kernel: Kernel) -> dict[str, Any]:
+    """Returns, for each of the kernel's parameters, its `NamedTuple` class or None."""
+    kinds = inspect.get_annotations(kernel.fn, eval_str=True)
+    return {n: kinds[n] if hasattr(kinds[n], "_fields") else None for n in kernel.arg_names}
 
 
 class Table(NamedTuple):

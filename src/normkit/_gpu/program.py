@@ -106,32 +106,44 @@ def pointers_to(schedule: Schedule, addresses: Sequence[int]) -> dict[str, Point
 
 
 def launcher(launch: Launch, pointers: Mapping[str, Pointer]) -> Launcher:
-    kernel, arguments = loaded(launch, pointers)
+    kernel, fill = loaded(launch, pointers), _filler(tuple(launch.arguments(pointers)))
+    assert fill is not None  # Every kernel takes an array.
     run, programs = kernel.run, launch.programs
-    settings = kernel.packed_metadata, None, None, None  # and no profiler's hooks
-    pickers: dict[int, Callable[[Sequence[int]], object]] = {}
-    for index, argument in enumerate(arguments):
-        if isinstance(argument, Pointer):
-            pickers[index] = operator.itemgetter(argument.place)
-        elif type(argument) is tuple and isinstance(argument[0], Pointer):
-            pickers[index] = picker([pointer.place for pointer in argument])  # type: ignore[arg-type, assignment]
-    varying = list(pickers.items())
+    settings = (
+        kernel.packed_metadata,
+        None,
+        None,
+        None,
+    )  # Profilers' hooks are left out.
 
     def call(stream: int, addresses: Sequence[int]) -> None:
-        values = arguments.copy()
-        for index, pick in varying:
-            values[index] = pick(addresses)
         # Holding the kernel keeps its code on the device. Its handle alone would not.
-        run(programs, 1, 1, stream, kernel.function, *settings, *values)
+        run(programs, 1, 1, stream, kernel.function, *settings, *fill(addresses))
 
     return call
 
 
-def loaded(launch: Launch, pointers: Mapping[str, Pointer]) -> tuple[Any, list[object]]:
-    """Triton's `CompiledKernel`, on the current device, and its arguments."""
+def _filler(argument: object) -> Callable[[Sequence[int]], Any] | None:
+    """Returns a function that puts a call's addresses in the argument, or None if it needs none."""
+    if isinstance(argument, Pointer):
+        return operator.itemgetter(argument.place)
+    if not isinstance(argument, tuple):
+        return None
+    varying = [(index, each) for index, each in enumerate(map(_filler, argument)) if each]
+
+    def fill(addresses: Sequence[int]) -> tuple[object, ...]:
+        values = [*argument]
+        for index, each in varying:
+            values[index] = each(addresses)
+        return tuple(values)
+
+    return fill if varying else None
+
+
+def loaded(launch: Launch, pointers: Mapping[str, Pointer]) -> Any:
+    """Returns Triton's `CompiledKernel`, loaded on the current device."""
     with _building:
-        arguments = launch.arguments(pointers)
-        return _build(launch, arguments), arguments
+        return _build(launch, launch.arguments(pointers, for_compiler=True))
 
 
 def _build(launch: Launch, arguments: Sequence[object]) -> Any:

@@ -8,10 +8,13 @@ programs. The launch before it has cleared `tickets`.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from normkit._core.moment_formulas import mean_and_variance, sums_around_anchor
+from normkit._gpu.kernels.arguments import Groups, Operands
 from normkit._gpu.kernels.precision import exact, halves, joined, moved
 from normkit._gpu.kernels.rescaling import (
     rescaled_rstd,
@@ -36,6 +39,24 @@ ROUND_WORDS = tl.constexpr(64)
 
 MOST_POLLS = tl.constexpr(1 << 25)
 """Each is a round trip to the L2 cache, so these take seconds. A merge takes far less."""
+
+
+class Merging(NamedTuple):
+    """The partial sums that one launch leaves, and how the next shares out their merge."""
+
+    partials: tl.tensor
+    tickets: tl.tensor  # None unless the launch that applies also merges
+    stacks: Size  # the runs of samples in a pool
+    pooled_pieces: Size  # a channel's partials in a pool
+    share: Size  # the merges for one ticket
+
+
+class GradientMeans(NamedTuple):
+    """Where the backward pass's merge leaves each group's means of g and of g · x_hat."""
+
+    gradient_means: tl.tensor
+    shares: tl.tuple  # one table for the parts' shares, or `gradient_means` if there is one part
+    parts: Size  # of a group, which one program each merges
 
 
 @triton.jit
@@ -83,7 +104,6 @@ def share_out(
     count: Size,
     share: Size,
     given: tl.tuple,
-    lengths: tl.tensor,
     MERGE: tl.constexpr,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -96,7 +116,7 @@ def share_out(
         ticket = _draw(tickets)
         while ticket < needed:
             for group in range(ticket * share, tl.minimum(ticket * share + share, count)):
-                MERGE(tl.full((), group, tl.int64), given, lengths, T, FORMULAS, ACROSS)
+                MERGE(tl.full((), group, tl.int64), given, T, FORMULAS, ACROSS)
             tl.debug_barrier()  # Every thread's stores come before the release.
             tl.atomic_add(_counter(tickets, 1), 1, sem="release")
             ticket = _draw(tickets)
@@ -109,21 +129,16 @@ def share_out(
 
 @triton.jit
 def merge_moments(
-    group: tl.tensor,
-    given: tl.tuple,
-    lengths: tl.tensor,
-    T: tl.constexpr,
-    FORMULAS: tl.constexpr,
-    ACROSS: tl.constexpr,
+    group: tl.tensor, given: tl.tuple, T: tl.constexpr, FORMULAS: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
     """Merges a group's partials into its mean and variance, around the first partial's mean.
 
     A partial is a count, two values that add up to a mean, the squared deviations, and the scale
     that undoes their unit.
     """
-    partials, statistics, group_size, pooled_pieces = given
-    length = group_size.to(tl.int64) * pooled_pieces
-    first = partials + group * length * PARTIAL_SIZE
+    sizes, merging, statistics = given
+    length = sizes.group_size.to(tl.int64) * merging.pooled_pieces
+    first = merging.partials + group * length * PARTIAL_SIZE
     anchor = joined((tl.load(first + 1), tl.load(first + 2))) * tl.load(first + 4)
     counts = tl.full((ACROSS,), 0.0, tl.float64)
     distances, squares = counts, counts
@@ -144,20 +159,16 @@ def merge_moments(
 
 @triton.jit
 def merge_gradient_means(
-    part: tl.tensor,
-    given: tl.tuple,
-    lengths: tl.tensor,
-    T: tl.constexpr,
-    FORMULAS: tl.constexpr,
-    ACROSS: tl.constexpr,
+    part: tl.tensor, given: tl.tuple, T: tl.constexpr, FORMULAS: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
     """For each channel, dbias = Σ dz and dweight = Σ dz · x_hat, which go to the formulas.
 
-    `means` gets the part's share of the group's mean of g, Σ factor · dbias / values, and of that
-    of g · x_hat, Σ factor · dweight / values. A group's `parts` take its channels in turns.
+    `means.shares` gets the part's share of the group's mean of g, Σ factor · dbias / values, and of
+    that of g · x_hat, Σ factor · dweight / values. A group's parts take its channels in turns.
     """
-    partials, statistics, means, links, sizes, eps = given
-    groups, group_size, pooled_pieces, positions, pool, parts = sizes
+    sizes, merging, statistics, lengths, operands, means, eps = given
+    groups, group_size, positions, pool, _pools = sizes
+    partials, pooled_pieces, parts = merging.partials, merging.pooled_pieces, means.parts
     group = part // parts
     DOWN: tl.constexpr = BLOCK // ACROSS
     whole_mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
@@ -179,62 +190,49 @@ def merge_gradient_means(
             sums += tl.load(slot, present, 0.0)
             products += tl.load(slot + 1, present, 0.0)
         dbias, site = tl.sum(sums, 1), Channels(c, sample_channel, has_c)
-        factor, _addend, displacement = FORMULAS("coefficients", 0, 0, links, site, T)
+        factor, _addend, displacement = FORMULAS("coefficients", 0, 0, operands, site, T)
         dweight = (tl.sum(products, 1) - moved(mean, -displacement * unit)[1] * dbias) * rstd
-        FORMULAS("store_coefficient_gradients", dbias, dweight, links, site, T)
+        FORMULAS("store_coefficient_gradients", dbias, dweight, operands, site, T)
         total += factor * dbias
         mean_g_x_hat += factor * dweight
     length = extent(lengths, group // groups, positions, group >= 0)
     values = tl.maximum(length * group_size * pool, 1.0)
-    tl.store(means + part * 2, tl.sum(total) / values)
-    tl.store(means + part * 2 + 1, tl.sum(mean_g_x_hat) / values)
+    tl.store(means.shares[0] + part * 2, tl.sum(total) / values)
+    tl.store(means.shares[0] + part * 2 + 1, tl.sum(mean_g_x_hat) / values)
 
 
 @triton.jit
 def add_parts(
-    group: tl.tensor,
-    given: tl.tuple,
-    lengths: tl.tensor,
-    T: tl.constexpr,
-    FORMULAS: tl.constexpr,
-    ACROSS: tl.constexpr,
+    group: tl.tensor, given: tl.tuple, T: tl.constexpr, FORMULAS: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
     """A group's gradient means, from the shares of at most ACROSS parts."""
-    shares, gradient_means, parts = given
+    gradient_means, shares, parts = given
     part = tl.arange(0, ACROSS)
     for which in tl.static_range(2):
-        own = tl.load(shares + (group * parts + part) * 2 + which, part < parts, 0.0)
+        own = tl.load(shares[0] + (group * parts + part) * 2 + which, part < parts, 0.0)
         tl.store(gradient_means + group * 2 + which, tl.sum(own))
 
 
 @kernel
-def merge(
-    partials: tl.tensor, statistics: tl.tensor, group_size: Size, pooled_pieces: Size
-) -> None:
+def merge(statistics: tl.tensor, sizes: Groups, merging: Merging) -> None:
     """`merge_moments` as a launch of its own, for when nothing is applied."""
-    given = partials, statistics, group_size, pooled_pieces
-    merge_moments(tl.program_id(0).to(tl.int64), given, None, None, None, BLOCK)
+    merge_moments(tl.program_id(0).to(tl.int64), (sizes, merging, statistics), None, None, BLOCK)
 
 
 @kernel
 def merge_gradient(
-    partials: tl.tensor,
-    statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
-    lengths: tl.tensor,
     gradient_means: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    pooled_pieces: Size,
-    pool: Size,
+    statistics: tl.tensor,
+    lengths: tl.tensor,
+    operands: Operands,
+    sizes: Groups,
+    merging: Merging,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
     """`merge_gradient_means` as a launch of its own."""
-    sizes = groups, group_size, pooled_pieces, positions, pool, 1
-    given = partials, statistics, gradient_means, (arrays, numbers), sizes, eps
-    merge_gradient_means(tl.program_id(0).to(tl.int64), given, lengths, T, FORMULAS, ACROSS)
+    means = GradientMeans(gradient_means, (gradient_means,), 1)
+    given = sizes, merging, statistics, lengths, operands, means, eps
+    merge_gradient_means(tl.program_id(0).to(tl.int64), given, T, FORMULAS, ACROSS)

@@ -15,11 +15,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.arguments import Groups, Operands, Pieces
 from normkit._gpu.kernels.merges import (
     BLOCK,
     MOST_PARTS,
     PARTIAL_SIZE,
     ROUND_WORDS,
+    GradientMeans,
+    Merging,
     add_parts,
     clear,
     extent,
@@ -61,6 +64,14 @@ from normkit._gpu.kernels.tiles import (
 )
 
 
+class Runs(NamedTuple):
+    """The cut of a tensor among programs that each apply coefficients to a run of tiles."""
+
+    bands: Size
+    runs: Size  # along the positions
+    run: Size  # the tiles in a run
+
+
 class Piece(NamedTuple):
     """The tiles that one program reduces, and the input's sizes.
 
@@ -79,17 +90,9 @@ class Piece(NamedTuple):
 
 
 @triton.jit
-def _own_piece(
-    batch: Size,
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    pieces: Size,
-    steps: Size,
-    depth: Size,
-    T: tl.constexpr,
-) -> Piece:
+def _own_piece(cut: Pieces, T: tl.constexpr) -> Piece:
     """It has `steps` tiles of one sample, or one tile of `depth` samples."""
+    batch, channels, positions, bands, pieces, steps, depth = cut
     stack, band, number = locate(bands, pieces, T)
     sample = stack * depth
     count = steps * tl.minimum(depth, batch - sample).to(tl.int32)
@@ -152,9 +155,9 @@ def _valid_values(
     given: tl.tuple, lengths: tl.tensor, step: tl.tensor, T: tl.constexpr, FORMULAS: tl.constexpr
 ) -> tl.tuple:
     """h in a tile of this program's piece, and the mask of its elements before the padding."""
-    x, links, own = given
+    x, operands, own = given
     site = _site(own, step, T)
-    h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+    h = FORMULAS("h", load(x, site.tile, T), 0, operands, site, T)
     return h, _unpadded(site.tile, lengths, own.sample, site.c, own.channels, own.positions, T)
 
 
@@ -193,19 +196,10 @@ def _piece_moments(
 @kernel
 def reduce(
     x: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
     lengths: tl.tensor,
-    partials: tl.tensor,
-    tickets: tl.tensor,
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    pieces: Size,
-    steps: Size,
-    batch: Size,
-    depth: Size,
-    stacks: Size,
+    operands: Operands,
+    cut: Pieces,
+    merging: Merging,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -214,12 +208,12 @@ def reduce(
 
     The mean includes the displacement. The last value of a partial undoes its unit.
     """
-    clear(tickets)
-    own = _own_piece(batch, channels, positions, bands, pieces, steps, depth, T)
-    c, steps = band_channels(own.band, T), own.steps
-    links, home = (arrays, numbers), Channels(c, own.sample * channels + c, c < channels)
-    given = x, links, own
-    _factor, _addend, displacement = FORMULAS("coefficients", 0, 0, links, home, T)
+    clear(merging.tickets)
+    own = _own_piece(cut, T)
+    c, channels, steps = band_channels(own.band, T), cut.channels, own.steps
+    home = Channels(c, own.sample * channels + c, c < channels)
+    given = x, operands, own
+    _factor, _addend, displacement = FORMULAS("coefficients", 0, 0, operands, home, T)
     count, center, offset, squares = _piece_moments(given, lengths, steps, 1.0, T, FORMULAS)
     shift = tl.full(c.shape, 0, tl.int32)
     if not T.double:  # noqa: SIM102 (the first is decided when compiling)
@@ -233,7 +227,7 @@ def reduce(
                 given, lengths, steps, unit_of(shift, T), T, FORMULAS
             )
     mean_high, mean_low = moved((center, offset), displacement * unit_of(shift, T))
-    slot = partials + _partial(own, c, pieces, stacks) * PARTIAL_SIZE
+    slot = merging.partials + _partial(own, c, cut.pieces, merging.stacks) * PARTIAL_SIZE
     tl.store(slot, count, c < channels)
     tl.store(slot + 1, mean_high, c < channels)
     tl.store(slot + 2, mean_low, c < channels)
@@ -242,11 +236,10 @@ def reduce(
 
 
 @triton.jit
-def _group(
-    sample: tl.tensor, c: tl.tensor, groups: Size, group_size: Size, pool: Size
-) -> tl.tensor:
+def _group(sample: tl.tensor, c: tl.tensor, sizes: Groups, pool: Size) -> tl.tensor:
     """Among those of all pools."""
-    return (sample // pool * groups + tl.minimum(c // group_size, groups - 1)).to(tl.int64)
+    within = tl.minimum(c // sizes.group_size, sizes.groups - 1)
+    return (sample // pool * sizes.groups + within).to(tl.int64)
 
 
 class Coefficients(NamedTuple):
@@ -290,22 +283,12 @@ def apply(
     total: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
     lengths: tl.tensor,
-    partials: tl.tensor,
-    tickets: tl.tensor,
     running: tl.tuple,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    bands: Size,
-    runs: Size,
-    run: Size,
-    pool: Size,
-    pools: Size,
-    pooled_pieces: Size,
-    share: Size,
+    operands: Operands,
+    sizes: Groups,
+    cut: Runs,
+    merging: Merging,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -315,13 +298,14 @@ def apply(
 
     A program takes `run` tiles. With `running` statistics, it keeps them for backward.
     """
-    if tickets is not None:
-        given = partials, statistics, group_size, pooled_pieces
-        share_out(tickets, pools * groups, share, given, None, merge_moments, T, FORMULAS, BLOCK)
-    sample, band, index = locate(bands, runs, T)
+    groups, group_size, positions, pool, pools = sizes
+    if merging.tickets is not None:
+        tickets, given = merging.tickets, (sizes, merging, statistics)
+        share_out(tickets, pools * groups, merging.share, given, merge_moments, T, FORMULAS, BLOCK)
+    sample, band, index = locate(cut.bands, cut.runs, T)
     c, channels = band_channels(band, T), groups * group_size
-    links, sample_channel, has_c = (arrays, numbers), sample * channels + c, c < channels
-    group = _group(sample, c, groups, group_size, pool)
+    sample_channel, has_c = sample * channels + c, c < channels
+    group = _group(sample, c, sizes, pool)
     if running is None:
         mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
     else:
@@ -330,13 +314,13 @@ def apply(
         if index + sample % pool == 0:
             tl.store(statistics + group * 2, mean, has_c)
             tl.store(statistics + group * 2 + 1, variance, has_c)
-    affine = FORMULAS("coefficients", 0, 0, links, Channels(c, sample_channel, has_c), T)
+    affine = FORMULAS("coefficients", 0, 0, operands, Channels(c, sample_channel, has_c), T)
     channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
-    for step in range(run):
-        site = band_site(sample, band, index * run + step, channels, positions, T)
-        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+    for step in range(cut.run):
+        site = band_site(sample, band, index * cut.run + step, channels, positions, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, operands, site, T)
         z = (h * channel.unit - channel.center) * channel.a + channel.b
-        result = FORMULAS("y", h, z, links, site, T)
+        result = FORMULAS("y", h, z, operands, site, T)
         if lengths is not None:
             valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
             result = tl.where(valid, result, 0.0)
@@ -350,20 +334,11 @@ def reduce_gradient(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
     lengths: tl.tensor,
-    partials: tl.tensor,
-    tickets: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    bands: Size,
-    pieces: Size,
-    steps: Size,
-    batch: Size,
-    depth: Size,
-    stacks: Size,
+    operands: Operands,
+    sizes: Groups,
+    cut: Pieces,
+    merging: Merging,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -374,58 +349,46 @@ def reduce_gradient(
     The merge knows the unit without headroom. This kernel also writes the gradients that do not
     wait for dh, or their partial sums.
     """
-    clear(tickets)
-    channels = groups * group_size
-    own = _own_piece(batch, channels, positions, bands, pieces, steps, depth, T)
+    clear(merging.tickets)
+    channels, positions = cut.channels, cut.positions
+    own = _own_piece(cut, T)
     sample, c = own.sample, band_channels(own.band, T)
-    links, home = (arrays, numbers), Channels(c, sample * channels + c, c < channels)
-    affine = FORMULAS("coefficients", 0, 0, links, home, T)
-    group = _group(own.stack, c, groups, group_size, stacks)
+    home = Channels(c, sample * channels + c, c < channels)
+    affine = FORMULAS("coefficients", 0, 0, operands, home, T)
+    group = _group(own.stack, c, sizes, merging.stacks)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
     channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
     sums, products = zeros(T), zeros(T)
-    own_sums = FORMULAS("no_sums", 0, 0, links, home, T)
+    own_sums = FORMULAS("no_sums", 0, 0, operands, home, T)
     for step in range(own.steps):
         site = _site(own, step, T)
         valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
-        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, operands, site, T)
         deviation = tl.where(valid, h * channel.unit - channel.center, 0.0)
         point = Point(h, deviation * channel.a + channel.b, load(dy, site.tile, T), valid)
-        dz, own_sums = FORMULAS("early", point, own_sums, links, site, T)
+        dz, own_sums = FORMULAS("early", point, own_sums, operands, site, T)
         sums += dz
         products += dz * deviation
-    slot = partials + _partial(own, c, pieces, stacks) * 2
+    slot = merging.partials + _partial(own, c, cut.pieces, merging.stacks) * 2
     tl.store(slot, channel_sums(sums, T), c < channels)
     tl.store(slot + 1, channel_sums(products, T) * channel.headroom, c < channels)
-    row = (own.stack * pieces + own.number).to(tl.int64) * channels
-    FORMULAS("store_sums", own_sums, row, links, home, T)
+    row = (own.stack * cut.pieces + own.number).to(tl.int64) * channels
+    FORMULAS("store_sums", own_sums, row, operands, home, T)
 
 
 @kernel
 def apply_gradient(
     dx: tl.tensor,
     dy: tl.tensor,
+    dtotal: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
     lengths: tl.tensor,
-    partials: tl.tensor,
-    tickets: tl.tensor,
-    gradient_means: tl.tensor,
-    shares: tl.tuple,
-    dtotal: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
-    bands: Size,
-    runs: Size,
-    run: Size,
-    pool: Size,
-    pools: Size,
-    pooled_pieces: Size,
-    share: Size,
-    parts: Size,
+    operands: Operands,
+    sizes: Groups,
+    cut: Runs,
+    merging: Merging,
+    means: GradientMeans,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -437,51 +400,40 @@ def apply_gradient(
     That is unit · (a · dz + x_coefficient · deviation + constant), where
     deviation = h · unit − center. dh gives dx, and the other gradients that wait for it.
     """
-    links = arrays, numbers
-    if tickets is not None:
-        sizes = groups, group_size, pooled_pieces, positions, pool, parts
-        given = partials, statistics, shares[0], links, sizes, eps
-        share_out(
-            tickets,
-            pools * groups * parts,
-            share,
-            given,
-            lengths,
-            merge_gradient_means,
-            T,
-            FORMULAS,
-            ACROSS,
-        )
-        if parts > 1:  # Otherwise `shares` is `gradient_means` itself.
-            second, added = tickets + ROUND_WORDS, (shares[0], gradient_means, parts)
-            share_out(
-                second, pools * groups, share, added, None, add_parts, T, FORMULAS, MOST_PARTS
-            )
-    sample, band, index = locate(bands, runs, T)
+    groups, group_size, positions, pool, pools = sizes
+    if merging.tickets is not None:
+        tickets, share, count = merging.tickets, merging.share, pools * groups
+        given = sizes, merging, statistics, lengths, operands, means, eps
+        all_parts = count * means.parts
+        share_out(tickets, all_parts, share, given, merge_gradient_means, T, FORMULAS, ACROSS)
+        if means.parts > 1:
+            second = tickets + ROUND_WORDS
+            share_out(second, count, share, means, add_parts, T, FORMULAS, MOST_PARTS)
+    sample, band, index = locate(cut.bands, cut.runs, T)
     c, channels = band_channels(band, T), groups * group_size
     home = Channels(c, sample * channels + c, c < channels)
-    affine = FORMULAS("coefficients", 0, 0, links, home, T)
-    group = _group(sample, c, groups, group_size, pool)
+    affine = FORMULAS("coefficients", 0, 0, operands, home, T)
+    group = _group(sample, c, sizes, pool)
     mean, variance = tl.load(statistics + group * 2), tl.load(statistics + group * 2 + 1)
     channel = _coefficients(mean, variance, affine, eps, T, FROZEN)
-    mean_g_x_hat = demoted(tl.load(gradient_means + group * 2 + 1), 0, T)
-    mean_g = demoted(tl.load(gradient_means + group * 2), 0, T)
+    mean_g_x_hat = demoted(tl.load(means.gradient_means + group * 2 + 1), 0, T)
+    mean_g = demoted(tl.load(means.gradient_means + group * 2), 0, T)
     x_coefficient = -channel.rstd * channel.rstd * mean_g_x_hat
     constant = -channel.rstd * mean_g - x_coefficient * channel.residue
-    sums = FORMULAS("no_sums", 0, 0, links, home, T)
-    for step in range(run):
-        site = band_site(sample, band, index * run + step, channels, positions, T)
+    sums = FORMULAS("no_sums", 0, 0, operands, home, T)
+    for step in range(cut.run):
+        site = band_site(sample, band, index * cut.run + step, channels, positions, T)
         valid = _unpadded(site.tile, lengths, sample, c, channels, positions, T)
-        h = FORMULAS("h", load(x, site.tile, T), 0, links, site, T)
+        h = FORMULAS("h", load(x, site.tile, T), 0, operands, site, T)
         deviation = h * channel.unit - channel.center
         point = Point(h, deviation * channel.a + channel.b, load(dy, site.tile, T), valid)
-        dh = channel.a * FORMULAS("g", point, 0, links, site, T)
+        dh = channel.a * FORMULAS("g", point, 0, operands, site, T)
         if not FROZEN:
             dh += x_coefficient * deviation + constant
         dh *= channel.unit
         if dtotal is not None:
             dh += load(dtotal, site.tile, T)
-        result, sums = FORMULAS("late", point, (dh, sums), links, site, T)
+        result, sums = FORMULAS("late", point, (dh, sums), operands, site, T)
         store(dx, site.tile, result, T)
-    row = (sample * runs + index).to(tl.int64) * channels
-    FORMULAS("store_sums", sums, row, links, home, T)
+    row = (sample * cut.runs + index).to(tl.int64) * channels
+    FORMULAS("store_sums", sums, row, operands, home, T)

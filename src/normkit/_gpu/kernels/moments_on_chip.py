@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.arguments import Groups, Operands
 from normkit._gpu.kernels.precision import divided, halves, joined, promoted
 from normkit._gpu.kernels.rescaling import (
     is_out_of_range,
@@ -29,8 +30,9 @@ from normkit._gpu.kernels.tiles import (
 
 
 @triton.jit
-def _find(groups: Size, group_size: Size, positions: Size, T: tl.constexpr) -> Site:
+def _find(sizes: Groups, T: tl.constexpr) -> Site:
     """This program's group."""
+    groups, group_size, positions = sizes.groups, sizes.group_size, sizes.positions
     index = program_index(T)
     sample, first, channels = index // groups, index % groups * group_size, groups * group_size
     zero = index * 0
@@ -60,20 +62,17 @@ def forward(
     total: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
+    operands: Operands,
+    sizes: Groups,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
     """y = after(z), where z = x_hat · factor + addend, and x_hat = (h − mean) · rstd."""
-    links, site = (arrays, numbers), _find(groups, group_size, positions, T)
+    site = _find(sizes, T)
     tile, slot = site.tile, tl.program_id(0).to(tl.int64) * 2
-    values = FORMULAS("h", load(x, tile, T), 0, links, site, T)
-    valid, count = tile.valid, group_size * positions
+    values = FORMULAS("h", load(x, tile, T), 0, operands, site, T)
+    valid, count = tile.valid, sizes.group_size * sizes.positions
     center, rest, spread = _moments(values, valid, count, T)
     shift = tl.full((), 0, tl.int32)
     if not T.double:  # noqa: SIM102 (the first is decided when compiling)
@@ -83,9 +82,9 @@ def forward(
     mean, variance = promoted(joined((center, rest)), -shift, T), promoted(spread, -2 * shift, T)
     tl.store(statistics + slot, mean)
     tl.store(statistics + slot + 1, variance)
-    factor, addend, _ = FORMULAS("coefficients", 0, 0, links, site, T)
+    factor, addend, _ = FORMULAS("coefficients", 0, 0, operands, site, T)
     z = _standardized(values, mean, variance, eps, T)[0] * factor + addend
-    result = FORMULAS("y", values, z, links, site, T)
+    result = FORMULAS("y", values, z, operands, site, T)
     if total is not None:
         store(total, tile, values, T)
     store(y, tile, result, T)
@@ -97,12 +96,9 @@ def backward(
     dy: tl.tensor,
     x: tl.tensor,
     statistics: tl.tensor,
-    arrays: tl.tuple,
-    numbers: tl.tuple,
+    operands: Operands,
     dtotal: tl.tensor,
-    groups: Size,
-    group_size: Size,
-    positions: Size,
+    sizes: Groups,
     eps: tl.float64,
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
@@ -111,32 +107,31 @@ def backward(
 
     dz is the gradient of z. Each channel's Σ dz and Σ dz · x_hat give those of addend and factor.
     """
-    links, site = (arrays, numbers), _find(groups, group_size, positions, T)
+    site = _find(sizes, T)
     tile, slot = site.tile, tl.program_id(0).to(tl.int64) * 2
     mean, variance = tl.load(statistics + slot), tl.load(statistics + slot + 1)
-    factor, addend, _ = FORMULAS("coefficients", 0, 0, links, site, T)
-    h = FORMULAS("h", load(x, tile, T), 0, links, site, T)
+    factor, addend, _ = FORMULAS("coefficients", 0, 0, operands, site, T)
+    h = FORMULAS("h", load(x, tile, T), 0, operands, site, T)
     x_hat, rstd, unit = _standardized(h, mean, variance, eps, T)
     x_hat = tl.where(tile.valid, x_hat, 0.0)
     point = Point(h, x_hat * factor + addend, load(dy, tile, T), tile.valid)
-    dz, own_sums = FORMULAS(
-        "early", point, FORMULAS("no_sums", 0, 0, links, site, T), links, site, T
-    )
+    own_sums = FORMULAS("no_sums", 0, 0, operands, site, T)
+    dz, own_sums = FORMULAS("early", point, own_sums, operands, site, T)
     sums, products = channel_sums(dz, T), channel_sums(dz * x_hat, T)
-    FORMULAS("store_coefficient_gradients", sums, products, links, site, T)
+    FORMULAS("store_coefficient_gradients", sums, products, operands, site, T)
     if dx is not None:
         g = dz * factor
-        count = group_size * positions
+        count = sizes.group_size * sizes.positions
         mean_g_x_hat, mean_g = _total(g * x_hat) / count, _total(g) / count
         # For a single value, a fused multiply-add would leave a rounding error in place of zero.
         centered = tl.where(count == 1, x_hat, g - (mean_g_x_hat * x_hat + mean_g))
         dh = rstd * centered * unit
         if dtotal is not None:
             dh += load(dtotal, tile, T)
-        result, own_sums = FORMULAS("late", point, (dh, own_sums), links, site, T)
+        result, own_sums = FORMULAS("late", point, (dh, own_sums), operands, site, T)
         store(dx, tile, result, T)
-    row = (program_index(T) // groups).to(tl.int64) * groups * group_size
-    FORMULAS("store_sums", own_sums, row, links, site, T)
+    row = (program_index(T) // sizes.groups).to(tl.int64) * sizes.groups * sizes.group_size
+    FORMULAS("store_sums", own_sums, row, operands, site, T)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from normkit._core.moment_formulas import running_average, with_part
+from normkit._gpu.kernels.arguments import Groups
 from normkit._gpu.kernels.merges import extent
 from normkit._gpu.kernels.precision import exact
 from normkit._gpu.kernels.tiles import Size, kernel, rounded
@@ -26,10 +27,7 @@ def track(
     running_mean: tl.tensor,
     running_var: tl.tensor,
     lengths: tl.tensor,
-    groups: Size,
-    pools: Size,
-    pool: Size,
-    positions: Size,
+    sizes: Groups,
     correction: Size,
     momentum: tl.float64,
     BAND: tl.constexpr,
@@ -39,6 +37,7 @@ def track(
     The average is over the pools whose count is above 1. Each variance is first multiplied by
     count / (count − correction).
     """
+    groups, _, positions, pool, pools = sizes
     c = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)
     means = tl.full((BAND,), 0.0, tl.float64)
     variances, used = means, means

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from normkit._core import slice_formulas as formulas
+from normkit._gpu.kernels.arguments import Blocks, Pieces
 from normkit._gpu.kernels.precision import exact, exponent_of, narrow, promoted
 from normkit._gpu.kernels.rescaling import (
     any_of,
@@ -239,17 +240,13 @@ def backward_on_chip(
 def reduce(
     x: tl.tensor,
     partials: tl.tensor,
-    batch: Size,
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    pieces: Size,
-    steps: Size,
+    cut: Pieces,
     p: tl.float64,
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
     """For each channel of a piece: total = Σ |x|^p, and the peak. See `_terms` for each NORM."""
+    batch, channels, positions, bands, pieces, steps, _depth = cut
     sample, band, piece = locate(bands, pieces, T)
     peaks, sums = zeros(T), zeros(T)
     if NORM == "general":  # The second loop finds the piece in the L2 cache.
@@ -324,17 +321,10 @@ def _slices_of(band: tl.tensor, channels: Size, group_size: Size, T: tl.constexp
 
 @kernel
 def apply(
-    y: tl.tensor,
-    x: tl.tensor,
-    factors: tl.tensor,
-    channels: Size,
-    group_size: Size,
-    positions: Size,
-    bands: Size,
-    tiles: Size,
-    T: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, factors: tl.tensor, cut: Blocks, group_size: Size, T: tl.constexpr
 ) -> None:
     """y = scale · x, as (x · unit) · (scale / unit)."""
+    channels, positions, bands, tiles = cut
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)
     own = factors + _slices_of(band, channels, group_size, T) * FACTORS
@@ -348,18 +338,14 @@ def reduce_gradient(
     statistics: tl.tensor,
     gain: tl.tensor,
     partials: tl.tensor,
-    max_norm: tl.float64,
-    batch: Size,
-    channels: Size,
+    cut: Pieces,
     group_size: Size,
-    positions: Size,
-    bands: Size,
-    pieces: Size,
-    steps: Size,
+    max_norm: tl.float64,
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
     """For each channel of a piece: dots = Σ dy · x · unit, and the ties for a maximum."""
+    batch, channels, positions, bands, pieces, steps, _depth = cut
     sample, band, piece = locate(bands, pieces, T)
     norm = tl.load(statistics + _slices_of(band, channels, group_size, T))
     unit, norm = _unit(norm, gain, max_norm, T), narrow(norm, T)
@@ -417,16 +403,14 @@ def apply_gradient(
     x: tl.tensor,
     statistics: tl.tensor,
     factors: tl.tensor,
-    channels: Size,
+    cut: Blocks,
     group_size: Size,
-    positions: Size,
-    bands: Size,
-    tiles: Size,
     p: tl.float64,
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
     """dx = scale · (dy − x_coefficient · direction)."""
+    channels, positions, bands, tiles = cut
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)
     values, upstream = load(x, tile, T), load(dy, tile, T)

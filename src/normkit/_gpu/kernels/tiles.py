@@ -57,8 +57,8 @@ class Point(NamedTuple):
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    sizes = [name for name, kind in function.__annotations__.items() if kind == "Size"]
-    return triton.jit(function, do_not_specialize=sizes)
+    """Marks a function that is launched, where `triton.jit` marks one that kernels call."""
+    return triton.jit(function)
 
 
 @triton.jit

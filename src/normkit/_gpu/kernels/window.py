@@ -1,18 +1,19 @@
 """Local response norm. A program loads a tile once and takes neighbours from it, on chip.
 
-It writes the tile less HALO channels and MARGIN positions on each side. Where a window is too wide
+It writes the tile less a halo of channels and a margin of positions. Where a window is too wide
 for a tile, neighbours come from the cache instead, and backward keeps its cross terms in `terms`.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from normkit._gpu.kernels.arguments import Blocks
 from normkit._gpu.kernels.precision import exact, narrow
-from normkit._gpu.kernels.rescaling import (
-    any_of,
-)
+from normkit._gpu.kernels.rescaling import any_of
 from normkit._gpu.kernels.tiles import (
     Size,
     Tile,
@@ -26,17 +27,45 @@ from normkit._gpu.kernels.tiles import (
 )
 
 
+class Mode(NamedTuple):
+    """What a variant is compiled for."""
+
+    halo: int  # the channels on each side of a tile that are only read
+    margin: int  # the positions on each side that are only read
+    on_chip: bool  # whether neighbours come from the tile
+    power: str  # the class of beta
+
+
+class Reach(NamedTuple):
+    """How many channels a window takes on each side."""
+
+    before: Size
+    after: Size
+
+
+class Constants(NamedTuple):
+    """The numbers in (k + scale · squares)^−beta, as float64."""
+
+    k: tl.tensor
+    scale: tl.tensor
+    beta: tl.tensor
+
+
+class Place(NamedTuple):
+    """Where a tile lies in the tensor."""
+
+    c: tl.tensor
+    channels: Size
+    positions: Size
+    origin: tl.tensor  # the offset of a planar tile's first row
+
+
 @triton.jit
-def _find(
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    tiles: Size,
-    T: tl.constexpr,
-    HALO: tl.constexpr,
-    MARGIN: tl.constexpr,
-) -> tl.tuple:
+def _find(cut: Blocks, T: tl.constexpr, MODE: tl.constexpr) -> tl.tuple:
     """The tile to read, the part of it to write, and what `_window_sums` needs of its place."""
+    HALO: tl.constexpr = MODE.halo
+    MARGIN: tl.constexpr = MODE.margin
+    channels, positions, bands, tiles = cut
     sample, band, index = locate(bands, tiles, T)
     r, j = tl.arange(0, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
     if T.planar:
@@ -53,22 +82,20 @@ def _find(
     written = Tile(
         tile.offsets, tile.valid & owned, tile.touched, tile.whole & owned, tile.is_ragged
     )
-    return tile, written, (channels_from(first, T), channels, positions, origin)
+    return tile, written, Place(channels_from(first, T), channels, positions, origin)
 
 
 @triton.jit
-def _shifted(values: tl.tensor, shift: tl.tensor, site: tl.tuple, T: tl.constexpr) -> tl.tensor:
+def _shifted(values: tl.tensor, shift: tl.tensor, site: Place, T: tl.constexpr) -> tl.tensor:
     """Each element's neighbour `shift` channels on, and zero where the tile's channels end first.
 
     With skew, a value in the margins may get one from the other end of the row. It is not written.
     """
     r, j = tl.arange(0, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
     if T.skewed:
-        _, _, positions, origin = site
-        start = origin + r * positions
-        j = j + (((start + shift * positions) & (T.vector - 1)) - (start & (T.vector - 1))).to(
-            tl.int32
-        )
+        start = site.origin + r * site.positions
+        skew, other_skew = start & (T.vector - 1), (start + shift * site.positions) & (T.vector - 1)
+        j = j + (other_skew - skew).to(tl.int32)
     if T.planar:
         r += shift
         inside = (r >= 0) & (r < T.rows)
@@ -87,19 +114,19 @@ def _window_sums(
     values: tl.tensor,
     array: tl.tensor,
     tile: Tile,
-    site: tl.tuple,
-    before: Size,
-    after: Size,
+    site: Place,
+    reach: Reach,
     SQUARED: tl.constexpr,
     T: tl.constexpr,
-    ON_CHIP: tl.constexpr,
+    MODE: tl.constexpr,
 ) -> tl.tensor:
     """`values` is the tile of `array`. Every window is summed afresh, so a NaN stays local."""
     own, channels, positions, _ = site
+    before, after = reach
     total = values * values if SQUARED else values
     for step in range(before + after):
         shift = step - before + tl.where(step >= before, 1, 0)
-        if ON_CHIP:
+        if MODE.on_chip:
             neighbour = _shifted(values, shift, site, T)
         else:
             c = own + shift
@@ -112,22 +139,18 @@ def _window_sums(
 
 @triton.jit
 def _damping(
-    squares: tl.tensor,
-    k: tl.tensor,
-    scale: tl.tensor,
-    beta: tl.tensor,
-    T: tl.constexpr,
-    POWER: tl.constexpr,
+    squares: tl.tensor, numbers: Constants, T: tl.constexpr, MODE: tl.constexpr
 ) -> tl.tuple:
     """base^-beta and 1 / base."""
-    base = narrow(exact(k), T) + narrow(exact(scale), T) * squares
-    if POWER == "general":
-        damping = tl.where(exact(beta) == 0, 1.0, tl.exp2(tl.log2(base) * -narrow(exact(beta), T)))
-    elif POWER == "one":
+    k, scale, beta = numbers
+    base = narrow(k, T) + narrow(scale, T) * squares
+    if MODE.power == "general":
+        damping = tl.where(beta == 0, 1.0, tl.exp2(tl.log2(base) * -narrow(beta, T)))
+    elif MODE.power == "one":
         damping = 1 / base
     else:
         damping = 1 / tl.sqrt(base)
-        if POWER == "three_quarters":
+        if MODE.power == "three_quarters":
             damping *= tl.sqrt(damping)
     return damping, 1 / base
 
@@ -141,7 +164,7 @@ def _row_of(values: tl.tensor, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _exact_damping(
-    x: tl.tensor, c: tl.tensor, present: tl.tensor, sizes: tl.tuple, numbers: tl.tuple
+    x: tl.tensor, c: tl.tensor, present: tl.tensor, sizes: tl.tuple, numbers: Constants
 ) -> tl.tuple:
     """base^-beta and base in float64, for the elements that `x` points to."""
     channels, step, before, after = sizes
@@ -161,10 +184,9 @@ def _in_float64(
     dy: tl.tensor,
     x: tl.tensor,
     written: Tile,
-    site: tl.tuple,
-    before: Size,
-    after: Size,
-    numbers: tl.tuple,
+    site: Place,
+    reach: Reach,
+    numbers: Constants,
     T: tl.constexpr,
 ) -> None:
     """Stores y, or with `dy` dx, for a tile with values that are too large for float32 arithmetic.
@@ -173,6 +195,7 @@ def _in_float64(
     """
     own, channels, positions, _origin = site
     step = (positions if T.planar else positions * 0 + 1).to(tl.int64)
+    before, after = reach
     sizes = channels, step, before, after
     _k, scale, beta = numbers
     rows = tl.where(written.valid, tl.arange(0, T.rows)[:, None] + 1, 0)
@@ -206,31 +229,24 @@ def _exceeds(
 def forward(
     y: tl.tensor,
     x: tl.tensor,
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    tiles: Size,
-    before: Size,
-    after: Size,
+    cut: Blocks,
+    reach: Reach,
     k: tl.float64,
     scale: tl.float64,
     beta: tl.float64,
     largest_base: tl.float64,
     T: tl.constexpr,
-    HALO: tl.constexpr,
-    MARGIN: tl.constexpr,
-    ON_CHIP: tl.constexpr,
-    POWER: tl.constexpr,
+    MODE: tl.constexpr,
 ) -> None:
     """y = x · damping, where damping = base^−beta and base = k + scale · Σ x² over the window."""
-    tile, written, site = _find(channels, positions, bands, tiles, T, HALO, MARGIN)
+    tile, written, site = _find(cut, T, MODE)
+    numbers = Constants(exact(k), exact(scale), exact(beta))
     values = load(x, tile, T)
-    squares = _window_sums(values, x, tile, site, before, after, True, T, ON_CHIP)
+    squares = _window_sums(values, x, tile, site, reach, True, T, MODE)
     if not T.double and _exceeds(squares, scale, largest_base, T):
-        numbers = exact(k), exact(scale), exact(beta)
-        _in_float64(y, None, x, written, site, before, after, numbers, T)
+        _in_float64(y, None, x, written, site, reach, numbers, T)
     else:
-        store(y, written, values * _damping(squares, k, scale, beta, T, POWER)[0], T)
+        store(y, written, values * _damping(squares, numbers, T, MODE)[0], T)
 
 
 @kernel
@@ -239,38 +255,32 @@ def backward(
     dy: tl.tensor,
     x: tl.tensor,
     terms: tl.tensor,
-    channels: Size,
-    positions: Size,
-    bands: Size,
-    tiles: Size,
-    before: Size,
-    after: Size,
+    cut: Blocks,
+    reach: Reach,
     k: tl.float64,
     scale: tl.float64,
     beta: tl.float64,
     largest_base: tl.float64,
     T: tl.constexpr,
-    HALO: tl.constexpr,
-    MARGIN: tl.constexpr,
-    ON_CHIP: tl.constexpr,
-    POWER: tl.constexpr,
+    MODE: tl.constexpr,
 ) -> None:
     """dx = dy · damping − 2 · scale · beta · x · Σ cross, where cross = dy · damping · x / base.
 
     The sum is over the channels whose windows hold this one. Without `dx`, the kernel only writes
     the cross terms, for a second launch to sum.
     """
-    tile, written, site = _find(channels, positions, bands, tiles, T, HALO, MARGIN)
+    tile, written, site = _find(cut, T, MODE)
+    numbers = Constants(exact(k), exact(scale), exact(beta))
     values, upstream = load(x, tile, T), load(dy, tile, T)
-    squares = _window_sums(values, x, tile, site, before, after, True, T, ON_CHIP)
-    damping, reciprocal_base = _damping(squares, k, scale, beta, T, POWER)
+    squares = _window_sums(values, x, tile, site, reach, True, T, MODE)
+    damping, reciprocal_base = _damping(squares, numbers, T, MODE)
     cross = tl.where(tile.valid, upstream * damping * values * reciprocal_base, 0.0)
     if dx is None:
         store(terms, written, cross, T)
     elif not T.double and _exceeds(squares, scale, largest_base, T):
-        numbers = exact(k), exact(scale), exact(beta)
-        _in_float64(dx, dy, x, written, site, before, after, numbers, T)
+        _in_float64(dx, dy, x, written, site, reach, numbers, T)
     else:
-        mirrored = _window_sums(cross, terms, tile, site, after, before, False, T, ON_CHIP)
-        rate = narrow(2 * exact(scale) * exact(beta), T)
+        mirror = Reach(reach.after, reach.before)
+        mirrored = _window_sums(cross, terms, tile, site, mirror, False, T, MODE)
+        rate = narrow(2 * numbers.scale * numbers.beta, T)
         store(dx, written, upstream * damping - rate * values * mirrored, T)

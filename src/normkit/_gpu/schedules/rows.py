@@ -53,25 +53,24 @@ def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
         "share": 1 / size,
         "eps": reduction.eps,
         "T": tile,
-        "MANY": bands > 1,
-        "CENTERED": reduction.centered,
-        "CLAMPED": reduction.clamped,
     }
+    mode = rows.Mode(reduction.centered, reduction.clamped, many=bands > 1)
     outputs = Outputs(problem, stage, samples, groups * bands)
     if stage.is_forward:
-        settings |= outputs.settings(outputs.formulas())
+        settings |= {"MODE": mode, **outputs.settings(outputs.formulas())}
         launch = Launch(rows.forward, samples * groups * tiles, tile.warps, settings)
         return Schedule([launch], arrays, {})
 
     def steps_for(spread: int) -> int:
         return int(min(cdiv(samples * groups * spread * tiles, _PROGRAMS), _MOST_STEPS, tiles))
 
-    def backward(spread: int, formulas: TileFormulas, **mode: bool | None) -> Launch:
+    def backward(spread: int, formulas: TileFormulas, mode: rows.Mode, **absent: None) -> Launch:
         steps = steps_for(spread)
         pieces = cdiv(tiles, steps)
-        own = {"spread": spread, "pieces": pieces, "steps": steps, **outputs.settings(formulas)}
+        own = {"spread": spread, "pieces": pieces, "steps": steps, "MODE": mode}
+        own |= outputs.settings(formulas)
         programs = samples * pieces * groups * spread
-        return Launch(rows.backward, programs, tile.warps, {**settings, **own, **mode})
+        return Launch(rows.backward, programs, tile.warps, {**settings, **own, **absent})
 
     pieces = cdiv(tiles, steps_for(bands))
     # What is stored waits for dx. Stores between the loads and the row's sums cost registers.
@@ -81,14 +80,15 @@ def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
         outputs.routed(early, pieces), outputs.routed(late | outputs.late_terms, pieces)
     )
     tables = dict(outputs.tables)
+    by_band = mode._replace(many=False, measures=False)
     if stage is Stage.PARAMETERS:
-        launches = [backward(bands, formulas, MANY=False, MEASURES=False)]
+        launches = [backward(bands, formulas, by_band)]
     elif bands == 1 or not summed:
-        launches = [backward(1, formulas, MEASURES=True)]
+        launches = [backward(1, formulas, mode)]
     else:
         launches = [
-            backward(1, outputs.formulas(), MEASURES=True, dx=None),
-            backward(bands, formulas, MANY=False, MEASURES=False),
+            backward(1, outputs.formulas(), mode, dx=None),
+            backward(bands, formulas, by_band),
         ]
         tables["gradient_means"] = Table(problem.compute_dtype, problem.statistics.shape[0])
     return Schedule([*launches, *outputs.adding_up()], arrays, tables)

@@ -24,7 +24,7 @@ def schedule(problem: Problem, reduction: Window, stage: Stage) -> Schedule:
         return Schedule([forward], arrays, {})
     # A gradient depends on its neighbours' windows, so it reaches twice as far.
     backward = _launch(problem, reduction, window.backward, before + after)
-    if backward.settings["ON_CHIP"]:
+    if backward.settings["MODE"].on_chip:
         return Schedule([backward], arrays, {})
     first = backward._replace(settings={**backward.settings, "dx": None})
     return Schedule(
@@ -69,9 +69,6 @@ def _launch(
         **reduction._asdict(),
         "largest_base": reduction.largest_base,
         "T": tile,
-        "HALO": halo,
-        "MARGIN": margin,
-        "ON_CHIP": on_chip,
-        "POWER": reduction.power,
+        "MODE": window.Mode(halo, margin, on_chip, reduction.power),
     }
     return Launch(kernel, batch * bands * tiles, tile.warps, settings)
