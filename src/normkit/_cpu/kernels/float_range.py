@@ -1,9 +1,18 @@
-"""Finds statistics that are too large or too small for float32 arithmetic on their values.
+"""Decides when float32 arithmetic cannot serve a call, so that the call is repeated in float64.
 
-A task that meets one writes no result, and the run is repeated in float64.
+Kernels find statistics and coefficients in float64, but apply them to the elements in float32. A
+value near either end of float32's range would overflow there, or lose its bits. A kernel that meets
+one sets the flag `job.out_of_range`, and `Program` then repeats the run in float64.
+
+There are two ways to set the flag:
+
+- Control code calls `leaves_to_float64` with the result of one of the tests below, and returns if
+  told to. Its task then writes no result, so a call that works in place keeps its input.
+- A formula on tables calls `require_float32_range`, and its task goes on.
 """
 
 import math
+from typing import Any
 
 from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._cpu.control.inlining import inline
@@ -12,45 +21,56 @@ from normkit._cpu.layout import IN_FLOAT32
 from normkit._cpu.simd.formulas import At
 from normkit._cpu.simd.vector import Vector
 
-# Between these, a number and its products with a block's values keep all their bits in float32.
+# Between these limits, a factor and its products with a block's values keep all their bits.
 SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-33, 1e37
-# Up to this, subtracting it from the largest float32 cannot overflow.
-_LARGEST_CENTER = 1e30
-# A subnormal coefficient keeps 20 bits down to this.
+# A mean up to this size can be subtracted from any float32 without overflow.
+_LARGEST_MEAN = 1e30
+# A coefficient of this size is subnormal, but still has 20 bits.
 _SMALLEST_COEFFICIENT = 2.0**-130
-# Weight decay leaves dead channels with weights under this. Those have lost their bits already.
 _SMALLEST_NORMAL = 2.0**-126
-
-
-def require_float32_range(job: Job, at: At, *values: Vector) -> None:
-    """In a formula on tables. An overflow in a sum may have left a NaN, so that counts too."""
-    if job.compute != "float32":
-        return
-    for value in values:
-        size = abs(value)
-        is_too_small = (size > 0) & (size < SMALLEST_FACTOR)
-        at.out_of_range_if(is_too_small | (size > _LARGEST_FACTOR) | size.is_nan())
-
-
-def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vector:
-    """Whether float32 cannot serve (h − mean) · a, where a = rstd · factor."""
-    a = abs(rstd * factor)
-    has_extreme_spread = (rstd < 1 / LARGEST_SPREAD) | (rstd > 1 / SMALLEST_SPREAD)
-    overflows = (a > _LARGEST_FACTOR) & (a < math.inf)
-    loses_bits = (a < _SMALLEST_COEFFICIENT) & (abs(rstd.like(factor)) >= _SMALLEST_NORMAL)
-    return has_extreme_spread | overflows | loses_bits | (abs(mean) > _LARGEST_CENTER)
-
-
-@inline
-def is_extreme(spread: float) -> bool:
-    """Of a standard deviation or a norm. A NaN is the right result in any precision."""
-    return (spread > LARGEST_SPREAD) | (spread < SMALLEST_SPREAD)
 
 
 @inline
 def leaves_to_float64(job: Job, is_out_of_range: bool) -> bool:
-    """Whether the task must stop here."""
+    """Sets the flag if a float32 run is out of range, and returns whether the task must stop."""
     if is_out_of_range and job.attempt == IN_FLOAT32:
         job.out_of_range[0] = 1.0
         return True
     return False
+
+
+def require_float32_range(job: Job, at: At, *factors: Vector) -> None:
+    """Sets the flag if a float32 run has a factor that is too small, too large or NaN."""
+    if job.compute != "float32":
+        return
+    for factor in factors:
+        size = abs(factor)
+        is_too_small = (size > 0) & (size < SMALLEST_FACTOR)
+        is_too_large = size > _LARGEST_FACTOR
+        may_have_overflowed = size.is_nan()  # Infinities of both signs add up to NaN.
+        at.out_of_range_if(is_too_small | is_too_large | may_have_overflowed)
+
+
+@inline
+def is_extreme(spread: float) -> bool:
+    """Tests a standard deviation or a norm. A NaN passes, since float64 would give NaN too."""
+    return (spread > LARGEST_SPREAD) | (spread < SMALLEST_SPREAD)
+
+
+def _is_extreme_inverse(rstd: Any) -> Any:
+    return (rstd < 1 / LARGEST_SPREAD) | (rstd > 1 / SMALLEST_SPREAD)
+
+
+is_extreme_rstd = inline(_is_extreme_inverse)
+"""This is `is_extreme` for the inverse of a spread."""
+
+
+def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vector:
+    """Tests each channel's coefficients in (h − mean) · a, where a = rstd · factor."""
+    a = abs(rstd * factor)
+    a_overflows = (a > _LARGEST_FACTOR) & (a < math.inf)  # Float64 would not help an infinity.
+    # Weight decay leaves dead channels with subnormal weights, which have no bits left to lose.
+    factor_is_normal = abs(rstd.like(factor)) >= _SMALLEST_NORMAL
+    a_loses_bits = (a < _SMALLEST_COEFFICIENT) & factor_is_normal
+    deviation_overflows = abs(mean) > _LARGEST_MEAN
+    return _is_extreme_inverse(rstd) | a_overflows | a_loses_bits | deviation_overflows

@@ -12,13 +12,12 @@ without one the sum of squares, and rstd.
 from typing import NamedTuple
 
 from normkit._core.expression import Expression
-from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._core.slots import ELEMENTS, POSITIONS
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job
 from normkit._cpu.kernels import swept, tabulated, totals
 from normkit._cpu.kernels.blocks import Block, locate, row_of, with_partial_index
-from normkit._cpu.kernels.float_range import leaves_to_float64
+from normkit._cpu.kernels.float_range import is_extreme_rstd, leaves_to_float64
 from normkit._cpu.kernels.statistics import deviations, measure
 from normkit._cpu.kernels.totals import Terms, add_up
 from normkit._cpu.layout import REST_IN_FLOAT64
@@ -107,7 +106,7 @@ def _is_out_of_range(job: Job, block: Block) -> bool:
     rstds = job.statistics + (job.statistics_plane + block.position_index)
     found = False
     for i in range(block.positions):
-        found |= (rstds[i] < 1 / LARGEST_SPREAD) | (rstds[i] > 1 / SMALLEST_SPREAD)
+        found |= is_extreme_rstd(rstds[i])
     return found
 
 

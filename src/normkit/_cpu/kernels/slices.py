@@ -161,12 +161,14 @@ def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) ->
 
 @inline
 def _is_out_of_range(job: Job, first: int, count: int) -> bool:
-    """A norm under the limit leaves its slice as it is, however small it is."""
+    """Returns whether float32 cannot scale one of the `count` slices from number `first`."""
     found = False
     for index in range(first, first + count):
         norm = job.statistics[index]
-        found |= is_extreme(norm) & ((norm > job.max_norm) | is_extreme(job.max_norm))
-        found |= (job.max_norm > 0) & (job.max_norm < SMALLEST_FACTOR * (norm + job.eps))
+        # A norm under an ordinary limit leaves its slice as it is, however small the norm is.
+        norm_matters = (norm > job.max_norm) | is_extreme(job.max_norm)
+        scale_vanishes = (job.max_norm > 0) & (job.max_norm < SMALLEST_FACTOR * (norm + job.eps))
+        found |= (is_extreme(norm) & norm_matters) | scale_vanishes
     return found
 
 
