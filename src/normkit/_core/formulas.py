@@ -1,4 +1,4 @@
-"""A problem's expressions for one stage, in the form in which kernels evaluate them."""
+"""Derives a problem's expressions for one stage, in the form in which kernels evaluate them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from normkit._core.problem import Moments, NoNorm, Problem, Rows, Stage
 from normkit._core.slots import CHANNELS, SAMPLE_CHANNELS
 
 SUMS, PRODUCTS = operand("sum_g"), operand("sum_g_x_hat")
-"""For each sample and channel: the sums of `Formulas.g`, and of its product with x_hat."""
+"""These stand for each sample's and channel's sums of `Formulas.g` and of g · x_hat."""
 
 
 class Formulas(NamedTuple):
@@ -25,15 +25,15 @@ class Formulas(NamedTuple):
     h: Expression
     hoisted: Hoisted
     outputs: Mapping[str, Expression]
-    """The results or the gradients, for each element. One of another role gets their sum."""
+    """Each result or gradient has a term for each element. An array of another role sums them."""
     g: Expression = ZERO
-    """The gradient of `normalized`."""
+    """This is the gradient of `normalized`."""
     coefficient_gradients: Mapping[str, Expression] = {}
-    """Of the operands of the factor and the addend, for each sample and channel."""
+    """The operands of the factor and the addend get these gradients, by sample and channel."""
 
 
 def formulas_for(problem: Problem, stage: Stage) -> Formulas:
-    """Each of their steps is rounded on its own, as the framework's operators would round it."""
+    """Returns a stage's formulas, with each step rounded as the framework's operators round it."""
     found, reduction = _derive(problem, stage), problem.reduction
     parameters = _named(problem, [CHANNELS, SAMPLE_CHANNELS])
     is_uncentered = isinstance(reduction, Rows) and not reduction.centered
@@ -93,12 +93,12 @@ def _derive(problem: Problem, stage: Stage) -> Formulas:
 
 
 def reads_dh(term: Expression) -> bool:
-    """Whether it must wait for the means of the gradient."""
+    """Returns whether a term needs dh, and so must wait for the means of the gradient."""
     return expression.contains(term, DH)
 
 
 def _named(problem: Problem, roles: list[str]) -> list[str]:
-    """The numbers, and the inputs of these roles."""
+    """Returns the names of the problem's numbers, and of its inputs that have these roles."""
     return [*problem.numbers, *(n for n, array in problem.inputs.items() if array.role in roles)]
 
 

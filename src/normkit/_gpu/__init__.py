@@ -1,4 +1,7 @@
-"""GPU kernels: Triton. Reductions have one writer per partial and merge in a fixed order."""
+"""Runs problems on a GPU, with Triton.
+
+Each partial sum has one writer and is merged in a fixed order, so results are deterministic.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +26,7 @@ __all__ = [
     "transposing",
 ]
 
-# Each takes the kind of reduction that is its key.
+# Each scheduler takes the kind of reduction that is its key.
 _SCHEDULERS: dict[type, Callable[[Problem, Any, Stage], Schedule]] = {
     Moments: moments.schedule,
     Rows: rows.schedule,
@@ -39,11 +42,11 @@ def schedule(problem: Problem, stage: Stage) -> Schedule:
 
 
 def schedule_transposition(*_: object) -> None:
-    """The framework's own copy serves on a GPU."""
+    """Returns None, since the framework's own copy serves on a GPU."""
 
 
 def transposing(problem: Problem) -> None:
-    """Likewise."""
+    """Returns None, since no GPU kernel transposes its result."""
 
 
 def bind_inference(*_: object) -> None:

@@ -20,7 +20,7 @@ from normkit._gpu.kernels import functions, tiles
 from normkit._gpu.tracing import Symbol, Trace, triton_function
 
 H = operand("h")
-"""Stands for the norm's input, where a kernel has already computed it."""
+"""This operand stands for the norm's input, where a kernel has already computed it."""
 
 _PLACES = {
     CHANNELS: "site.c, site.has_c",
@@ -47,9 +47,9 @@ class Output(NamedTuple):
 
 
 class TileFormulas(NamedTuple):
-    """What one launch evaluates. Past `h` and `hoisted`, the expressions read `H`."""
+    """The expressions that one launch evaluates. All but `h` and `hoisted` read h as `H`."""
 
-    dtype: str  # of arithmetic
+    dtype: str  # the dtype of arithmetic
     arrays: tuple[tuple[str, str], ...]  # the names and roles in `Operands.arrays`
     numbers: tuple[str, ...]
     is_padded: bool  # whether a tile has elements that must get zeros
@@ -60,7 +60,7 @@ class TileFormulas(NamedTuple):
     g: Expression
     dx: Expression
     early: tuple[Output, ...]
-    late: tuple[Output, ...]  # those that wait for dh
+    late: tuple[Output, ...]  # the outputs that wait for dh
     of_coefficients: tuple[Output, ...]
 
 
@@ -82,7 +82,10 @@ def _number(index: int) -> str:
 
 
 class _Parts:
-    """A `point` is a `tiles.Point`. `sums` has a tile for each output that is summed by channel."""
+    """The pieces of code that a kernel can ask for by name.
+
+    A `point` is a `tiles.Point`. `sums` has a tile for each output that is summed by channel.
+    """
 
     def __init__(self, formulas: TileFormulas, xp: Trace) -> None:
         self._xp, self._formulas, self._roles = xp, formulas, dict(formulas.arrays)
@@ -90,14 +93,14 @@ class _Parts:
         self._summed = [each for each in outputs if each.role in (CHANNELS, SAMPLE_CHANNELS)]
 
     def h(self, x: Symbol, _: Symbol) -> Symbol:
-        """Zero outside the tile."""
+        """Returns the norm's input, which is zero outside the tile."""
         (h,) = self._evaluate([self._formulas.h], {X.name: x})
         if self._is_zero_outside(self._formulas.h):
             return h
         return self._xp.emit("tl.where(site.tile.valid, {}, 0.0)", h)
 
     def coefficients(self, *_: Symbol) -> tuple[Symbol, ...]:
-        """The factor, the addend and the offset. Like the next, it takes a `tiles.Channels` too."""
+        """Returns the factor, the addend and the offset. The site may be a `tiles.Channels`."""
         offset, factor, addend = self._formulas.hoisted
         template = "tl.broadcast_to({}, site.c.shape)"
         if self._formulas.needs_masks:
@@ -106,7 +109,10 @@ class _Parts:
         return tuple(self._xp.emit(template, value) for value in values)
 
     def store_coefficient_gradients(self, sums: Symbol, products: Symbol) -> None:
-        """Given each channel's sums of g, and of g · x_hat."""
+        """Stores the gradients of the factor's and the addend's operands.
+
+        It takes each channel's sums of g and of g · x_hat. The site may be a `tiles.Channels`.
+        """
         outputs, known = self._formulas.of_coefficients, {SUMS.name: sums, PRODUCTS.name: products}
         values = self._evaluate([output.term for output in outputs], known)
         for output, value in zip(outputs, values, strict=True):
@@ -117,7 +123,7 @@ class _Parts:
         return self._tiled(y)
 
     def g(self, point: Symbol, _: Symbol) -> Symbol:
-        """Zero outside the tile. In the padding, only that of `early` is."""
+        """Returns g, which is zero outside the tile. Only `early` makes it zero in the padding."""
         (g,) = self._evaluate([self._formulas.g], self._known(point))
         return self._masked(g, point, self._formulas.needs_masks)
 
@@ -130,7 +136,7 @@ class _Parts:
         return g, self._put(self._formulas.early, self._known(point), point, sums)
 
     def late(self, point: Symbol, dh_and_sums: Symbol) -> tuple[Symbol, tuple[Symbol, ...]]:
-        """Likewise for the late outputs. Returns dx and the new sums."""
+        """Stores or adds up the outputs that wait for dh. Returns dx and the new sums."""
         dh, sums = (self._xp.emit(f"{{}}[{index}]", dh_and_sums) for index in range(2))
         known = self._known(point) | {DH.name: dh}
         (dx,) = self._evaluate([self._formulas.dx], known)
@@ -138,7 +144,7 @@ class _Parts:
         return dx, self._put(self._formulas.late, known, point, sums)
 
     def store_sums(self, sums: Symbol, row: Symbol) -> None:
-        """`row` is the offset of this program's row of partial sums."""
+        """Stores each channel's sums in the row of partial sums that starts at offset `row`."""
         for index, output in enumerate(self._summed):
             total = self._xp.emit(f"channel_sums({{}}[{index}], T)", sums)
             start = f"{self._pointer(output.target)} + {row}"
@@ -165,7 +171,7 @@ class _Parts:
         return tuple(new_sums)
 
     def _known(self, point: Symbol) -> dict[str, Symbol]:
-        """Without a norm, dy may have any role, and is among the arrays."""
+        """Returns the point's values by name. Without a norm, dy is among the arrays instead."""
         names = [name for name in (H.name, NORMALIZED.name, DY.name) if name not in self._roles]
         return {name: Symbol(self._xp, f"{point}.{name}") for name in names}
 
@@ -178,7 +184,7 @@ class _Parts:
             if self._roles.get(name) in _PLACES:
                 read(name)
 
-        # `evaluate` needs an operand, as a model for its numbers. These need none.
+        # `evaluate` needs an operand, as a model for its numbers. Traced numbers ignore it.
         model = operand("model")
         known = {**known, model.name: Symbol(self._xp, "None")}
         values = evaluate(self._xp, [*terms, model], read)[:-1]
@@ -207,7 +213,7 @@ class _Parts:
         return self._tiled(value)
 
     def _is_zero_outside(self, term: Expression) -> bool:
-        """Arrays of elements are read as zeros there."""
+        """Returns whether a term is zero outside the tile, where elements are read as zeros."""
         return all(
             node == X or node.primitive in _KEEP_ZERO or self._roles.get(node.name) == ELEMENTS
             for node in expression.nodes(term)

@@ -21,7 +21,10 @@ _TRIPS = "steps", "depth", "run"
 
 
 def per_element(problem: Problem) -> float | None:
-    """Of the launches that take tiles. None if one has no vectors, or loops over a row's bands."""
+    """Returns the instructions for each element, over all the launches that read x.
+
+    The result is None if one of them loads no vectors, or reads its input more than once.
+    """
     schedule = _gpu.schedule(problem, Stage.FORWARD)
     pointers = program.pointers_to(schedule, [0] * (len(schedule.arrays) + len(schedule.tables)))
     total = 0
@@ -35,7 +38,7 @@ def per_element(problem: Problem) -> float | None:
 
 
 def of_launch(launch: Launch, sass: str) -> int | None:
-    """Of all its threads, idle lanes included."""
+    """Returns the instructions of all a launch's threads, idle lanes included."""
     names, settings, mode = launch.names, launch.settings, launch.settings.get("MODE")
     if getattr(mode, "many", False) or not getattr(mode, "on_chip", True):
         return None
@@ -46,9 +49,10 @@ def of_launch(launch: Launch, sass: str) -> int | None:
 
 
 def of_thread(sass: str, trips: int, neighbours: int = 0) -> int | None:
-    """`sass` is in Triton's format. The first loop that loads vectors takes all tiles but one.
+    """Returns the instructions of one thread, given its `sass` in Triton's format.
 
-    The first loop that reads shared memory runs once for each of the `neighbours` in a window.
+    The first loop that loads vectors takes all tiles but one. The first loop that reads shared
+    memory runs once for each of the `neighbours` in a window.
     """
     code: list[str] = []
     labels = {}
@@ -88,7 +92,7 @@ def _successors(index: int, text: str, labels: dict[str, int]) -> list[int]:
 
 
 def _distance(successors: Sequence[Sequence[int]], start: int, goals: Sequence[int]) -> int | None:
-    """In instructions, and at least one."""
+    """Returns the fewest instructions from `start` to one of the goals, which is at least one."""
     seen, queue = set(), deque([(start, 0)])
     while queue:
         index, distance = queue.popleft()

@@ -1,4 +1,4 @@
-"""A GPU schedule, as plain data."""
+"""Describes a GPU schedule as plain data."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from normkit._core.problem import Operand
 from normkit._gpu.formulas import TileFormulas, compiled
 from normkit._gpu.kernels.tiles import Kernel
 
-# For each thread, and for one lane of all the warps on a multiprocessor.
+# A thread has at most 255 registers, and one lane of all a multiprocessor's warps has 2,048.
 _REGISTERS_PER_THREAD, _REGISTERS_PER_LANE = 255, 2048
 
 
@@ -53,7 +53,10 @@ class Launch(NamedTuple):
         return [group(*map(value, group._fields)) if group else value(n) for n, group in groups]
 
     def options(self, backend: str) -> list[dict[str, int | bool]]:
-        """For the compiler. The first that spills no register is taken, or else the last.
+        """Returns the compiler's options to try. The first that spills no register is taken.
+
+        If all spill, the last is taken. Left alone, NVIDIA's assembler may spill a few values to
+        fit one more program.
 
         Left alone, NVIDIA's assembler may spill a few values to fit one more program.
         """
@@ -72,7 +75,7 @@ def _groups(kernel: Kernel) -> dict[str, Any]:
 
 
 class Table(NamedTuple):
-    """Workspace for one call."""
+    """An array in the workspace of one call."""
 
     dtype: str
     length: int

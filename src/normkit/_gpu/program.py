@@ -22,15 +22,15 @@ from normkit._core.picking import picker
 from normkit._core.slots import ITEM_BYTES
 from normkit._gpu.launch import Launch, Schedule
 
-# Triton compiles for whether an address is a multiple of the first. Tables start on a cache line.
+# Triton compiles for whether an address is a multiple of 16. Tables start on a cache line.
 _ALIGNED, _TABLE_ALIGNMENT = 16, 256
 _FRAME_ALIGNMENT = 8
 
 Launcher = Callable[[int, Sequence[int]], None]
-"""Takes a stream, and the addresses of the schedule's arrays and then its tables."""
+"""A launcher takes a stream, and the addresses of the schedule's arrays and then its tables."""
 
 _Alignment = tuple[bool, ...] | None
-"""Which of the arrays are aligned, or None if all are."""
+"""An alignment says which of the arrays are aligned, and is None if all are."""
 
 # Triton would let two threads build one kernel, and launch it while the other is still loading it.
 _building = threading.Lock()
@@ -43,16 +43,16 @@ class DeviceMemory(Memory[ArrayT], Protocol[ArrayT]):
         """Makes the arrays' device the current one."""
 
     def stream(self) -> int:
-        """The framework's current one. Triton's driver knows only one framework in a process."""
+        """Returns the framework's current stream. Triton's driver knows only one framework's."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """All that Triton asks of an array, so no framework's tensor reaches it."""
+    """A stand-in with all that Triton asks of an array, so that no framework's tensor is passed."""
 
     dtype: tl.dtype
     address: int
-    place: int  # among a launcher's addresses
+    place: int  # the index among a launcher's addresses
 
     def data_ptr(self) -> int:
         return self.address
@@ -159,13 +159,19 @@ def _build(launch: Launch, arguments: Sequence[object]) -> Any:
 
 
 def declared_local_bytes(ptx: str) -> int:
-    """Triton counts all local memory as spills, but `sin` and `cos` keep an array there."""
+    """Returns the size of the local arrays in a kernel's PTX.
+
+    Triton counts all local memory as spills, but `sin` and `cos` keep an array there.
+    """
     sizes = map(int, re.findall(r"\.local \.align \d+ \.b8\s+\w+\[(\d+)\]", ptx))
     return sum(-(-size // _FRAME_ALIGNMENT) * _FRAME_ALIGNMENT for size in sizes)
 
 
 def _interpret(schedule: Schedule, pointers: Mapping[str, Pointer]) -> None:
-    """On the arrays where they lie. Given anything but its own values, it copies them first."""
+    """Runs a schedule under Triton's interpreter, on the arrays where they lie.
+
+    The interpreter would copy any array that is not yet one of its own values.
+    """
     convert = importlib.import_module("triton.runtime.interpreter")._implicit_cvt
     named = {name: convert(pointer) for name, pointer in pointers.items()}
     for launch in schedule.launches:

@@ -34,12 +34,12 @@ class Symbol:
     __add__ = __radd__ = _operator("{} + {}")
     __mul__ = __rmul__ = _operator("{} * {}")
     __sub__, __rsub__ = _operator("{} - {}"), _operator("{1} - {0}")
-    # In float32 this is an estimate, but within two ulps over the whole range.
+    # In float32 a quotient is an estimate, but within two ulps over the whole range.
     __truediv__, __rtruediv__ = _operator("{} / {}"), _operator("{1} / {0}")
     __lt__, __le__ = _operator("{} < {}"), _operator("{} <= {}")
     __gt__, __ge__ = _operator("{} > {}"), _operator("{} >= {}")
     __and__, __or__, __invert__ = _operator("{} & {}"), _operator("{} | {}"), _operator("~{}")
-    __neg__ = _operator("{} * -1.0")  # Triton's own is 0 − x, which loses the sign of a zero.
+    __neg__ = _operator("{} * -1.0")  # Triton's negation, 0 − x, loses the sign of a zero.
     __abs__, equals = _operator("tl.abs({})"), _operator("{} == {}")
 
 
@@ -60,7 +60,10 @@ class Trace:
         return self._known[text]
 
     def lifted(self, value: Symbol | float) -> Symbol:
-        """Left to Triton, a number would be float32 in a comparison, and float64 if it is huge."""
+        """Returns a number as a symbol in the dtype of arithmetic, and a symbol as it is.
+
+        Left to Triton, a number would be float32 in a comparison, and float64 if it is huge.
+        """
         if isinstance(value, Symbol):
             return value
         text = repr(float(value)) if math.isfinite(value) else f"float('{value}')"
@@ -76,7 +79,7 @@ class Trace:
         return by_formula(self, name, z, *parameter)
 
     def barrier(self, z: Symbol) -> Symbol:
-        """A product is contracted with this difference, at no cost, and so not with a later sum."""
+        """Subtracts a hidden zero. A product is contracted with that, and not with a later sum."""
         return z - self.emit(self._zero)
 
     def fixed_power(self, z: Symbol, power: float) -> Symbol:

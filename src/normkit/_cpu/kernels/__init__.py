@@ -1,6 +1,6 @@
-"""Kernels: control code in Numba, `control(job, step, task)`, and the formulas that it sweeps.
+"""Holds the CPU kernels, which check nothing.
 
-They check nothing.
+A kernel is its control code in Numba, `control(job, steps, task)`, and the formulas that it sweeps.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from normkit._cpu.simd.formulas import Formula, Sweep
 
 
 def swept(**options: Any) -> Callable[[Formula], Any]:
-    """Make a formula a loop that control code calls as `name(job, tile, site)`."""
+    """Makes a formula a loop that control code calls as `name(job, tile, site)`."""
     return lambda formula: callable_from_control(Sweep(formula, **options))
 
 
 tabulated = swept(combine=None)
-"""For a formula on tables: one row, in float64."""
+"""This decorator makes a formula on tables a loop over one row, in float64."""

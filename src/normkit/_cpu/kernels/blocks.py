@@ -30,7 +30,7 @@ class BlockSettings(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Compiled into the sweeps over a tile."""
+    """The shape of a tile's rows, which is compiled into the sweeps over it."""
 
     planar: bool  # whether a tile's rows are channels, and not positions
     tiny: bool  # whether its rows are shorter than two registers
@@ -50,14 +50,17 @@ class Block(NamedTuple):
     sample_position_index: int  # (batch, positions)
     band_position_index: int  # (batch, bands, positions)
     partial_index: int  # (batch, pieces, channels)
-    scratch_index: int  # the same, or in a fused task its own (pool, channel_step)
+    scratch_index: int  # as `partial_index`, or a fused task's own (pool, channel_step)
 
 
 @inline
 def locate(
     job: Job, task: int, channels: int, positions: int, channel_step: int, position_step: int
 ) -> tuple[Tile, Block]:
-    """A `position_step` of 0 is for merging: a block without elements, at the first piece."""
+    """Returns a task's tile and block.
+
+    A `position_step` of 0 is for merging, and gives a block without elements at the first piece.
+    """
     pieces = (positions + position_step - 1) // position_step if position_step else 1
     bands = (channels + channel_step - 1) // channel_step
     sample = task // (pieces * bands)
@@ -100,7 +103,7 @@ def locate(
 
 @inline
 def locate_task(job: Job, steps: int, task: int) -> tuple[Tile, Block]:
-    """A task that only merges takes whole groups, and no elements."""
+    """Locates a task in the job's cut. A task that only merges has whole groups and no elements."""
     channel_step = job.merge_step if steps == MERGE else job.channel_step
     position_step = 0 if steps == MERGE else job.position_step
     return locate(job, task, job.channels, job.positions, channel_step, position_step)
@@ -108,19 +111,19 @@ def locate_task(job: Job, steps: int, task: int) -> tuple[Tile, Block]:
 
 @inline
 def row_of(count: int) -> Tile:
-    """For a formula on tables."""
+    """Returns the tile for a formula on tables of `count` values."""
     return Tile(1, count, 0, 0)
 
 
 @inline
 def band_at(first_channel: int, sample_channel_index: int) -> Block:
-    """For a formula on tables that have a value for each channel, or for each group."""
+    """Returns the block for a formula on tables that have a value for each channel or group."""
     return Block(0, first_channel, 0, 0, 0, sample_channel_index, 0, 0, 0, 0, 0)
 
 
 @inline
 def positions_at(sample_position_index: int) -> Block:
-    """For a formula on tables that have a value for each position."""
+    """Returns the block for a formula on tables that have a value for each position."""
     return Block(0, 0, 0, 0, 0, 0, 0, sample_position_index, 0, 0, 0)
 
 

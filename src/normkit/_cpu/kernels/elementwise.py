@@ -1,4 +1,4 @@
-"""Maps and sums, forward and backward: expressions without a statistic.
+"""Evaluates maps and sums, forward and backward. They are expressions without a statistic.
 
 Each output is an expression. One with elements is stored, and any other is summed over the axes
 that it lacks: in float32 for a few terms, and from there in float64, in a fixed order.
@@ -17,7 +17,7 @@ from normkit._cpu.steps import TOTALS
 
 
 class Constants(NamedTuple):
-    """A sweep sums along one side of a tile, so the sums for positions have their own."""
+    """The terms of each sweep. Positions have their own, since a sweep sums along one side."""
 
     terms: Terms
     position_terms: Terms

@@ -8,7 +8,7 @@ There are two ways to set the flag:
 
 - Control code calls `leaves_to_float64` with the result of one of the tests below, and returns if
   told to. Its task then writes no result, so a call that works in place keeps its input.
-- A formula on tables calls `require_float32_range`, and its task goes on.
+- A formula calls `at.out_of_range_if`, as `require_float32_range` does, and its task goes on.
 """
 
 import math

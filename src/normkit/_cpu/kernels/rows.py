@@ -1,9 +1,9 @@
-"""Layer norm, RMS norm and their kin: statistics for each position, over its channels.
+"""Computes the norms with statistics for each position, such as layer norm and RMS norm.
 
     x_hat = (h − mean) · rstd,  y = after(x_hat),  where h = before(x)
     dh = rstd · (g − mean(g) − x_hat · mean(g · x_hat)),  where g is the gradient of x_hat
 
-Without `centered`, both means of one factor are zero. With `clamped`, rstd is 1 / max(‖h‖, eps).
+Without `centered`, mean and mean(g) are zero. With `clamped`, rstd is 1 / max(‖h‖, eps).
 Statistics vary along one side of a tile and parameters along the other, so nothing is hoisted
 into coefficients. `job.statistics` has two planes of (sample, group, position): the mean, or
 without one the sum of squares, and rstd.
@@ -39,7 +39,7 @@ class BackwardSettings(NamedTuple):
     """A task takes one band from consecutive pieces, and sums them into one row of partials."""
 
     pieces_per_task: int
-    pieces_per_section: int  # which no task crosses: a sample's, or all of them
+    pieces_per_section: int  # a sample's pieces, or all of them; no task crosses a section
 
 
 class Constants(NamedTuple):
@@ -71,7 +71,7 @@ _STORED_RSTD = _STORED_MEAN._replace(plane=(1, "statistics_plane"))
 
 
 def _coefficients(job: Job, mean: Vector, rstd: Vector) -> dict[str, Vector]:
-    """x_hat = (h − center) · a + b, where b takes up the rounding of the center."""
+    """Returns the coefficients in x_hat = (h − center) · a + b. b undoes the center's rounding."""
     if not job.centered:
         return {"a": rstd}
     center = functions.rounded(mean, job.compute)
@@ -130,7 +130,7 @@ def _x_hat_and_g(job: Job, at: At) -> tuple[Vector, Vector]:
 
 
 def _gradients(job: Job, at: At, terms: Terms) -> Outputs:
-    """LLVM computes once what these expressions share with g."""
+    """Evaluates some gradients' terms. LLVM computes only once what they share with g."""
     if not terms:
         return {}
     x_hat, g = _x_hat_and_g(job, at)
@@ -186,7 +186,7 @@ def _parameter_sums(job: Job, at: At) -> Outputs:
 
 @inline
 def _backward(job: Job, steps: int, task: int) -> None:
-    """Here APPLY finds dh and the gradients by element and position, and REDUCE sums the others."""
+    """Runs one task. APPLY finds the gradients by element and position, and REDUCE the others."""
     if steps & TOTALS:
         add_up(job, steps, task)
         return

@@ -12,7 +12,7 @@ from normkit._cpu.run import Kernel, Table
 from normkit._cpu.simd.formulas import At, Outputs
 
 BAND = 1024
-"""The groups that one task takes."""
+"""One task takes this many groups."""
 
 
 class JoinSettings(NamedTuple):

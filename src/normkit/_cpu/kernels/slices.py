@@ -1,4 +1,4 @@
-"""Renorm and weight norm: reduce each slice to its norm, then scale it.
+"""Computes renorm and weight norm, which reduce each slice to its norm and then scale it.
 
 The formulas are in `_core/slice_formulas.py`. Here `coefficient` is scale · x_coefficient, so
 that dx = scale · dy − coefficient · direction.
@@ -39,8 +39,8 @@ class Settings(NamedTuple):
 
 class Constants(NamedTuple):
     norm: str  # a whole p up to 4, "max" or "general"
-    needs_peak: bool  # the largest magnitude
-    needs_sum: bool  # of powers
+    needs_peak: bool  # whether the norm needs the largest magnitude
+    needs_sum: bool  # whether it needs a sum of powers
 
 
 class Lengths(NamedTuple):
@@ -93,7 +93,10 @@ def _gradient_sums(job: Job, at: At) -> Outputs:
 
 @tabulated
 def _dx_coefficients(job: Job, at: At) -> Outputs:
-    """`coefficients` comes holding each slice's sum of dy * x, and `scales` its ties."""
+    """Finds each slice's scale, coefficient and dgain.
+
+    On entry, `coefficients` holds each slice's Σ dy · x, and `scales` its ties.
+    """
     norm, dot = at.statistics, at.coefficients
     scale, is_constant = _scale_of(at)
     ties = at.scales if job.norm == "max" else None
@@ -179,7 +182,7 @@ def _scale_in_place(job: Job, tile: Tile, block: Block) -> None:
     if job.planar:
         for row in range(tile.rows):
             if scale[row] != 1:
-                scale[0] = scale[row]  # where a tile of one row finds it
+                scale[0] = scale[row]  # A tile of one row reads its scale there.
                 _scale(
                     job, Tile(1, tile.width, tile.offset + row * tile.stride, tile.stride), block
                 )

@@ -1,4 +1,4 @@
-"""The means and variances along one side of a tile, without cancellation."""
+"""Measures the means and variances along one side of a tile, without cancellation."""
 
 import math
 from typing import NamedTuple
@@ -14,22 +14,22 @@ from normkit._cpu.simd.frame import Tile
 
 # Subtracting the mean's share from the sum of squares may cancel one bit, and no more.
 _MOST_CANCELLED = 1 / 2
-# From zero, to within rounding of the mean, to exactly the value of a constant channel.
+# The center goes from zero to within rounding of the mean, and then to a constant channel's value.
 _MOST_PASSES = 3
 
 
 class Measuring(NamedTuple):
-    """Compiled into `deviations`."""
+    """The constants that are compiled into `deviations`."""
 
     centered: bool  # False for RMS norm, which takes the mean to be zero
-    tiny_runs: bool  # as `tiny`, for the tile that is measured
+    tiny_runs: bool  # whether the measured tile's rows are shorter than two registers
     h: Expression  # the norm's input
     staging: str = ""  # the array or table that keeps it for the next sweep, if any
 
 
 @swept(tiny="tiny_runs")
 def deviations(job: Job, at: At) -> Outputs:
-    """The sums of h - center, and of its square, where h is the norm's input."""
+    """Sums h − center and its square, where h is the norm's input."""
     if not job.reduces:
         return {job.staging: at.evaluate(job.h)} if job.staging else {}
     h = at.evaluate(job.h)
@@ -44,7 +44,7 @@ def deviations(job: Job, at: At) -> Outputs:
 def measure(
     job: Job, tile: Tile, block: Block, means: Pointer, squares: Pointer, sets: int, count: int
 ) -> None:
-    """Write the mean and the sum of squared deviations of `sets` sets of `count` values.
+    """Writes the mean and the sum of squared deviations of `sets` sets of `count` values.
 
     One pass around zero is enough for most activations. Where it would cancel, the tile, now
     in cache, is summed again around the mean just found.
@@ -58,7 +58,7 @@ def measure(
         if not job.centered:
             return
         is_accurate = True
-        for i in range(sets):  # `&` and not `and`, so that LLVM can vectorize this loop.
+        for i in range(sets):  # LLVM can vectorize this loop with `&`, and not with `and`.
             square = squares[i]
             # An overflow must show as an infinite variance, where a NaN in the data gives NaN.
             total = 0.0 if (square == math.inf) & (job.attempt == IN_FLOAT32) else means[i]

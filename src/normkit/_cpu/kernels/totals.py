@@ -1,4 +1,4 @@
-"""The last steps of a kernel that sums: adding up rows of partial sums, and storing the totals.
+"""Adds up rows of partial sums and stores the totals, as the last steps of a kernel that sums.
 
 Tasks leave such rows in the table `totals`. It has a plane of them for each array in
 `job.per_channel`, and then one for each in `job.per_sample_channel`. `position_totals` has a plane
@@ -21,18 +21,18 @@ from normkit._cpu.simd.vector import Vector
 from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS
 
 BAND = 256
-"""The sums that one task finishes."""
+"""One task finishes this many sums."""
 
 Terms = tuple[tuple[str, Expression], ...]
-"""Among a kernel's constants: the arrays that a sweep writes or sums, each with its expression."""
+"""Terms name the arrays that a sweep writes or sums, each with its expression."""
 
 
 class Settings(NamedTuple):
     parameters: int  # the sums in a row
-    spacing: int  # between them
+    spacing: int  # the distance between two sums in a row
     row_pitch: int
-    channel_rows: int  # in the plane of an array per channel
-    sample_rows: int  # for each sample, in the plane of an array per sample and channel
+    channel_rows: int  # the rows in the plane of an array per channel
+    sample_rows: int  # each sample's rows in the plane of an array per sample and channel
     channel_planes: int
     sample_channel_planes: int
     plane_size: int
@@ -61,7 +61,7 @@ TABLES = {
 
 
 def routed(job: Job, values: Mapping[str, Vector | float], start: str) -> Outputs:
-    """As a sweep's outputs. An array that has a plane gets its value there, and others directly."""
+    """Returns values as a sweep's outputs. An array that has a plane gets its value there."""
     places: dict[str, View] = {}
     for index, name in enumerate(job.per_channel + job.per_sample_channel):
         places[name] = View("totals", CHANNELS, start, plane=(index, "plane_size"))
@@ -98,7 +98,7 @@ SWEEPS = _store_channels, _store_sample_channels, _store_positions
 
 @inline
 def add_up(job: Job, steps: int, task: int) -> None:
-    """A task takes `BAND` sums of every plane of one role, in one sample."""
+    """Finishes `BAND` sums of every plane of one role, in one sample."""
     length = job.positions if steps == POSITION_TOTALS else job.parameters
     bands = (length + BAND - 1) // BAND
     sample = task // bands

@@ -12,7 +12,7 @@ from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 
 
 class Settings(NamedTuple):
-    all_rows: int  # of a matrix, where `rows` are those of a tile
+    all_rows: int  # the rows of a matrix, since `rows` names those of a tile
     columns: int
     row_step: int  # the rows in a block
     column_step: int  # the columns in a block
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
 
 class Constants(NamedTuple):
-    square_side: int  # of the squares that are transposed in registers
+    square_side: int  # the side of the squares that are transposed in registers
 
 
 class _Corner(NamedTuple):

@@ -1,4 +1,4 @@
-"""Sweeps between a channels-last tile and its place in a planar result or upstream gradient."""
+"""Transposes between a channels-last tile and its place in a planar result or upstream gradient."""
 
 from normkit._cpu.control.job import callable_from_control
 from normkit._cpu.simd.frame import Frame

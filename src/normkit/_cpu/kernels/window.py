@@ -1,4 +1,4 @@
-"""Local response norm. Every window is summed afresh, so a large value or a NaN stays local.
+"""Computes local response norm. Windows are summed afresh, so a large value or NaN stays local.
 
 base = k + scale · Σ x² over the window,  damping = base^−beta,  y = x · damping
 direct = dy · damping,  cross = direct · x / base
@@ -21,12 +21,12 @@ from normkit._cpu.simd.vector import Vector
 
 
 class Settings(NamedTuple):
-    """Beside the fields of `Window`."""
+    """The settings that a kernel takes beside the fields of `Window`."""
 
     rate: float  # 2 * scale * beta
     largest_base: float
     size: int
-    pitch: int  # of a channels-last pixel between its margins of zeros
+    pitch: int  # the length of a channels-last pixel with its margins of zeros
     channels: int
     positions: int
     position_step: int
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
 
 
 class Constants(NamedTuple):
-    power: str  # as `Window.power`
+    power: str  # the class of beta, from `Window.power`
 
 
 class Lengths(NamedTuple):
@@ -48,7 +48,7 @@ class Kernels(NamedTuple):
 
 
 class _Site(NamedTuple):
-    """Of one planar channel: its window, clipped at the edges, and its place in the ring."""
+    """One planar channel's window, clipped at the edges, and its place in the ring."""
 
     low: int  # the offset of the window's first channel
     reach: int  # its number of channels
@@ -63,7 +63,7 @@ class _Views(NamedTuple):
     mirrored: View
 
 
-# By whether the layout is planar. Pixels are copied between zeros, a row each.
+# The key says whether the layout is planar. Otherwise each pixel is copied to a row, between zeros.
 _VIEWS = {
     True: _Views(
         "x",
@@ -83,7 +83,7 @@ _VIEWS = {
 
 
 def _damping(job: Job, at: At) -> tuple[Vector, Vector]:
-    """base^-beta and 1 / base."""
+    """Returns base^−beta and 1 / base."""
     base = at.k + at.scale * at[_VIEWS[job.planar].window].sum(lambda x: x * x)
     if job.compute == "float32":
         at.out_of_range_if(base > at.largest_base)
@@ -98,9 +98,10 @@ def _damping(job: Job, at: At) -> tuple[Vector, Vector]:
 
 
 def _from_estimates(base: Vector) -> tuple[Vector, Vector]:
-    """base^−3/4 and 1 / base. Two roots and a division would take three times as long as a copy.
+    """Returns base^−3/4 and 1 / base, from the processor's estimates of inverse roots.
 
-    With q near base^−1/4 and e = 1 − base · q⁴, they are q³ (1 − e)^−3/4 and q⁴ / (1 − e).
+    Two exact roots and a division would take three times as long as a copy. With q near base^−1/4
+    and e = 1 − base · q⁴, the results are q³ (1 − e)^−3/4 and q⁴ / (1 − e).
     In float32 the base is at least k, which is positive.
     """
     root = avx512.estimated_rsqrt(base)
@@ -137,7 +138,7 @@ def _copy(job: Job, at: At) -> Outputs:
 
 @inline
 def _planar_row(job: Job, task: int, channel: int) -> tuple[Tile, _Site]:
-    """One channel of a task's positions."""
+    """Returns the tile and the site of one channel at a task's positions."""
     sample, start = task // job.pieces, task % job.pieces * job.position_step
     offset = sample * job.channels * job.positions + start
     width = least(job.position_step, job.positions - start)
@@ -157,7 +158,7 @@ def _forward_planar(job: Job, steps: int, task: int) -> None:
 
 @inline
 def _backward_planar(job: Job, steps: int, task: int) -> None:
-    """The terms of the latest `size` channels wait in a ring, with zeros beyond the edges."""
+    """Walks the channels. The latest `size` terms wait in a ring, with zeros beyond the edges."""
     for i in range(job.size * job.position_step):
         job.cross[i] = 0.0
     for channel in range(job.channels + job.before):
@@ -182,7 +183,7 @@ def _zero_margins(job: Job, rows: int, table: Pointer, lead: int) -> None:
 
 @inline
 def _padded_pixels(job: Job, task: int) -> Tile:
-    """A task's pixels, copied between zeros so that no window reaches a neighbouring pixel."""
+    """Copies a task's pixels between zeros, so that no window reaches a neighbouring pixel."""
     start = task * job.position_step
     rows = least(job.position_step, job.positions - start)
     tile = Tile(rows, job.channels, start * job.channels, job.channels)

@@ -19,7 +19,7 @@ from normkit._cpu.schedules.totals import with_roles
 from normkit._cpu.steps import APPLY, REDUCE
 
 BUFFERED = operand("buffered")
-"""The table that can keep dz for a block."""
+"""This table can keep dz for a block."""
 
 # Up to this many operations for dz are quicker to do twice than to store and load it.
 _MOST_REPEATED_OPERATIONS = 3
@@ -46,7 +46,7 @@ class GradientSweeps(NamedTuple):
         dz_again = self._stored_dz(first, can_buffer) or dz
         if dz_again == BUFFERED:
             first[BUFFERED.name] = dz
-        dy = operand("dx") if transposes else DY  # Transposed, it waits in the place of dx.
+        dy = operand("dx") if transposes else DY  # A transposed dy waits in the place of dx.
 
         def prepared(terms: Mapping[str, Expression], own_dz: Expression) -> Terms:
             with_dz = expression.replace_in_all(terms, dz, own_dz)
@@ -63,7 +63,7 @@ class GradientSweeps(NamedTuple):
         )
 
     def _stored_dz(self, first: Mapping[str, Expression], can_buffer: bool) -> Expression | None:
-        """Where dz can wait between the two sweeps, if that saves work."""
+        """Returns the array in which dz can wait between the two sweeps, if that saves work."""
         dz = self.formulas.g
         if dz == DY or not self.steps & APPLY or not self.steps & REDUCE:
             return None
@@ -72,7 +72,7 @@ class GradientSweeps(NamedTuple):
             dtype = self.arrays[name].dtype
             holds_dy = only_masks_dy and dtype == self.arrays["dy"].dtype
             if term == dz and (dtype == self.compute_dtype or holds_dy):
-                return operand(name)  # It is that array's gradient, and storing it rounds nothing.
+                return operand(name)  # This output is dz itself, stored without rounding.
         barriers = [node for node in expression.nodes(dz) if node.primitive == "barrier"]
         is_costly = expression.operation_count(dz) - len(barriers) > _MOST_REPEATED_OPERATIONS
         return BUFFERED if is_costly and can_buffer else None

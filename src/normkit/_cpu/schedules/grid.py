@@ -8,7 +8,7 @@ from normkit._cpu.simd import joining
 from normkit._cpu.simd.sweeps import TERMS_DOWN_COLUMN, is_tiny
 from normkit._cpu.steps import APPLY, FUSED, MERGE, REDUCE
 
-# Sizes in elements. A block of whole groups grows to the first, which fits in L1 or L2.
+# A block of whole groups grows to this many elements, which fit in L1 or L2.
 _SMALL_BLOCK = 1 << 13
 # A larger group is cut into blocks of this size, so that every core gets some.
 BLOCK = 1 << 16
@@ -21,7 +21,7 @@ _WIDEST = 1024
 _NARROWEST = 256
 # A channels-last block has at least this many rows, to outweigh its row of partial sums.
 _FEWEST_ROWS = 128
-# So has a planar one, if it leaves a row of partial sums for its positions.
+# A planar block has at least this many channels, if it leaves partial sums for its positions.
 _FEWEST_CHANNELS = 32
 # Joining narrow rows pays where it leaves at least this many.
 _FEWEST_JOINED = 8
@@ -36,7 +36,7 @@ def divide_up(count: int, size: int) -> int:
 
 
 def even_step(count: int, limit: int, multiple: int = 1) -> int:
-    """A step of about `limit` at most that cuts `count` into nearly equal parts."""
+    """Returns a step of at most about `limit` that cuts `count` into nearly equal parts."""
     step = divide_up(count, divide_up(count, max(limit, 1)))
     return min(count, divide_up(step, multiple) * multiple)
 
@@ -76,7 +76,7 @@ class Grid(NamedTuple):
         return self.channel_step * self.position_step
 
     def launches(self, group_size: int, steps: int = FUSED, pool: int = 1) -> list[Launch]:
-        """Of these steps. A fused or merging task takes its block from `pool` samples."""
+        """Returns the launches for these steps. A fused or merging task spans `pool` samples."""
         if self.fused:
             return [Launch(steps, self.tasks // pool)]
         merges = self.batch // pool * divide_up(self.channels, self.merge_step(group_size))
@@ -106,7 +106,7 @@ class Grid(NamedTuple):
         )
 
     def _lookahead(self) -> int:
-        """The elements from a block that is read twice to the next, if L2 can hold both."""
+        """Returns the distance from a block that is read twice to the next, if L2 can hold both."""
         if not self.fused or self.block_size > 2 * BLOCK:
             return 0
         if self.planar:
@@ -115,7 +115,7 @@ class Grid(NamedTuple):
 
 
 def stays_in_cache(elements: int, tasks: int) -> bool:
-    """Whether tasks that each read this much twice beat two passes over the tensor."""
+    """Returns whether tasks that each read this much twice beat two passes over the tensor."""
     return elements <= (_CACHED_GROUP if tasks >= _ENOUGH_TASKS else BLOCK)
 
 
@@ -127,7 +127,7 @@ def cut(
     planar: bool,
     small_block: int = _SMALL_BLOCK,
 ) -> Grid:
-    """Blocks of whole groups where those fit in cache and fill the cores, else plain blocks."""
+    """Cuts blocks of whole groups if those fit in cache and fill the cores, or else plain ones."""
     groups = channels // group_size
     if planar:
         wanted = small_block // (group_size * positions)
@@ -150,7 +150,10 @@ def plain_blocks(
     size: int = BLOCK,
     sums_positions: bool = False,
 ) -> Grid:
-    """Of about this size. Each band of channels costs a row of sums for the positions, if any."""
+    """Cuts the tensor into blocks of about `size` elements.
+
+    With `sums_positions`, each band of channels costs a row of partial sums, so bands are wider.
+    """
     if planar:
         fewest_channels = min(channels, _FEWEST_CHANNELS) if sums_positions else 1
         position_step = even_step(positions, size // fewest_channels, WHOLE_VECTORS)

@@ -1,6 +1,6 @@
-"""Schedules for moments: group, instance and batch norm.
+"""Schedules group, instance and batch norm.
 
-The records that these fill in are defined, and explained, beside the kernels that read them.
+The records of settings and constants are defined, and explained, beside the kernels that read them.
 """
 
 from normkit._core import expression, layout
@@ -38,7 +38,7 @@ from normkit._cpu.steps import (
 
 # Batch norm takes about this many adjacent elements from each sample, to keep the prefetcher fed.
 _POOLED_RUN = 2048
-# Its shorter rows are summed down the batch, as columns, if that makes fewer sums.
+# Batch norm's shorter rows are summed down the batch, as columns, if that makes fewer sums.
 _SHORTEST_ROW = 128
 # In a block up to this size, keeping dz in cache beats computing an activation's slope again.
 _MOST_BUFFERED = 1 << 17
@@ -66,7 +66,7 @@ def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
 
 
 def transposing(problem: Problem) -> Problem | None:
-    """With the result in the caller's planar strides, if kernels can transpose it on their way."""
+    """Returns the problem with a planar result, if the kernels can transpose it on their way."""
     x, y, collapsed = problem.x, problem.results["y"], problem.collapsed
     if not isinstance(problem.reduction, Moments):
         return None
@@ -108,7 +108,7 @@ def schedule_join(join: Join) -> Schedule:
 
 
 def _cut_pooled(batch: int, channels: int, positions: int) -> Grid:
-    """For planar batch norm: a task takes a few channels of every sample, if those fit in cache."""
+    """Gives a task of planar batch norm a few channels of every sample, if those fit in cache."""
     step = even_step(channels, _POOLED_RUN // positions)
     if stays_in_cache(batch * step * positions, divide_up(channels, step)):
         return Grid(batch, channels, positions, step, positions, fused=True, planar=True)
@@ -116,7 +116,7 @@ def _cut_pooled(batch: int, channels: int, positions: int) -> Grid:
 
 
 def _groups_as_runs(grid: Grid, groups: int) -> Grid:
-    """Blocks in which each group of planar memory is one long row."""
+    """Returns a grid in which each group of planar memory is one long row."""
     group_size = grid.channels // groups
     length = group_size * grid.positions
     runs = grid._replace(channels=groups, positions=length)
@@ -156,12 +156,12 @@ class _Planner:
             self.grid = self.grid._replace(fused=False)  # No task has all that it needs.
 
     def _has_only_elements(self, *expressions: Expression) -> bool:
-        """Whether these can be evaluated without knowing an element's channel or position."""
+        """Returns whether the expressions need neither an element's channel nor its position."""
         read = [self.arrays.get(name) for name in expression.operands(*expressions)]
         return all(array is None or array.role == ELEMENTS for array in read)
 
     def _reads_only_elements(self) -> bool:
-        """Whether all that varies by channel has been hoisted, in this stage."""
+        """Returns whether all that varies by channel has been hoisted, in this stage."""
         outputs = self.formulas.outputs
         if any(self.arrays[name].role != ELEMENTS for name in outputs):
             return False
@@ -303,6 +303,6 @@ class _Planner:
             square_side=side_for(grid.position_step, grid.channel_step) if self.transposes else 0,
         )
         tiles = grid.layout(self.problem.compute_dtype)
-        if self.transposes:  # It takes too few rows at once.
+        if self.transposes:  # A transposing kernel takes too few rows at once to join them.
             tiles = tiles._replace(joins_rows=False)
         return fields_of(tiles, constants)

@@ -1,4 +1,4 @@
-"""Schedules for rows: layer norm, RMS norm, `normalize`, and group norm without positions."""
+"""Schedules layer norm, RMS norm, `normalize`, and group norm without positions."""
 
 from normkit._core.expression import operand, replace
 from normkit._core.formulas import formulas_for, reads_dh
@@ -13,7 +13,7 @@ from normkit._cpu.schedules.grid import WHOLE_VECTORS, Grid, divide_up, even_ste
 from normkit._cpu.schedules.totals import Totals, with_roles
 from normkit._cpu.steps import APPLY, FUSED, REDUCE
 
-# Elements in a block. Forward reads it again from L1, and backward twice from L2.
+# A block has this many elements. Forward reads it again from L1, and backward twice from L2.
 _FORWARD_BLOCK, _BACKWARD_BLOCK = 1 << 12, 1 << 15
 # More rows that lie a power of two apart would evict each other from L1.
 _MOST_ROWS = 32

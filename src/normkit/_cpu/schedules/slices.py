@@ -1,4 +1,4 @@
-"""Schedules for slices: renorm and weight norm."""
+"""Schedules renorm and weight norm."""
 
 from normkit._core.problem import Problem, Slices, Stage
 from normkit._cpu.kernels import slices
@@ -8,7 +8,7 @@ from normkit._cpu.steps import FUSED, MERGE, REDUCE
 
 # A slice made of shorter runs is summed down columns, which needs no sum across lanes.
 _SHORTEST_RUN = 128
-# The elements of a block of whole slices. Backward then finds both x and dy in L1 again.
+# A block of whole slices has this many elements, so that backward finds x and dy in L1 again.
 _SMALL_BLOCK = 1 << 12
 
 

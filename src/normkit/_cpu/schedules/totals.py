@@ -1,4 +1,4 @@
-"""The launches that add up partial sums."""
+"""Schedules the launches that add up partial sums."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -24,8 +24,8 @@ class Totals(NamedTuple):
     per_sample_channel: Sequence[str]
     per_position: Sequence[str]
     grid: Grid
-    channel_rows: int  # for each array per channel
-    sample_rows: int  # for each sample of an array per sample and channel
+    channel_rows: int  # the rows of each array per channel
+    sample_rows: int  # each sample's rows of an array per sample and channel
     repeat: int = 1  # the adjacent channels that are one parameter's columns
 
     @property

@@ -1,4 +1,4 @@
-"""Schedules for copies between planar and channels-last memory."""
+"""Schedules copies between planar and channels-last memory."""
 
 import math
 
@@ -13,14 +13,14 @@ from normkit._cpu.simd.squares import BAND, side_for
 
 # Below this many elements, the framework's copy is not worth compiling a kernel for.
 _SMALLEST = 1 << 15
-# A block's elements, and its shortest side. It stays in L2 while it is read across.
+# A block of this many elements, and with no shorter side, stays in L2 while it is read across.
 _BLOCK, _SHORTEST = 1 << 15, 128
 
 
 def schedule_transposition(
     shape: Shape, source: Shape, target: Shape, dtype: str
 ) -> Schedule | None:
-    """From the source's strides to the target's, if that is a large transposition."""
+    """Schedules a copy to the target's strides, if that is a large transposition."""
     order = layout.memory_order(shape, source)
     if not layout.is_dense(shape, source, order):
         return None
@@ -40,7 +40,7 @@ def schedule_transposition(
         transpose.KERNEL,
         [Launch(0, batch * down * across)],
         size=math.prod(shape),
-        compute_dtype="float32",  # It computes nothing.
+        compute_dtype="float32",  # A copy computes nothing, so any dtype serves.
         arrays=arrays,
         settings=fields_of(settings),
         constants=fields_of(transpose.Constants(square_side=side_for(rows, columns))),

@@ -1,4 +1,4 @@
-"""Schedules for local response norm."""
+"""Schedules local response norm."""
 
 from normkit._core.problem import Problem, Stage, Window
 from normkit._cpu.kernels import window
@@ -9,7 +9,7 @@ from normkit._cpu.simd.sweeps import is_tiny
 
 # Planar runs are long enough for the prefetcher, unless that leaves cores without a task.
 _LONG_RUN, _SHORT_RUN, _ENOUGH_TASKS = 4096, 512, 16
-# Elements in a block of channels-last pixels, whose three tables should stay in L1.
+# A block of channels-last pixels has this many elements, so that its three tables stay in L1.
 _PIXEL_BLOCK = 2048
 
 

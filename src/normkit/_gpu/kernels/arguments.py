@@ -1,4 +1,4 @@
-"""Named groups of arguments that several kernels take.
+"""Defines the named groups of arguments that several kernels take.
 
 A launch fills each field by its name, as it fills a plain parameter. Triton passes a float in a
 tuple as float32, so a float64 such as `eps` is always a parameter of its own.

@@ -1,4 +1,4 @@
-"""Maps and sums, forward and backward: expressions without a statistic."""
+"""Evaluates maps and sums, forward and backward. They are expressions without a statistic."""
 
 from __future__ import annotations
 

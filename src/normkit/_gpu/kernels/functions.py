@@ -1,4 +1,4 @@
-"""What expressions call, where Triton has no function or an inaccurate one.
+"""Defines the functions that expressions call, where Triton has none or an inaccurate one.
 
 The vendors' libraries have all of these, but the interpreter cannot call them.
 """
@@ -13,7 +13,7 @@ from normkit._gpu.kernels.precision import power_of_two
 from normkit._gpu.kernels.precision import root as root
 
 WORD_BITS = tl.constexpr(22)
-"""A float32 holds such an integer exactly, and three of them hold a float64."""
+"""A float32 holds an integer of this many bits exactly, and three such words hold a float64."""
 
 _LN2, _LOG2_E = tl.constexpr(0.6931471805599453), tl.constexpr(1.4426950408889634)
 # The first part has so few bits that its product with any exponent is exact.
@@ -22,7 +22,7 @@ _LN2_HIGH, _LN2_LOW = tl.constexpr(355 / 512), tl.constexpr(_LN2.value - 355 / 5
 
 @triton.jit
 def number(numbers: tl.tuple, INDEX: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    """One of those that `number_arguments` has packed."""
+    """Returns one of the numbers that `number_arguments` has packed."""
     if T.double:
         bits = tl.full((), 0, tl.int64)
         for word in tl.static_range(3):
@@ -36,7 +36,10 @@ def number(numbers: tl.tuple, INDEX: tl.constexpr, T: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """x = n · ln 2 + r. In float32 Triton rounds x / ln 2, which loses two digits at x = 80."""
+    """Computes exp(x) from x = n · ln 2 + r.
+
+    In float32, Triton's own function rounds x / ln 2, which loses two digits at x = 80.
+    """
     if x.dtype == tl.float64:
         result = tl.exp(x)
     else:
@@ -50,7 +53,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
-    """In float32, NVIDIA's library takes a subnormal number for zero."""
+    """Computes log(x), also of a subnormal float32, which NVIDIA's library takes for zero."""
     if x.dtype == tl.float64:
         result = tl.log(x)
     else:
@@ -62,7 +65,10 @@ def log(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """(1 − e) / (1 + e) with e = exp(−2|x|). Near zero, x / (1 + x² / (3 + x² / (5 + ...)))."""
+    """Computes tanh(x) as (1 − e) / (1 + e), where e = exp(−2|x|).
+
+    Near zero it takes the continued fraction x / (1 + x² / (3 + x² / (5 + ...))).
+    """
     DEPTH: tl.constexpr = 8 if x.dtype == tl.float64 else 5
     below = tl.full(x.shape, 2 * DEPTH - 1, x.dtype)
     above = tl.full(x.shape, 1, x.dtype)
@@ -77,7 +83,7 @@ def tanh(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """As C's `pow`, for any arguments. In float64, the logarithm has digits to spare."""
+    """Computes C's `pow` for any arguments, in float64, where the logarithm has digits to spare."""
     a, b = tl.broadcast(base.to(tl.float64), exponent.to(tl.float64))
     magnitude = tl.where(tl.abs(a) == 1, 1.0, tl.exp(tl.log(tl.abs(a)) * b))
     is_integer = tl.floor(b) == b

@@ -1,5 +1,7 @@
-"""Merges a group's partial sums in float64, in a fixed order. One program does a whole group,
-or in backward a part of its channels, after which one adds up the parts.
+"""Merges a group's partial sums in float64, in a fixed order.
+
+One program merges a whole group. In the backward pass it may merge only a part of the group's
+channels, and then one program adds up the parts.
 
 The launch that applies the result does that first. Its programs draw tickets for the groups, and
 then wait until all are done. Whoever holds a ticket is running, so the wait ends in any order of
@@ -26,19 +28,19 @@ from normkit._gpu.tracing import traced
 _sums_around_anchor, _mean_and_variance = traced(sums_around_anchor), traced(mean_and_variance)
 
 PARTIAL_SIZE = tl.constexpr(5)
-"""The values in a partial of the forward pass."""
+"""A partial of the forward pass has this many values."""
 
 BLOCK = tl.constexpr(512)
-"""The partials that a merging program reads at once."""
+"""A merging program reads this many partials at once."""
 
 MOST_PARTS = tl.constexpr(128)
-"""Of a group, in the merge of its gradient sums."""
+"""A group's gradient sums are merged in at most this many parts."""
 
 ROUND_WORDS = tl.constexpr(64)
-"""The room in `tickets` for each of the two rounds that a launch can share out."""
+"""Each of the two rounds that a launch can share out has this many words in `tickets`."""
 
 MOST_POLLS = tl.constexpr(1 << 25)
-"""Each is a round trip to the L2 cache, so these take seconds. A merge takes far less."""
+"""A poll is a round trip to the L2 cache, so this many take seconds. A merge takes far less."""
 
 
 class Merging(NamedTuple):
@@ -61,7 +63,7 @@ class GradientMeans(NamedTuple):
 
 @triton.jit
 def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.tensor) -> tl.tensor:
-    """How many positions come before the padding, as a float64."""
+    """Returns how many positions come before the padding, as a float64."""
     if lengths is None:
         count = positions.to(tl.float64)
     else:
@@ -72,13 +74,16 @@ def extent(lengths: tl.tensor, sample: tl.tensor, positions: Size, present: tl.t
 
 @triton.jit
 def _counter(tickets: tl.tensor, which: tl.constexpr) -> tl.tensor:
-    """Of the tickets that are drawn (0) and done (1), a cache line apart. A second pair follows."""
+    """Returns the address of the count of tickets that are drawn (0) or done (1).
+
+    The counters lie a cache line apart, and 2 and 3 are those of the second round.
+    """
     return tickets.to(tl.pointer_type(tl.int32), bitcast=True) + which * 32
 
 
 @triton.jit
 def clear(tickets: tl.tensor) -> None:
-    if tickets is not None:  # noqa: SIM102 (the first is decided when compiling)
+    if tickets is not None:  # noqa: SIM102 (The outer condition is decided when compiling.)
         if tl.program_id(0) == 0:
             for which in tl.static_range(4):
                 tl.store(_counter(tickets, which), 0)
@@ -109,7 +114,7 @@ def share_out(
     FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """Returns when all `count` groups are merged. A ticket is for `share` of them."""
+    """Takes part in `count` merges, `share` for each ticket, and returns when all are done."""
     needed = (count + share - 1) // share
     done = _done(tickets)
     if done < needed:
@@ -161,7 +166,7 @@ def merge_moments(
 def merge_gradient_means(
     part: tl.tensor, given: tl.tuple, T: tl.constexpr, FORMULAS: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
-    """For each channel, dbias = Σ dz and dweight = Σ dz · x_hat, which go to the formulas.
+    """Finds each channel's dbias = Σ dz and dweight = Σ dz · x_hat, and hands them to FORMULAS.
 
     `means.shares` gets the part's share of the group's mean of g, Σ factor · dbias / values, and of
     that of g · x_hat, Σ factor · dweight / values. A group's parts take its channels in turns.
@@ -205,7 +210,7 @@ def merge_gradient_means(
 def add_parts(
     group: tl.tensor, given: tl.tuple, T: tl.constexpr, FORMULAS: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
-    """A group's gradient means, from the shares of at most ACROSS parts."""
+    """Adds up a group's gradient means from the shares of at most ACROSS parts."""
     gradient_means, shares, parts = given
     part = tl.arange(0, ACROSS)
     for which in tl.static_range(2):
@@ -215,7 +220,7 @@ def add_parts(
 
 @kernel
 def merge(statistics: tl.tensor, sizes: Groups, merging: Merging) -> None:
-    """`merge_moments` as a launch of its own, for when nothing is applied."""
+    """Runs `merge_moments` as a launch of its own, for a stage that applies nothing."""
     merge_moments(tl.program_id(0).to(tl.int64), (sizes, merging, statistics), None, None, BLOCK)
 
 
@@ -232,7 +237,7 @@ def merge_gradient(
     FORMULAS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """`merge_gradient_means` as a launch of its own."""
+    """Runs `merge_gradient_means` as a launch of its own, for a stage that applies nothing."""
     means = GradientMeans(gradient_means, (gradient_means,), 1)
     given = sizes, merging, statistics, lengths, operands, means, eps
     merge_gradient_means(tl.program_id(0).to(tl.int64), given, T, FORMULAS, ACROSS)

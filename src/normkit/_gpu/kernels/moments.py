@@ -1,4 +1,4 @@
-"""Group, instance and batch norm in two launches: reduce pieces, then merge them and apply.
+"""Computes group, instance and batch norm in two launches: reduce pieces, then merge and apply.
 
 A pool is `pool` samples that share statistics. They are reduced in `stacks` of `depth` samples.
 `partials` is (pools, channels, stacks, pieces, values), so one group's partials are adjacent.
@@ -75,10 +75,10 @@ class Runs(NamedTuple):
 class Piece(NamedTuple):
     """The tiles that one program reduces, and the input's sizes.
 
-    They follow each other in one sample, or else each is at the same place in the next sample.
+    The tiles follow each other in one sample, or else each is at the same place in the next sample.
     """
 
-    stack: tl.tensor  # counts the runs of samples
+    stack: tl.tensor  # the index among the runs of samples
     number: tl.tensor
     sample: tl.tensor
     band: tl.tensor
@@ -91,7 +91,7 @@ class Piece(NamedTuple):
 
 @triton.jit
 def _own_piece(cut: Pieces, T: tl.constexpr) -> Piece:
-    """It has `steps` tiles of one sample, or one tile of `depth` samples."""
+    """Returns this program's piece: `steps` tiles of one sample, or one tile of `depth` samples."""
     batch, channels, positions, bands, pieces, steps, depth = cut
     stack, band, number = locate(bands, pieces, T)
     sample = stack * depth
@@ -113,7 +113,7 @@ def _site(own: Piece, step: tl.tensor, T: tl.constexpr) -> Site:
 
 @triton.jit
 def _count(own: Piece, lengths: tl.tensor, step: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """A channel's elements in a tile, before the padding. Adding up a mask would take shuffles."""
+    """Counts a channel's elements in a tile, before the padding. Summing a mask takes shuffles."""
     LENGTH: tl.constexpr = T.columns if T.planar else T.rows
     sample, index = _sample_and_tile(own, step)
     c, first, end = band_channels(own.band, T), index * LENGTH, own.positions
@@ -135,7 +135,7 @@ def _unpadded(
     positions: Size,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """The mask of the tile's elements that come before the padding."""
+    """Returns the mask of the tile's elements that come before the padding."""
     valid = tile.valid
     if lengths is not None:
         length = extent(lengths, sample, positions, sample >= 0).to(tile.offsets.dtype)
@@ -154,7 +154,7 @@ def _partial(own: Piece, c: tl.tensor, pieces: Size, stacks: Size) -> tl.tensor:
 def _valid_values(
     given: tl.tuple, lengths: tl.tensor, step: tl.tensor, T: tl.constexpr, FORMULAS: tl.constexpr
 ) -> tl.tuple:
-    """h in a tile of this program's piece, and the mask of its elements before the padding."""
+    """Returns h in a tile of this program's piece, and the mask of its unpadded elements."""
     x, operands, own = given
     site = _site(own, step, T)
     h = FORMULAS("h", load(x, site.tile, T), 0, operands, site, T)
@@ -170,9 +170,9 @@ def _piece_moments(
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> tl.tuple:
-    """Of h * unit: the count, the mean as a pair, and the squared deviations.
+    """Returns the count of h * unit, its mean as a pair, and its squared deviations.
 
-    They are summed around the mean of the piece's first tile.
+    The sums are taken around the mean of the piece's first tile.
     """
     values, valid = _valid_values(given, lengths, 0, T, FORMULAS)
     _x, _links, own = given
@@ -204,7 +204,7 @@ def reduce(
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
-    """For each channel of a piece: count, mean, and squares = Σ (h − mean)².
+    """Stores the count, the mean and squares = Σ (h − mean)² for each channel of a piece.
 
     The mean includes the displacement. The last value of a partial undoes its unit.
     """
@@ -216,7 +216,7 @@ def reduce(
     _factor, _addend, displacement = FORMULAS("coefficients", 0, 0, operands, home, T)
     count, center, offset, squares = _piece_moments(given, lengths, steps, 1.0, T, FORMULAS)
     shift = tl.full(c.shape, 0, tl.int32)
-    if not T.double:  # noqa: SIM102 (the first is decided when compiling)
+    if not T.double:  # noqa: SIM102 (The outer condition is decided when compiling.)
         if any_of(is_out_of_range(squares, eps) & (count > 0)):
             peaks = zeros(T)
             for step in range(steps):
@@ -237,19 +237,19 @@ def reduce(
 
 @triton.jit
 def _group(sample: tl.tensor, c: tl.tensor, sizes: Groups, pool: Size) -> tl.tensor:
-    """Among those of all pools."""
+    """Returns the index of each channel's group among the groups of all pools."""
     within = tl.minimum(c // sizes.group_size, sizes.groups - 1)
     return (sample // pool * sizes.groups + within).to(tl.int64)
 
 
 class Coefficients(NamedTuple):
-    """z = deviation · a + b, where deviation = h · unit − center."""
+    """A channel's terms in z = deviation · a + b, where deviation = h · unit − center."""
 
     unit: tl.tensor
     center: tl.tensor
     a: tl.tensor
     b: tl.tensor
-    rstd: tl.tensor  # of h · unit · headroom
+    rstd: tl.tensor  # the rstd of h · unit · headroom
     residue: tl.tensor  # the center's rounding error
     headroom: tl.tensor  # a power of two that moved from the unit into a; 1 unless FROZEN
 
@@ -263,7 +263,7 @@ def _coefficients(
     T: tl.constexpr,
     FROZEN: tl.constexpr,
 ) -> Coefficients:
-    """a = rstd · factor · headroom. b is the addend, less residue · a where a is finite."""
+    """Finds a = rstd · factor · headroom, and b = addend − residue · a where a is finite."""
     factor, addend, displacement = affine
     shift, rstd = rescaled_rstd(mean, variance, eps, T)
     headroom = 1.0
@@ -294,9 +294,10 @@ def apply(
     FORMULAS: tl.constexpr,
     FROZEN: tl.constexpr,
 ) -> None:
-    """y = after(z), where z = (h · unit − center) · a + b. `total` gets h, and the padding zeros.
+    """Computes y = after(z), where z = (h · unit − center) · a + b.
 
-    A program takes `run` tiles. With `running` statistics, it keeps them for backward.
+    `total` gets h, and the padding gets zeros. A program takes a run of tiles. Given `running`
+    statistics, it keeps them for the backward pass.
     """
     groups, group_size, positions, pool, pools = sizes
     if merging.tickets is not None:
@@ -344,7 +345,7 @@ def reduce_gradient(
     FORMULAS: tl.constexpr,
     FROZEN: tl.constexpr,
 ) -> None:
-    """For each channel of a piece: sums = Σ dz and products = Σ dz · deviation · headroom.
+    """Stores Σ dz and Σ dz · deviation · headroom for each channel of a piece.
 
     The merge knows the unit without headroom. This kernel also writes the gradients that do not
     wait for dh, or their partial sums.
@@ -395,7 +396,7 @@ def apply_gradient(
     FROZEN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), and with FROZEN dh = rstd · g.
+    """Computes dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), or with FROZEN dh = rstd · g.
 
     That is unit · (a · dz + x_coefficient · deviation + constant), where
     deviation = h · unit − center. dh gives dx, and the other gradients that wait for it.

@@ -1,4 +1,4 @@
-"""Group and instance norm for groups that fit in registers: a tile is one group, read once."""
+"""Computes group and instance norm for groups that fit in registers, and so are read once."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from normkit._gpu.kernels.tiles import (
 
 @triton.jit
 def _find(sizes: Groups, T: tl.constexpr) -> Site:
-    """This program's group."""
+    """Returns the site of this program's group."""
     groups, group_size, positions = sizes.groups, sizes.group_size, sizes.positions
     index = program_index(T)
     sample, first, channels = index // groups, index % groups * group_size, groups * group_size
@@ -48,9 +48,9 @@ def _find(sizes: Groups, T: tl.constexpr) -> Site:
 
 @triton.jit
 def _moments(values: tl.tensor, valid: tl.tensor, count: Size, T: tl.constexpr) -> tl.tuple:
-    """The mean as two values that add up to it, and the variance."""
+    """Returns the mean as two values that add up to it, and the variance."""
     center = divided(_total(values), count, T)
-    # The first mean is only as good as float32 sums of large values. This is what it missed.
+    # The first mean is only as good as float32 sums of large values. `rest` is what it missed.
     rest = divided(_total(tl.where(valid, values - center, 0.0)), count, T)
     deviation = tl.where(valid, values - center - rest, 0.0)
     return center, rest, divided(_total(deviation * deviation), count, T)
@@ -68,14 +68,14 @@ def forward(
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
-    """y = after(z), where z = x_hat · factor + addend, and x_hat = (h − mean) · rstd."""
+    """Computes y = after(z), where z = x_hat · factor + addend and x_hat = (h − mean) · rstd."""
     site = _find(sizes, T)
     tile, slot = site.tile, tl.program_id(0).to(tl.int64) * 2
     values = FORMULAS("h", load(x, tile, T), 0, operands, site, T)
     valid, count = tile.valid, sizes.group_size * sizes.positions
     center, rest, spread = _moments(values, valid, count, T)
     shift = tl.full((), 0, tl.int32)
-    if not T.double:  # noqa: SIM102 (the first is decided when compiling)
+    if not T.double:  # noqa: SIM102 (The outer condition is decided when compiling.)
         if is_out_of_range(spread, eps):
             shift = shift_for_peak(tl.max(tl.abs(values)), T)
             center, rest, spread = _moments(values * unit_of(shift, T), valid, count, T)
@@ -103,7 +103,7 @@ def backward(
     T: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
-    """dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), where g = dz · factor.
+    """Computes dh = rstd · (g − mean_g − x_hat · mean_g_x_hat), where g = dz · factor.
 
     dz is the gradient of z. Each channel's Σ dz and Σ dz · x_hat give those of addend and factor.
     """
@@ -138,7 +138,7 @@ def backward(
 def _standardized(
     values: tl.tensor, mean: tl.tensor, variance: tl.tensor, eps: tl.float64, T: tl.constexpr
 ) -> tl.tuple:
-    """x_hat, rstd and unit, where rstd · unit = 1 / sqrt(variance + eps)."""
+    """Returns x_hat, rstd and unit, where rstd · unit = 1 / sqrt(variance + eps)."""
     shift, rstd = rescaled_rstd(mean, variance, eps, T)
     unit = unit_of(shift, T)
     return standardize(values, unit, halves(mean, shift, T), rstd), rstd, unit

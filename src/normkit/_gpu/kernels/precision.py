@@ -1,4 +1,4 @@
-"""Float32 arithmetic that is as accurate as statistics need.
+"""Makes float32 arithmetic as accurate as statistics need.
 
 Consumer cards run float64 instructions, conversions included, at 1/64 of float32's rate.
 """
@@ -11,19 +11,19 @@ import triton.language as tl
 
 @triton.jit
 def narrow(value: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """To the dtype of arithmetic."""
+    """Converts a value to the dtype of arithmetic."""
     return value.to(tl.float64) if T.double else value.to(tl.float32)
 
 
 @triton.jit
 def exact(number: tl.tensor) -> tl.tensor:
-    """A float argument as float64. The interpreter would make it float32."""
+    """Returns a float argument as a float64. The interpreter would make it float32."""
     return tl.full((), number, tl.float64)
 
 
 @triton.jit
 def exponent_of(value: tl.tensor) -> tl.tensor:
-    """floor(log2(|value|)), read from its bits. Zero counts as the smallest number."""
+    """Reads floor(log2(|value|)) from a value's bits. Zero counts as the smallest number."""
     if value.dtype == tl.float64:
         exponent = ((value.to(tl.int64, bitcast=True) >> 52).to(tl.int32) & 0x7FF) - 1023
     else:
@@ -33,14 +33,14 @@ def exponent_of(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """As a float32, and clamped to its normal range."""
+    """Returns 2**exponent as a float32, clamped to the normal range."""
     biased = tl.minimum(tl.maximum(exponent, -126), 127) + 127
     return (biased << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def halves(value: tl.tensor, shift: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """Two values in the dtype of arithmetic that add up to value * 2**shift, cut from its bits."""
+    """Cuts value * 2**shift into two values in the dtype of arithmetic that add up to it."""
     if T.double:
         high = narrow(value, T)
         low = tl.full(high.shape, 0.0, high.dtype)
@@ -65,14 +65,14 @@ def halves(value: tl.tensor, shift: tl.tensor, T: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def demoted(value: tl.tensor, shift: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """value * 2**shift in the dtype of arithmetic, without a float64 instruction."""
+    """Returns value * 2**shift in the dtype of arithmetic, without a float64 instruction."""
     high, low = halves(value, shift, T)
     return high + low
 
 
 @triton.jit
 def _widened(value: tl.tensor) -> tl.tensor:
-    """A float32 as a float64, put together from its bits."""
+    """Converts a float32 to a float64 by putting its bits together."""
     is_subnormal = exponent_of(value) == -127
     normal = tl.where(is_subnormal, value * 2.0**24, value)
     bits, exponent = normal.to(tl.int32, bitcast=True), exponent_of(normal)
@@ -84,7 +84,7 @@ def _widened(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def promoted(value: tl.tensor, shift: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """value * 2**shift as a float64, without a float64 instruction."""
+    """Returns value * 2**shift as a float64, without a float64 instruction."""
     wide = value if value.dtype == tl.float64 else _widened(value)
     if not T.double:
         bits, exponent = wide.to(tl.int64, bitcast=True), exponent_of(wide)
@@ -95,7 +95,7 @@ def promoted(value: tl.tensor, shift: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def moved(pair: tl.tuple, distance: tl.tensor) -> tl.tuple:
-    """A pair that adds up to this one and the distance. The second takes the rounding error."""
+    """Adds a distance to a pair. The new pair's second value takes up the rounding error."""
     high, low = pair
     total = high + distance
     taken = total - high
@@ -104,7 +104,7 @@ def moved(pair: tl.tuple, distance: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def total_of(pair: tl.tuple) -> tl.tensor:
-    """The rounding error of an infinite sum is NaN."""
+    """Adds up a pair. It leaves out the rounding error of an infinite sum, which is NaN."""
     high, low = pair
     return tl.where(tl.abs(high) < float("inf"), high + low, high)
 
@@ -117,7 +117,7 @@ def joined(pair: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def divided(value: tl.tensor, by: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Rounded correctly, as is `root`. In float32, Triton's usual forms are estimates."""
+    """Divides with correct rounding. In float32, Triton's usual `/` and `sqrt` are estimates."""
     value, by = tl.broadcast(narrow(value, T), narrow(by, T))
     return value / by if T.double else tl.div_rn(value, by)
 

@@ -28,20 +28,20 @@ def unit_of(shift: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def shift_for(exponent: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """That brings a spread of about 2**exponent near 1."""
+    """Returns the shift that brings a spread of about 2**exponent near 1."""
     shift = tl.minimum(tl.maximum(-exponent, -126), 126)
     return shift * 0 if T.double else shift
 
 
 @triton.jit
 def limited(shift: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    """So that a constant group, whose spread is only eps, does not overflow."""
+    """Caps a shift, so that a constant group, whose spread is only eps, does not overflow."""
     return tl.minimum(shift, tl.maximum(64 - exponent_of(mean), 0))
 
 
 @triton.jit
 def headroom_bits(shift: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """How far to lower the shift, so that x * unit overflows only where x_hat * factor does.
+    """Returns how far to lower the shift, so that x * unit overflows only if x_hat * factor does.
 
     Running statistics do not bound x_hat, which a small factor may bring back into range.
     """
@@ -52,7 +52,7 @@ def headroom_bits(shift: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_out_of_range(squares: tl.tensor, eps: tl.float64) -> tl.tensor:
-    """Whether a sum of squares may have overflowed, or has lost terms that matter beside eps."""
+    """Returns whether a sum of squares may have overflowed, or lost what matters beside eps."""
     is_tiny = (squares < 2.0**-64) & (exponent_of(exact(eps)) < -80)
     return ~(squares < 2.0**100) | is_tiny
 
@@ -64,13 +64,13 @@ def any_of(condition: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def shift_for_peak(peak: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Given the largest magnitude. With an infinity or a NaN, no unit would help."""
+    """Returns the shift for a largest magnitude, or zero for an infinity or a NaN."""
     return tl.where(peak < float("inf"), shift_for(exponent_of(peak), T), 0)
 
 
 @triton.jit
 def split_rstd(variance: tl.tensor, eps: tl.float64, T: tl.constexpr) -> tl.tuple:
-    """1 / sqrt(variance + eps) as a value near 1, and the power of two that divides it."""
+    """Returns 1 / sqrt(variance + eps) as a value near 1, and the power of two that divides it."""
     half = tl.maximum(exponent_of(variance), exponent_of(exact(eps))) >> 1
     total = demoted(variance, -2 * half, T) + demoted(exact(eps), -2 * half, T)
     return reciprocal(root(total, T), T), half
@@ -80,7 +80,7 @@ def split_rstd(variance: tl.tensor, eps: tl.float64, T: tl.constexpr) -> tl.tupl
 def rescaled_rstd(
     mean: tl.tensor, variance: tl.tensor, eps: tl.float64, T: tl.constexpr
 ) -> tl.tuple:
-    """A shift, and 1 / sqrt(variance + eps) for the input times its unit."""
+    """Returns a shift, and 1 / sqrt(variance + eps) for the input times that shift's unit."""
     near_one, half = split_rstd(variance, eps, T)
     shift = limited(shift_for(half, T), mean)
     return shift, near_one * unit_of(tl.minimum(-half - shift, 100), T)

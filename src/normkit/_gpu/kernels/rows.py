@@ -1,4 +1,4 @@
-"""Layer and RMS norm, and group norm without positions: statistics for each position.
+"""Computes the norms with statistics for each position, such as layer norm and RMS norm.
 
 A tile holds some positions and a band of a group's channels. The first band stays in registers,
 and any others are read again. `statistics` holds (mean, rstd), or for a clamped norm
@@ -98,7 +98,7 @@ class Rescaled(NamedTuple):
 
 @triton.jit
 def _band(group: Group, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -> Site:
-    """The site of a band of channels, in the tile of positions number `index`."""
+    """Returns the site of a band of channels, in the tile of positions number `index`."""
     sample, number, sizes = group
     groups, group_size, positions, bands, _tiles = sizes
     first, channels = number * group_size, groups * group_size
@@ -115,7 +115,7 @@ def _band(group: Group, index: tl.tensor, band: tl.tensor, T: tl.constexpr) -> S
 
 @triton.jit
 def _slots(group: Group, index: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """The offsets of the tile's statistics, and their mask."""
+    """Returns the offsets of the tile's statistics, and their mask."""
     sample, number, sizes = group
     position = positions_from(index * (T.columns if T.planar else T.rows), T)
     slots = ((sample * sizes.groups + number) * sizes.positions + position).to(tl.int64) * 2
@@ -147,7 +147,7 @@ def _moments(
     MODE: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> tl.tuple:
-    """Of the input times `unit`: the mean as two values, and the sum of squared deviations."""
+    """Returns the mean of the input times `unit`, as two values, and its squared deviations."""
     zero, group_size, first = index * 0, group.sizes.group_size, first * unit
     tile = _band(group, index, zero, T).tile
     center = narrow(tl.full(_slots(group, index, T)[0].shape, 0.0, tl.float32), T)
@@ -172,7 +172,7 @@ def _moments(
 def _rescaled(
     leading: tl.tensor, factor: tl.tensor, T: tl.constexpr, MODE: tl.constexpr
 ) -> Rescaled:
-    """From a position's two stored statistics."""
+    """Returns a position's two stored statistics in the form that applies to h * unit."""
     shift = shift_for(-exponent_of(factor), T)
     if MODE.centered:
         shift = limited(shift, leading)
@@ -197,7 +197,7 @@ def _scaled_moments(
     MODE: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> tl.tuple:
-    """A shift that brings each row's peak near 1, and the moments with its unit."""
+    """Returns a shift that brings each row's peak near 1, and the moments in that shift's unit."""
     peak = position_peaks(tl.abs(first), T)
     for band in range(1, group.sizes.bands if MODE.many else 1):
         later = _read(x, operands, _band(group, index, index * 0 + band, T), T, FORMULAS)
@@ -216,7 +216,7 @@ def _statistics(
     T: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tuple:
-    """`leading` and `factor`, from the moments of the input times 2**shift."""
+    """Returns `leading` and `factor`, given the moments of the input times 2**shift."""
     center, rest, sums = moments
     if MODE.clamped:
         leading = promoted(root(sums, T), -shift, T)
@@ -240,10 +240,10 @@ def _usual(
     T: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tuple:
-    """Whether plain float32 serves a whole row, and if so its `leading`, mean and rstd.
+    """Returns whether plain float32 serves a whole row, and if so its `leading`, mean and rstd.
 
-    It does unless the squares are out of range, or the spread is as small as the error of the
-    first mean. Every thread repeats this work for a few dozen elements, so it must be short.
+    Float32 serves unless the squares are out of range, or the spread is as small as the error of
+    the first mean. Every thread repeats this work for a few dozen elements, so it is short.
     """
     share, narrow_eps = tl.full((), share, tl.float32), exact(eps).to(tl.float32)
     if MODE.centered:
@@ -291,9 +291,10 @@ def forward(
     MODE: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
-    """y = after(x_hat), where x_hat = (h − mean) · rstd and h = before(x). `total` gets h.
+    """Computes y = after(x_hat), where x_hat = (h − mean) · rstd and h = before(x).
 
-    rstd = 1 / sqrt(variance + eps), unless the mode says otherwise. `share` is 1 / group_size.
+    rstd = 1 / sqrt(variance + eps), unless the mode says otherwise. `share` is 1 / group_size,
+    and `total` gets h.
     """
     groups, group_size, _positions, bands, tiles = sizes
     program = program_index(T)
@@ -394,7 +395,7 @@ def backward(
     MODE: tl.constexpr,
     FORMULAS: tl.constexpr,
 ) -> None:
-    """dh = rstd · (g − mean_g − x_coefficient · x_hat), where g is the gradient of x_hat.
+    """Computes dh = rstd · (g − mean_g − x_coefficient · x_hat), where g is x_hat's gradient.
 
     x_coefficient is the mean of g · x_hat. For a clamped norm it is their sum, or zero where the
     norm is below eps. Only a centered norm has mean_g. dh goes through the earlier steps to dx.
@@ -417,7 +418,8 @@ def backward(
         leading = tl.load(statistics + slots, has_slot, 0.0)
         rescaled = _rescaled(leading, tl.load(statistics + slots + 1, has_slot, 0.0), T, MODE)
         top = exponent_of(exact(eps))
-        is_constant = demoted(leading, -top, T) < demoted(exact(eps), -top, T)  # a clamped norm
+        # A clamped norm that is below eps is a constant.
+        is_constant = demoted(leading, -top, T) < demoted(exact(eps), -top, T)
         zero = tl.full(slots.shape, 0.0, rescaled.rstd.dtype)
         site = _band(group, index, own, T)
         first = _point(dy, x, operands, site, rescaled, T, FORMULAS)

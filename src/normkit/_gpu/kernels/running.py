@@ -1,4 +1,4 @@
-"""The running statistics of instance and batch norm, and the statistics of several ranks."""
+"""Updates the running statistics of instance and batch norm, and joins those of several ranks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def track(
     momentum: tl.float64,
     BAND: tl.constexpr,
 ) -> None:
-    """running = (1 − momentum) · running + momentum · average, for the mean and the variance.
+    """Moves the running mean and variance towards the average of the pools' statistics.
 
     The average is over the pools whose count is above 1. Each variance is first multiplied by
     count / (count − correction).

@@ -1,4 +1,4 @@
-"""Renorm and weight norm: reduce each slice to its norm, then scale it.
+"""Computes renorm and weight norm, which reduce each slice to its norm and then scale it.
 
 The formulas are in `_core/slice_formulas.py`, and NORM is their `kind`.
 
@@ -40,7 +40,7 @@ from normkit._gpu.kernels.tiles import (
 from normkit._gpu.tracing import traced
 
 FACTORS = tl.constexpr(4)
-"""The room for each slice in `factors`."""
+"""Each slice has room for this many values in `factors`."""
 
 _KINDS = "1", "2", "max", "general"
 _has_constant_scale = traced(formulas.has_constant_scale, has_gain=(False, True))
@@ -53,7 +53,10 @@ _raised = traced(formulas.raised, kind=["general"])
 
 @triton.jit
 def _terms(values: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
-    """What a slice sums. Relative to the peak no power overflows. A maximum ignores NaN."""
+    """Returns the terms that a slice sums.
+
+    Relative to the peak, no power overflows. A maximum ignores NaN, so its terms carry the NaNs.
+    """
     if NORM == "1":
         terms = tl.abs(values)
     elif NORM == "2":
@@ -81,7 +84,7 @@ def _norm(total: tl.tensor, peak: tl.tensor, p: tl.tensor, NORM: tl.constexpr) -
 
 @triton.jit
 def _unit(norm: tl.tensor, gain: tl.tensor, max_norm: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """1 for a slice that passes through. The others' norms times this are near 1."""
+    """Returns the unit that brings a slice's norm near 1, or 1 if the slice's scale is constant."""
     shift = shift_for(exponent_of(norm), T)
     is_constant = _has_constant_scale(norm, exact(max_norm), gain is not None)
     return unit_of(tl.where(is_constant, 0, shift), T)
@@ -102,7 +105,7 @@ def _scale(
 
 @triton.jit
 def _two_factors(scale: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """A float64 as two factors of about equal size, each of which float32 can hold."""
+    """Splits a float64 into two factors of about equal size, each of which float32 can hold."""
     power = unit_of(exponent_of(scale) >> 1, T)
     return narrow(scale / power, T), power
 
@@ -154,7 +157,7 @@ def _store_scaled(
     factor: tl.tensor,
     T: tl.constexpr,
 ) -> None:
-    """y = values · unit · factor. In place, a slice that passes through is not written."""
+    """Stores y = values · unit · factor. In place, a slice that passes through is not written."""
     changes = unit * factor != 1
     # The interpreter cannot combine a comparison of addresses with a mask as it is.
     is_copy = (y.to(tl.int64) != x.to(tl.int64)).to(tl.int32) != 0
@@ -183,7 +186,7 @@ def forward_on_chip(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    """y = scale · x for whole slices, whose norm = (Σ |x|^p)^(1/p) is stored."""
+    """Computes y = scale · x for whole slices, and stores their norm = (Σ |x|^p)^(1/p)."""
     band = program_index(T)
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values = load(x, tile, T)
@@ -217,7 +220,7 @@ def backward_on_chip(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    """dx = scale · (dy − x_coefficient · direction), and dgain = dot / norm for dot = Σ dy · x."""
+    """Computes dx and dgain for whole slices."""
     band = program_index(T)
     tile, c = band_tile(band * 0, band, band * 0, channels, positions, T), band_channels(band, T)
     values, upstream = load(x, tile, T), load(dy, tile, T)
@@ -245,7 +248,7 @@ def reduce(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    """For each channel of a piece: total = Σ |x|^p, and the peak. See `_terms` for each NORM."""
+    """Stores the sum of `_terms` and the peak for each channel of a piece."""
     batch, channels, positions, bands, pieces, steps, _depth = cut
     sample, band, piece = locate(bands, pieces, T)
     peaks, sums = zeros(T), zeros(T)
@@ -291,7 +294,7 @@ def merge(
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """norm = (Σ total)^(1/p) over a slice's partials, and from it the unit and the scale."""
+    """Merges a slice's partials into its norm, and stores the unit and the scale that follow."""
     index = tl.program_id(0).to(tl.int64)
     first = partials + index * per_slice * 2
     peaks = tl.full((BLOCK,), 0.0, tl.float64)
@@ -323,7 +326,7 @@ def _slices_of(band: tl.tensor, channels: Size, group_size: Size, T: tl.constexp
 def apply(
     y: tl.tensor, x: tl.tensor, factors: tl.tensor, cut: Blocks, group_size: Size, T: tl.constexpr
 ) -> None:
-    """y = scale · x, as (x · unit) · (scale / unit)."""
+    """Computes y = scale · x, as (x · unit) · (scale / unit)."""
     channels, positions, bands, tiles = cut
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)
@@ -344,7 +347,7 @@ def reduce_gradient(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    """For each channel of a piece: dots = Σ dy · x · unit, and the ties for a maximum."""
+    """Stores Σ dy · x · unit, and the ties for a maximum, for each channel of a piece."""
     batch, channels, positions, bands, pieces, steps, _depth = cut
     sample, band, piece = locate(bands, pieces, T)
     norm = tl.load(statistics + _slices_of(band, channels, group_size, T))
@@ -376,7 +379,7 @@ def merge_gradient(
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """dgain = dot / norm, and the coefficients of dx, where dot sums a slice's partials."""
+    """Merges a slice's partials into its dot, and stores dgain and the coefficients of dx."""
     index = tl.program_id(0).to(tl.int64)
     dots = tl.full((BLOCK,), 0.0, tl.float64)
     ties = dots
@@ -409,7 +412,7 @@ def apply_gradient(
     T: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    """dx = scale · (dy − x_coefficient · direction)."""
+    """Computes dx = scale · (dy − x_coefficient · direction)."""
     channels, positions, bands, tiles = cut
     sample, band, index = locate(bands, tiles, T)
     tile = band_tile(sample, band, index, channels, positions, T)

@@ -1,4 +1,4 @@
-"""Finding, loading and storing a tile, with vectors whatever the length of its rows."""
+"""Finds, loads and stores a tile, with vectors whatever the length of its rows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import triton.language as tl
 from normkit._gpu.kernels.precision import narrow
 
 Size: TypeAlias = tl.tensor
-"""A kernel's integer argument. Its value never selects a variant, so new shapes compile nothing."""
+"""A size is an integer argument whose value selects no variant, so new shapes compile nothing."""
 
 
 Kernel: TypeAlias = "triton.JITFunction[Callable[..., None]]"
@@ -32,7 +32,7 @@ class Channels(NamedTuple):
 
     c: tl.tensor
     sample_channel: tl.tensor
-    has_c: tl.tensor  # the mask of both
+    has_c: tl.tensor  # the mask of both offsets
 
 
 class Site(NamedTuple):
@@ -42,8 +42,8 @@ class Site(NamedTuple):
     c: tl.tensor
     sample_channel: tl.tensor
     has_c: tl.tensor
-    position: tl.tensor  # among those of all samples
-    position_slot: tl.tensor  # in a table of partial sums: (samples, bands, positions)
+    position: tl.tensor  # the index among all samples' positions
+    position_slot: tl.tensor  # the index in a table of partial sums, (samples, bands, positions)
     has_position: tl.tensor
 
 
@@ -71,7 +71,7 @@ def program_index(T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _floor_to_vector(count: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """The product also tells the compiler that it may vectorize."""
+    """Rounds down to whole vectors. The product also tells the compiler that it may vectorize."""
     return count // T.vector * T.vector
 
 
@@ -85,7 +85,7 @@ def place(
     stride: Size,
     T: tl.constexpr,
 ) -> Tile:
-    """The tile from (row, column) of a `rows` by `width` matrix at `base`.
+    """Returns the tile that starts at (row, column) of a `rows` by `width` matrix at `base`.
 
     Columns count from the vector boundary before a row.
     """
@@ -109,7 +109,7 @@ def place(
 
 @triton.jit
 def load(array: tl.tensor, tile: Tile, T: tl.constexpr) -> tl.tensor:
-    """Zero outside the matrix."""
+    """Loads a tile in the dtype of arithmetic, with zeros outside the matrix."""
     values = narrow(tl.load(array + tile.offsets, tile.touched, 0.0), T)
     if T.skewed:
         values = tl.where(tile.valid, values, 0.0)
@@ -118,7 +118,7 @@ def load(array: tl.tensor, tile: Tile, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rounded(values: tl.tensor, array: tl.tensor) -> tl.tensor:
-    """To the array's dtype. A 16-bit result is the float32 result rounded once."""
+    """Rounds values to the array's dtype. A 16-bit result is the float32 result rounded once."""
     if array.dtype.element_ty != tl.float64:
         values = values.to(tl.float32)
     return values.to(array.dtype.element_ty)
@@ -128,20 +128,20 @@ def rounded(values: tl.tensor, array: tl.tensor) -> tl.tensor:
 def store(array: tl.tensor, tile: Tile, values: tl.tensor, T: tl.constexpr) -> None:
     values = rounded(values, array)
     tl.store(array + tile.offsets, values, tile.whole)
-    if T.skewed:  # noqa: SIM102 (the first is decided when compiling)
+    if T.skewed:  # noqa: SIM102 (The outer condition is decided when compiling.)
         if tile.is_ragged:
             tl.store(array + tile.offsets, values, tile.valid & ~tile.whole)
 
 
 @triton.jit
 def store_line(array: tl.tensor, slots: tl.tensor, present: tl.tensor, values: tl.tensor) -> None:
-    """One value for each channel, or for each position."""
+    """Stores one value for each channel, or for each position."""
     tl.store(array + slots, rounded(values, array), present)
 
 
 @triton.jit
 def locate(bands: Size, pieces: Size, T: tl.constexpr) -> tl.tuple:
-    """This program's sample, band of channels and piece. Neighbours in memory run together."""
+    """Returns this program's sample, band and piece. Neighbours in memory run together."""
     index = program_index(T)
     if T.planar:
         band, piece = index // pieces % bands, index % pieces
@@ -152,7 +152,7 @@ def locate(bands: Size, pieces: Size, T: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def channels_from(first: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Channel numbers, shaped to broadcast over the tile."""
+    """Returns the channel numbers from `first`, shaped to broadcast over the tile."""
     if T.planar:
         numbers = first + tl.arange(0, T.rows)[:, None]
     else:
@@ -169,8 +169,8 @@ def band_channels(band: tl.tensor, T: tl.constexpr) -> tl.tensor:
 def channels_between(
     sample: tl.tensor, first: tl.tensor, end: tl.tensor, channels: Size, T: tl.constexpr
 ) -> Channels:
-    """A tile's channels. Where they are its columns, operands are loaded as vectors too."""
-    if not T.planar:  # These are whole vectors already, which the compiler must be shown.
+    """Returns a tile's channels. Where they are its columns, operands are loaded as vectors too."""
+    if not T.planar:  # The compiler must be shown that these counts are whole vectors.
         first, end = _floor_to_vector(first, T), _floor_to_vector(end, T)
         channels = _floor_to_vector(channels, T)
     c = channels_from(first, T)
@@ -179,7 +179,7 @@ def channels_between(
 
 @triton.jit
 def positions_from(first: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Position numbers likewise, for a tile without skew."""
+    """Returns the position numbers from `first`, shaped to broadcast over a tile without skew."""
     if T.planar:
         numbers = first + tl.arange(0, T.columns)[None, :]
     else:
@@ -196,7 +196,7 @@ def band_tile(
     positions: Size,
     T: tl.constexpr,
 ) -> Tile:
-    """A band's tile number `index` along the positions."""
+    """Returns a band's tile number `index` along the positions."""
     base = sample * channels * positions
     if T.planar:
         tile = place(base, band * T.rows, channels, index * T.columns, positions, positions, T)
@@ -215,9 +215,9 @@ def site_of(
     positions: Size,
     T: tl.constexpr,
 ) -> Site:
-    """For tile number `index` along the positions. `sample_band` counts all samples' bands."""
+    """Returns the site of tile number `index`. `sample_band` counts the bands of all samples."""
     position = positions_from(index * (T.columns if T.planar else T.rows), T)
-    if T.planar:  # As in `channels_between`.
+    if T.planar:  # The compiler must be shown that the positions are whole vectors.
         positions = _floor_to_vector(positions, T)
     return Site(
         tile,
@@ -273,6 +273,6 @@ def position_peaks(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def standardize(values: tl.tensor, unit: tl.tensor, mean: tl.tuple, rstd: tl.tensor) -> tl.tensor:
-    """The statistics are those of values * unit. The mean is a pair that adds up to it."""
+    """Returns x_hat from the statistics of values * unit, whose mean is the sum of a pair."""
     high, low = mean
     return (values * unit - high - low) * rstd

@@ -1,4 +1,4 @@
-"""The last launch of a backward pass or of a sum: it adds up partial sums."""
+"""Adds up partial sums, in the last launch of a backward pass or of a sum."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def add_up(
     ROWS: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """result[sample, column] = Σ table[sample, row, column] over the rows, for each table."""
+    """Computes result[sample, column] = Σ table[sample, row, column] for each table."""
     program, bands = (tl.program_id(0) // len(results)).to(tl.int64), (columns + BAND - 1) // BAND
     sample, column = program // bands, program % bands * BAND + tl.arange(0, BAND)
     for index in tl.static_range(len(results)):

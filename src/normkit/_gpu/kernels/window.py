@@ -1,4 +1,4 @@
-"""Local response norm. A program loads a tile once and takes neighbours from it, on chip.
+"""Computes local response norm. A program loads a tile once and takes neighbours from it.
 
 It writes the tile less a halo of channels and a margin of positions. Where a window is too wide
 for a tile, neighbours come from the cache instead, and backward keeps its cross terms in `terms`.
@@ -62,7 +62,7 @@ class Place(NamedTuple):
 
 @triton.jit
 def _find(cut: Blocks, T: tl.constexpr, MODE: tl.constexpr) -> tl.tuple:
-    """The tile to read, the part of it to write, and what `_window_sums` needs of its place."""
+    """Returns the tile to read, the part of it to write, and its place."""
     HALO: tl.constexpr = MODE.halo
     MARGIN: tl.constexpr = MODE.margin
     channels, positions, bands, tiles = cut
@@ -87,7 +87,7 @@ def _find(cut: Blocks, T: tl.constexpr, MODE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _shifted(values: tl.tensor, shift: tl.tensor, site: Place, T: tl.constexpr) -> tl.tensor:
-    """Each element's neighbour `shift` channels on, and zero where the tile's channels end first.
+    """Returns each element's neighbour `shift` channels on, or zero past the tile's channels.
 
     With skew, a value in the margins may get one from the other end of the row. It is not written.
     """
@@ -120,7 +120,7 @@ def _window_sums(
     T: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tensor:
-    """`values` is the tile of `array`. Every window is summed afresh, so a NaN stays local."""
+    """Sums each element's window afresh, so a NaN stays local. `values` is the tile of `array`."""
     own, channels, positions, _ = site
     before, after = reach
     total = values * values if SQUARED else values
@@ -141,7 +141,7 @@ def _window_sums(
 def _damping(
     squares: tl.tensor, numbers: Constants, T: tl.constexpr, MODE: tl.constexpr
 ) -> tl.tuple:
-    """base^-beta and 1 / base."""
+    """Returns base^−beta and 1 / base."""
     k, scale, beta = numbers
     base = narrow(k, T) + narrow(scale, T) * squares
     if MODE.power == "general":
@@ -157,7 +157,7 @@ def _damping(
 
 @triton.jit
 def _row_of(values: tl.tensor, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """One row of a tile of integers or booleans."""
+    """Returns one row of a tile of integers or booleans."""
     whole = tl.broadcast_to(values, (T.rows, T.columns))
     return tl.sum(tl.where(tl.arange(0, T.rows)[:, None] == row, whole, 0), 0)
 
@@ -166,7 +166,7 @@ def _row_of(values: tl.tensor, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
 def _exact_damping(
     x: tl.tensor, c: tl.tensor, present: tl.tensor, sizes: tl.tuple, numbers: Constants
 ) -> tl.tuple:
-    """base^-beta and base in float64, for the elements that `x` points to."""
+    """Returns base^−beta and base in float64, for the elements that `x` points to."""
     channels, step, before, after = sizes
     k, scale, beta = numbers
     squares = tl.full(x.shape, 0.0, tl.float64)
@@ -238,7 +238,7 @@ def forward(
     T: tl.constexpr,
     MODE: tl.constexpr,
 ) -> None:
-    """y = x · damping, where damping = base^−beta and base = k + scale · Σ x² over the window."""
+    """Computes y = x · base^−beta, where base = k + scale · Σ x² over the window."""
     tile, written, site = _find(cut, T, MODE)
     numbers = Constants(exact(k), exact(scale), exact(beta))
     values = load(x, tile, T)
@@ -264,10 +264,11 @@ def backward(
     T: tl.constexpr,
     MODE: tl.constexpr,
 ) -> None:
-    """dx = dy · damping − 2 · scale · beta · x · Σ cross, where cross = dy · damping · x / base.
+    """Computes dx = dy · damping − 2 · scale · beta · x · Σ cross.
 
-    The sum is over the channels whose windows hold this one. Without `dx`, the kernel only writes
-    the cross terms, for a second launch to sum.
+    Here damping = base^−beta and cross = dy · damping · x / base. The sum is over the channels
+    whose windows hold this one. Without `dx`, the kernel only writes the cross terms, for a second
+    launch to sum.
     """
     tile, written, site = _find(cut, T, MODE)
     numbers = Constants(exact(k), exact(scale), exact(beta))

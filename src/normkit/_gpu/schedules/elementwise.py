@@ -1,4 +1,4 @@
-"""Schedules for maps and sums."""
+"""Schedules maps and sums."""
 
 from normkit._core.problem import NoNorm, Problem, Stage
 from normkit._gpu.kernels import elementwise

@@ -1,4 +1,4 @@
-"""Schedules for moments: group, instance and batch norm."""
+"""Schedules group, instance and batch norm."""
 
 from collections.abc import Mapping
 
@@ -18,15 +18,15 @@ from normkit._gpu.schedules.tiling import Tiling
 # Memory is read in sectors of this many bytes. A narrower channels-last group would waste some,
 # which matters only where the tensor is too large for the launches to dominate.
 _SECTOR, _LAUNCH_BOUND = 32, 1 << 18
-# Channels whose running statistics one program takes: one for each of its threads.
+# A program updates the running statistics of this many channels, one for each of its threads.
 _RUNNING_BAND = 128
 
 
 # More tickets would queue at their counter.
 _MOST_TICKETS = 1024
-# Of each channel, when a sample's gradient sums are merged.
+# The merge of a sample's gradient sums reads this many pieces of each channel at once.
 _PIECES_AT_ONCE = 64
-# A group that would take more rounds of that is merged in parts, which costs a second wait.
+# A group that would take more such rounds is merged in parts, which costs a second wait.
 _MOST_ROUNDS = 8
 
 _HALVES = Stage.MEASURE, Stage.APPLY, Stage.MEASURE_GRADIENT, Stage.APPLY_GRADIENT
@@ -87,7 +87,7 @@ def schedule(problem: Problem, reduction: Moments, stage: Stage) -> Schedule:
 
 
 def _coefficient_outputs(outputs: Outputs, reduction: Moments) -> tuple[Output, ...]:
-    """Where samples are pooled, one program has a channel's whole gradient."""
+    """Routes the coefficients' gradients. With pooled samples, one program has a channel's sum."""
     whole = [CHANNELS] if reduction.pooled else [SAMPLE_CHANNELS]
     return outputs.routed(outputs.coefficient_terms, 1, whole, "float64")
 
@@ -134,7 +134,7 @@ def _whole_group(problem: Problem, size: int, is_lean: bool) -> Tiling | None:
 
 
 def _parts(group_size: int, groups: int) -> int:
-    """How many programs merge the gradient sums of one of all samples' `groups`."""
+    """Returns how many programs merge one group's gradient sums. `groups` counts all samples'."""
     rounds = cdiv(group_size, merges.BLOCK.value // _PIECES_AT_ONCE)
     if rounds <= _MOST_ROUNDS:
         return 1

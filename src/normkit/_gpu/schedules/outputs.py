@@ -16,13 +16,13 @@ from normkit._gpu.launch import Launch, Names, Table
 from normkit._gpu.schedules import totals
 from normkit._gpu.schedules.totals import Partials
 
-# These have finite slopes. Outside a tile dy is zero, and so is then each term that comes from it.
+# These steps have finite slopes. Outside a tile dy is zero, and so is each term that comes from it.
 _SMOOTH = {OPERAND, CONSTANT, "add", "sub", "mul", "multiply_add", *ACTIVATIONS}
 _SMOOTH |= {f"round_to_{dtype}" for dtype in FLOAT_DTYPES}
 
 
 class Outputs:
-    """For kernels that see `samples` samples, and cut a position's channels into `bands`."""
+    """The outputs of kernels that see `samples` samples, and cut the channels into `bands`."""
 
     def __init__(self, problem: Problem, stage: Stage, samples: int, bands: int) -> None:
         self._problem, self._samples, self._bands = problem, samples, bands
@@ -46,7 +46,11 @@ class Outputs:
         dtype: str | None = None,
         depth: int = 1,
     ) -> tuple[Output, ...]:
-        """Every `depth` samples have `rows` partial sums of a channel. `whole` roles need none."""
+        """Returns the terms as outputs, with a table of partial sums for each that needs one.
+
+        Every `depth` samples have `rows` partial sums of a channel. The `whole` roles need no
+        table.
+        """
         channels, samples = self._problem.collapsed.channels, self._samples
         layouts = {
             CHANNELS: Partials(1, cdiv(samples, depth) * rows, channels),
@@ -65,7 +69,7 @@ class Outputs:
         return tuple(outputs)
 
     def adding_up(self) -> list[Launch]:
-        """The last launches, for all that has been routed."""
+        """Returns the launches that add up the tables of all the outputs that have been routed."""
         return [totals.adding_up(sums, layout) for layout, sums in self._partials.items()]
 
     def formulas(

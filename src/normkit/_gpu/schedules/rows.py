@@ -1,4 +1,4 @@
-"""Schedules for rows: layer norm, RMS norm, `normalize`, and group norm without positions."""
+"""Schedules layer norm, RMS norm, `normalize`, and group norm without positions."""
 
 from triton import cdiv, next_power_of_2
 
@@ -14,7 +14,7 @@ from normkit._gpu.schedules.outputs import Outputs
 _BACKWARD_ON_CHIP = 4096
 # Planar tiles span this many positions, for whole cache lines.
 _SHORTEST_RUN = 32
-# Programs of a backward pass: enough to fill a card, and few enough to keep their partials small.
+# A backward pass has enough programs to fill a card, and few enough to keep their partials small.
 _PROGRAMS, _MOST_STEPS = 512, 64
 
 _SUMMED = CHANNELS, SAMPLE_CHANNELS

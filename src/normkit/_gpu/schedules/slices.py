@@ -1,4 +1,4 @@
-"""Schedules for slices: renorm and weight norm."""
+"""Schedules renorm and weight norm."""
 
 from triton import cdiv
 

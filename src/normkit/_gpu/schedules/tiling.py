@@ -11,28 +11,28 @@ from normkit._core.slots import ITEM_BYTES, POSITIONS
 
 # Tiles hang over a tensor's end, so offsets turn 64-bit a little before 2**31.
 NEEDS_64_BITS = 2**31 - 2**24
-# The most elements that a program holds in registers, and what it takes when it has the choice.
+# A program holds at most `ON_CHIP` elements in registers, and takes `STREAMED` if it can choose.
 ON_CHIP, STREAMED = 8192, 2048
-# Sixteen elements for each thread, which leaves it registers for several tiles.
+# Each thread takes sixteen elements, which leaves it registers for several tiles.
 _ELEMENTS_PER_WARP = 512
 # A 16-bit forward pass is short of instructions before it is short of bandwidth. With this many
 # elements for each warp, fewer threads repeat the work on offsets and statistics.
 LEAN_WARP = 1024
-# The widest load.
+# The widest load has this many bytes.
 _VECTOR_BYTES = 16
-# Programs that fill the largest cards several times over.
+# This many programs fill the largest cards several times over.
 _ENOUGH_PROGRAMS = 1024
-# With this many times as many, it matters little that the last ones leave a card half empty.
+# With this many waves of them, it matters little that the last leaves a card half empty.
 _WAVES = 4
 # A lane adds this many terms in float32 at most.
 _MOST_STEPS = 16
 # A partial of the moments has five values, and should stand for this many.
 _VALUES_PER_PARTIAL = 64
-# The columns of a streamed tile, in order of preference. Channels-last, a cache line comes first.
+# A streamed tile prefers these widths, in order. A channels-last one first tries a cache line.
 _COLUMNS, _LINE_BYTES = (256, 2048, 64, 16, 4), 128
 # Idle lanes move no bytes. This many lanes for each element, or in all, cost little time.
 _LANES_PER_ELEMENT, _FREE_LANES = 2.5, 1 << 21
-# They do take instructions, so a lean pass allows fewer.
+# Idle lanes do take instructions, so a lean pass allows fewer.
 _LEAN_LANES_PER_ELEMENT, _LEAN_FREE_LANES = 1.25, 1 << 18
 
 
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
 
 
 def vector_for(problem: Problem, width: int, planar: bool) -> tuple[int, int]:
-    """Elements per load, and the columns that a row of `width` takes up.
+    """Returns the elements in a load, and the columns that a row of `width` takes up.
 
     A planar row is read from the vector boundary before it. That stays inside the tensor, whose
     size the vector divides. Channels-last columns must line up, so the vector divides the row.
@@ -76,7 +76,7 @@ def make_tiling(problem: Problem, rows: int, columns: int, width: int, planar: b
 def aligned_tiling(
     problem: Problem, channels: int, positions: int, width: int, planar: bool
 ) -> Tiling:
-    """Without skew, so that a column is one position or channel in every row."""
+    """Returns a tiling without skew, so that a column is one position or channel in every row."""
     rows, columns = (channels, positions) if planar else (positions, channels)
     tiling = make_tiling(problem, rows, columns, width, planar=False)
     is_narrowed = planar and tiling.vector * ITEM_BYTES[problem.x.dtype] < _VECTOR_BYTES
@@ -84,19 +84,19 @@ def aligned_tiling(
 
 
 def needs_lean(problem: Problem, stage: Stage) -> bool:
-    """Whether instructions are so scarce that saving some is worth more variants to compile."""
+    """Returns whether instructions are so scarce that saving some is worth more variants."""
     return stage.is_forward and ITEM_BYTES[problem.x.dtype] == 2
 
 
 def lean(tile: Tiling, width: int) -> Tiling:
-    """With fewer threads, and no mask for each element where rows of `width` are whole vectors."""
+    """Gives a tile fewer threads, and drops its skew where rows of `width` are whole vectors."""
     if tile.vector == 1:  # Each scalar has an address of its own, which takes registers.
         return tile
     return tile._replace(skewed=tile.skewed and width % tile.vector != 0, per_warp=LEAN_WARP)
 
 
 def varies_by_position(problem: Problem) -> bool:
-    """Whether an array has a value for each position, so that tiles must have no skew."""
+    """Returns whether an array has a value for each position, so that tiles must have no skew."""
     arrays = *problem.inputs.values(), *problem.results.values()
     return any(array.role == POSITIONS for array in arrays)
 
@@ -104,7 +104,7 @@ def varies_by_position(problem: Problem) -> bool:
 def preferred(
     problem: Problem, choices: Sequence[int], lanes: Callable[[int], int], is_lean: bool = False
 ) -> int:
-    """The first whose programs have few enough lanes in all, or else the one with the fewest."""
+    """Returns the first choice that takes few enough lanes, or else the one with the fewest."""
     if is_lean:
         enough = max(problem.size * _LEAN_LANES_PER_ELEMENT, _LEAN_FREE_LANES)
     else:
@@ -113,12 +113,12 @@ def preferred(
 
 
 def capacity(problem: Problem, elements: int) -> int:
-    """A float64 takes two registers."""
+    """Returns how many elements fit in `elements` registers. A float64 takes two."""
     return elements // 2 if problem.compute_dtype == "float64" else elements
 
 
 def whole_rows(problem: Problem, width: int) -> Tiling | None:
-    """A tile of one or more whole planar rows, if a row fits on chip."""
+    """Returns a tile of one or more whole planar rows, or None if a row does not fit on chip."""
     columns = next_power_of_2(vector_for(problem, width, planar=True)[1])
     if columns > capacity(problem, ON_CHIP):
         return None
@@ -127,7 +127,7 @@ def whole_rows(problem: Problem, width: int) -> Tiling | None:
 
 
 class Split(NamedTuple):
-    """Bands of channels by tiles of positions. A reducing program takes `steps` tiles."""
+    """A cut into bands of channels and tiles of positions. A reducer takes `steps` tiles."""
 
     tiling: Tiling
     batch: int
@@ -136,7 +136,7 @@ class Split(NamedTuple):
     bands: int
     tiles: int
     steps: int
-    depth: int = 1  # the samples that it takes. If they are several, `steps` is 1.
+    depth: int = 1  # the samples that a reducer takes; with several, `steps` is 1
 
     @property
     def stacks(self) -> int:
@@ -206,7 +206,7 @@ def split(
 
 
 def stacked(problem: Problem, plain: Split) -> Split:
-    """For pooled samples, whose images may be too small to be worth a partial sum each."""
+    """Gives a reducer several pooled samples, if one is too small to be worth a partial sum."""
     _, batch, channels, positions, *_ = plain
     if batch == 1 or positions >= _VALUES_PER_PARTIAL:
         return plain
@@ -218,5 +218,5 @@ def stacked(problem: Problem, plain: Split) -> Split:
 
 
 def merge_block(partials: int) -> int:
-    """How many partials a merging program reads at once. Two sizes keep the variants few."""
+    """Returns how many partials a merging program reads at once. Two sizes keep variants few."""
     return 64 if partials <= 256 else 1024

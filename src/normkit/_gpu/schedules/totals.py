@@ -1,4 +1,4 @@
-"""The launch that adds up partial sums."""
+"""Schedules the launch that adds up partial sums."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from triton import cdiv
 from normkit._gpu.kernels.totals import add_up
 from normkit._gpu.launch import Launch, Names
 
-# The rows and columns that a program reads at once. So few sums cannot fill a card,
-# so their programs take one sector of many rows, and finish in few rounds.
+# So few sums cannot fill a card, so their programs take tall tiles and finish in few rounds.
 _FEW_SUMS = 8192
+# A program reads this many rows and columns at once. A tall tile is one sector wide.
 _TALL, _WIDE = (256, 8), (32, 16)
 
 
@@ -27,7 +27,7 @@ class Partials(NamedTuple):
 
 
 def adding_up(sums: Mapping[str, str], layout: Partials) -> Launch:
-    """`sums` has, for each table, the array that gets its sums."""
+    """Returns the launch for some tables. `sums` maps each to the array that gets its sums."""
     rows, band = _TALL if layout.samples * layout.columns <= _FEW_SUMS else _WIDE
     settings = {
         "tables": Names(sums),

@@ -1,4 +1,4 @@
-"""Schedules for local response norm."""
+"""Schedules local response norm."""
 
 from triton import cdiv, next_power_of_2
 
@@ -8,9 +8,9 @@ from normkit._gpu.kernels.tiles import Kernel
 from normkit._gpu.launch import Launch, Schedule, Table
 from normkit._gpu.schedules import tiling
 
-# Elements in a tile: twice the usual, since its halo is read but not written.
+# A tile has twice the usual number of elements, since its halo is read but not written.
 _TILE = 4096
-# The usual and the largest number of channels in a tile. Planar tiles keep rows long.
+# These are the usual and the largest number of channels in a tile. Planar tiles keep rows long.
 _PLANAR_BANDS, _CHANNELS_LAST_BANDS = (64, 128), (1024, 1024)
 # A halo on each side takes at most this fraction of a band.
 _BAND_PER_HALO = 4

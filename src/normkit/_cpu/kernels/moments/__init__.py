@@ -1,4 +1,4 @@
-"""Group, instance and batch norm: reduce blocks, merge them in a fixed order, apply coefficients.
+"""Computes group, instance and batch norm in three steps: reduce blocks, merge them, and apply.
 
     x_hat = (h + offset − mean) · rstd,  rstd = 1 / sqrt(variance + eps)
     z = x_hat · factor + addend          what is hoisted, such as weight, bias and modulation

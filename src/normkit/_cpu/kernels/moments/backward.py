@@ -1,4 +1,4 @@
-"""The backward pass. With dz = the gradient of z, and g = dz · factor that of x_hat:
+"""Computes the backward pass. Here dz is the gradient of z, and g = dz · factor that of x_hat.
 
     dh = rstd · (g − mean(g) − x_hat · mean(g · x_hat))
 
@@ -36,7 +36,7 @@ from normkit._cpu.steps import APPLY, MERGE, REDUCE, TOTALS
 class Constants(NamedTuple):
     frozen: bool  # whether the statistics are constants, so that dh = rstd · g
     dz: Expression
-    dz_again: Expression  # for the second sweep, which may find it where the first has stored it
+    dz_again: Expression  # the second sweep's dz, which the first may have stored
     first_terms: Terms  # what the first sweep writes or sums
     coefficient_terms: Terms
     second_terms: Terms  # what needs dh
@@ -62,7 +62,10 @@ def _gradient_sums(job: Job, at: At) -> Outputs:
 
 @tabulated
 def _affine_gradients(job: Job, at: At) -> Outputs:
-    """Also turns the sums of dz and dz · (h − center) into those of g and g · x_hat."""
+    """Finds the gradients of the factor's and the addend's operands.
+
+    It also turns the sums of dz and dz · (h − center) into those of g and g · x_hat.
+    """
     if not job.reduces:
         return {}
     require_float32_range(job, at, at.products, at.sums / at.rstd)
@@ -78,7 +81,7 @@ def _affine_gradients(job: Job, at: At) -> Outputs:
 
 @tabulated
 def _dx_coefficients(job: Job, at: At) -> Outputs:
-    """dh = a · dz + x_coefficient · (h − center) + dx_constant."""
+    """Finds the coefficients in dh = a · dz + x_coefficient · (h − center) + dx_constant."""
     x_coefficient = -(at.rstd * at.rstd * at.mean_g_x_hat)
     dx_constant = -(at.rstd * at.mean_g) - x_coefficient * at.mean
     if not job.frozen:
@@ -131,7 +134,7 @@ def _merge(job: Job, block: Block, gradient_means: Pointer) -> None:
 
 @inline
 def _valid_tile(job: Job, steps: int, task: int) -> tuple[Tile, Tile, Block]:
-    """A task's valid elements, its padding and its block."""
+    """Returns a task's valid elements, its padding and its block."""
     whole, block = locate_task(job, steps, task)
     tile, padding = split_off_padding(job, whole, block, job.positions)
     return tile, padding, block
@@ -146,7 +149,7 @@ def _control(job: Job, steps: int, task: int) -> None:
     tile, padding, block = _valid_tile(job, steps, task)
     if leaves_to_float64(job, prepare_coefficients(job, block)):
         return
-    # A sharded call has them in an array, since other ranks add to them between two runs.
+    # A sharded call keeps the means in an array, since other ranks add to them between two runs.
     gradient_means = job.gradient_means if job.gradient_means else job.own_gradient_means
     if not job.fused:
         gradient_means = gradient_means + first_pair(job, block)

@@ -1,4 +1,4 @@
-"""What both passes need: padding, and the coefficients that turn h into z."""
+"""Handles what both passes need: padding, and the coefficients that turn h into z."""
 
 import functools
 import math
@@ -32,8 +32,8 @@ class Constants(NamedTuple):
     repeats: bool  # whether a group's channels are one parameter's columns
     padded: tuple[str, ...]  # the arrays that get zeros past `lengths`
     square_side: int
-    """Not 0 where x is channels-last, and the result and its gradient are planar. They are then
-    transposed in squares of this side: the result from a table, and dy into the place of dx."""
+    """This is 0 unless x is channels-last, and the result and its gradient are planar. They are
+    then transposed in squares of this side: the result from a table, and dy into dx's place."""
 
 
 PER_CHANNEL = Table(CHANNELS, "band_length")
@@ -67,9 +67,10 @@ def z_at(job: Job, at: At) -> Vector:
 
 @tabulated
 def coefficients(job: Job, at: At) -> Outputs:
-    """z = (h − center) · a + b, where center is the mean of h in the dtype of arithmetic.
+    """Finds the coefficients in z = (h − center) · a + b.
 
-    b takes up what that rounding leaves of the mean, and the table `mean` keeps it for backward.
+    The center is the mean of h, rounded to the dtype of arithmetic. b takes up what that rounding
+    leaves of the mean, and the table `mean` keeps it for the backward pass.
     """
     read = parameters(job, at)
     factor, addend = (
@@ -79,7 +80,7 @@ def coefficients(job: Job, at: At) -> Outputs:
     mean = at.mean - at.evaluate(job.hoisted.offset)
     center = functions.rounded(mean, job.compute)
     a = at.rstd * factor
-    # Beside an infinite weight, that term would turn half of the infinities into NaN.
+    # Beside an infinite weight, the remainder's term would turn half of the infinities into NaN.
     b = addend - where(abs(a) < math.inf, (mean - center) * a, 0)
     is_extreme = where(has_extreme_coefficients(mean, at.rstd, factor), a.like(1.0), 0)
     return {"center": center, "a": a, "b": b, "mean": mean - center, "is_extreme": is_extreme}
@@ -92,7 +93,7 @@ def zero_padding(job: Job, at: At) -> Outputs:
 
 @inline
 def valid_positions(job: Job, sample: int, positions: int) -> int:
-    """How many of a sample's positions come before the padding."""
+    """Returns how many of a sample's positions come before the padding."""
     if not job.lengths:
         return positions
     length = job.lengths[sample]
@@ -101,7 +102,7 @@ def valid_positions(job: Job, sample: int, positions: int) -> int:
 
 @inline
 def split_off_padding(job: Job, tile: Tile, block: Block, positions: int) -> tuple[Tile, Tile]:
-    """The tile's valid part, and its padding."""
+    """Returns the tile's valid part, and its padding."""
     remaining = valid_positions(job, block.sample, positions) - block.first_position
     valid = least(most(remaining, 0), block.positions)
     rows, width, offset, stride = tile
@@ -113,7 +114,7 @@ def split_off_padding(job: Job, tile: Tile, block: Block, positions: int) -> tup
 
 @inline
 def first_pair(job: Job, block: Block) -> int:
-    """Where the block's first group stands, in an array of a pair for each group of each pool."""
+    """Returns the index of the block's first group, in an array that has a pair for each group."""
     return 2 * (block.sample // job.pool * job.groups + block.first_channel // job.group_size)
 
 
@@ -121,9 +122,9 @@ def first_pair(job: Job, block: Block) -> int:
 def spread_pairs(
     job: Job, block: Block, pairs: Pointer, firsts: Pointer, seconds: Pointer, takes_rstd: bool
 ) -> None:
-    """Give each channel its group's pair. With `takes_rstd`, a variance becomes rstd."""
+    """Gives each channel its group's pair. With `takes_rstd`, a variance becomes rstd."""
     size, channels, eps = job.group_size, block.channels, job.eps
-    if size == 1:  # A loop that LLVM can vectorize.
+    if size == 1:  # LLVM can vectorize this simpler loop.
         for c in range(channels):
             firsts[c] = pairs[2 * c]
             seconds[c] = 1 / math.sqrt(pairs[2 * c + 1] + eps) if takes_rstd else pairs[2 * c + 1]
@@ -141,7 +142,7 @@ def spread_pairs(
 
 @inline
 def prepare_coefficients(job: Job, block: Block) -> bool:
-    """Fills their tables, and returns whether any of them is beyond float32's range."""
+    """Fills the coefficients' tables, and returns whether any is beyond float32's range."""
     spread_pairs(job, block, job.statistics + first_pair(job, block), job.mean, job.rstd, True)
     coefficients(job, row_of(block.channels), block)
     is_extreme, found = job.is_extreme, False

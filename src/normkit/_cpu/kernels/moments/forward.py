@@ -1,4 +1,4 @@
-"""The forward pass: mean and variance, then y = late((h − center) · a + b).
+"""Computes the forward pass: the mean and the variance, then y = late((h − center) · a + b).
 
 Sums are taken along runs. A run is a channel, or a whole group where that is one stretch of planar
 memory, which makes for fewer and longer rows. So the reduction has a grid of its own.
@@ -34,18 +34,20 @@ from normkit._cpu.steps import APPLY, MERGE, REDUCE, RUNNING
 
 
 class Settings(NamedTuple):
-    rows_at_once: int  # of a tile; few, where they wait in L1 to be transposed
+    rows_at_once: (
+        int  # the rows of a tile to apply at once; few, if they wait in L1 to be transposed
+    )
     pools: int
     momentum: float
     correction: int  # 1 if the running variance is unbiased
-    # The grid of the reduction, with runs in the place of channels.
+    # The remaining fields are the grid of the reduction, with runs in the place of channels.
     runs: int
     runs_per_group: int
     run_length: int
     run_step: int
     run_position_step: int
     run_pieces: int
-    run_pitch: int  # between two rows of partial sums
+    run_pitch: int  # the distance between two rows of partial sums
 
 
 class Constants(NamedTuple):
@@ -135,7 +137,7 @@ def _apply(job: Job, whole: Tile, block: Block) -> None:
 
 @inline
 def _use_running(job: Job, task: int) -> None:
-    """Copy the running statistics to every pool, or move them towards the pools' average."""
+    """Copies the running statistics to every pool, or moves them towards the pools' average."""
     first = task * running.BAND
     groups = least(running.BAND, job.groups - first)
     means, variances = job.new_mean, job.new_variance
@@ -177,7 +179,7 @@ def _control(job: Job, steps: int, task: int) -> None:
         return
     if steps & MERGE:
         _merge(job, block)
-    # A merging launch looks too, so that it stops the run before any input is overwritten.
+    # A merging launch checks the range too, so that it stops before any input is overwritten.
     if leaves_to_float64(job, prepare_coefficients(job, block)):
         return
     if steps & APPLY:
