@@ -42,7 +42,7 @@ def formulas_for(problem: Problem, stage: Stage) -> Formulas:
         return round_each_step(whole, parameters, normalized_is_a_product=is_uncentered)
 
     def output(whole: Expression) -> Expression:
-        """A norm's results are stored, or go into its own sums, which may take in a product."""
+        """Rounds each step but the last, whose product a norm's own sums may take in."""
         has_norm = not isinstance(reduction, NoNorm)
         is_free = has_norm and whole != found.h
         return without_last_barrier(separate(whole)) if is_free else separate(whole)

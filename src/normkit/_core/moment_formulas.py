@@ -6,7 +6,7 @@ Each is plain arithmetic, so Numba can compile it, and it runs on SIMD vectors a
 from typing import Any
 
 Value = Any
-"""A float64, or a device's vector of them."""
+"""A value is a float64, or a device's vector of them."""
 
 
 def sums_around_anchor(count: Value, distance: Value, squares: Value) -> tuple[Value, Value]:

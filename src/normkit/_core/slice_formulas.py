@@ -12,8 +12,11 @@ import functools
 import operator
 from typing import Any
 
-Namespace = Value = Any
-"""A device's functions, and the SIMD vectors or Triton symbols that they take."""
+Namespace = Any
+"""A namespace holds a device's functions, such as `where`."""
+
+Value = Any
+"""A value is a SIMD vector on the CPU, and a traced symbol on a GPU."""
 
 
 def has_constant_scale(norm: Value, target: Value, has_gain: bool) -> Value:

@@ -57,12 +57,10 @@ class Launch(NamedTuple):
 
         If all spill, the last is taken. Left alone, NVIDIA's assembler may spill a few values to
         fit one more program.
-
-        Left alone, NVIDIA's assembler may spill a few values to fit one more program.
         """
         # The accuracy bound counts on (x - center) * a + b rounding only once after the difference.
         usual = {"num_warps": self.warps, "enable_fp_fusion": True}
-        # Without `debug`, Triton drops the merge's assertion. With it, it would add its own.
+        # Without `debug`, Triton drops the merge's assertion. With it, it would check overflows.
         usual |= {"debug": True, "sanitize_overflow": False}
         roomy = usual | {"maxnreg": min(_REGISTERS_PER_THREAD, _REGISTERS_PER_LANE // self.warps)}
         return [usual, roomy] if backend == "cuda" else [usual]

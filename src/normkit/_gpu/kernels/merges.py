@@ -3,7 +3,7 @@
 One program merges a whole group. In the backward pass it may merge only a part of the group's
 channels, and then one program adds up the parts.
 
-The launch that applies the result does that first. Its programs draw tickets for the groups, and
+The launch that applies the result merges first. Its programs draw tickets for the groups, and
 then wait until all are done. Whoever holds a ticket is running, so the wait ends in any order of
 programs. The launch before it has cleared `tickets`.
 """

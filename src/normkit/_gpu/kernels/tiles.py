@@ -36,7 +36,7 @@ class Channels(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where operands of any role have their values for a tile. Positions need one without skew."""
+    """Where operands of any role have their values. Positions need a tile without skew."""
 
     tile: Tile
     c: tl.tensor

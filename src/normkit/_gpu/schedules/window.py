@@ -35,7 +35,10 @@ def schedule(problem: Problem, reduction: Window, stage: Stage) -> Schedule:
 def _launch(
     problem: Problem, reduction: Window, kernel: Kernel, reach: int, is_lean: bool = False
 ) -> Launch:
-    """A tile holds every channel, or a band and its halo. Wider windows go through the cache."""
+    """Chooses a tile of every channel, or of a band and its halo.
+
+    A window that is too wide for any tile takes its neighbours from the cache.
+    """
     _, outer, channels, inner = problem.collapsed
     planar = inner > 1
     batch, positions, width = (outer, inner, inner) if planar else (1, outer, channels)
