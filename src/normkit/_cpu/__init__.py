@@ -38,4 +38,7 @@ def schedule(problem: Problem, stage: Stage) -> Schedule:
 def bind_inference(problem: Problem, memory: Memory[ArrayT]) -> Inference[ArrayT] | None:
     """A workspace lasts for one run, so it cannot hold the statistics of several."""
     runs = schedule(problem, Stage.FORWARD)
-    return Program(runs[0], memory, [*problem.results, *problem.inputs]) if len(runs) == 1 else None
+    if len(runs) != 1:
+        return None
+    # Python calls a method faster than it calls an object.
+    return Program(runs[0], memory, [*problem.results, *problem.inputs]).__call__

@@ -37,7 +37,9 @@ _FALLBACKS = {
 observers: list[Callable[[Operator, Tensors, str, torch.dtype, Order | None], None]] = []
 """While `explain` runs, these get each call's operator, tensors, route, dtype and order."""
 
-_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+# Other compilers than Dynamo trace under a dispatch mode.
+_is_compiling = torch.compiler.is_dynamo_compiling
+_is_grad_enabled = torch.is_grad_enabled
 _is_inference_mode = torch.is_inference_mode_enabled
 
 

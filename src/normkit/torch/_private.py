@@ -349,6 +349,24 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
+_STOCK_NORMS = {nn.GroupNorm, nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d}
+
+
+def tensors_of(norm: nn.Module, names: Sequence[str]) -> Sequence[Any]:
+    """Returns these parameters and buffers of a norm module.
+
+    `getattr` reaches each only after a failed lookup, and the failures cost as much as a small
+    kernel. So PyTorch's own classes, which define no such attribute, are read directly.
+    """
+    if type(norm) in _STOCK_NORMS:
+        own = norm.__dict__
+        try:
+            return [*map({**own["_buffers"], **own["_parameters"], **own}.__getitem__, names)]
+        except KeyError:
+            pass
+    return [getattr(norm, name) for name in names]
+
+
 def pre_hooks(module: nn.Module) -> Sequence[object]:
     """Returns the module's forward pre-hooks. If they are hidden, `patch` converts none of them."""
     return list(vars(module).get("_forward_pre_hooks", {}).values())

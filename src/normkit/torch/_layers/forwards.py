@@ -15,10 +15,14 @@ from normkit.torch._operators.aliases import Lengths, Modulation, ProcessGroup
 from normkit.torch._operators.arguments import ArgumentTypeError, ArgumentValueError
 from normkit.torch._sharding import ranks
 
+_AFFINE = "weight", "bias"
+_AFFINE_AND_RUNNING = *_AFFINE, "running_mean", "running_var"
+
 
 def group_norm(module: nn.GroupNorm, input: Tensor, activation: Choice = None) -> Tensor:
+    weight, bias = _private.tensors_of(module, _AFFINE)
     return functional.group_norm(
-        input, module.num_groups, module.weight, module.bias, eps_of(module), activation=activation
+        input, module.num_groups, weight, bias, eps_of(module), activation=activation
     )
 
 
@@ -27,9 +31,8 @@ def local_response_norm(module: nn.LocalResponseNorm, input: Tensor) -> Tensor:
 
 
 def layer_norm(module: nn.LayerNorm, input: Tensor) -> Tensor:
-    return functional.layer_norm(
-        input, module.normalized_shape, module.weight, module.bias, eps_of(module)
-    )
+    weight, bias = _private.tensors_of(module, _AFFINE)
+    return functional.layer_norm(input, module.normalized_shape, weight, bias, eps_of(module))
 
 
 def rms_norm(module: nn.RMSNorm, x: Tensor) -> Tensor:
@@ -46,19 +49,19 @@ def batch_norm(
     out_dtype: torch.dtype | None = None,
     process_group: ProcessGroup | None = None,
 ) -> Tensor:
-    """With `process_group`, the batch is spread over its ranks."""
+    """Runs a batch norm module. With `process_group`, the batch is spread over its ranks."""
     _private.check_rank(module, input)
-    mean, variance = module.running_mean, module.running_var
+    weight, bias, mean, variance = _private.tensors_of(module, _AFFINE_AND_RUNNING)
     batches = module.num_batches_tracked if module.training and module.track_running_stats else None
-    if batches is not None:  # First, since checkpointing may stop its second run inside the call.
+    if batches is not None:  # Checkpointing may stop its second run inside the call.
         batches.add_(1)
     momentum = module.momentum
-    if momentum is None:  # a plain average
+    if momentum is None:  # The running statistics are then a plain average.
         momentum = 0.0 if batches is None else 1 / float(batches)
     if module.training and not module.track_running_stats:
         mean = variance = None
     training = module.training or (mean is None and variance is None)
-    weight, bias, eps = module.weight, module.bias, eps_of(module)
+    eps = eps_of(module)
     try:
         if process_group is None:
             return functional.batch_norm(
@@ -104,7 +107,7 @@ def sync_batch_norm(module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
 
 
 def group_to_sync(module: nn.Module, group: ProcessGroup | None) -> ProcessGroup | None:
-    """The ranks that share the statistics of a synchronized batch norm, unless it is on its own."""
+    """Returns the ranks that share a synchronized batch norm's statistics, if there are others."""
     if not (module.training and dist.is_available() and dist.is_initialized()):
         return None
     if group is None:

@@ -12,18 +12,18 @@ class GuardsEps(nn.Module):
     """The value stays in `__dict__["eps"]`, where PyTorch's `extra_repr` and pickles have it."""
 
     def _extra_option(self) -> str | None:
-        """The setting that makes it differ from PyTorch's module, as the user wrote it."""
+        """Returns the option in which it differs from PyTorch's module, as the user wrote it."""
         raise NotImplementedError
 
     @property
     def norm_eps(self) -> float:
-        """`eps`, for code that knows of the extra option."""
+        """The value of `eps`, for code that knows of the extra option."""
         return self.__dict__["eps"]
 
     @property
     def eps(self) -> float:
         if option := self._extra_option():
-            # No AttributeError, which `getattr(module, "eps", 1e-5)` would swallow.
+            # This is no AttributeError, which `getattr(module, "eps", 1e-5)` would swallow.
             raise RuntimeError(
                 f"{type(self).__name__}: a tool that reads eps to rebuild or fold this module "
                 f"would drop its {option}. Build the model from plain modules, and let "
@@ -44,5 +44,5 @@ class GuardsEps(nn.Module):
 
 
 def eps_of(module: nn.Module) -> float:
-    """Of one of normkit's modules, or of PyTorch's."""
+    """Returns the eps of one of normkit's modules, or of PyTorch's."""
     return module.norm_eps if isinstance(module, GuardsEps) else module.eps  # type: ignore[return-value]

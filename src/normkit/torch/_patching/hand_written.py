@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit._core.dispatch import dispatcher
 from normkit._ops import RMSNorm
+from normkit._ops.operator import Attributes
 from normkit.torch import _dispatch, _private
 from normkit.torch._kernels import routes
 from normkit.torch._operators import strides
+from normkit.torch._operators.aliases import Tensors
 from normkit.torch._patching.norms import Function
 
 RECIPES = "_normkit_recipes"
@@ -57,23 +60,29 @@ def wrap(original: Function) -> Function:
 
 def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     """Returns the module's result, or None if this call has no recipe or cannot take a kernel."""
-    weight = module.weight
-    if not isinstance(weight, Tensor) or routes.choose(x, (x, weight)) is not routes.KERNEL:
+    weight: Any = module.weight
+    recipe = vars(module).get(RECIPES, {}).get((x.dtype, getattr(weight, "dtype", None)))
+    if recipe is None or type(weight) not in routes.PLAIN:
         return None
-    recipe = vars(module).get(RECIPES, {}).get((x.dtype, weight.dtype))
-    if recipe is None or x.shape[-1:] != weight.shape or x.device != weight.device:
+    eps_name, adds_one_in, _, _ = recipe
+    gain = weight if adds_one_in is None else weight.to(adds_one_in) + 1
+    return _run(recipe, {"x": x, "weight": gain}, {"eps": getattr(module, eps_name)})
+
+
+def _bind(recipe: tuple[Any, ...], arrays: Tensors, attributes: Attributes) -> object:
+    x, weight = arrays["x"], arrays["weight"]
+    if routes.choose(x, (x, weight)) is not routes.KERNEL:
         return None
-    eps_name, adds_one_in, rounds_x_hat, returns_float32 = recipe
-    if adds_one_in is not None:
-        weight = weight.to(adds_one_in) + 1
-    attributes = {
-        "normalized_shape": x.shape[-1],
-        "eps": getattr(module, eps_name),
-        "rounds_after": ("norm",) if rounds_x_hat else (),
-    }
+    if x.shape[-1:] != weight.shape or x.device != weight.device:
+        return None
+    _, _, rounds_x_hat, returns_float32 = recipe
+    own = {"normalized_shape": x.shape[-1], "rounds_after": ("norm",) if rounds_x_hat else ()}
     dtype = torch.float32 if returns_float32 else x.dtype
     order = strides.as_input(None, x.shape, x.stride())
-    return _dispatch.apply(RMSNorm, {"x": x, "weight": weight}, attributes, dtype, False, order)
+    return _dispatch.bind(RMSNorm, arrays, {**attributes, **own}, dtype, False, order)
+
+
+_run = dispatcher(_dispatch.describe, _bind)
 
 
 def recognize(module: nn.Module) -> bool:
