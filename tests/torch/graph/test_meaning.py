@@ -251,6 +251,17 @@ def test_a_weight_norms_gain_broadcasts_as_in_eager_mode(shape, calls, launches)
     assert len(launches) == calls
 
 
+@pytest.mark.parametrize(("dim", "calls"), [(0, 0), (1, 1), (2, 0)])
+def test_a_weight_norm_that_pytorch_fuses_is_left_without_a_warning(dim, calls, launches, caplog):
+    v = torch.randn(4, 5, 6)
+    g = torch.norm_except_dim(v, 2, dim) + 1
+    assert_close(
+        compiled(lambda v, g: torch._weight_norm(v, g, dim))(v, g), torch._weight_norm(v, g, dim)
+    )
+    assert len(launches) == calls
+    assert not [each for each in caplog.records if each.levelname == "WARNING"]
+
+
 def test_an_unused_norm_of_an_infinity_spoils_no_gradient(findings):
     def function(x, z):
         h = x / z

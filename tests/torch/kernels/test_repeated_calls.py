@@ -1,5 +1,6 @@
 """A repeated call skips routing and planning. Whatever differs the next time must be noticed."""
 
+import inspect
 from unittest import mock
 
 import cases
@@ -12,8 +13,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch_cases import differentiate, function_of, leaves, to_tensor
 
 import normkit.torch.functional as F
+from normkit._core import dispatch
 from normkit._core.conforming import Conformer
+from normkit._cpu.program import Program
 from normkit.torch._kernels import routes
+from normkit.torch._kernels.memory import TorchMemory
 
 
 def ours(x, weight=None, bias=None):
@@ -137,3 +141,75 @@ def test_modes_that_begin_later(seen, launches):
     assert not launches
     with torch.no_grad():
         assert not ours(*seen).requires_grad
+
+
+def test_a_cached_call_is_five_frames_deep(seen, monkeypatch):
+    def launch(program, arguments):
+        stacks.append([frame.function for frame in reversed(inspect.stack(0)[:5])])
+        return real_launch(program, arguments)
+
+    stacks, real_launch = [], Program.launch
+    monkeypatch.setattr(Program, "launch", launch)
+    ours(seen[0], seen[1].detach())
+    assert stacks == [["group_norm", "dispatch", "infer", "__call__", "launch"]]
+
+
+INFERENCE = {
+    "plain": (lambda x: F.group_norm(x, 2), 1),
+    "in place": (lambda x: F.layer_norm(x, 64, inplace=True), 0),
+    "two results": (lambda x: F.add_rms_norm(x, x.cos(), 64), 2),
+    "copied input": (lambda x: F.instance_norm(x[..., ::2]), 2),
+    "slices": (lambda x: F.renorm(x, 2, 1, 1.0), 1),
+}
+
+
+@pytest.mark.parametrize(("function", "tensors"), INFERENCE.values(), ids=INFERENCE)
+def test_inference_allocates_no_statistics(function, tensors, launches, monkeypatch):
+    def allocator(memory, shape, strides, dtype):
+        new = real_allocator(memory, shape, strides, dtype)
+        return lambda: allocated.append(dtype) or new()
+
+    allocated, real_allocator = [], TorchMemory.allocator
+    monkeypatch.setattr(TorchMemory, "allocator", allocator)
+    dispatch.clear()
+    function(torch.randn(3, 4, 64))
+    dispatch.clear()
+    assert allocated == ["float32"] * tensors and len(launches) == 1
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_inference_repeats_only_the_extreme_rows_in_float64(inplace, launches):
+    x = torch.randn(4096, 64)
+    x[1000] *= 1e30
+    true = torch.nn.functional.layer_norm(x.double(), [64]) * 3 + 1
+    y = F.layer_norm(x, 64, torch.full([64], 3.0), torch.ones(64), inplace=inplace)
+    assert_close(y, true.float())
+    assert [program.run.compute_dtype for program in launches] == ["float32", "float64"]
+
+
+def test_a_weight_that_is_a_part_of_the_input_is_read_before_it_is_overwritten():
+    for aliases in False, True:
+        x = torch.randn(4096, 64)
+        weight = x[0] if aliases else x[0].clone()
+        true = torch.nn.functional.layer_norm(x, [64], weight)
+        assert_close(F.layer_norm(x, 64, weight, inplace=True), true)
+
+
+def test_what_forbids_writing_in_place_is_noticed_later():
+    x, weight = torch.randn(2, 4, 4), torch.randn(4, requires_grad=True)
+    with torch.no_grad():
+        F.group_norm(x, 2, weight, inplace=True)
+    with pytest.raises(ValueError, match="weight needs a gradient"):
+        F.group_norm(x, 2, weight, inplace=True)
+    with torch.inference_mode():
+        F.group_norm(x, 2, inplace=True)
+        made_there = F.group_norm(x.clone(), 2, inplace=True)
+    with torch.no_grad(), pytest.raises(ValueError, match="an inference tensor"):
+        F.group_norm(made_there, 2, inplace=True)
+
+
+def test_autocast_that_begins_and_ends_later():
+    x = torch.randn(2, 4, 4, 4, dtype=torch.bfloat16)
+    for is_on in False, True, False:
+        with torch.autocast("cpu", enabled=is_on):
+            assert F.local_response_norm(x, 3).dtype == (torch.float32 if is_on else x.dtype)
