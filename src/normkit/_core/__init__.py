@@ -1,1 +1,1 @@
-"""What every layer shares: slots, shapes, expressions, problems, the cache and the call."""
+"""Every layer shares these slots, shapes, expressions and problems, the cache and the call."""

@@ -1,14 +1,14 @@
-"""What code that serves every framework may assume of an array, and of a formula's namespace."""
+"""Declares what code for every framework may assume of an array, and of a formula's namespace."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self, TypeVar
 
 ArrayT = TypeVar("ArrayT")
-"""One framework's tensor, for code that only passes it on."""
+"""This stands for one framework's tensor, in code that only passes it on."""
 
 
 class Value(Protocol):
-    """What an elementwise formula computes with: a tensor, a SIMD vector or a Triton symbol."""
+    """An elementwise formula's operand: a tensor, a SIMD vector or a Triton symbol."""
 
     def __add__(self, other: Self | float, /) -> Self: ...
     def __radd__(self, other: float, /) -> Self: ...
@@ -30,8 +30,8 @@ ValueT = TypeVar("ValueT", bound=Value)
 class Elementwise(Protocol[ValueT]):
     """The functions that an elementwise formula may call, by convention as `xp`.
 
-    These serve the operators' keywords. The devices and PyTorch, which get any expression, also
-    have each function that the table of primitives names.
+    These functions serve the operators' keywords. The devices and PyTorch, which get any
+    expression, also have each function that the table of primitives names.
     """
 
     def where(
@@ -46,7 +46,7 @@ class Elementwise(Protocol[ValueT]):
     def activate(self, name: str, z: ValueT, /, *parameter: ValueT | float) -> ValueT: ...
 
     def number_like(self, model: ValueT, number: float, /) -> ValueT:
-        """The number as a value that can be combined with the model."""
+        """Returns the number as a value that can be combined with `model`."""
 
 
 class Shaped(Protocol):

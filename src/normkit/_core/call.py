@@ -63,13 +63,13 @@ class Call(Generic[ArrayT]):
         self.results = operator.itemgetter(*problem.results)
         """This takes the result, or the pair of results, from what `forward` returns."""
         self.kept = picker(problem.backward_plan.kept.values())
-        """This takes what `backward` needs from it, beside the statistics."""
+        """This takes what `backward` needs, beside the statistics, from what `forward` returns."""
         self.conformer = Conformer(memory, device)
         self.programs = Programs(problem, memory, device)
-        """These write the result in the input's layout. The caller may want another."""
+        """These programs write the result in the input's layout. The caller may want another."""
         transposing = device.transposing(problem) if problem.changes_layout else None
         self._transposing = None if transposing is None else Programs(transposing, memory, device)
-        """These write it in the caller's, and so save a copy."""
+        """These programs write the result in the caller's layout, and so save a copy."""
         self._has_elements, self._needs_dx = problem.size > 0, problem.needs_dx
         self._inputs_are_readable = self.conformer.are_readable(examples, problem.inputs)
         self._changes_layout = problem.changes_layout

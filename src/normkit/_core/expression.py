@@ -1,4 +1,4 @@
-"""An expression: a small graph of elementwise primitives over named operands, as plain data.
+"""An expression is a small graph of elementwise primitives over named operands, as plain data.
 
 Python's operators build one, and so does any function of `SYMBOLIC`. `primitives.py` says what
 each primitive means, and `evaluation.py` computes values and gradients.
@@ -16,7 +16,7 @@ _LONGEST_KEY = 1000
 
 
 class Expression:
-    """Never changed once it is made. Two that are built alike are equal."""
+    """An expression never changes once it is made. Two that are built alike are equal."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Expression:
         value: float = 0.0,
     ) -> None:
         self.primitive, self.arguments = primitive, arguments
-        self.name, self.value = name, value  # of an operand, and of a constant
+        self.name, self.value = name, value  # An operand has a name, and a constant a value.
         if primitive == OPERAND:
             key = name
         elif primitive == CONSTANT:
@@ -87,12 +87,12 @@ class Expression:
 
 
 def operand(name: str) -> Expression:
-    """An array, or a number that is an argument of the kernel and so compiles nothing new."""
+    """Names an array, or a number that is a kernel's argument and so compiles nothing new."""
     return Expression(OPERAND, name=name)
 
 
 def constant(value: float) -> Expression:
-    """A number that is compiled into the kernel."""
+    """Returns the node for a number that is compiled into the kernel."""
     return Expression(CONSTANT, value=float(value))
 
 
@@ -115,12 +115,12 @@ SYMBOLIC = _Symbolic()
 
 
 def rounded(value: Expression, dtype: str) -> Expression:
-    """As a cast to this dtype and back leaves it. Nothing is computed in more than float64."""
+    """Rounds the value as a cast to `dtype` and back would. No arithmetic is wider than float64."""
     return value if dtype == "float64" else apply(f"round_to_{dtype}", value)
 
 
 def nodes(*results: Expression) -> list[Expression]:
-    """Each distinct node once, after its arguments."""
+    """Lists each distinct node once, after its arguments."""
     found: dict[str, Expression] = {}
 
     def visit(node: Expression) -> None:
@@ -147,7 +147,7 @@ def contains(whole: Expression, part: Expression) -> bool:
 
 
 def replace(whole: Expression, part: Expression, new: Expression) -> Expression:
-    """With `new` wherever `part` stands."""
+    """Returns `whole` with `new` in the place of every `part`."""
     rebuilt = {part.key: new}
     for node in nodes(whole):
         if node.key not in rebuilt:

@@ -1,4 +1,4 @@
-"""What a call computes around its norm, and the backward pass that follows from that.
+"""Describes what a call computes around its norm, and derives the backward pass from that.
 
     h = before(x, operands)      y = after(normalized, x, operands)
 
@@ -17,12 +17,12 @@ from normkit._core.expression import ZERO, Expression, operand, replace, replace
 X, NORMALIZED = operand("x"), operand("normalized")
 Y, DY = operand("y"), operand("dy")
 DH = operand("dh")
-"""The gradient of h through the norm, plus that of the second result if h is one."""
+"""This is the gradient of h through the norm, plus that of the second result if h is one."""
 
 _H = operand("h")
 
 MOST_TENSORS, MOST_NUMBERS, MOST_OPERATIONS = 8, 8, 32
-"""The size of one call's expressions, beside x. Larger ones would spill registers, and take long
+"""These limit one call's expressions, beside x. Larger ones would spill registers, and take long
 to compile."""
 TENSORS = tuple(f"t{index}" for index in range(MOST_TENSORS))
 NUMBERS = tuple(f"n{index}" for index in range(MOST_NUMBERS))
@@ -31,21 +31,21 @@ NUMBERS = tuple(f"n{index}" for index in range(MOST_NUMBERS))
 class Fusion(NamedTuple):
     before: Expression = X
     after: Expression = NORMALIZED
-    stores: bool = False  # whether h is a second result, which is called "total"
+    stores: bool = False  # If this is true, h is a second result, which is called "total".
 
     @property
     def operands(self) -> list[str]:
-        """The arrays and numbers that it reads, x among them."""
+        """The names of the arrays and numbers that the fusion reads, x among them."""
         found = expression.operands(self.before, self.after)
         return [name for name in found if name != NORMALIZED.name]
 
     def given_h(self) -> "Fusion":
-        """The rest of the work, where h stands in the place of x."""
+        """Returns the fusion that remains once h is known, with h under the name x."""
         return Fusion(after=replace(self.after, self.before, X))
 
     @property
     def reads_x_after_norm(self) -> bool:
-        """Other than through h."""
+        """This says whether `after` reads x other than through h."""
         return X.name in expression.operands(replace(self.after, self.before, _H))
 
     def to_text(self) -> str:
@@ -62,8 +62,8 @@ class Derivative(NamedTuple):
     """A backward pass. Its expressions read what was kept, and `normalized`, dy and dh."""
 
     h: Expression
-    g: Expression  # the gradient of `normalized`, which does not read dh
-    terms: Mapping[str, Expression]  # by operand: its gradient, before it is summed
+    g: Expression  # This is the gradient of `normalized`, and does not read dh.
+    terms: Mapping[str, Expression]  # Each operand's term is its gradient before it is summed.
 
     @property
     def operands(self) -> list[str]:
@@ -71,7 +71,7 @@ class Derivative(NamedTuple):
 
 
 def ends_in_sign_keeping_activation(fusion: Fusion, numbers: Mapping[str, float]) -> bool:
-    """Whether the last step's slope can be read off the result."""
+    """Returns whether the last step is an activation whose slope can be read off the result."""
     row = ACTIVATIONS.get(fusion.after.primitive)
     if row is None or not row.keeps_sign:
         return False
@@ -82,7 +82,7 @@ def ends_in_sign_keeping_activation(fusion: Fusion, numbers: Mapping[str, float]
 def differentiate(
     fusion: Fusion, trained: tuple[str, ...], keeps_h: bool, keeps_y: bool
 ) -> Derivative:
-    """The terms of x and of the `trained` operands.
+    """Derives the backward pass, with a term for x and for each `trained` operand.
 
     With `keeps_h` the backward pass gets the second result, h, under the name x. That is right
     only if `needs_x` is false.
@@ -93,7 +93,7 @@ def differentiate(
 
 
 def needs_x(fusion: Fusion, trained: tuple[str, ...], keeps_y: bool) -> bool:
-    """Whether the backward pass reads x itself, beside h."""
+    """Returns whether the backward pass reads x itself, beside h."""
     return X.name in _in_terms_of_h(fusion, trained, keeps_y).operands
 
 

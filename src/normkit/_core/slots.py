@@ -14,25 +14,25 @@ WIDE_DTYPES = "float64", "int32", "uint32", "int64", "uint64"
 
 
 def as_float(dtype: str) -> str:
-    """The float dtype that an input of this dtype counts as."""
+    """Returns the float dtype that an input of this dtype counts as."""
     return "float32" if dtype in INTEGER_DTYPES else dtype
 
 
-# The roles: an array has one value for each...
-ELEMENTS = "elements"  # of the input
+# A role says along which axes an array varies.
+ELEMENTS = "elements"
 CHANNELS = "channels"
-SAMPLE_CHANNELS = "sample_channels"  # pair of a sample and a channel
+SAMPLE_CHANNELS = "sample_channels"  # There is one value for each channel of each sample.
 SAMPLES = "samples"
-POSITIONS = "positions"  # of each sample
-GROUPS = "groups"  # of values that share a statistic
+POSITIONS = "positions"  # There is one value for each position of each sample.
+GROUPS = "groups"  # There is one value for each group of elements that share a statistic.
 
 
 class Slot(NamedTuple):
-    """What an operator declares about one of its arrays."""
+    """An operator's declaration of one of its arrays."""
 
     role: str
-    trained: bool = True  # whether it gets a gradient
-    state: bool = False  # whether training updates it in place; backward never reads it
+    trained: bool = True  # A trained array gets a gradient.
+    state: bool = False  # Training updates state in place, and backward never reads it.
 
 
 class ArraySpec(NamedTuple):

@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Unit(NamedTuple):
-    """One function, and one file in the cache."""
+    """A unit is one function, and one object file in the cache."""
 
     name: str
     emit: Callable[[], llvm.ModuleRef]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from normkit._core.problem import Operand
 
 COMPUTE = "compute"
-"""In place of a table's dtype: that of the arithmetic."""
+"""A table with this for its dtype takes the dtype of the arithmetic."""
 
 
 class Sharing(Enum):
@@ -20,13 +20,13 @@ class Sharing(Enum):
 class Table(NamedTuple):
     """An array in the workspace."""
 
-    along: str  # the role that says how it lies over a tile, as for a `View`
-    length: str  # the field of the run's `lengths` that gives its size
+    along: str  # This role says how the table lies over a tile, as for a `View`.
+    length: str  # This field of the run's `lengths` gives the table's size.
     dtype: str = "float64"
     sharing: Sharing = Sharing.PRIVATE
-    start: str | None = None  # the field of the block at which a tile's values start
+    start: str | None = None  # This field of the block says where a tile's values start.
     stride: str | None = None
-    stored_as: str | None = None  # an array whose dtype sweeps use for it, which is no wider
+    stored_as: str | None = None  # Sweeps use this array's dtype, which is no wider, for the table.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,17 +34,17 @@ class Kernel:
     """`control(job, steps, task)` finds a task's block, and calls the sweeps on it."""
 
     name: str
-    control: Any = field(repr=False)  # made by `inline`
-    sweeps: Sequence[Any] = field(repr=False)  # made by `callable_from_control`
+    control: Any = field(repr=False)  # `inline` makes this function.
+    sweeps: Sequence[Any] = field(repr=False)  # `callable_from_control` makes each sweep.
     tables: Mapping[str, Table] = field(repr=False)
     site: type[NamedTuple] = field(repr=False)
-    """The named tuple that control code gives a sweep beside the tile, usually `Block`."""
+    """Control code gives a sweep this named tuple, usually `Block`, beside the tile."""
 
 
 class Launch(NamedTuple):
     """The threads share out the tasks, and wait for each other at the end."""
 
-    steps: int  # flags from `steps.py`, or 0 where the kernel has only one
+    steps: int  # These are flags from `steps.py`, or 0 where the kernel has only one step.
     tasks: int
 
 
@@ -55,22 +55,22 @@ class Record(Protocol):
 
 
 def fields_of(*records: Record) -> dict[str, Any]:
-    """As a run holds them. A kernel reads each as `job.<field>`."""
+    """Merges the records' fields into one dict for a run. A kernel reads each as `job.<field>`."""
     return {name: value for record in records for name, value in record._asdict().items()}
 
 
 class Run(NamedTuple):
-    """One native call."""
+    """A run is one native call, which goes through all its launches."""
 
     kernel: Kernel
     launches: Sequence[Launch]
-    size: int  # the elements, which limit the threads
+    size: int  # This count of elements limits the threads.
     compute_dtype: str
     arrays: Mapping[str, Operand]
-    settings: Mapping[str, float]  # arguments, which control code and sweeps read
-    constants: Mapping[str, object]  # compiled into the sweeps; control code reads the booleans
-    lengths: Mapping[str, int] = {}  # of the tables
-    numbers: Mapping[str, float] = {}  # arguments that only sweeps read
+    settings: Mapping[str, float]  # Control code and sweeps both read these arguments.
+    constants: Mapping[str, object]  # Sweeps are compiled for these. Control code reads booleans.
+    lengths: Mapping[str, int] = {}  # Each table names its size among these.
+    numbers: Mapping[str, float] = {}  # Only sweeps read these arguments.
 
     @property
     def shared(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""What `explain` needs in both PyTorch and Paddle: interleaved timing, and the tables."""
+"""Times calls in turn and prints the tables, for `explain` in both PyTorch and Paddle."""

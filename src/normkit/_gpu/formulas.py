@@ -41,7 +41,7 @@ _WORD_BITS, _WORDS = functions.WORD_BITS.value, 3
 
 
 class Output(NamedTuple):
-    target: str  # the array itself, or the table of its partial sums
+    target: str  # This names the array itself, or the table of its partial sums.
     role: str
     term: Expression
 
@@ -49,18 +49,18 @@ class Output(NamedTuple):
 class TileFormulas(NamedTuple):
     """The expressions that one launch evaluates. All but `h` and `hoisted` read h as `H`."""
 
-    dtype: str  # the dtype of arithmetic
-    arrays: tuple[tuple[str, str], ...]  # the names and roles in `Operands.arrays`
+    dtype: str  # The arithmetic is done in this dtype.
+    arrays: tuple[tuple[str, str], ...]  # These are the names and roles of `Operands.arrays`.
     numbers: tuple[str, ...]
-    is_padded: bool  # whether a tile has elements that must get zeros
-    needs_masks: bool  # whether a term may be other than zero outside the tile
+    is_padded: bool  # A padded tile has elements that must get zeros.
+    needs_masks: bool  # Masks are needed if a term may be other than zero outside the tile.
     h: Expression
     hoisted: Hoisted
     y: Expression
     g: Expression
     dx: Expression
     early: tuple[Output, ...]
-    late: tuple[Output, ...]  # the outputs that wait for dh
+    late: tuple[Output, ...]  # These outputs wait for dh.
     of_coefficients: tuple[Output, ...]
 
 

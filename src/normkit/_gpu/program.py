@@ -52,7 +52,7 @@ class Pointer:
 
     dtype: tl.dtype
     address: int
-    place: int  # the index among a launcher's addresses
+    place: int  # This is the array's index among a launcher's addresses.
 
     def data_ptr(self) -> int:
         return self.address

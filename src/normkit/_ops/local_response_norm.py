@@ -84,7 +84,7 @@ class LocalResponseNorm(Operator):
         return self.alpha if self.convention == "alexnet" else self.alpha / self.size
 
     def compute_dtype(self, dtype: str) -> str:
-        """With a tiny k, squares that vanish matter. With a tiny alpha, those that overflow do."""
+        """Chooses float64 if k or alpha is tiny, since squares that vanish or overflow matter."""
         if min(self.k, self.scale) < SMALLEST_SPREAD:
             return "float64"
         return super().compute_dtype(dtype)

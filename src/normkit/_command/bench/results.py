@@ -42,7 +42,7 @@ Row = TypedDict(
 
 
 class ModelRow(TypedDict):
-    """One model in one mode and dtype. Paddle's rows have only the required keys."""
+    """A row measures one model in one mode and dtype. Paddle's rows have only the required keys."""
 
     model: str
     pretrained: bool
@@ -61,7 +61,7 @@ class ModelRow(TypedDict):
 
 
 class PeakRow(TypedDict):
-    """One model in training."""
+    """The peak memory of training one model."""
 
     model: str
     process_peak: dict[str, int]  # Each contender adds these bytes to what the process held.
@@ -73,7 +73,7 @@ class WeightsRow(TypedDict):
 
 
 class ShardedRow(TypedDict):
-    """One image size, as the first rank measured it. Each dict has the contenders as keys."""
+    """The first rank's measurements at one image size. Each dict has the contenders as keys."""
 
     shape: Sequence[int]
     ranks: int

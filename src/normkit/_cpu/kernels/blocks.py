@@ -13,32 +13,32 @@ from normkit._cpu.steps import MERGE
 
 
 class BlockSettings(NamedTuple):
-    """How the tensor is cut. Every kernel that calls `locate` gets these."""
+    """The cut of a tensor into blocks. Every kernel that calls `locate` gets these settings."""
 
     channels: int
     positions: int
-    channel_step: int  # the channels in a band
-    position_step: int  # the positions in a piece
+    channel_step: int  # A band has this many channels.
+    position_step: int  # A piece has this many positions.
     bands: int
     pieces: int
     groups: int
-    group_size: int  # the adjacent channels that share a statistic
-    merge_step: int  # the channels that a merging task takes
-    pool: int  # the samples that share a statistic
-    fused: int  # 1 if one task does all the steps of a block
-    lookahead: int  # the elements from a block to the one to prefetch, or 0
+    group_size: int  # This many adjacent channels share a statistic.
+    merge_step: int  # A merging task takes this many channels.
+    pool: int  # This many samples share a statistic.
+    fused: int  # This is 1 if one task does all the steps of a block.
+    lookahead: int  # The block to prefetch lies this many elements ahead. With 0 there is none.
 
 
 class Layout(NamedTuple):
     """The shape of a tile's rows, which is compiled into the sweeps over it."""
 
-    planar: bool  # whether a tile's rows are channels, and not positions
-    tiny: bool  # whether its rows are shorter than two registers
-    joins_rows: bool = False  # whether they are narrow, adjacent and many: see `simd/joining.py`
+    planar: bool  # A planar tile's rows are channels. Otherwise they are positions.
+    tiny: bool  # A tiny tile's rows are shorter than two registers.
+    joins_rows: bool = False  # `simd/joining.py` joins rows that are narrow, adjacent and many.
 
 
 class Block(NamedTuple):
-    """Where a tile lies. Each `_index` says where its values start in a table of some shape."""
+    """The place of a tile. Each `_index` is its start in a table of the noted shape."""
 
     sample: int
     first_channel: int
@@ -50,7 +50,7 @@ class Block(NamedTuple):
     sample_position_index: int  # (batch, positions)
     band_position_index: int  # (batch, bands, positions)
     partial_index: int  # (batch, pieces, channels)
-    scratch_index: int  # as `partial_index`, or a fused task's own (pool, channel_step)
+    scratch_index: int  # A fused task has its own (pool, channel_step). Others use `partial_index`.
 
 
 @inline

@@ -39,17 +39,17 @@ class BackwardSettings(NamedTuple):
     """A task takes one band from consecutive pieces, and sums them into one row of partials."""
 
     pieces_per_task: int
-    pieces_per_section: int  # a sample's pieces, or all of them; no task crosses a section
+    pieces_per_section: int  # No task crosses a section, which is one sample or all of them.
 
 
 class Constants(NamedTuple):
     centered: bool
     clamped: bool
-    reduces: bool  # whether the forward pass measures, or is given its statistics
+    reduces: bool  # A forward pass that does not reduce is given its statistics.
 
 
 class ForwardConstants(NamedTuple):
-    staged_h: Expression  # where the second sweep finds h
+    staged_h: Expression  # The second sweep reads h through this expression.
     y: Expression
 
 

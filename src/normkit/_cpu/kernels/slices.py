@@ -38,9 +38,9 @@ class Settings(NamedTuple):
 
 
 class Constants(NamedTuple):
-    norm: str  # a whole p up to 4, "max" or "general"
-    needs_peak: bool  # whether the norm needs the largest magnitude
-    needs_sum: bool  # whether it needs a sum of powers
+    norm: str  # This is a whole p up to 4, "max" or "general".
+    needs_peak: bool  # The peak is a slice's largest magnitude.
+    needs_sum: bool  # The sum is that of the magnitudes' powers.
 
 
 class Lengths(NamedTuple):

@@ -21,10 +21,10 @@ _MOST_PASSES = 3
 class Measuring(NamedTuple):
     """The constants that are compiled into `deviations`."""
 
-    centered: bool  # False for RMS norm, which takes the mean to be zero
-    tiny_runs: bool  # whether the measured tile's rows are shorter than two registers
-    h: Expression  # the norm's input
-    staging: str = ""  # the array or table that keeps it for the next sweep, if any
+    centered: bool  # RMS norm is not centered: it takes the mean to be zero.
+    tiny_runs: bool  # If this is true, the measured tile's rows are shorter than two registers.
+    h: Expression
+    staging: str = ""  # The array or table of this name, if any, keeps h for the next sweep.
 
 
 @swept(tiny="tiny_runs")

@@ -28,11 +28,11 @@ Terms = tuple[tuple[str, Expression], ...]
 
 
 class Settings(NamedTuple):
-    parameters: int  # the sums in a row
-    spacing: int  # the distance between two sums in a row
+    parameters: int  # A row has this many sums.
+    spacing: int  # Two sums in a row lie this far apart.
     row_pitch: int
-    channel_rows: int  # the rows in the plane of an array per channel
-    sample_rows: int  # each sample's rows in the plane of an array per sample and channel
+    channel_rows: int  # The plane of a per-channel array has this many rows.
+    sample_rows: int  # Each sample has this many rows in the plane of a per-sample-channel array.
     channel_planes: int
     sample_channel_planes: int
     plane_size: int

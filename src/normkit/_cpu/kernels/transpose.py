@@ -12,16 +12,16 @@ from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 
 
 class Settings(NamedTuple):
-    all_rows: int  # the rows of a matrix, since `rows` names those of a tile
+    all_rows: int  # A matrix has this many rows. The name `rows` is taken by those of a tile.
     columns: int
-    row_step: int  # the rows in a block
-    column_step: int  # the columns in a block
+    row_step: int  # A block has this many rows.
+    column_step: int  # A block has this many columns.
     blocks_down: int
     blocks_across: int
 
 
 class Constants(NamedTuple):
-    square_side: int  # the side of the squares that are transposed in registers
+    square_side: int  # Squares of this side are transposed in registers.
 
 
 class _Corner(NamedTuple):

@@ -26,16 +26,16 @@ class Settings(NamedTuple):
     rate: float  # 2 * scale * beta
     largest_base: float
     size: int
-    pitch: int  # the length of a channels-last pixel with its margins of zeros
+    pitch: int  # A channels-last pixel is this long with its margins of zeros.
     channels: int
     positions: int
     position_step: int
     pieces: int
-    one: int = 1  # a window's step in channels-last memory
+    one: int = 1  # A window takes this step in channels-last memory.
 
 
 class Constants(NamedTuple):
-    power: str  # the class of beta, from `Window.power`
+    power: str  # `Window.power` gives this class of beta.
 
 
 class Lengths(NamedTuple):
@@ -50,8 +50,8 @@ class Kernels(NamedTuple):
 class _Site(NamedTuple):
     """One planar channel's window, clipped at the edges, and its place in the ring."""
 
-    low: int  # the offset of the window's first channel
-    reach: int  # its number of channels
+    low: int  # The window's first channel lies at this offset.
+    reach: int  # The window has this many channels.
     slot: int
 
 

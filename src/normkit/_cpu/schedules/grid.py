@@ -49,7 +49,7 @@ class Grid(NamedTuple):
     positions: int
     channel_step: int
     position_step: int
-    fused: bool  # whether each block holds whole groups
+    fused: bool  # In a fused grid, each block holds whole groups.
     planar: bool
 
     @property

@@ -24,9 +24,9 @@ class Totals(NamedTuple):
     per_sample_channel: Sequence[str]
     per_position: Sequence[str]
     grid: Grid
-    channel_rows: int  # the rows of each array per channel
-    sample_rows: int  # each sample's rows of an array per sample and channel
-    repeat: int = 1  # the adjacent channels that are one parameter's columns
+    channel_rows: int  # Each per-channel array has this many rows.
+    sample_rows: int  # Each sample has this many rows of a per-sample-channel array.
+    repeat: int = 1  # This many adjacent channels are the columns of one parameter.
 
     @property
     def _plane_size(self) -> int:

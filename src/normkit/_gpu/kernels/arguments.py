@@ -12,7 +12,7 @@ from normkit._gpu.kernels.tiles import Size
 
 
 class Operands(NamedTuple):
-    """What the expressions around a norm read and write. Only `FORMULAS` looks inside."""
+    """The arguments that the expressions around a norm use. Only `FORMULAS` looks inside."""
 
     arrays: tl.tuple
     numbers: tl.tuple
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
     channels: Size
     positions: Size
     bands: Size
-    tiles: Size  # along the positions
+    tiles: Size  # The positions are cut into this many tiles.
 
 
 class Pieces(NamedTuple):
@@ -34,16 +34,16 @@ class Pieces(NamedTuple):
     channels: Size
     positions: Size
     bands: Size
-    pieces: Size  # along the positions
-    steps: Size  # the tiles in a piece
-    depth: Size  # the samples in a piece
+    pieces: Size  # The positions are cut into this many pieces.
+    steps: Size  # A piece has this many tiles.
+    depth: Size  # A piece has this many samples.
 
 
 class Groups(NamedTuple):
-    """Which values share a mean and a variance."""
+    """The sizes of the groups of values that share a mean and a variance."""
 
     groups: Size
     group_size: Size
     positions: Size
-    pool: Size  # the samples that share statistics
+    pool: Size  # This many samples share statistics.
     pools: Size

@@ -47,18 +47,18 @@ class Merging(NamedTuple):
     """The partial sums that one launch leaves, and how the next shares out their merge."""
 
     partials: tl.tensor
-    tickets: tl.tensor  # None unless the launch that applies also merges
-    stacks: Size  # the runs of samples in a pool
-    pooled_pieces: Size  # a channel's partials in a pool
-    share: Size  # the merges for one ticket
+    tickets: tl.tensor  # This is None unless the launch that applies also merges.
+    stacks: Size  # A pool is reduced in this many stacks of samples.
+    pooled_pieces: Size  # A channel has this many partials in a pool.
+    share: Size  # One ticket stands for this many merges.
 
 
 class GradientMeans(NamedTuple):
-    """Where the backward pass's merge leaves each group's means of g and of g · x_hat."""
+    """The tables in which the backward merge leaves each group's means of g and of g · x_hat."""
 
     gradient_means: tl.tensor
-    shares: tl.tuple  # one table for the parts' shares, or `gradient_means` if there is one part
-    parts: Size  # of a group, which one program each merges
+    shares: tl.tuple  # Its one table gets the parts' shares, and is `gradient_means` for one part.
+    parts: Size  # A group is cut into this many parts, and one program merges each.
 
 
 @triton.jit

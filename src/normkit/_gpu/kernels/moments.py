@@ -68,8 +68,8 @@ class Runs(NamedTuple):
     """The cut of a tensor among programs that each apply coefficients to a run of tiles."""
 
     bands: Size
-    runs: Size  # along the positions
-    run: Size  # the tiles in a run
+    runs: Size  # The positions are cut into this many runs.
+    run: Size  # A run has this many tiles.
 
 
 class Piece(NamedTuple):
@@ -78,7 +78,7 @@ class Piece(NamedTuple):
     The tiles follow each other in one sample, or else each is at the same place in the next sample.
     """
 
-    stack: tl.tensor  # the index among the runs of samples
+    stack: tl.tensor  # This is the index of the piece's stack of samples.
     number: tl.tensor
     sample: tl.tensor
     band: tl.tensor
@@ -249,9 +249,9 @@ class Coefficients(NamedTuple):
     center: tl.tensor
     a: tl.tensor
     b: tl.tensor
-    rstd: tl.tensor  # the rstd of h · unit · headroom
-    residue: tl.tensor  # the center's rounding error
-    headroom: tl.tensor  # a power of two that moved from the unit into a; 1 unless FROZEN
+    rstd: tl.tensor  # This is the rstd of h · unit · headroom.
+    residue: tl.tensor  # This is the center's rounding error.
+    headroom: tl.tensor  # This power of two moved from the unit into a. It is 1 unless FROZEN.
 
 
 @triton.jit

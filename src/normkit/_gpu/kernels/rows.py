@@ -56,28 +56,28 @@ from normkit._gpu.kernels.tiles import (
 
 
 class Mode(NamedTuple):
-    """What a variant is compiled for."""
+    """The choices that a variant is compiled for."""
 
-    centered: bool  # whether the mean is subtracted
-    clamped: bool  # whether 1 / max(norm, eps) stands for rstd
-    many: bool  # whether a program takes several bands
-    measures: bool = True  # whether the backward pass finds the gradient's means itself
+    centered: bool  # A centered norm subtracts the mean.
+    clamped: bool  # A clamped norm has 1 / max(norm, eps) in the place of rstd.
+    many: bool  # If this is true, a program takes several bands.
+    measures: bool = True  # If this is true, the backward pass finds the gradient's means itself.
 
 
 class Sizes(NamedTuple):
     groups: Size
     group_size: Size
     positions: Size
-    bands: Size  # in a group
-    tiles: Size  # along the positions
+    bands: Size  # A group has this many bands.
+    tiles: Size  # The positions are cut into this many tiles.
 
 
 class Walk(NamedTuple):
     """The cut of a backward pass among its programs."""
 
-    spread: Size  # the programs that share a group's bands
-    pieces: Size  # along the positions
-    steps: Size  # the tiles in a piece
+    spread: Size  # This many programs share a group's bands.
+    pieces: Size  # The positions are cut into this many pieces.
+    steps: Size  # A piece has this many tiles.
 
 
 class Group(NamedTuple):
@@ -92,7 +92,7 @@ class Rescaled(NamedTuple):
     """The statistics of h * unit."""
 
     unit: tl.tensor
-    mean: tl.tuple  # two values that add up to it
+    mean: tl.tuple  # These two values add up to the mean.
     rstd: tl.tensor
 
 

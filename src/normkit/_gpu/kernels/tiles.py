@@ -18,42 +18,42 @@ Kernel: TypeAlias = "triton.JITFunction[Callable[..., None]]"
 
 
 class Tile(NamedTuple):
-    """Where a tile's elements lie. The three masks differ only where rows start between vectors."""
+    """A tile's offsets and masks. The three masks differ only where rows start between vectors."""
 
     offsets: tl.tensor
-    valid: tl.tensor  # the elements of the matrix
-    touched: tl.tensor  # the vectors that hold any of them
-    whole: tl.tensor  # the vectors that hold nothing else
-    is_ragged: tl.tensor  # whether the last two can differ
+    valid: tl.tensor  # This masks the elements of the matrix.
+    touched: tl.tensor  # This masks the vectors that hold any valid element.
+    whole: tl.tensor  # This masks the vectors that hold only valid elements.
+    is_ragged: tl.tensor  # If this is false, `touched` and `whole` are the same.
 
 
 class Channels(NamedTuple):
-    """Where the operands of coefficients have their values."""
+    """The offsets at which the operands of coefficients have their values."""
 
     c: tl.tensor
     sample_channel: tl.tensor
-    has_c: tl.tensor  # the mask of both offsets
+    has_c: tl.tensor  # This masks both offsets.
 
 
 class Site(NamedTuple):
-    """Where operands of any role have their values. Positions need a tile without skew."""
+    """The offsets of operands of any role. Positions need a tile without skew."""
 
     tile: Tile
     c: tl.tensor
     sample_channel: tl.tensor
     has_c: tl.tensor
-    position: tl.tensor  # the index among all samples' positions
-    position_slot: tl.tensor  # the index in a table of partial sums, (samples, bands, positions)
+    position: tl.tensor  # This counts through the positions of all samples.
+    position_slot: tl.tensor  # This indexes a table of partial sums, (samples, bands, positions).
     has_position: tl.tensor
 
 
 class Point(NamedTuple):
-    """What a kernel hands to the formulas of its backward pass."""
+    """The values that a kernel hands to the formulas of its backward pass."""
 
     h: tl.tensor
     normalized: tl.tensor
     dy: tl.tensor
-    valid: tl.tensor  # the elements that count
+    valid: tl.tensor  # This masks the elements that count.
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

@@ -28,16 +28,16 @@ from normkit._gpu.kernels.tiles import (
 
 
 class Mode(NamedTuple):
-    """What a variant is compiled for."""
+    """The choices that a variant is compiled for."""
 
-    halo: int  # the channels on each side of a tile that are only read
-    margin: int  # the positions on each side that are only read
-    on_chip: bool  # whether neighbours come from the tile
-    power: str  # the class of beta
+    halo: int  # This many channels on each side of a tile are only read.
+    margin: int  # This many positions on each side of a tile are only read.
+    on_chip: bool  # If this is true, neighbours come from the tile, and not from memory.
+    power: str  # `Window.power` gives this class of beta.
 
 
 class Reach(NamedTuple):
-    """How many channels a window takes on each side."""
+    """The number of channels that a window takes on each side."""
 
     before: Size
     after: Size
@@ -52,12 +52,12 @@ class Constants(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a tile lies in the tensor."""
+    """The place of a tile in the tensor."""
 
     c: tl.tensor
     channels: Size
     positions: Size
-    origin: tl.tensor  # the offset of a planar tile's first row
+    origin: tl.tensor  # A planar tile's first row starts at this offset.
 
 
 @triton.jit

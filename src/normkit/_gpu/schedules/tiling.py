@@ -41,11 +41,11 @@ class Tiling(NamedTuple):
 
     rows: int
     columns: int
-    planar: bool  # whether rows are channels and columns positions, or the other way round
-    vector: int  # elements in one load
-    skewed: bool  # whether rows may start between two vectors
-    double: bool  # whether arithmetic is in float64
-    long: bool  # whether offsets have 64 bits
+    planar: bool  # A planar tile's rows are channels. Otherwise they are positions.
+    vector: int  # One load takes this many elements.
+    skewed: bool  # A skewed tile's rows may start between two vectors.
+    double: bool  # If this is true, arithmetic is in float64.
+    long: bool  # If this is true, offsets have 64 bits.
     per_warp: int = _ELEMENTS_PER_WARP
 
     @property
@@ -136,7 +136,7 @@ class Split(NamedTuple):
     bands: int
     tiles: int
     steps: int
-    depth: int = 1  # the samples that a reducer takes; with several, `steps` is 1
+    depth: int = 1  # A reducer takes this many samples. With several, `steps` is 1.
 
     @property
     def stacks(self) -> int:

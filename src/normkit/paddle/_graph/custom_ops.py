@@ -45,7 +45,7 @@ class _Signature(NamedTuple):
 
     @property
     def kept(self) -> tuple[str, ...]:
-        """The names that the backward pass reads. A residual sum stands for its terms."""
+        """The backward pass reads these arrays. A residual sum stands for its terms."""
         if "total" not in self.results:
             return *self.inputs, "statistics"
         terms = expression.operands(self.op.fusion(self.out_dtype).before)
@@ -120,23 +120,23 @@ def _backward_operator(
 
 
 def _check_lengths(op: Any, inputs: Mapping[str, Any]) -> None:
-    """A graph's values were not known when it was built."""
+    """Checks the values of `lengths`, which were not known when the graph was built."""
     if "lengths" in inputs:
         with arguments.argument_errors(op.name):
             check_length_values(inputs["lengths"].tolist(), inputs["x"].shape, op.channel_axis)
 
 
 def _with_paddles_axes(value: Tensor) -> Tensor:
-    """oneDNN puts channels second even for NHWC, and only Paddle's own operators undo that."""
+    """Restores NHWC axes under oneDNN, which puts channels second. Only Paddle's operators can."""
     (is_onednn_on,) = paddle.get_flags("FLAGS_use_onednn").values()
     return paddle.assign(value) if is_onednn_on and value.ndim > 2 else value
 
 
 def _in_plain_layout(tensor: Any) -> Any:
-    """oneDNN's results lie in an order of its own, which their strides do not show.
+    """Copies a result of oneDNN's, which lies in an order that its strides do not show.
 
-    Paddle reorders them for its own operators, such as `clone`, but not for a Python operator.
-    They come even where the flag was off during tracing, as for bfloat16.
+    Paddle reorders it for its own operators, such as `clone`, but not for a Python operator.
+    Such results come even where the flag was off during tracing, as for bfloat16.
     """
     return tensor.clone() if tensor.layout == "ONEDNN" else tensor
 
@@ -147,9 +147,9 @@ def _described(shape: Sequence[int], dtype: paddle.dtype) -> Any:
 
 @functools.cache
 def _prepare_paddle_inference() -> None:
-    """A process's first predictor aborts it if a Python operator exists. So this one is the first.
+    """Creates the process's first predictor, which would abort once a Python operator exists.
 
-    It has no model and fails, but only after it has set Paddle's thread count.
+    This predictor has no model and fails, but only after it has set Paddle's thread count.
     """
     config = paddle.inference.Config()
     config.set_model(str(Path(__file__) / "no model"))

@@ -1,1 +1,1 @@
-"""From tensors to kernels: planning, memory and autograd."""
+"""Runs kernels on Paddle's tensors, with the planning, memory and autograd that this takes."""

@@ -56,7 +56,7 @@ def forward(call: PaddleCall, arrays: Mapping[str, Tensor]) -> Tensor | tuple[Te
 
 
 def _attach_sum(total: Tensor, terms: Mapping[str, Tensor], memory: PaddleMemory) -> Tensor:
-    """Each term's gradient is the sum's."""
+    """Makes the sum an autograd node that passes its gradient to each term."""
     dtypes = {name: tensor.dtype for name, tensor in terms.items()}
 
     def backward(dy: Tensor, needs_graph: bool) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Paddle's `Memory`: how a call allocates, inspects and copies tensors, on the CPU or a GPU."""
+"""Implements `Memory` for Paddle: allocates, inspects and copies tensors, on the CPU or a GPU."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -78,7 +78,7 @@ class PaddleMemory:
 
     @cached_property
     def _ones(self) -> dict[int, Tensor]:
-        """These are kept by the id of their dtype, which hashes slowly itself."""
+        """A tensor of one element for each dtype. The key is the id, as a dtype hashes slowly."""
         return {id(each): _C_ops.full([1], 1.0, each, self.place) for each in DTYPES.values()}
 
     def one(self, dtype: paddle.dtype) -> Tensor:
@@ -101,7 +101,7 @@ class PaddleGpuMemory(PaddleMemory):
         return paddle.device.device_guard(f"gpu:{self.index}")
 
     def hosting_triton(self) -> AbstractContextManager[object]:
-        """Paddle stands in for PyTorch, and Triton's driver keeps the functions that it finds."""
+        """Lets Paddle stand in for PyTorch. Triton's driver keeps the functions that it finds."""
         return paddle.compat.use_torch_proxy_guard(silent=True)
 
     def stream(self) -> int:

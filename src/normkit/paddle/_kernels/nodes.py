@@ -27,13 +27,16 @@ _FLOAT32 = paddle.float32
 _ONE = np.ones(1, np.float32)
 
 Backward = Callable[[Tensor, bool], Mapping[str, Tensor]]
-"""This takes the result's gradient and whether a graph is wanted, and returns the inputs'."""
+"""This maps the result's gradient, and whether a graph is wanted, to the inputs' gradients."""
 
 
 def attach(
     result: Any, inputs: Mapping[str, Tensor], backward: Backward, memory: PaddleMemory
 ) -> Tensor:
-    """`backward` is let go when Paddle lets go of the tensors that its operators have saved."""
+    """Returns the result as an autograd node whose gradients come from `backward`.
+
+    `backward` is let go when Paddle lets go of the tensors that its operators have saved.
+    """
     node = _Node(backward, memory.one(result.dtype))
     factors: list[Any] = []
     for name, tensor in inputs.items():
@@ -81,7 +84,7 @@ class _Node:
         return self._one.detach()
 
     def give_gradient(self, name: str, stand_in_gradient: Tensor) -> Tensor:
-        """The first stand-in that is reached computes the gradients of all."""
+        """Returns one input's gradient. The first stand-in that is reached computes them all."""
         if self._pending is not None:
             backward, dy = self._pending
             self._pending = None
@@ -92,7 +95,7 @@ class _Node:
                 self._gradients = dict(backward(dy, needs_graph))  # type: ignore[misc]
             finally:
                 tracer.set_frame_hook(frame_hook)
-            if needs_graph:  # One that nobody asks for would hold this node, through its history.
+            if needs_graph:  # An unused gradient would hold this node, through its history.
                 _after_backward(self._gradients.clear)
         return self._gradients.pop(name)
 
@@ -102,7 +105,7 @@ class _EmptyLayer(paddle.autograd.PyLayer):
 
 
 def are_saved_tensors_hooked() -> bool:
-    """Paddle does not say, but with `saved_tensors_hooks` it stores a copy of a context's list."""
+    """Detects `saved_tensors_hooks`, under which Paddle stores a copy of a context's list."""
     context = _EmptyLayer._backward_function()  # type: ignore[attr-defined]
     saved: list[Tensor] = []
     context.container = saved

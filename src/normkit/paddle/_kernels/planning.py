@@ -46,7 +46,7 @@ def form_of(arrays: Mapping[str, Any]) -> Hashable | None:
 def _bind_in_graph(
     record: type[Operator], arrays: Mapping[str, Tensor], attributes: Attributes, dtype: str
 ) -> BoundCall:
-    """The sizes that a graph left open are checked here."""
+    """Checks the sizes that a graph left open, and binds the call."""
     op, _ = arguments.check(record, arrays, attributes)
     # The backward pass may read no result, which a graph may overwrite.
     call = bind(op, arrays, dtype, inplace=False, may_keep_result=False)

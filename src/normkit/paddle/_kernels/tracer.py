@@ -16,17 +16,17 @@ set_frame_hook: Callable[[object], object] = _core["set_eval_frame"]
 
 
 def skip_own_frames(traced: Callable[..., Any]) -> None:
-    """Has the tracer skip normkit's frames, but not `traced`, which calls the user's layers."""
+    """Makes the tracer skip normkit's frames, but not `traced`, which calls the user's layers."""
     _core["eval_frame_skip_file_prefix"]((f"{Path(__file__).parents[2]}{os.sep}",))
     _core["eval_frame_no_skip_codes"]((traced.__code__,))
 
 
 def opaque(function: _Function) -> _Function:
-    """Has the tracers call it with the graph's values, as they call Paddle's own functions."""
+    """Makes the tracers call the function with the graph's values, as they call Paddle's own."""
     paddle.jit.marker.unified(function)
     return function
 
 
 def retry_eagerly(error: Exception) -> None:
-    """Where the graph may break, this error breaks it. The call then works, or raises as usual."""
+    """Makes the error break the graph, where it may. The eager call then works, or raises."""
     SotExtraInfo(need_breakgraph=True).attach(error)

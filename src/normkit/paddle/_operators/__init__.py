@@ -1,1 +1,1 @@
-"""Each operator's errors, mixed-precision rule and native forms in Paddle."""
+"""Holds each operator's errors, mixed-precision rule and native forms in Paddle."""

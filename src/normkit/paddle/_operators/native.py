@@ -1,4 +1,4 @@
-"""Each operator written in Paddle's own operators, and the calls that each such form supports.
+"""Writes each operator in Paddle's own operators, and says which calls each such form supports.
 
 A form gets its operator's record, and tensors that have one dtype and are not empty.
 

@@ -13,7 +13,7 @@ from normkit.paddle._operators import native
 
 
 class Use(enum.IntEnum):
-    """What a result is needed for. Each member asks more of a form than the one before it."""
+    """The purpose of a result. Each member asks more of a form than the one before it."""
 
     SAVED = enum.auto()
     """A saved program should be as quick as one without normkit, and Paddle's range will do."""

@@ -80,7 +80,7 @@ class _Emitted:
         self._dtype = call.dtype if call.reduction is None else call.compute_dtype
 
     def as_function(self) -> Callable[..., Results]:
-        """A graph calls functions, and shows their names."""
+        """Returns the call as a named function, since a graph calls functions and shows names."""
         names, count, fittings = self._names, len(self._names), self._fittings
         record, reduction = self._call.operator, self._call.reduction
         dispatch = dispatcher(_dispatch.describe, self._bind, _CACHED_FORMS)

@@ -18,7 +18,7 @@ from normkit.torch._kernels import screened
 
 
 class Rates(NamedTuple):
-    """What a dense convolution loses channels-last, for each weight and each multiplication."""
+    """A dense convolution's extra cost channels-last, for each weight and each multiplication."""
 
     per_weight: float
     per_product: float

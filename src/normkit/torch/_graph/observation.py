@@ -28,7 +28,7 @@ _Input = TypeVar("_Input", Node, int)
 
 
 class Effects(NamedTuple, Generic[_Input]):
-    """What a node does. It names each input by its node, or by its place among the inputs."""
+    """A node's effects. Each input is named by its node, or by its place among the inputs."""
 
     writes: Sequence[_Input] = ()
     aliases: Sequence[_Input] = ()

@@ -23,7 +23,7 @@ Arguments = dict[str, Any]
 
 
 class Operation(NamedTuple):
-    """What a node computes. The name is empty for an operation that the tables do not list."""
+    """A node's operation. The name is empty for one that the tables do not list."""
 
     name: str = ""
     arguments: Mapping[str, Any] = {}

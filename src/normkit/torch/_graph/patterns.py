@@ -15,7 +15,7 @@ from normkit.torch.functional import _RENORM_EPS
 
 class Function(NamedTuple):
     operator: type[Operator]
-    attributes: Callable[[Mapping[str, Any]], dict[str, Any]]  # from the canonical arguments
+    attributes: Callable[[Mapping[str, Any]], dict[str, Any]]  # This reads the canonical arguments.
 
 
 def _running(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,11 +88,11 @@ _LENGTH = _reduced("norm", _X) | call("sqrt", input=_SUM_OF_SQUARES)
 
 
 class Formula(NamedTuple):
-    """The pattern is `factor` times the operator. Both functions also get the reduced count."""
+    """The pattern is `factor` times the operator. `eps` and `factor` get the reduced count."""
 
     operator: type[Operator]
     pattern: Pattern
-    eps: Callable[[float, int], float] | None = None  # the operator's, if not the pattern's
+    eps: Callable[[float, int], float] | None = None  # This converts the pattern's eps.
     factor: Callable[[int], float] | None = None
 
 

@@ -304,7 +304,7 @@ def backward_reads_elements(call: Call) -> bool:
 
 
 def _check_gradients_reach(call: Call) -> None:
-    """What is only compared gets no gradient in eager mode, and would get zeros."""
+    """Refuses a tensor that is only compared: its gradient would be zeros, and eager's is None."""
     assert call.fusion is not None
     before, after, _ = call.fusion
     steps = [node.primitive for node in expression.nodes(before, after) if node.arguments]

@@ -1,4 +1,4 @@
-"""What Dynamo saw at each node: fake tensors, symbols and constants. Reading adds no guard."""
+"""Reads the fake tensors, symbols and constants that Dynamo saw at each node, and adds no guard."""
 
 import math
 from dataclasses import dataclass

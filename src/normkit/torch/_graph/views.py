@@ -54,7 +54,7 @@ def _over_another_axis(call: Call, back: Node) -> Call | None:
 
 
 def _in_groups(call: Call, back: Node) -> Call | None:
-    """The view splits the last axis in two."""
+    """Returns the call as a norm in groups, if the view splits the last axis in two."""
     split, whole = sizes_of(call.x), sizes_of(back)
     if call.operand_axes or len(split) != len(whole) + 1 or split[:-2] != whole[:-1] or not whole:
         return None

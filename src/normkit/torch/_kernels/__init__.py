@@ -1,1 +1,1 @@
-"""From tensors to kernels: routes, planning, memory, autograd and custom operators."""
+"""Runs kernels on PyTorch's tensors: routes, planning, memory, autograd and custom operators."""

@@ -1,4 +1,4 @@
-"""What a graph calls for the convolutions within a channels-last region."""
+"""A graph calls these functions for the convolutions within a channels-last region."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 
 class _Stamp(NamedTuple):
-    """What PyTorch itself tells about the state of some weights."""
+    """The state of some weights, as far as PyTorch itself tracks it."""
 
     addresses: tuple[int, ...]
     identities: tuple[int, ...]

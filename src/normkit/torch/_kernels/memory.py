@@ -1,4 +1,4 @@
-"""PyTorch's tensors, as calls and kernels need them."""
+"""Implements `Memory` for PyTorch: allocates, inspects and copies tensors."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,12 +17,12 @@ from normkit._core.slots import ArraySpec
 from normkit.torch import _private
 from normkit.torch._operators.arguments import DTYPES, describe
 
-# In the loader's order, so that a runtime in LD_PRELOAD serves normkit as it does PyTorch.
+# These follow the loader's order, so a runtime in LD_PRELOAD serves normkit as it does PyTorch.
 OPENMP_LIBRARIES = None, *map(str, Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))
 
 
 def has_data(tensor: Tensor) -> bool:
-    """A tensor whose storage is empty or was freed has its offset for an address."""
+    """Returns False for an empty or freed storage, where the address is only the offset."""
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
@@ -49,7 +49,7 @@ class TorchMemory:
         )
 
     def on_device(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing
+        return torch.cuda.device(-1 if self._is_cpu else self._device)  # -1 changes nothing.
 
     def hosting_triton(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -32,7 +32,7 @@ _is_compiling = torch.compiler.is_compiling
 
 @constant
 def _is_exporting() -> bool:
-    """If PyTorch 2.11's compiler traced this call, it would always find it true."""
+    """Asks outside the trace, since PyTorch 2.11's compiler would always find this true."""
     return torch.compiler.is_exporting()
 
 
@@ -72,12 +72,12 @@ def why_gpu_index_unsupported(index: int) -> str | None:
 
 
 def is_traced() -> bool:
-    """Tracers and dispatch modes cannot see a kernel that is called by address."""
+    """Returns whether a tracer or dispatch mode may be on. Neither sees a call by address."""
     return bool(may_have_modes()) or is_tracing()
 
 
 def are_plain(tensors: Iterable[Tensor], compiling: bool = False) -> bool:
-    """A subclass may hold no data, or give operators a meaning of its own."""
+    """Returns whether all are plain dense tensors. A subclass may lack data, or alter operators."""
     for tensor in tensors:
         if type(tensor) not in PLAIN or tensor.is_nested or tensor.layout != torch.strided:
             return False

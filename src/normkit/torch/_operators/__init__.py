@@ -1,1 +1,1 @@
-"""What PyTorch does for each operator: its errors, strides, autocast rule and native form."""
+"""Holds each operator's errors, strides, autocast rule and native form in PyTorch."""

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
-"""A call's tensors, by the names of its operator's slots. The input is always "x"."""
+"""These are a call's tensors, by the names of its operator's slots. The input is always "x"."""
 
 OptionalTensors = Mapping[str, Tensor | None]
-"""The same as a public function gathers them: unchecked, and with None for an absent one."""
+"""A public function gathers its tensors in this form: unchecked, with None for an absent one."""
 
 Results = Tensor | tuple[Tensor, ...]
-"""What a public function returns. Those that add a residual return the sum too."""
+"""A public function returns this. One that adds a residual returns the sum too."""
 
 Lengths = Tensor | Sequence[int]
 Modulation = tuple[Tensor, Tensor]

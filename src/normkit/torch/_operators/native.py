@@ -1,4 +1,4 @@
-"""Each norm, with its weight and bias, as a user writes it with PyTorch alone."""
+"""Computes each norm, with its weight and bias, as a user writes it with PyTorch alone."""
 
 import torch
 import torch.nn.functional as F

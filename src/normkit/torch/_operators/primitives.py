@@ -61,7 +61,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def rounded(x: Tensor, dtype: str) -> Tensor:
-    """Its gradient is not rounded."""
+    """Rounds x as a cast to `dtype` and back would, but does not round its gradient."""
     if dtype_name(x) == dtype:
         return x
     error = (x - cast_like(cast(x, dtype), x)).detach()

@@ -1,4 +1,4 @@
-"""The axis order of each operator's result, given its input's shape and strides."""
+"""Each rule gives the axis order of an operator's result, from its input's shape and strides."""
 
 from collections.abc import Callable, Sequence
 
@@ -25,7 +25,7 @@ def as_input(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order
 
 
 def either_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
-    """Channels-last where PyTorch takes the input for that."""
+    """Returns channels-last where PyTorch takes the input for that, and otherwise contiguous."""
     is_last = _is_permuted_image(shape, strides) and _strides_follow(
         shape, strides, _channels_last(shape)
     )
@@ -33,7 +33,7 @@ def either_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> 
 
 
 def either_dense_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
-    """Also where only the strides of axes of one say otherwise."""
+    """Works as `either_format` does, but lets no axis of size one rule out channels-last."""
     if _is_permuted_image(shape, strides) and layout.is_dense(
         shape, strides, _channels_last(shape)
     ):
@@ -42,7 +42,7 @@ def either_dense_format(op: Operator | None, shape: Shape, strides: Sequence[int
 
 
 def unless_on_an_axis(rule: Rule) -> Rule:
-    """With `channel_axis`, which PyTorch lacks, the result keeps the input's layout."""
+    """Wraps the rule to keep the input's layout under `channel_axis`, which PyTorch lacks."""
 
     def order(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
         has_axis = isinstance(op, LayerNorm) and op.channel_axis is not None
@@ -61,7 +61,7 @@ def _is_permuted_image(shape: Shape, strides: Sequence[int]) -> bool:
 
 
 def _strides_follow(shape: Shape, strides: Sequence[int], order: Order) -> bool:
-    """Whether each axis steps over all the faster ones, which PyTorch asks even of an axis of one.
+    """Returns whether each axis steps over all faster ones. PyTorch asks that even at size one.
 
     A convolution takes its format from its input, so one different answer here would change the
     kernels of every later layer.

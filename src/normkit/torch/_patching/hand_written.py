@@ -25,7 +25,7 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Recipe(NamedTuple):
-    """How a module computes one pair of dtypes. Modules and pickles hold it as a plain tuple."""
+    """A module's arithmetic for a pair of dtypes. Modules and pickles hold it as a plain tuple."""
 
     eps_name: str
     """The module keeps its eps in the attribute of this name."""

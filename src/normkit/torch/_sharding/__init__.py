@@ -1,1 +1,1 @@
-"""Norms of a tensor that comes in parts: one after another, on ranks, or as a DTensor."""
+"""Normalizes a tensor that comes in parts: one after another, on ranks, or as a DTensor."""

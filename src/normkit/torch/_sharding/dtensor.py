@@ -27,7 +27,7 @@ Apply = Callable[[type[Operator], Tensors, Attributes, torch.dtype], Tensor]
 
 
 class _LocalResult(NamedTuple):
-    x: DTensor  # It has been redistributed, and so has the result's placements.
+    x: DTensor  # The input has been redistributed, and so has the result's placements.
     y: Tensor  # This is the rank's own shard.
 
 
@@ -55,7 +55,7 @@ def _by_positions(
     dtype: torch.dtype,
     apply_locally: Apply,
 ) -> _LocalResult | None:
-    """Returns None where the running statistics cannot be updated from shards."""
+    """Normalizes each shard, or returns None if shards cannot update the running statistics."""
     state = [array for name, array in arrays.items() if op.slots[name].state]
     is_whole = all(p.is_replicate() for array in state for p in getattr(array, "placements", ()))
     if state and not (op.pooled and is_whole):
@@ -104,10 +104,8 @@ def _keeps_groups(groups: int, x: DTensor) -> bool:
         if placement == Shard(1):
             if (chunk := max(math.ceil(chunk / x.device_mesh.size(index)), 1)) % size:
                 return False
-            if (
-                x.shape[1] % chunk and x.placements.count(placement) > 1
-            ):  # Uneven parts are cut again.
-                return False
+            if x.shape[1] % chunk and x.placements.count(placement) > 1:
+                return False  # Uneven parts would be cut again.
     return True
 
 
@@ -154,7 +152,7 @@ def _cut(parameter: Tensor, x: DTensor, axes: Mapping[int, int]) -> Tensor:
         parameter = parameter.redistribute(mesh, whole)
     local = parameter.to_local(grad_placements=pending)
     for index, shard in enumerate(along):
-        if shard:  # `torch.chunk` cuts so, and leaves empty shards at the end.
+        if shard:  # This cuts as `torch.chunk` does, and leaves empty shards at the end.
             step = math.ceil(local.shape[shard.dim] / mesh.size(index))
             start = step * mesh.get_local_rank(index)
             local = local[(slice(None),) * shard.dim + (slice(start, start + step),)]

@@ -1,4 +1,4 @@
-"""Group and batch norm in two steps, with statistics from other parts or ranks in between."""
+"""Runs group and batch norm in two steps, with statistics from other parts or ranks in between."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ gradient of `x_hat`. Both are flat and float64, with a pair for each group."""
 
 
 class Part:
-    """One checked part. Statistics are float64, with (mean, variance) on the last axis."""
+    """A tensor's checked part. Statistics are float64, with (mean, variance) on the last axis."""
 
     def __init__(
         self,
@@ -59,9 +59,9 @@ class Part:
         return statistics
 
     def apply(self, statistics: Tensor, join: Join | None = None) -> Tensor:
-        """Without `join`, the statistics are constants to gradients.
+        """Normalizes the part. Without `join`, the statistics are constants to gradients.
 
-        With it, the backward pass calls it exactly once: with or without kernels, on an empty part,
+        The backward pass calls `join` exactly once: with or without kernels, on an empty part,
         and whichever tensors need a gradient. So it may be a collective.
         """
         x = self.arrays["x"]
@@ -86,7 +86,7 @@ def _doubles(arrays: Tensors) -> Tensors:
 
 def _normalized(op: OverPositions, arrays: Tensors, statistics: Tensor) -> Tensor:
     wide = _doubles(arrays)
-    if wide["x"].numel() == 0:  # It may have no groups. Every array still gets its zero gradient.
+    if wide["x"].numel() == 0:  # An empty part may have no groups. Each array gets a zero gradient.
         return wide["x"] + sum(array.sum() * 0 for array in wide.values())
     return op.formula_given(primitives, wide, *statistics.unbind(-1))
 

@@ -1,4 +1,4 @@
-"""Norms over ranks that each hold a part. Only per-group sums travel."""
+"""Normalizes over ranks that each hold a part. Only per-group sums travel."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ def normalize(
 
 
 def _differentiable() -> ModuleType:
-    """A build of PyTorch without torch.distributed lacks this module."""
+    """Imports the differentiable collectives late, as a build of PyTorch may lack them."""
     import torch.distributed.nn.functional
 
     return torch.distributed.nn.functional

@@ -1,4 +1,4 @@
-"""What a call allocates, from PyTorch's own records, and what the process then holds."""
+"""Measures what a call allocates, from PyTorch's own records, and what the process then holds."""
 
 import itertools
 import os

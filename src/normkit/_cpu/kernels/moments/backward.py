@@ -34,12 +34,12 @@ from normkit._cpu.steps import APPLY, MERGE, REDUCE, TOTALS
 
 
 class Constants(NamedTuple):
-    frozen: bool  # whether the statistics are constants, so that dh = rstd · g
+    frozen: bool  # Frozen statistics are constants, so dh = rstd · g.
     dz: Expression
-    dz_again: Expression  # the second sweep's dz, which the first may have stored
-    first_terms: Terms  # what the first sweep writes or sums
+    dz_again: Expression  # The second sweep gets dz from this, since the first may have stored it.
+    first_terms: Terms  # The first sweep writes or sums these terms.
     coefficient_terms: Terms
-    second_terms: Terms  # what needs dh
+    second_terms: Terms  # These terms need dh, and so wait for the second sweep.
     position_terms: Terms
 
 

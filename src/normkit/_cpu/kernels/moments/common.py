@@ -26,11 +26,11 @@ class Settings(NamedTuple):
 
 
 class Constants(NamedTuple):
-    reduces: bool  # whether this run sums, or is given its statistics
+    reduces: bool  # A run that does not reduce is given its statistics.
     h: Expression
     hoisted: Hoisted
-    repeats: bool  # whether a group's channels are one parameter's columns
-    padded: tuple[str, ...]  # the arrays that get zeros past `lengths`
+    repeats: bool  # If this is true, a group's channels are the columns of one parameter.
+    padded: tuple[str, ...]  # These arrays get zeros past `lengths`.
     square_side: int
     """This is 0 unless x is channels-last, and the result and its gradient are planar. They are
     then transposed in squares of this side: the result from a table, and dy into dx's place."""

@@ -34,9 +34,7 @@ from normkit._cpu.steps import APPLY, MERGE, REDUCE, RUNNING
 
 
 class Settings(NamedTuple):
-    rows_at_once: (
-        int  # the rows of a tile to apply at once; few, if they wait in L1 to be transposed
-    )
+    rows_at_once: int  # Few of a tile's rows are applied at once if they wait in L1 to transpose.
     pools: int
     momentum: float
     correction: int  # 1 if the running variance is unbiased
@@ -47,11 +45,11 @@ class Settings(NamedTuple):
     run_step: int
     run_position_step: int
     run_pieces: int
-    run_pitch: int  # the distance between two rows of partial sums
+    run_pitch: int  # Two rows of partial sums lie this far apart.
 
 
 class Constants(NamedTuple):
-    reads_running: bool  # whether the running statistics stand in for the input's
+    reads_running: bool  # If this is true, the running statistics stand in for the input's.
     updates_running: bool
     results: Terms
 

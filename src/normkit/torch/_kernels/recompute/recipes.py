@@ -1,4 +1,4 @@
-"""How to compute a result again, and the proof that it is what the forward pass saved."""
+"""Computes a result again, and checks that it is what the forward pass saved."""
 
 import warnings
 import weakref

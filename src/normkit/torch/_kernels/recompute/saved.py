@@ -1,4 +1,4 @@
-"""What `recompute()` gives autograd in the place of each tensor that an operator saves.
+"""`recompute()` gives autograd a stand-in for each tensor that an operator saves.
 
 Autograd gets a `Handle`, and calls its `read` in the backward pass. Behind the handle is a `Saved`,
 which holds the values in one of three ways:
