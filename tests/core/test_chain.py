@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import normkit.numpy as nk
 import normkit.torch.functional as F
 from normkit import _cpu, _reference
+from normkit._core import dispatch
 from normkit._core.activations import ACTIVATIONS, OFFERED
 from normkit._core.problem import Stage
 from normkit._ops import GroupNorm
@@ -328,5 +329,6 @@ def test_the_fallback_compiles_with_symbolic_shapes_and_strides(channel_axis, mo
     x, scale = torch.randn(2, 3, 5, 5).transpose(1, 2), torch.randn(2, 5)
     true = call(x, scale)
     monkeypatch.setattr(routes, "BACKEND", "framework")
+    dispatch.clear()
     torch.compiler.reset()
     assert_close(torch.compile(call, fullgraph=True, dynamic=True, backend="eager")(x, scale), true)

@@ -10,7 +10,7 @@ from expressions import MODELS, Case, check, drawn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from normkit._core import expression
+from normkit._core import dispatch, expression
 from normkit._core.fusion import MOST_OPERATIONS, Fusion
 from normkit._core.primitives import PRIMITIVES
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
@@ -32,6 +32,7 @@ def test_drawn_expressions(seed, launches):
 @pytest.mark.parametrize("seed", range(90))
 def test_drawn_expressions_in_the_fallback(seed, launches, monkeypatch):
     monkeypatch.setattr(routes, "BACKEND", "framework")
+    dispatch.clear()
     check(drawn(seed, shapes=[(2, 6, 7)]))
     assert not launches
 

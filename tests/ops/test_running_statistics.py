@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import normkit.numpy as nk
 import normkit.torch
+from normkit._core import dispatch
 from normkit.torch._kernels import routes
 
 tracking = pytest.mark.parametrize("case", running_cases.CASES, ids=str)
@@ -29,6 +30,7 @@ def test_running_statistics_in_numpy(case):
 @pytest.mark.parametrize("way", ["kernel", "compiled", "framework"])
 def test_running_statistics_in_pytorch(case, way, launches, monkeypatch):
     monkeypatch.setattr(routes, "BACKEND", way)
+    dispatch.clear()
     torch.compiler.reset()
     compile = torch.compile(fullgraph=True, backend="aot_eager", disable=way != "compiled")
     running_cases.check_with_torch(case, wrap=compile)

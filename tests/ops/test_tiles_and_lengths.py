@@ -13,6 +13,7 @@ import normkit.numpy as nk
 import normkit.torch
 import normkit.torch.functional as F
 from normkit import _reference
+from normkit._core import dispatch
 from normkit.torch._kernels import routes
 
 
@@ -57,6 +58,7 @@ def test_tiles_of_a_memory_map_need_a_tiles_memory(tmp_path, channel_axis):
 @pytest.mark.parametrize("backend", [None, "framework"])
 def test_tiles_in_pytorch_have_no_seams(backend, launches, monkeypatch):
     monkeypatch.setattr(routes, "BACKEND", backend)
+    dispatch.clear()
     x, norm = torch.randn(2, 6, 9, 5) + torch.arange(5), normkit.torch.GroupNorm(3, 6)
     statistics = None
     for tile in x.split(2, 3):

@@ -18,6 +18,7 @@ from paddle_cases import function_of, to_array, to_tensor
 import normkit.paddle as nk
 import normkit.paddle.functional as F
 from normkit import _reference
+from normkit._core import dispatch
 from normkit.paddle._operators.dtypes import DTYPES
 
 one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -157,6 +158,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_mixed_precision_gives_paddles_dtypes(name, level, backend, monkeypatch):
     monkeypatch.setattr("normkit.paddle._dispatch.BACKEND", backend)
+    dispatch.clear()
     compared, wide = 0, paddle.randn([2, 4, 3, 4]).astype("bfloat16").astype("float32")
     true = CALLS[name](native, wide, paddle.ones([4]))
     for dtype in "float32", "bfloat16":

@@ -25,7 +25,7 @@ class Memory(Protocol[ArrayT]):
     """A framework's arrays on one device. Strides count elements."""
 
     openmp_libraries: tuple[str | None, ...]
-    """These may hold the framework's OpenMP runtime. None stands for the global symbols."""
+    """The framework's OpenMP runtime may be in these libraries. None means the global symbols."""
 
     def describe(self, array: ArrayT) -> ArraySpec: ...
 
@@ -34,7 +34,7 @@ class Memory(Protocol[ArrayT]):
     def address(self, array: ArrayT) -> int: ...
 
     def is_readable(self, array: ArrayT, shape: Shape, strides: Shape, dtype: str) -> bool:
-        """Returns whether kernels can take the array's address for that of one in this form."""
+        """Returns whether the array has this form, and kernels can read it as it lies."""
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], ArrayT]:
         """Returns a function that makes an uninitialized array on each call."""
@@ -58,15 +58,16 @@ class Device(Protocol[ScheduleT]):
 
     def schedule(self, problem: Problem, stage: Stage) -> ScheduleT: ...
 
-    def schedule_join(self, join: Join) -> ScheduleT: ...
+    def schedule_join(self, join: Join) -> ScheduleT:
+        """Schedules the merge of several ranks' moments."""
 
     def schedule_transposition(
         self, shape: Shape, source: Shape, target: Shape, dtype: str
     ) -> ScheduleT | None:
-        """Schedules a copy of "x" to "y" in other strides, unless the framework's copy serves."""
+        """Schedules a copy of "x" to "y" in other strides. None leaves it to the framework."""
 
     def transposing(self, problem: Problem) -> Problem | None:
-        """Returns the problem with its result in `output_strides`, if kernels can write them."""
+        """Returns a problem whose kernels write in the caller's strides, or None if none can."""
 
     def bind(self, schedule: ScheduleT, memory: Memory[ArrayT]) -> Program[ArrayT]:
         """Builds the code, or takes it from the kernel cache, and fixes every constant argument."""

@@ -14,7 +14,7 @@ Order = tuple[int, ...]
 class CollapsedShape(NamedTuple):
     """A dense tensor of any rank, seen as four axes in memory order.
 
-    Positions lie in `inner` if it is planar, and in `outer` if it is channels-last.
+    A planar tensor's positions lie in `inner`, and a channels-last one's in `outer`.
     """
 
     batch: int
@@ -39,7 +39,7 @@ def contiguous_order(shape: Shape) -> Order:
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> Order:
-    """Sorts the axes by falling stride. An axis that takes no room keeps its place."""
+    """Sorts the axes by falling stride. An axis of size 1 or stride 0 keeps its place."""
     moving = [a for a in range(len(shape)) if shape[a] != 1 and strides[a] != 0]
     ranked: list[int] = []
     for a in moving:  # PyTorch 2.11's compiler cannot trace `sorted` on symbolic strides.
@@ -75,7 +75,7 @@ class Matrices(NamedTuple):
 def transposition(shape: Shape, source: Order, target: Order) -> Matrices | None:
     """Returns the matrices whose transposition turns the source order into the target.
 
-    The result is None unless the two differ by a swap of two runs of axes.
+    The result is None unless the target swaps two runs of axes that end the source order.
     """
     old, new = ([axis for axis in order if shape[axis] != 1] for order in (source, target))
     if old == new:

@@ -25,7 +25,8 @@ from normkit._cpu.target import CACHE_LINE
 _ELEMENTS_PER_THREAD = 16384
 # The threads of normkit's own pool sleep sooner than OpenMP's, and then cost more to wake.
 _ELEMENTS_PER_POOL_THREAD = 65536
-# From here on, page faults on a fresh output cost more than the kernel. NumPy advises alike.
+# From this many bytes, page faults on a fresh output cost more than the kernel.
+# NumPy asks for huge pages from the same size.
 _HUGE_PAGES_FROM = 4 << 20
 
 Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
@@ -44,10 +45,11 @@ def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, A
 
 
 class Program(Generic[ArrayT]):
-    """One run. All but the threads and the arrays' addresses is packed once, for the driver.
+    """A run with its code. Every argument but the thread count and the addresses is packed once.
 
     A program takes its arrays by name. If it has an `order` of names, it takes a sequence of arrays
-    instead, and keeps the statistics in its workspace.
+    instead, and keeps the statistics in its workspace. If it `resumes`, it does only the tasks that
+    a float32 run in place has left, since the others have overwritten their input.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Program(Generic[ArrayT]):
 
         self._names = [name for name in variant.array_order if name in run.arrays]
         self._owns_statistics = order is not None and "statistics" in run.arrays
-        given = self._names[1:] if self._owns_statistics else self._names  # They come first.
+        given = [name for name in self._names if order is None or name != "statistics"]
         self._pick = picker(given if order is None else [order.index(name) for name in given])
         self._huge_outputs = huge_outputs(run, given)
 
@@ -104,14 +106,14 @@ class Program(Generic[ArrayT]):
             raise OutOfMemory(f"can't allocate memory for the workspace of {used} threads")
         words = (ctypes.c_int64 * layout.HEADER_WORDS).from_address(stop)
         try:
-            if self._owns_statistics:
+            if self._owns_statistics:  # The statistics are the first array of any kernel.
                 addresses = [words[layout.WORKSPACE], *addresses]
             self._repeat_in_float64(threads, addresses, stopped_at=words[layout.OUT_OF_RANGE])
         finally:
             _Free(self._free)(stop)
 
     def _repeat_in_float64(self, threads: int, addresses: list[int], stopped_at: int) -> None:
-        """Float64 holds the square of any float32. Its kernels are built when first needed."""
+        """Runs again in float64, which holds the square of any float32. The first time compiles."""
         is_forward = "dy" not in self._names and "y" in self._names
         is_in_place = is_forward and addresses.count(addresses[self._names.index("y")]) > 1
         resumes = is_in_place and bool(stopped_at & APPLY)
@@ -131,7 +133,7 @@ def useful_threads(elements: int, openmp: OpenMP) -> int:
 def fixed_arguments(
     run: Run, sweeps: Sequence[int], workspace: "Workspace", resumes: bool = False
 ) -> bytes:
-    """Packs the words between the first, which is the workspace, and the arrays' addresses."""
+    """Packs the words between the thread count and the arrays' addresses."""
     numbers = *run.numbers.values(), *[0] * (layout.NUMBER_WORDS - len(run.numbers))
     attempt = layout.IN_FLOAT32 if run.compute_dtype == "float32" else layout.IN_FLOAT64
     header = workspace.private_bytes, 0, layout.REST_IN_FLOAT64 if resumes else attempt
@@ -202,11 +204,11 @@ def allocation_functions() -> tuple[int, ...]:
 
 
 class OutOfMemory(MemoryError, RuntimeError):
-    """NumPy raises the first, and PyTorch the second."""
+    """NumPy's users catch a `MemoryError`, and PyTorch's catch a `RuntimeError`."""
 
 
 def advise_huge_pages(address: int, length: int) -> None:
-    """Advises only for fresh memory, judged by its middle page. Used pages cost no faults."""
+    """Asks for huge pages, unless the middle page is resident. Used memory costs no faults."""
     advise, look_up = _paging()
     skipped, is_resident = -address % mmap.PAGESIZE, ctypes.c_ubyte()
     look_up((address + length // 2) & -mmap.PAGESIZE, 1, is_resident)

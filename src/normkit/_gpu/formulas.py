@@ -1,7 +1,8 @@
 """Traces a launch's expressions into one Triton function, for its kernel to call.
 
 `FORMULAS(PART, first, second, operands, site, T)` runs one of the public methods of `_Parts`.
-`operands` is the kernel's `Operands`, and `site` says where their values lie.
+`first` and `second` are that method's arguments. `operands` is the kernel's `Operands`, `site` says
+where their values lie, and `T` is the kernel's `Tiling`.
 """
 
 import functools
@@ -27,6 +28,7 @@ _PLACES = {
     SAMPLE_CHANNELS: "site.sample_channel, site.has_c",
     POSITIONS: "site.position, site.has_position",
 }
+# These primitives give zero if all their arguments are zero.
 _KEEP_ZERO = (
     "add",
     "sub",
@@ -47,21 +49,24 @@ class Output(NamedTuple):
 
 
 class TileFormulas(NamedTuple):
-    """The expressions that one launch evaluates. All but `h` and `hoisted` read h as `H`."""
+    """The expressions that one launch evaluates.
+
+    `h` computes the norm's input. `y`, `g`, `dx` and the outputs read it as the operand `H`.
+    """
 
     dtype: str  # The arithmetic is done in this dtype.
     arrays: tuple[tuple[str, str], ...]  # These are the names and roles of `Operands.arrays`.
     numbers: tuple[str, ...]
-    is_padded: bool  # A padded tile has elements that must get zeros.
+    is_padded: bool  # The call has `lengths`, and positions past them must get zeros.
     needs_masks: bool  # Masks are needed if a term may be other than zero outside the tile.
     h: Expression
     hoisted: Hoisted
     y: Expression
     g: Expression
     dx: Expression
-    early: tuple[Output, ...]
+    early: tuple[Output, ...]  # These outputs do not read dh, the gradient of h.
     late: tuple[Output, ...]  # These outputs wait for dh.
-    of_coefficients: tuple[Output, ...]
+    of_coefficients: tuple[Output, ...]  # These are the gradients of the hoisted operands.
 
 
 def number_arguments(numbers: Iterable[float], dtype: str) -> tuple[float, ...]:
@@ -123,7 +128,10 @@ class _Parts:
         return self._tiled(y)
 
     def g(self, point: Symbol, _: Symbol) -> Symbol:
-        """Returns g, which is zero outside the tile. Only `early` makes it zero in the padding."""
+        """Returns the gradient of `normalized`, which is zero outside the tile.
+
+        Only `early` makes it zero in the padding.
+        """
         (g,) = self._evaluate([self._formulas.g], self._known(point))
         return self._masked(g, point, self._formulas.needs_masks)
 
@@ -179,12 +187,12 @@ class _Parts:
         def read(name: str) -> Symbol:
             return known[name] if name in known else self._read(name)
 
-        # The compiler tends to compute in the layout of the last load, so tiles come last.
+        # Small operands are loaded first, since the compiler prefers the layout of the last load.
         for name in expression.operands(*terms):
             if self._roles.get(name) in _PLACES:
                 read(name)
 
-        # `evaluate` needs an operand, as a model for its numbers. Traced numbers ignore it.
+        # `evaluate` gives numbers the type of some operand, so it needs one. No trace reads it.
         model = operand("model")
         known = {**known, model.name: Symbol(self._xp, "None")}
         values = evaluate(self._xp, [*terms, model], read)[:-1]

@@ -37,7 +37,8 @@ def test_keywords_and_the_back_end_give_one_call_the_same_kernels(trains_x, laun
         return F.leaky_relu(modulated + shortcut, 0.2)
 
     def by_keywords(x, weight, bias, scale, shift, shortcut):
-        steps = dict(modulation=(scale, shift), shortcut=shortcut, activation=("leaky_relu", 0.2))
+        modulation = scale.squeeze(2), shift.squeeze(2)
+        steps = dict(modulation=modulation, shortcut=shortcut, activation=("leaky_relu", 0.2))
         return nk.functional.group_norm(x, 2, weight, bias, **steps)
 
     shapes = (2, 4, 8), (4,), (4,), (2, 4, 1), (2, 4, 1), (2, 4, 8)

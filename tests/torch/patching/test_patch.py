@@ -170,7 +170,8 @@ def test_torch_compile(backend, dynamic, x, launches):
             other = torch.randn(5, 3, 11, 11)
             assert_close(compiled(other), native(other), **CLOSE)
     assert_close(model.state_dict(), native.state_dict(), **CLOSE)
-    assert len(launches) == (backend == "normkit") * 7 * (3 if dynamic else 2)
+    # The back end takes six norms, and leaves the weight norm to PyTorch's fused kernel.
+    assert len(launches) == (backend == "normkit") * 6 * (3 if dynamic else 2)
 
 
 def test_autocast_checkpointing_inference_mode_and_meta(x, launches):

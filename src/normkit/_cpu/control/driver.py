@@ -1,8 +1,9 @@
-"""The C function that Python calls: it makes a workspace and runs a kernel's launches.
+"""Generates the native function that makes a workspace and runs a kernel's launches.
 
 `int64 run(int64 *arguments, int64 *plan)` returns `DONE` or `NO_MEMORY`, unless a step has found
 values out of float32's range. Then it returns the address of its copy of the arguments, whose word
-`OUT_OF_RANGE` holds that step. The workspace follows the copy, and the caller must free both.
+`OUT_OF_RANGE` holds that step. The copy and the workspace are one allocation, which the caller
+must then free.
 
 Each trip from Python into a kernel costs about as much as a small kernel, so there is only one.
 """
@@ -22,22 +23,22 @@ from normkit._cpu.target import CACHE_LINE
 
 DONE, NO_MEMORY = 0, -1
 
-# The caller puts the number of threads in this word, and kernels get a copy with the workspace.
+# The caller puts the number of threads in this word, where kernels find the workspace's address.
 _THREADS = WORKSPACE
 
 
 class Plan(NamedTuple):
-    """These words come before the OpenMP runtime's and the launches."""
+    """The start of a packed plan. An `OpenMP` follows, and then each launch's step and tasks."""
 
     argument_bytes: int
     shared_bytes: int
     launches: int
-    most_shares: int
+    most_shares: int  # A share is one thread's part of a launch's tasks.
     entry: int  # This and the next two are the addresses of functions.
     malloc: int
     free: int
     statistics_word: int = WORKSPACE
-    """If the statistics lie at the start of the workspace, this word gets its address too."""
+    """This word of the arguments gets the workspace's address too, for statistics at its start."""
 
     def pack(self, openmp: OpenMP, launches: Sequence[Launch]) -> bytes:
         words = *self, *openmp, *sum(launches, ())

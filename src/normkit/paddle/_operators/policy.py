@@ -16,11 +16,11 @@ class Use(enum.IntEnum):
     """The purpose of a result. Each member asks more of a form than the one before it."""
 
     SAVED = enum.auto()
-    """A saved program should be as quick as one without normkit, and Paddle's range will do."""
+    """A saved program should be as quick as one without normkit, and may overflow like it."""
     TRAINED = enum.auto()
-    """A static program also needs right gradients, whichever of them it asks for."""
+    """A static program that trains needs each gradient to be right, even if it asks for few."""
     ANY = enum.auto()
-    """An eager or traced call takes only a fused operator, or else the more careful formula."""
+    """An eager or traced call takes only forms built on Paddle's own norms, or the formula."""
 
 
 class Form(NamedTuple):
@@ -28,7 +28,7 @@ class Form(NamedTuple):
 
     build: Callable[[Any, native.Tensors], Tensor]
     supports: Callable[[Any, native.Tensors], bool]
-    highest_use: Use = Use.ANY
+    highest_use: Use = Use.ANY  # The form serves this use and those before it.
 
 
 class Policy(NamedTuple):
@@ -37,7 +37,7 @@ class Policy(NamedTuple):
     forms: Sequence[Form] = ()
     """A call takes the first form that serves it, or the operator's formula if none does."""
     argument_names: Mapping[str, str] = {}
-    """Errors use these names in place of Paddle's usual `epsilon` and `dim`."""
+    """Errors say `epsilon` for `eps` and `dim` for `axis`, unless this gives another name."""
 
 
 _LAYER_NORM = Policy(

@@ -1,7 +1,7 @@
 """This pass lets a renorm that changes its input write only the slices that are over the limit.
 
-Other calls leave their inputs as they are, and passes may move them. This one becomes a plain
-function, of which later passes assume the worst.
+Passes may move a call, since none changes its input yet. This renorm does, so it becomes a plain
+function, which later passes treat as unknown.
 """
 
 import torch
@@ -31,7 +31,7 @@ def clip_in_place(graph: Graph) -> None:
 
 
 def _copied_back(node: Node) -> Node | None:
-    """Returns the call in `x.copy_(renorm(x, ...))`. A traced `inplace=True` has that form too."""
+    """Returns the call in `x.copy_(renorm(x, ...))`. Our `inplace=True` is traced so too."""
     if node.op != "call_method" or node.target != "copy_" or len(node.args) != 2:
         return None
     target, source = node.args

@@ -47,7 +47,7 @@ class Region(NamedTuple):
     anchor: Node | None
     """The anchor is a norm's call or a reduction. A map has neither."""
     steps: frozenset[Node]
-    """The steps are elementwise nodes of one shape, on either side of the anchor."""
+    """The steps are elementwise nodes of one shape, before or after the anchor."""
     stored: Node | None = None
     """This is the step that the norm reads, if the call returns it as a second result."""
 
@@ -73,10 +73,10 @@ class _Operand(NamedTuple):
 
 
 class _Writer:
-    """Until `finish` has chosen x, the tensors are called v0, v1 and so on."""
+    """Turns a region's nodes into expressions. Until `finish`, tensors are named v0, v1, …."""
 
-    def __init__(self, region: Region, model: Node, norm: Call | None) -> None:
-        self._region, self._norm, self._shape = region, norm, shape_of(model)
+    def __init__(self, region: Region, large_node: Node, norm: Call | None) -> None:
+        self._region, self._norm, self._shape = region, norm, shape_of(large_node)
         self.operands: dict[str, _Operand] = {}
         self._numbers: list[float | Node] = []
         self._written: dict[Node, Expression] = {}
@@ -99,7 +99,7 @@ class _Writer:
         return expression.operand(NUMBERS[self._numbers.index(number)])
 
     def read(self, argument: Node | float, reader: Node) -> Expression:
-        """Returns the argument as floats, with the rounding of its own dtype."""
+        """Returns the argument's expression, rounded to its dtype. A boolean becomes 1 or 0."""
         if not isinstance(argument, Node) or is_number(argument):
             return self._number(argument)
         if argument not in self._region.nodes:
@@ -112,9 +112,10 @@ class _Writer:
         return exact
 
     def _is_within_the_norm(self, argument: Node, reader: Node) -> bool:
-        """Returns whether both are in the chain of a norm over positions, which rounds only once.
+        """Returns whether the argument reaches its reader without the rounding of eager mode.
 
-        A rounding between its steps would keep them out of the norm's coefficients.
+        It does so between a norm over positions and its offset, its affine steps or its activation.
+        A rounding between those steps would keep them out of the norm's coefficients.
         """
         if not self._has_coefficients:
             return False
@@ -213,7 +214,7 @@ class _Writer:
 
 
 def call_for(region: Region) -> Call:
-    """Returns the region's call, or raises `Refused`. `effects` says whether it may replace it."""
+    """Returns the region's call, or raises `Refused`. It leaves the graph's order to `effects`."""
     has_norm = region.anchor is not None and calls.is_call(region.anchor)
     call = _around_norm(region) if has_norm else _without_norm(region)
     is_double = dtype_of(call.x) == torch.float64
@@ -238,7 +239,7 @@ def _around_norm(region: Region) -> Call:
             raise Refused("its two results have different layouts")
     if not choices:
         raise Refused("no input has the size and the dtype of the result")
-    # If x is plainly added, the backward pass can work from the sum alone.
+    # A term that `before` only adds is the best x, since the backward pass then needs only h.
     summands = {"add": fusion.before.arguments, "multiply_add": fusion.before.arguments[2:]}
     terms = summands.get(fusion.before.primitive, ())
     x = min(choices, key=lambda name: expression.operand(name) not in terms)
@@ -254,26 +255,27 @@ def _around_norm(region: Region) -> Call:
 def _without_norm(region: Region) -> Call:
     last, reduction = max(region.nodes), None
     if region.anchor is None:
-        model, writer = last, _Writer(region, last, None)
+        large_node, writer = last, _Writer(region, last, None)
         after = writer.exact(last)
     else:
         name, given, _ = operations.read(region.anchor)
-        model, reduction = given["input"], Reduction(name, given["dim"], given["keepdim"])
+        large_node, reduction = given["input"], Reduction(name, given["dim"], given["keepdim"])
         if not lies_in(last, layout.contiguous_order(shape_of(last))):
             raise Refused("its result is not contiguous")
-        writer = _Writer(region, model, None)
-        after = writer.read(model, region.anchor)
+        writer = _Writer(region, large_node, None)
+        after = writer.read(large_node, region.anchor)
         after = after * after if name == "norm" else after
     if not (choices := writer.full_size(after)):
         raise Refused("no input has the size of the result")
-    # Backward keeps x in any case, and kernels work in its layout.
+    # The best x lies in the result's layout, since kernels work in that of x. Among those it is
+    # one that the gradients read, since the backward pass keeps x in any case.
     read_again = _read_by_gradients(after, writer.operands)
-    order = order_of(model)
+    order = order_of(large_node)
     x = min(
         choices,
         key=lambda n: (not lies_in(writer.operands[n].node, order), n not in read_again),
     )
-    shape, node = shape_of(model), writer.operands[x].node
+    shape, node = shape_of(large_node), writer.operands[x].node
     shapes = [calls.along(each.axes, shape) for each in writer.operands.values()]
     if reduction is not None:
         shapes.append(calls.along(set(range(len(shape))) - set(reduction.axes), shape))

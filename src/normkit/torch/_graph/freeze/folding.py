@@ -1,4 +1,7 @@
-"""Folds a frozen batch norm, or any affine steps by channel, into the weights before it."""
+"""Folds a frozen batch norm, or any affine steps by channel, into the weights before it.
+
+A product is a convolution or a linear layer. Within a `Span` of nodes, its weights cannot change.
+"""
 
 import operator
 from functools import partial
@@ -34,7 +37,7 @@ from normkit.torch._graph.values import (
 )
 from normkit.torch._kernels.packed import InPlace
 
-# A folded weight's largest value stays this far from zero, so that smaller ones keep their digits.
+# Nothing is folded if the largest new weight is below this, since smaller ones would lose digits.
 _SMALLEST_WEIGHT = 2.0**-90
 
 
@@ -93,8 +96,9 @@ def take_in(product: Node, step: Node, name: str) -> None:
 def fold(product: Node, span: Span) -> Node | None:
     """Folds the steps after the product. Under autocast, it also casts the weights once.
 
-    Whether the folded weights fit their dtype shows only when they are computed. The returned
-    constant then has the steps that the product must still run, or is None.
+    Whether the folded weights fit their dtype shows only when they are computed. So if any step was
+    taken in, the result is a constant node. Its value is None if they fit, and otherwise a function
+    that applies the steps.
     """
     given, name = arguments_of(product), operations.read(product).name
     weight, bias, dtype = given["weight"], given["bias"], dtype_of(product)
@@ -136,7 +140,7 @@ def fold(product: Node, span: Span) -> Node | None:
 
 
 def run_unfolded_after(product: Node, steps: Node) -> None:
-    """Adds a node that applies the steps, in case the weights turn out not to hold them."""
+    """Adds a node that applies the steps, in case they could not be folded into the weights."""
     with product.graph.inserting_after(product):
         node = product.graph.call_function(_run_unfolded, (product, steps))
     node.meta |= {NAME: "unfolded", VALUE: value(product), STRIDES: strides_of(product)}
@@ -151,7 +155,7 @@ def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
     """Returns the node as a step, if it is a frozen batch norm over the product's channels."""
     if calls.is_call(node):
         call = calls.read(node)
-    elif operations.read(node).name == "batch_norm":  # The device has no kernels.
+    elif operations.read(node).name == "batch_norm":  # No kernel runs on its device.
         call = recognize.of_function(node)
     else:
         return None

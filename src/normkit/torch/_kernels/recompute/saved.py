@@ -36,7 +36,7 @@ class Handle:
         self.view = view
         """With a view, the handle stands for that part of the saved storage."""
         self.keeps_alive: object = None
-        """This object lives until autograd frees the handle."""
+        """A norm's `Recipe` is put here, so that it lives until autograd frees the handle."""
         saved.handle_count += 1
 
     def read(self) -> Tensor:
@@ -90,7 +90,7 @@ class LoadedOnce(Saved):
 
 
 class Delegated(LoadedOnce):
-    """A tensor that the outer hooks have packed. Those of `checkpoint` unpack it once a pass."""
+    """A tensor that the outer hooks have packed. `checkpoint` allows one unpacking in a pass."""
 
     def __init__(self, tensor: Tensor, hooks: _private.SavedTensorHooks) -> None:
         pack, self._unpack = hooks
