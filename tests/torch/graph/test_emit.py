@@ -32,16 +32,15 @@ def test_sizes_and_numbers_may_change(findings):
 
 @pytest.mark.parametrize("trains_x", [False, True])
 def test_keywords_and_the_back_end_give_one_call_the_same_kernels(trains_x, launches):
-    def written_out(x, weight, bias, scale, shift, shortcut):
-        modulated = F.group_norm(x, 2, weight, bias) * (1 + scale) + shift
-        return F.leaky_relu(modulated + shortcut, 0.2)
+    def written_out(x, weight, bias, offset, shortcut):
+        y = F.group_norm(x + offset[:, :, None], 2, weight, bias)
+        return F.leaky_relu(y + shortcut, 0.2)
 
-    def by_keywords(x, weight, bias, scale, shift, shortcut):
-        modulation = scale.squeeze(2), shift.squeeze(2)
-        steps = dict(modulation=modulation, shortcut=shortcut, activation=("leaky_relu", 0.2))
+    def by_keywords(x, weight, bias, offset, shortcut):
+        steps = dict(offset=offset, shortcut=shortcut, activation=("leaky_relu", 0.2))
         return nk.functional.group_norm(x, 2, weight, bias, **steps)
 
-    shapes = (2, 4, 8), (4,), (4,), (2, 4, 1), (2, 4, 1), (2, 4, 8)
+    shapes = (2, 4, 8), (4,), (4,), (2, 4), (2, 4, 8)
     inputs = [torch.randn(shape, requires_grad=trains_x) for shape in shapes]
     variants = []
     for function in by_keywords, compiled(written_out), compiled(by_keywords):
