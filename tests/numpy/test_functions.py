@@ -212,3 +212,16 @@ def test_backward_keeps_the_slope_of_a_block_in_cache(shape, kept, channels_last
     arrays, dy = case.arrays()
     cases.assert_accurate(results(case, arrays, dy), case.expected(arrays, dy), "float32")
     assert (launches[-1].run.constants["dz_again"].name == "buffered") == kept
+
+
+@pytest.mark.parametrize("has_statistics", [False, True])
+def test_a_pullback_works_inside_the_conversion_of_a_plain_calls_argument(has_statistics):
+    class Lazy:
+        def __array__(self, dtype=None, copy=None):
+            y, pullback = nk.layer_norm_vjp(x, 5)
+            return pullback(y**2)[0]
+
+    x = np.random.default_rng(0).standard_normal((2, 8, 5))
+    statistics = nk.group_statistics(x, 2) if has_statistics else None
+    found, true = (nk.group_norm(a, 2, statistics=statistics) for a in (Lazy(), np.asarray(Lazy())))
+    np.testing.assert_array_equal(found, true)

@@ -1,6 +1,5 @@
 """Layer norm and RMS norm, alone and after a residual sum. RMS norm takes the mean to be zero."""
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -17,15 +16,16 @@ from normkit._ops.rows import OverChannels
 
 # RMS norm takes these for `eps=None`.
 _FLOAT64_EPS, _FLOAT32_EPS = 2.0**-52, 2.0**-23
-_SEQUENCES, _INTEGERS = (tuple, list), (int, numbers.Integral)  # A union is built on each use.
+# These are tuples, since a union would be built on each use.
+_SEQUENCES, _NO_SIZES = (tuple, list), (tuple, list, type(None))
 
 
 def as_shape(normalized_shape: object) -> object:
     """Returns a form that can key a cache. It keeps 2.0 apart from 2, which the check rejects."""
     if not isinstance(normalized_shape, _SEQUENCES):
         return normalized_shape
-    if len(normalized_shape) == 1 and isinstance(normalized_shape[0], _INTEGERS):
-        return normalized_shape[0]
+    if len(normalized_shape) == 1 and not isinstance(normalized_shape[0], _NO_SIZES):
+        return normalized_shape[0]  # Under `torch.jit.trace` this size is a tensor.
     is_plain = all(type(size) is int for size in normalized_shape)
     return tuple(normalized_shape) if is_plain else list(normalized_shape)
 

@@ -19,7 +19,7 @@ from normkit._ops.operator import Attributes, Operator
 from normkit.numpy import _arguments, _primitives
 from normkit.numpy._arguments import Given
 from normkit.numpy._memory import DTYPES, Array, NumpyMemory
-from normkit.numpy._pullbacks import Pullback, has_gradient, is_wanted, make_pullback
+from normkit.numpy._pullbacks import Pullback, has_gradient, make_pullback, take_request
 
 
 def vjp(
@@ -34,8 +34,7 @@ def vjp(
 
     `positional` names the arrays whose gradients make up the pullback's tuple.
     """
-    wants_pullback = is_wanted.get()
-    is_wanted.set(True)  # Converting an argument may run the user's code, and another call in it.
+    wants_pullback = take_request()
     arrays = _arguments.as_arrays(record, given)
     dtype = _arguments.result_dtype(record.name, arrays.get("x"), out, out_dtype)
     op, call = call_for(record, arrays, attributes, dtype)

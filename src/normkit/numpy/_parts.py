@@ -14,7 +14,7 @@ from normkit._ops.parts import GroupNormOfPart, GroupStatistics
 from normkit.numpy import _arguments, _bridge
 from normkit.numpy._arguments import Given
 from normkit.numpy._memory import Array
-from normkit.numpy._pullbacks import Pullback, has_gradient, make_pullback
+from normkit.numpy._pullbacks import Pullback, has_gradient, make_pullback, take_request
 
 
 def accumulate(
@@ -40,6 +40,7 @@ def vjp(
     out_dtype: DTypeLike | None,
 ) -> tuple[Array, Pullback]:
     """Returns the norm with the given statistics, and a pullback that takes them for constants."""
+    take_request()  # The statistics are given, so a pullback costs nothing to keep.
     arrays = _arguments.as_arrays(GroupNormOfPart, given)
     dtype = _arguments.result_dtype("group_norm", arrays.get("x"), out, out_dtype)
     op, call = _call_for(arrays, attributes, dtype)

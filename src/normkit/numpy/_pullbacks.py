@@ -35,6 +35,16 @@ class Pullback(Protocol):
         """`dtotal` is the gradient of the sum that `add_layer_norm` and `add_rms_norm` return."""
 
 
+def take_request() -> bool:
+    """Returns whether this call's pullback is wanted, and lets any call within it have its own.
+
+    Converting an argument to an array may run the user's code, and so another call.
+    """
+    wanted = is_wanted.get()
+    is_wanted.set(True)
+    return wanted
+
+
 def has_gradient(array: Array) -> bool:
     return array.dtype.name not in INTEGER_DTYPES
 

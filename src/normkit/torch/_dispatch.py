@@ -17,7 +17,7 @@ from normkit._core.picking import picker
 from normkit._core.slots import CHANNELS
 from normkit._ops.operator import Attributes, Operator
 from normkit.torch._kernels import autograd, custom_ops, planning, routes, subclasses
-from normkit.torch._kernels.guards import form_of, guard_for
+from normkit.torch._kernels.guards import form_of, guard_for, guard_for_overwriting
 from normkit.torch._operators import arguments, fallback, policy
 from normkit.torch._operators.aliases import OptionalTensors, Results, Tensors
 from normkit.torch._private import (
@@ -95,7 +95,9 @@ def bind(
     call = planning.call_for(record, tensors, op.attributes, dtype, order)
     names = op.in_slots({name: name for name in given})
     pick = picker([names[slot] for slot in call.problem.inputs])
-    return BoundCall(autograd.runner(call, pick(given), inplace), pick, guard_for(pick(given)))
+    picked = pick(given)
+    guard = guard_for_overwriting(picked) if inplace else guard_for(picked)
+    return BoundCall(autograd.runner(call, picked, inplace), pick, guard)
 
 
 apply = dispatcher(describe, bind)

@@ -213,3 +213,21 @@ def test_autocast_that_begins_and_ends_later():
     for is_on in False, True, False:
         with torch.autocast("cpu", enabled=is_on):
             assert F.local_response_norm(x, 3).dtype == (torch.float32 if is_on else x.dtype)
+
+
+def test_an_inference_tensor_is_told_apart_below_autograd():
+    @torch.library.custom_op("normkit_tests::overwrite", mutates_args=("x",))
+    def overwrite(x: torch.Tensor) -> None:
+        F.layer_norm(x, 8, inplace=True)
+
+    with torch.inference_mode():
+        made_there = torch.randn(2, 8)
+    overwrite(torch.randn(2, 8))
+    with pytest.raises(ValueError, match="an inference tensor"):
+        overwrite(made_there)
+
+
+def test_a_traced_size_serves_as_the_normalized_shape():
+    x = torch.randn(3, 8)
+    traced = torch.jit.trace(lambda x: F.layer_norm(x, x.shape[-1:]), x)
+    assert_close(traced(x), torch.nn.functional.layer_norm(x, [8]))

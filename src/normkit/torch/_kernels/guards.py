@@ -52,8 +52,11 @@ def guard_for(tensors: Sequence[Tensor]) -> Guard:
     return lambda *others: not _private.is_transformed() and _properties(others) == known
 
 
+def guard_for_overwriting(tensors: Sequence[Tensor]) -> Guard:
+    """Also tells an inference tensor from others, which dispatch keys do not below autograd."""
+    matches, is_inference = guard_for(tensors), tensors[0].is_inference()
+    return lambda *others: matches(*others) and others[0].is_inference() == is_inference
+
+
 def _properties(tensors: Iterable[Tensor]) -> list[object]:
-    return [
-        (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), t.is_inference())
-        for t in tensors
-    ]
+    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in tensors]

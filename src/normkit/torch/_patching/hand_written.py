@@ -65,6 +65,8 @@ def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     if recipe is None or type(weight) not in routes.PLAIN:
         return None
     eps_name, adds_one_in, _, _ = recipe
+    if adds_one_in is not None and routes.is_traced():
+        return None  # The trace would hold the gain twice.
     gain = weight if adds_one_in is None else weight.to(adds_one_in) + 1
     return _run(recipe, {"x": x, "weight": gain}, {"eps": getattr(module, eps_name)})
 
