@@ -83,7 +83,7 @@ class Call(Generic[ArrayT]):
             math.prod(each.shape) * ITEM_BYTES[each.dtype] for each in problem.inputs.values()
         ]
         self._in_order = picker([*problem.results, *problem.inputs])
-        self._new_y = self.programs.new_results[0][1]
+        self._new_y = dict(self.programs.new_results)["y"]
         self._new_dx = memory.allocator(*problem.dx.form)
         self._new_gradients = allocators(memory, problem.gradients)
         self._by_input = problem.backward_plan.by_input
@@ -115,6 +115,7 @@ class Call(Generic[ArrayT]):
             self.forward(self.by_name(inputs), out=inputs[0], keeps_statistics=False)
 
     def _any_overlaps_x(self, inputs: Sequence[ArrayT]) -> bool:
+        """`Conformer.can_write` also compares layouts, which costs as much as a small kernel."""
         address, sizes = self.memory.address, self._input_bytes
         start = address(inputs[0])
         for index in range(1, len(inputs)):
@@ -129,37 +130,51 @@ class Call(Generic[ArrayT]):
         self, arrays: Mapping[str, ArrayT], out: ArrayT | None = None, keeps_statistics: bool = True
     ) -> dict[str, ArrayT]:
         """Returns the arrays with the results and the statistics. `out` may be the input itself."""
-        programs = self._transposing if self._transposing and out is None else self.programs
-        named = {**arrays}
-        if out is not None and self._can_write(out, arrays):
-            named["y"] = out
-        for name, new in programs.new_results:
-            if name not in named:
-                named[name] = new()
-        if keeps_statistics:
-            named["statistics"] = programs.new_statistics()
-        if self._has_elements:
-            readable = named
-            if not self._inputs_are_readable:
-                readable = self.conformer.conform_all(named, self.problem.inputs)
-            if keeps_statistics:
-                programs[Stage.FORWARD](readable)
-            else:
-                programs.inference(self._in_order(readable))
-            if readable is not named:
-                self.conformer.write_back(named, readable, self.problem.updated)
         if out is not None:
-            if named["y"] is not out and self._has_elements:
-                self.memory.assign(out, named["y"])
-            named["y"] = out
-        elif self._changes_layout and self._transposing is None:
+            return self._forward_into(out, arrays, keeps_statistics)
+        programs, named = self._transposing or self.programs, {**arrays}
+        for name, new in programs.new_results:
+            named[name] = new()
+        self._launch_forward(programs, named, keeps_statistics)
+        if self._changes_layout and self._transposing is None:
             self.lay_out_results(named)
         return named
 
-    def _can_write(self, out: ArrayT, arrays: Mapping[str, ArrayT]) -> bool:
-        return self._has_elements and self.conformer.can_write(
+    def _forward_into(
+        self, out: ArrayT, arrays: Mapping[str, ArrayT], keeps_statistics: bool
+    ) -> dict[str, ArrayT]:
+        named = {**arrays}
+        writes_directly = self._has_elements and self.conformer.can_write(
             out, arrays, self.problem, self._inputs_are_readable
         )
+        for name, new in self.programs.new_results:
+            named[name] = out if writes_directly and name == "y" else new()
+        self._launch_forward(self.programs, named, keeps_statistics)
+        if self._has_elements and not writes_directly:
+            self.memory.assign(out, named["y"])
+        named["y"] = out
+        return named
+
+    def _launch_forward(
+        self,
+        programs: Programs[ArrayT, ScheduleT],
+        named: dict[str, ArrayT],
+        keeps_statistics: bool,
+    ) -> None:
+        """Fills the results in `named`, and adds the statistics if they are kept."""
+        if keeps_statistics:
+            named["statistics"] = programs.new_statistics()
+        if not self._has_elements:
+            return
+        readable = named
+        if not self._inputs_are_readable:
+            readable = self.conformer.conform_all(named, self.problem.inputs)
+        if keeps_statistics:
+            programs[Stage.FORWARD](readable)
+        else:
+            programs.inference(self._in_order(readable))
+        if readable is not named:
+            self.conformer.write_back(named, readable, self.problem.updated)
 
     def backward(
         self, named: dict[str, ArrayT], needs_dx: bool, are_readable: bool = False

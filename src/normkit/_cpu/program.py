@@ -31,7 +31,6 @@ _HUGE_PAGES_FROM = 4 << 20
 
 Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
 _Free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_WORD_BYTES = 8
 
 
 def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, ArrayT]], None]:
@@ -47,7 +46,7 @@ def bind(schedule: Schedule, memory: Memory[ArrayT]) -> Callable[[Mapping[str, A
 class Program(Generic[ArrayT]):
     """A run with its code. Every argument but the thread count and the addresses is packed once.
 
-    A program takes its arrays by name. If it has an `order` of names, it takes a sequence of arrays
+    A program takes its arrays by name. If it has `array_names`, it takes a sequence of those arrays
     instead, and keeps the statistics in its workspace. If it `resumes`, it does only the tasks that
     a float32 run in place has left, since the others have overwritten their input.
     """
@@ -56,7 +55,7 @@ class Program(Generic[ArrayT]):
         self,
         run: Run,
         memory: Memory[ArrayT],
-        order: Sequence[str] | None = None,
+        array_names: Sequence[str] | None = None,
         resumes: bool = False,
     ) -> None:
         self.run, self._memory, self._address = run, memory, memory.address
@@ -69,9 +68,12 @@ class Program(Generic[ArrayT]):
         self._most_threads = min(useful_threads(run.size, openmp), tasks)
 
         self._names = [name for name in variant.array_order if name in run.arrays]
-        self._owns_statistics = order is not None and "statistics" in run.arrays
-        given = [name for name in self._names if order is None or name != "statistics"]
-        self._pick = picker(given if order is None else [order.index(name) for name in given])
+        self._owns_statistics = array_names is not None and "statistics" in run.arrays
+        if array_names is None:
+            given, self._pick = self._names, picker(self._names)
+        else:
+            given = [name for name in self._names if name != "statistics"]
+            self._pick = picker([array_names.index(name) for name in given])
         self._huge_outputs = huge_outputs(run, given)
 
         statistics = math.prod(run.arrays["statistics"].shape) if self._owns_statistics else 0
@@ -83,7 +85,7 @@ class Program(Generic[ArrayT]):
         sizes = packing.size, workspace.shared_bytes, len(run.launches), self._most_threads
         plan = driver.Plan(*sizes, entry, *allocation_functions())
         if self._owns_statistics:
-            plan = plan._replace(statistics_word=1 + len(self._fixed) // _WORD_BYTES)
+            plan = plan._replace(statistics_word=variant.fields().for_control["statistics"].word)
         self._plan, self._free = plan.pack(openmp, run.launches), plan.free
 
     def __call__(self, arrays: Mapping[str, ArrayT] | Sequence[ArrayT]) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 
 from normkit._core import layout
 from normkit._core.layout import CollapsedShape, Order
+from normkit._core.moment_formulas import running_average
 from normkit._core.problem import Moments
 from normkit._core.slots import CHANNELS, Slot, Specs
 from normkit._ops import checks
@@ -137,7 +138,7 @@ class InstanceNorm(OverPositions):
         for name, new in measured.items():
             average = xp.sum(xp.where(is_used, new, 0.0), [0]) / used_rows
             running = xp.constant(arrays[name])
-            moved = (1 - self.momentum) * running + self.momentum * average
+            moved = running_average(running, average, self.momentum)
             blended[name] = xp.where(used_rows[0] > 0, moved[0], running)
         return blended
 

@@ -9,7 +9,6 @@ from paddle.base.dygraph.base import in_to_static_mode
 
 from normkit._core.arrays import present
 from normkit._core.dispatch import BoundCall, dispatcher
-from normkit._core.picking import picker
 from normkit._devices import BACKEND
 from normkit._ops.operator import Attributes, Operator
 from normkit.paddle._graph import rewriting
@@ -70,8 +69,7 @@ def _bind(
         observer(op, tensors, call is not None)
     if call is None:
         return _without_kernels(op, tensors, dtype, bool(inplace))
-    names = op.in_slots({name: name for name in arrays})
-    pick = picker([names[slot] for slot in call.problem.inputs])
+    pick = call.picker_for(arrays)
     return BoundCall(_runner(call, pick(arrays), bool(inplace)), pick)
 
 

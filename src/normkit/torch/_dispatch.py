@@ -13,7 +13,6 @@ from normkit._core import layout
 from normkit._core.arrays import present
 from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.layout import Order
-from normkit._core.picking import picker
 from normkit._core.slots import CHANNELS
 from normkit._ops.operator import Attributes, Operator
 from normkit.torch._kernels import autograd, custom_ops, planning, routes, subclasses
@@ -93,8 +92,7 @@ def bind(
     if inplace:
         order = layout.memory_order(x.shape, x.stride())
     call = planning.call_for(record, tensors, op.attributes, dtype, order)
-    names = op.in_slots({name: name for name in given})
-    pick = picker([names[slot] for slot in call.problem.inputs])
+    pick = call.picker_for(given)
     picked = pick(given)
     guard = guard_for_overwriting(picked) if inplace else guard_for(picked)
     return BoundCall(autograd.runner(call, picked, inplace), pick, guard)

@@ -361,7 +361,8 @@ def tensors_of(norm: nn.Module, names: Sequence[str]) -> Sequence[Any]:
     if type(norm) in _STOCK_NORMS:
         own = norm.__dict__
         try:
-            return [*map({**own["_buffers"], **own["_parameters"], **own}.__getitem__, names)]
+            attributes = {**own["_buffers"], **own["_parameters"], **own}
+            return [attributes[name] for name in names]
         except KeyError:
             pass
     return [getattr(norm, name) for name in names]

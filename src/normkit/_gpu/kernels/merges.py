@@ -154,8 +154,12 @@ def merge_moments(
         mean = joined((tl.load(slot + 1, present, 0.0), tl.load(slot + 2, present, 0.0)))
         scale = tl.load(slot + 4, present, 0.0).to(tl.float64)
         own_squares = tl.load(slot + 3, present, 0.0) * scale * scale
-        own = _sums_around_anchor(count, mean * scale - anchor, own_squares)
-        counts, distances, squares = counts + count, distances + own[0], squares + own[1]
+        part_distances, part_squares = _sums_around_anchor(
+            count, mean * scale - anchor, own_squares
+        )
+        counts += count
+        distances += part_distances
+        squares += part_squares
     share = 1 / tl.maximum(tl.sum(counts), 1.0)
     whole_mean, variance = _mean_and_variance(anchor, tl.sum(distances), tl.sum(squares), share)
     tl.store(statistics + group * 2, whole_mean)

@@ -20,7 +20,7 @@ from normkit._ops.operator import Operator
 from normkit._ops.weight_norm import WeightNorm
 from normkit.paddle._operators import primitives
 from normkit.paddle._operators.native import Tensors
-from normkit.paddle._operators.policy import POLICIES, Form, Use
+from normkit.paddle._operators.policy import POLICIES, NativeForm, Use
 
 
 def results(op: Operator, arrays: Tensors, out_dtype: str, use: Use = Use.ANY) -> Tensors:
@@ -42,7 +42,7 @@ def in_static_program(op: Operator, arrays: Tensors, out_dtype: str) -> Tensors:
     return results(op, arrays, out_dtype, Use.TRAINED)
 
 
-def form_for(op: Operator, arrays: Tensors, use: Use) -> Form | None:
+def form_for(op: Operator, arrays: Tensors, use: Use) -> NativeForm | None:
     """Returns the first of the operator's native forms that serves this call for this use."""
     x = arrays["x"]
     would_update_a_copy = any(
@@ -55,7 +55,7 @@ def form_for(op: Operator, arrays: Tensors, use: Use) -> Form | None:
     return next((form for form in forms if form.supports(op, inputs)), None)
 
 
-def by_form(form: Form, op: Operator, arrays: Tensors, dtype: str) -> Tensors:
+def by_form(form: NativeForm, op: Operator, arrays: Tensors, dtype: str) -> Tensors:
     """Runs the form, with any steps around the norm. `dtype` is the input's before widening."""
     if isinstance(op, Chained):
         return formulas.around(primitives, op, arrays, dtype, functools.partial(form.build, op))

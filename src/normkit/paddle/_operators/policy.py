@@ -23,7 +23,7 @@ class Use(enum.IntEnum):
     """An eager or traced call takes only forms built on Paddle's own norms, or the formula."""
 
 
-class Form(NamedTuple):
+class NativeForm(NamedTuple):
     """One way to write a norm, with its weight and bias, in Paddle's own operators."""
 
     build: Callable[[Any, native.Tensors], Tensor]
@@ -34,7 +34,7 @@ class Form(NamedTuple):
 class Policy(NamedTuple):
     probe: Callable[[Tensor, Tensor], Tensor]
     """The probe runs Paddle's operator on a tiny image and a parameter, to show AMP's dtype."""
-    forms: Sequence[Form] = ()
+    forms: Sequence[NativeForm] = ()
     """A call takes the first form that serves it, or the operator's formula if none does."""
     argument_names: Mapping[str, str] = {}
     """Errors say `epsilon` for `eps` and `dim` for `axis`, unless this gives another name."""
@@ -43,9 +43,9 @@ class Policy(NamedTuple):
 _LAYER_NORM = Policy(
     probe=lambda x, p: F.layer_norm(x, [1], p, p),
     forms=[
-        Form(native.layer_norm, native.is_over_last_axes_on_gpu),
-        Form(native.layer_norm, native.is_over_last_axes, Use.SAVED),
-        Form(native.layer_norm_then_affine, native.is_over_last_axes),
+        NativeForm(native.layer_norm, native.is_over_last_axes_on_gpu),
+        NativeForm(native.layer_norm, native.is_over_last_axes, Use.SAVED),
+        NativeForm(native.layer_norm_then_affine, native.is_over_last_axes),
     ],
 )
 # RMS norm has no form, since Paddle's operator runs only on some devices.
@@ -55,18 +55,18 @@ POLICIES = {
     "group_norm": Policy(
         probe=lambda x, p: F.group_norm(x, 1, weight=p, bias=p),
         forms=[
-            Form(native.group_norm, native.has_unpadded_positions),
-            Form(native.group_norm, native.is_matrix_with_parameters, Use.SAVED),
+            NativeForm(native.group_norm, native.has_unpadded_positions),
+            NativeForm(native.group_norm, native.is_matrix_with_parameters, Use.SAVED),
         ],
     ),
     "instance_norm": Policy(
         probe=lambda x, p: F.instance_norm(x, weight=p, bias=p),
-        forms=[Form(native.instance_norm, native.supports_instance_norm)],
+        forms=[NativeForm(native.instance_norm, native.supports_instance_norm)],
         argument_names={"eps": "eps"},
     ),
     "batch_norm": Policy(
         probe=lambda x, p: F.batch_norm(x, paddle.ones([1]), paddle.ones([1]), p, p),
-        forms=[Form(native.batch_norm, native.has_running_statistics)],
+        forms=[NativeForm(native.batch_norm, native.has_running_statistics)],
     ),
     "layer_norm": _LAYER_NORM,
     "add_layer_norm": _LAYER_NORM,
@@ -74,24 +74,24 @@ POLICIES = {
     "add_rms_norm": _RMS_NORM,
     "normalize": Policy(
         probe=lambda x, p: F.normalize(x),
-        forms=[Form(native.normalize, native.has_mild_powers, Use.SAVED)],
+        forms=[NativeForm(native.normalize, native.has_mild_powers, Use.SAVED)],
         argument_names={"axis": "axis"},
     ),
     "local_response_norm": Policy(
         probe=lambda x, p: F.local_response_norm(x, 1),
-        forms=[Form(native.local_response_norm, native.fits_float32, Use.TRAINED)],
+        forms=[NativeForm(native.local_response_norm, native.fits_float32, Use.TRAINED)],
     ),
     "renorm": Policy(
         probe=lambda x, p: paddle.renorm(x, 2.0, 0, 1.0),
-        forms=[Form(native.renorm, native.supports_renorm, Use.SAVED)],
+        forms=[NativeForm(native.renorm, native.supports_renorm, Use.SAVED)],
         argument_names={"axis": "axis"},
     ),
     "weight_norm": Policy(
         probe=lambda x, p: weight_norm_hook._weight_norm(x, p, 1),
-        forms=[Form(native.weight_norm, native.has_known_shape, Use.TRAINED)],
+        forms=[NativeForm(native.weight_norm, native.has_known_shape, Use.TRAINED)],
     ),
     "spectral_norm": Policy(
         probe=lambda x, p: x / paddle.dot(p, p),
-        forms=[Form(native.spectral_norm, native.has_known_shape, Use.TRAINED)],
+        forms=[NativeForm(native.spectral_norm, native.has_known_shape, Use.TRAINED)],
     ),
 }

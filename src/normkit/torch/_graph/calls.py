@@ -139,6 +139,15 @@ class Call:
             found["keeps"] = roles.role_for(along(kept, x), x, self.channel_axes)
         return found
 
+    def plain_affine(self) -> keywords.Affine | None:
+        """Returns the weight and the bias, if they are all the operands and `before` is just x."""
+        if self.fusion is None or self.fusion.before != X:
+            return None
+        channel_axes = set(self.channel_axes)
+        by_channel = [name for name, axes in self.operand_axes.items() if set(axes) <= channel_axes]
+        affine = keywords.affine_part(self.fusion.after, by_channel)
+        return affine if len(affine.slots) == len(self.operand_axes) else None
+
     def attributes_for(
         self, x: Sequence[int], trained: Collection[str], value_of: Callable[[Node], Any]
     ) -> dict[str, Any]:
@@ -147,12 +156,9 @@ class Call:
         if issubclass(self.operator, _ops.LayerNorm):
             found["normalized_shape"] = tuple([x[axis] for axis in self.channel_axes])
         if self.fusion is not None:
+            frozen = tuple(name for name in self.operand_axes if name not in trained)
             # A weight and a bias get their gradients in any case, as they do in a public function.
-            affine = keywords.affine_part(self.fusion.after, self.operand_axes)
-            is_plain = self.fusion.before == X and len(affine.slots) == len(self.operand_axes)
-            by_channel = all(set(a) <= set(self.channel_axes) for a in self.operand_axes.values())
-            frozen = [name for name in self.operand_axes if name not in trained]
-            found["frozen_tensors"] = () if is_plain and by_channel else tuple(frozen)
+            found["frozen_tensors"] = frozen if self.plain_affine() is None else ()
             found["number_values"] = tuple(map_arg(self.numbers, value_of))
         return found
 

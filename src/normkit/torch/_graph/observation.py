@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from normkit.torch import _private
-from normkit.torch._graph.values import Form, is_plain, tensors_in, value
+from normkit.torch._graph.values import TensorSpec, is_plain, tensors_in, value
 
 _CACHED = "normkit_effects"
 # An operator that needs a size which depends on data gets this for each such symbol.
@@ -92,7 +92,7 @@ def _form(found: object) -> Any:
     """Returns a tensor's form, or a plain number. Raises `TypeError` for anything else."""
     if isinstance(found, Tensor) and is_plain(found):
         shape, strides = (tuple(map(_form, each)) for each in (found.shape, found.stride()))
-        return Form(shape, strides, found.dtype, found.device)
+        return TensorSpec(shape, strides, found.dtype, found.device)
     if isinstance(found, torch.SymInt) and found.node.hint is None:
         symbols = found.node.expr.free_symbols
         return int(found.node.expr.xreplace(dict.fromkeys(symbols, _SOME_SIZE)))
@@ -117,7 +117,7 @@ def _run(node: Node, forms: Any) -> Effects[int] | None:
             torch.autocast(device if device != "meta" else "cpu", enabled=is_mixed),
             _fake_mode(),
         ):
-            inputs = map_aggregate(forms, lambda a: a.empty() if isinstance(a, Form) else a)
+            inputs = map_aggregate(forms, lambda a: a.empty() if isinstance(a, TensorSpec) else a)
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: inputs[sources.index(n)])
             is_clone = node.target in ("clone", torch.clone)
             with _Watcher(inputs, counts_copies=not is_clone) as watcher:

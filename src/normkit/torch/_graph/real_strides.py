@@ -17,7 +17,7 @@ from normkit._core import layout
 from normkit._core.layout import Shape
 from normkit.torch._graph import effects, observation, operations
 from normkit.torch._graph.values import (
-    Form,
+    TensorSpec,
     dtype_of,
     has_known_sizes,
     hint,
@@ -69,7 +69,7 @@ class RealStrides:
     def _form(self, source: Node) -> Any:
         if is_number(source):
             return hint(source)
-        return Form(shape_of(source), self._strides_of(source), dtype_of(source), _CPU)
+        return TensorSpec(shape_of(source), self._strides_of(source), dtype_of(source), _CPU)
 
 
 def _is_planar(strides: Shape) -> bool:
@@ -82,7 +82,7 @@ def _is_channels_last(shape: Shape, strides: Shape) -> bool:
     return len(shape) in (4, 5) and layout.memory_order(shape, strides)[-1] == 1
 
 
-def _zeros(form: Form) -> Tensor:
+def _zeros(form: TensorSpec) -> Tensor:
     """Returns zeros whose gaps are narrowed to one element, since a slice may span a huge array.
 
     PyTorch tells a layout by whether each stride is below, at or above the extent of the faster
@@ -101,7 +101,7 @@ def _zeros(form: Form) -> Tensor:
 
 
 def _run(node: Node, arguments: Any) -> Shape | None:
-    args, kwargs = map_aggregate(arguments, lambda a: _zeros(a) if isinstance(a, Form) else a)
+    args, kwargs = map_aggregate(arguments, lambda a: _zeros(a) if isinstance(a, TensorSpec) else a)
     # The graph may have switched autocast on, and a convolution's kernel depends on the dtype.
     is_narrow = dtype_of(node) in (torch.bfloat16, torch.float16)
     autocast = torch.autocast("cpu", dtype_of(node) if is_narrow else None, enabled=is_narrow)

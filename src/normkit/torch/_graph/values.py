@@ -29,7 +29,7 @@ _FLOATS = frozenset(DTYPES.values())
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorSpec:
     """A tensor without its values, and without symbols."""
 
     shape: Shape
@@ -44,7 +44,7 @@ class Form:
 def fake_beside(fake: Any, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
     """Returns a new fake tensor, with the mode and the device of another."""
     with fake.fake_mode:
-        return Form(shape, strides, dtype, fake.device).empty()
+        return TensorSpec(shape, strides, dtype, fake.device).empty()
 
 
 def tensors_in(tree: object) -> list[Tensor]:

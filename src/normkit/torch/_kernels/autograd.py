@@ -11,7 +11,7 @@ from normkit._ops import formulas
 from normkit.torch import _private
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.guards import form_of, guard_for
-from normkit.torch._kernels.planning import TorchCall
+from normkit.torch._kernels.planning import BackwardGuard, TorchCall
 from normkit.torch._kernels.recompute.region import innermost_region
 from normkit.torch._operators import primitives
 from normkit.torch._operators.aliases import Results, Tensors
@@ -93,13 +93,13 @@ def _gradients(
 ) -> Tensors:
     """Runs the kernels, unless the backward pass is itself differentiated or traced."""
     if not (_is_grad_enabled() or routes.is_traced()):
-        form, known = form_of(named), call.backward_guard
-        if known and known[0] == form and known[1](*named.values()):
+        form, guard = form_of(named), call.backward_guard
+        if guard and guard.form == form and guard.matches(*named.values()):
             named["statistics"] = statistics
             return call.backward(named, needs_dx, are_readable=True)
         if routes.are_plain(named.values()):
             if form and call.reads_in_place(named):
-                call.backward_guard = form, guard_for(list(named.values()))
+                call.backward_guard = BackwardGuard(form, guard_for(list(named.values())))
             return call.backward(named | {"statistics": statistics}, needs_dx)
     named["statistics"] = statistics
     return formulas.gradients(primitives, call.op, named, call.problem.backward_plan)

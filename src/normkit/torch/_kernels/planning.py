@@ -26,9 +26,15 @@ from normkit.torch._operators import arguments, policy, primitives
 from normkit.torch._operators.aliases import Tensors
 
 
+class BackwardGuard(NamedTuple):
+    """Recognizes a gradient and saved tensors that the kernels can read as they lie."""
+
+    form: Hashable
+    matches: Guard
+
+
 class TorchCall(OperatorCall[torch.Tensor]):
-    backward_guard: tuple[Hashable, Guard] | None = None
-    """This form and guard pass a gradient and saved tensors that kernels can read in place."""
+    backward_guard: BackwardGuard | None = None
     pooled: "TorchCall | None" = None
     """`recompute()` keeps its twin of the call here."""
 

@@ -22,7 +22,7 @@ def formula(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | No
 def native(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | None) -> Tensors:
     """Runs PyTorch's fused operator, for devices without a kernel and for exported graphs."""
     x, policy = arrays["x"], POLICIES[op.name]
-    has_no_native = "lengths" in arrays or (isinstance(op, LayerNorm) and op.groups > 1)
+    has_no_native = "lengths" in arrays or _is_grouped_layer_norm(op)
     if has_no_native or not policy.trusts_native(x) or x.numel() == 0:
         return formula(op, arrays, dtype, order)
     given = arrays
@@ -40,11 +40,16 @@ def native(op: Operator, arrays: Tensors, dtype: torch.dtype, order: Order | Non
 def as_written(op: Operator, arrays: Tensors, dtype: str) -> Tensors:
     """Computes the call as a user writes it with PyTorch alone."""
     norm = POLICIES[op.name].native
-    if norm is None or (isinstance(op, LayerNorm) and op.groups > 1):
+    if norm is None or _is_grouped_layer_norm(op):
         return formulas.results(primitives, op, arrays, dtype)
     if not isinstance(op, Chained):
         return {"y": norm(op, arrays)}
     return formulas.around(primitives, op, arrays, dtype, lambda own: norm(op, own))
+
+
+def _is_grouped_layer_norm(op: Operator) -> bool:
+    """PyTorch's layer and RMS norm take no groups."""
+    return isinstance(op, LayerNorm) and op.groups > 1
 
 
 def finish(

@@ -71,15 +71,16 @@ def _by_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     return _run(recipe, {"x": x, "weight": gain}, {"eps": getattr(module, eps_name)})
 
 
-def _bind(recipe: tuple[Any, ...], arrays: Tensors, attributes: Attributes) -> object:
+def _bind(fields: tuple[Any, ...], arrays: Tensors, attributes: Attributes) -> object:
     x, weight = arrays["x"], arrays["weight"]
     if routes.choose(x, (x, weight)) is not routes.KERNEL:
         return None
     if x.shape[-1:] != weight.shape or x.device != weight.device:
         return None
-    _, _, rounds_x_hat, returns_float32 = recipe
-    own = {"normalized_shape": x.shape[-1], "rounds_after": ("norm",) if rounds_x_hat else ()}
-    dtype = torch.float32 if returns_float32 else x.dtype
+    recipe = Recipe(*fields)
+    rounds_after = ("norm",) if recipe.rounds_x_hat else ()
+    own = {"normalized_shape": x.shape[-1], "rounds_after": rounds_after}
+    dtype = torch.float32 if recipe.returns_float32 else x.dtype
     order = strides.as_input(None, x.shape, x.stride())
     return _dispatch.bind(RMSNorm, arrays, {**attributes, **own}, dtype, False, order)
 

@@ -112,8 +112,10 @@ def _merge(job: Job, block: Block) -> None:
             for piece in range(job.run_pieces):
                 count = most(least(piece_length, length - piece * piece_length), 0)
                 for run in range(start, start + runs):
-                    own = _sums_around_anchor(count, means[run] - anchor, partial_squares[run])
-                    distances, squares = distances + own[0], squares + own[1]
+                    distance, own_squares = means[run] - anchor, partial_squares[run]
+                    run_distances, run_squares = _sums_around_anchor(count, distance, own_squares)
+                    distances += run_distances
+                    squares += run_squares
                 start += job.run_pitch
         mean, variance = _mean_and_variance(anchor, distances, squares, share)
         statistics[2 * group] = mean

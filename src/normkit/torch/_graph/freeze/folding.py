@@ -14,9 +14,7 @@ from torch.fx import Node
 
 from normkit import _ops
 from normkit._core.activations import ACTIVATIONS
-from normkit._core.fusion import X
 from normkit._core.layout import same_layout
-from normkit._ops import keywords
 from normkit.torch._graph import calls, elementwise, operations, recognize, report
 from normkit.torch._graph.convolutions import arguments_of
 from normkit.torch._graph.freeze.constants import Span
@@ -178,15 +176,11 @@ def _batch_norm(node: Node, product: Node, channel_axis: int, span: Span) -> Ste
 
 def _plain_tensors(norm: calls.Call) -> dict[str, Node] | None:
     """Returns a norm's tensors by keyword, if only a weight, a bias and an activation follow it."""
-    assert norm.fusion is not None
-    before, after, _ = norm.fusion
-    by_channel = varying_axes(calls.along(norm.channel_axes, shape_of(norm.x)), value(norm.x).ndim)
-    affine = keywords.affine_part(
-        after, [n for n, a in norm.operand_axes.items() if a == by_channel]
-    )
-    if after.primitive in ACTIVATIONS:
-        after = after.arguments[0]
-    if before != X or after != affine.result or len(affine.slots) != len(norm.operand_axes):
+    if norm.fusion is None or (affine := norm.plain_affine()) is None:
+        return None
+    last = norm.fusion.after
+    before_activation = last.arguments[0] if last.primitive in ACTIVATIONS else last
+    if before_activation != affine.result:
         return None
     running = {name: norm.tensors[name] for name in ("running_mean", "running_var")}
     return running | {keyword: norm.tensors[slot] for keyword, slot in affine.slots.items()}
