@@ -117,7 +117,8 @@ _ARGUMENTS = {
         "modulation": "The pair in `y * (1 + scale) + shift`, each `(N, C)`.",
         "shortcut": "The values, of the input's shape, that are added just before the activation.",
         "activation": 'What follows the norm, any modulation and any shortcut: "silu", "relu",\n'
-        '    "relu6", "hardswish", "gelu", "gelu_tanh", "mish" or ("leaky_relu", slope).',
+        '    "relu6", "hardswish", "gelu", "gelu_tanh", "mish", ("leaky_relu", slope) or\n'
+        '    ("elu", alpha).',
         "gate": "The values, of the input's shape, whose SiLU multiplies the result last.",
         "gate_first": "Whether the gate's SiLU multiplies the input instead.",
         "inplace": "Whether to overwrite the input, which is refused where a gradient is needed.",

@@ -102,6 +102,14 @@ def test_every_activation_is_known_to_the_oracle_and_no_other_anywhere():
                 function(x, 1, activation=(name, 0.1))
 
 
+def test_an_error_names_the_activations_own_number():
+    x = np.ones((1, 2, 3))
+    with pytest.raises(ValueError, match=r"\('elu', alpha\), \('leaky_relu', negative_slope\)"):
+        nk.group_norm(x, 1, activation="elu")
+    with pytest.raises(ValueError, match="activation's alpha is inf"):
+        nk.group_norm(x, 1, activation=("elu", np.inf))
+
+
 def test_a_schedule_can_be_listed_without_building_it(monkeypatch):
     monkeypatch.setattr(_cpu.program.compiler, "addresses", None)
     arrays = {"x": np.empty((1, 8, 70001), "f"), "offset": np.empty((1, 8), "f")}

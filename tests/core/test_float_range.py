@@ -14,6 +14,7 @@ import normkit.numpy as nk
 import normkit.torch
 from normkit import _reference
 from normkit._ops import BatchNorm, formulas
+from normkit.numpy import _primitives as numpy_primitives
 from normkit.torch._operators import primitives
 
 SCALES = pytest.mark.parametrize("scale", extremes.SCALES)
@@ -217,6 +218,15 @@ def test_power_iteration_of_a_tiny_weight_is_that_of_an_ordinary_one(dtype):
 @pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", ("leaky_relu", 0.1)])
 def test_activations_treat_nan_as_pytorch_does(activation):
     extremes.check_nan_gradients(activation, "cpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("alpha", [1.0, -0.3])
+def test_elu_keeps_its_digits_near_zero(alpha, dtype):
+    extremes.check_elu(alpha, dtype, "cpu")
+    z = extremes.elu_inputs(dtype)
+    extremes.assert_is_elu(numpy_primitives.activate("elu", z, alpha), z, alpha)
+    extremes.assert_is_elu(primitives.activate("elu", torch.tensor(z), alpha).numpy(), z, alpha)
 
 
 @pytest.mark.parametrize("case", extremes.WEIGHTED, ids=str)

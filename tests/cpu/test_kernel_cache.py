@@ -29,11 +29,11 @@ from normkit._cpu import cache, compiler
 # Shapes that `warm` does not list, in both layouts, with and without each pass's extras.
 GROUP_NORM_CALLS = """
     import itertools, torch, normkit.torch.functional as F
-    from normkit._core.activations import OFFERED
+    from normkit._core.activations import ACTIVATIONS, OFFERED
     from normkit._cpu import compiler
     compiler.store = None
     shapes = (3, 12, 5, 7), (2, 320, 64, 64), (40, 32, 2, 2), (1, 8, 300, 500), (33, 64)
-    activations = [None, *(("leaky_relu", 0.2) if a == "leaky_relu" else a for a in OFFERED)]
+    activations = [None, *((a, 0.2) if ACTIVATIONS[a].parameter else a for a in OFFERED)]
     for shape, activation, is_last in itertools.product(shapes, activations, [False, True]):
         x = torch.randn(shape)
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x

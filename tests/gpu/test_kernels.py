@@ -227,6 +227,12 @@ def test_activations_treat_nan_as_pytorch_does(activation, device):
     extremes.check_nan_gradients(activation, device)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("alpha", [1.0, -0.3])
+def test_elu_keeps_its_digits_near_zero(alpha, dtype, device):
+    extremes.check_elu(alpha, dtype, device)
+
+
 @pytest.mark.parametrize("case", extremes.WEIGHTED, ids=str)
 def test_an_infinite_weight_gives_infinities(case, device):
     extremes.check_infinite_weight(case, device)

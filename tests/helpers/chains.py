@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 ACTIVATIONS = [None, "silu", "relu", "gelu", "gelu_tanh", "mish", "relu6", "hardswish"]
-ACTIVATIONS += [("leaky_relu", 0.2), ("leaky_relu", -0.5)]
+ACTIVATIONS += [("leaky_relu", 0.2), ("leaky_relu", -0.5), ("elu", 1.0), ("elu", -0.5)]
 OPERATORS = (
     *("group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"),
     *("add_layer_norm", "add_rms_norm"),

@@ -88,6 +88,8 @@ FUNCTIONS = [
     "factor ** {a}.tanh()",
     "F.hardtanh({a}, -1.0, factor)",
     "F.hardswish({a})",
+    "F.elu({a}, factor)",
+    "F.elu_({a})",
 ]
 CASTS = [
     "{a}.to(torch.float8_e4m3fn).to({a}.dtype)",

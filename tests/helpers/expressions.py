@@ -55,6 +55,7 @@ NATIVE = {
     "normal_cdf": torch.special.ndtr,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "leaky_relu": lambda z, slope: F.leaky_relu(z, float(slope)),
+    "elu": lambda z, alpha: F.elu(z, float(alpha)),
     "round_to_float16": _rounded(torch.float16),
     "round_to_bfloat16": _rounded(torch.bfloat16),
     "round_to_float32": _rounded(torch.float32),
@@ -293,6 +294,7 @@ MODELS = {
         ("silu", _affine(_affine("normalized"), "t2", "t3")),
         roles=(CHANNELS, CHANNELS, ELEMENTS, ELEMENTS),
     ),
+    "audio codec": Case("group", ("elu", _affine("normalized"), 0.7), roles=(CHANNELS, CHANNELS)),
     "grouped gate": Case(
         "grouped_rms",
         ("mul", "normalized", "t1"),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch_cases
 
+from normkit._reference.activations import activate
 from normkit.torch import functional
 
 # The last takes the largest value to 3e38, so that differences and norms overflow too.
@@ -131,6 +132,39 @@ def check_infinite_weight(case, device):
     found = torch_cases.results(case, arrays, dy, device=device)[0]
     assert np.isinf(true).any() and not np.isnan(true).any()
     np.testing.assert_allclose(found, true, atol=1e-4)
+
+
+def elu_inputs(dtype):
+    """Returns special values, and values of every size on both sides of zero."""
+    info = np.finfo(dtype)
+    sizes = [np.geomspace(info.tiny * 8, 800, 2000), np.linspace(0, 4, 2000), [info.max, math.inf]]
+    return np.concatenate([*sizes, *map(np.negative, sizes), [math.nan]]).astype(dtype)
+
+
+def assert_is_elu(found, z, alpha):
+    """Asserts a relative error of a few ulps, and that a zero keeps its sign."""
+    true, _ = activate(z.astype(np.float64), ("elu", alpha))
+    assert found.dtype == z.dtype
+    np.testing.assert_allclose(found, true, rtol=4 * np.finfo(z.dtype).eps, atol=0)
+    np.testing.assert_array_equal(np.signbit(found[z == 0]), np.signbit(z[z == 0]))
+
+
+def check_elu(alpha, dtype, device):
+    """Checks a kernel's value and slope, after a norm that changes no value."""
+    z = elu_inputs(dtype)
+    x = torch.tensor(z, device=device).reshape(1, 1, -1).requires_grad_()
+    running = x.new_zeros(1), x.new_ones(1)
+    y = functional.batch_norm(x, *running, eps=0, activation=("elu", alpha))
+    plain = functional.batch_norm(x, *running, eps=0)  # The norm decides the sign of a zero.
+    assert_is_elu(*(each.detach().cpu().numpy().ravel() for each in (y, plain)), alpha)
+    wide = x.detach().double().requires_grad_()
+    (true,) = torch.autograd.grad(torch.nn.functional.elu(wide, alpha).sum(), wide)
+    info, is_number = np.finfo(dtype), ~x.isnan()  # PyTorch has two slopes at NaN.
+    for has_graph in False, True:
+        (found,) = torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=has_graph)
+        torch.testing.assert_close(
+            found[is_number].double(), true[is_number], rtol=4 * info.eps, atol=info.tiny
+        )
 
 
 def check_nan_gradients(activation, device):

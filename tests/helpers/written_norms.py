@@ -141,6 +141,11 @@ def instances(x, z, p):
     return F.leaky_relu(F.instance_norm(x, weight=p.cw, bias=p.cb), 0.2, True)
 
 
+@becomes("group_norm + elu")
+def audio_codec(x, z, p):
+    return F.elu(F.group_norm(x, 1, p.cw, p.cb))
+
+
 @becomes("group_norm + add + sigmoid + mul")
 def time_embedding(x, z, p):
     h = F.group_norm(x + p.per_sample[:, :, None, None], 2, p.cw, p.cb)

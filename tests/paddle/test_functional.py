@@ -3,6 +3,7 @@
 import breadth
 import cases
 import chains
+import extremes
 import numpy as np
 import paddle
 import pytest
@@ -14,7 +15,9 @@ from paddle_cases import differentiate, function_of, results, to_array, to_tenso
 import normkit.paddle.functional as F
 from normkit._core import dispatch
 from normkit._cpu.program import Program
+from normkit._reference.activations import activate
 from normkit.paddle import _dispatch
+from normkit.paddle._operators import primitives
 
 small = pytest.mark.parametrize("case", breadth.slow_except(cases.TYPICAL, cases.SMALL), ids=str)
 one_per_kernel = pytest.mark.parametrize("case", cases.ONE_PER_KERNEL, ids=str)
@@ -208,6 +211,18 @@ def test_the_gradient_at_a_kink_is_paddles(activation):
         z, *slope, **keywords
     ).sum().backward()
     np.testing.assert_allclose(bias.grad, z.grad, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("alpha", [1.0, -0.5])
+def test_the_fallback_of_elu_keeps_its_digits_near_zero(alpha, dtype):
+    z = extremes.elu_inputs(dtype)
+    x = to_tensor(z, trainable=True)
+    y = primitives.activate("elu", x, alpha)
+    extremes.assert_is_elu(y.numpy(), z, alpha)
+    (slope,) = paddle.grad(y, x, paddle.ones_like(y))
+    _, true = activate(z.astype("float64"), ("elu", alpha))
+    np.testing.assert_allclose(slope, true, rtol=0, atol=4 * np.finfo(dtype).eps)
 
 
 def test_inplace_and_out_dtype(launches):

@@ -51,6 +51,7 @@ def activations(launches):
         *[(nn.ReLU(), "relu"), (nn.ReLU6(), "relu6"), (nn.Swish(), "silu"), (nn.Silu(), "silu")],
         *[(nn.GELU(), "gelu"), (nn.GELU(True), "gelu_tanh"), (nn.Hardswish(), "hardswish")],
         *[(nn.Mish(), "mish"), (nn.LeakyReLU(0.2), "_leaky_relu_from_right"), (nn.Tanh(), None)],
+        (nn.ELU(0.5), "elu"),
     ],
     ids=str,
 )
@@ -65,7 +66,7 @@ def test_a_sequence_fuses_its_activation_unless_it_is_watched(layer, fused, x, l
     assert type(nk.unpatch(model)) is nn.Sequential
 
 
-@pytest.mark.parametrize("act", [None, "relu", "swish", "sigmoid"])
+@pytest.mark.parametrize("act", [None, "relu", "swish", "elu", "sigmoid"])
 @pytest.mark.parametrize(
     "options", [{}, {"use_global_stats": True}, {"trainable_statistics": True}], ids=str
 )
@@ -74,7 +75,10 @@ def test_the_older_batch_norm(act, options, x, launches):
     for mode in "train", "eval":
         assert_close(getattr(ours, mode)()(x), getattr(native, mode)()(x))
         assert_close(ours._variance, native._variance)
-    assert activations(launches) == [{"relu": ["relu"], "swish": ["silu"]}.get(act, [])] * 2
+    assert (
+        activations(launches)
+        == [{"relu": ["relu"], "swish": ["silu"], "elu": ["elu"]}.get(act, [])] * 2
+    )
 
 
 def test_the_spectral_norm_layer(x, launches):

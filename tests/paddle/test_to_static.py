@@ -120,7 +120,7 @@ def test_a_model_trains_as_in_dynamic_mode(make, launches):
     "activation",
     [
         *[nn.ReLU(), nn.ReLU6(), nn.Swish(), nn.Silu()],
-        *[nn.GELU(), nn.GELU(True), nn.Hardswish(), nn.LeakyReLU(0.2)],
+        *[nn.GELU(), nn.GELU(True), nn.Hardswish(), nn.LeakyReLU(0.2), nn.ELU(0.5)],
     ],
     ids=str,
 )

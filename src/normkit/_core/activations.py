@@ -89,6 +89,17 @@ def _hardswish_gradient(g: Expression, z: Expression) -> Expression:
     return where(z <= -3, 0.0, g * where(z >= 3, 1.0, rising))
 
 
+def _elu(xp: Elementwise[ValueT], z: ValueT, alpha: ValueT | float) -> ValueT:
+    """Takes e^z − 1 as 2t / (1 − t), where t = tanh(z / 2). Nothing cancels for a negative z."""
+    t = xp.tanh(xp.at_most(z, 0.0) * 0.5)
+    return xp.where(z < 0, (t + t) / (1 - t) * alpha, z)
+
+
+def _elu_gradient(g: Expression, z: Expression, alpha: Expression) -> Expression:
+    """The exponent is a constant from zero on, where PyTorch's second derivative is zero."""
+    return where(z > 0, g, g * (alpha * SYMBOLIC.exp(where(z >= 0, 0.0, z))))
+
+
 _LEAKY = Activation(
     lambda xp, z, leak: xp.where(z > 0, z, z * leak),
     lambda g, z, leak: where(z > 0, g, g * leak),
@@ -131,6 +142,7 @@ ACTIVATIONS = {
         function="hardswish",
         module="Hardswish",
     ),
+    "elu": Activation(_elu, _elu_gradient, "elu", "ELU", parameter="alpha"),
     "leaky_relu": _LEAKY._replace(from_right="_leaky_relu_from_right"),
     "_leaky_relu_from_right": _LEAKY._replace(
         gradient=lambda g, z, leak: where(z < 0, g * leak, g)

@@ -91,17 +91,17 @@ def choice(name: str, value: object, options: Collection[OptionT]) -> OptionT:
 
 
 def activation(value: object, offered: Collection[str] = OFFERED) -> Choice:
-    """Takes None, a name, or a pair of a name and a slope for an activation that has one."""
+    """Takes None, a name, or a pair of a name and a number for an activation that has one."""
     if value is None:
         return None
-    name, *slopes = value if isinstance(value, tuple | list) and value else [value]
+    name, *given = value if isinstance(value, tuple | list) and value else [value]
     if isinstance(name, str) and name in offered:
-        takes_slope = ACTIVATIONS[name].parameter is not None
-        if takes_slope and len(slopes) == 1:
-            return name, finite("activation's slope", slopes[0])
-        if not takes_slope and not slopes:
+        parameter = ACTIVATIONS[name].parameter
+        if parameter and len(given) == 1:
+            return name, finite(f"activation's {parameter}", given[0])
+        if not parameter and not given:
             return name
-    forms = [f"({n!r}, slope)" if ACTIVATIONS[n].parameter else repr(n) for n in OFFERED]
+    forms = [f"({n!r}, {p})" if (p := ACTIVATIONS[n].parameter) else repr(n) for n in OFFERED]
     expected = "one of None, " + ", ".join(forms)
     raise ArgumentError(
         "activation", f"is {value!r}", expected, wrong_type=not isinstance(name, str)

@@ -90,16 +90,16 @@ def translate(
 def activated(
     y: Expression, activation: Choice, slope_from_right: bool
 ) -> tuple[Expression, tuple[float, ...]]:
-    """Applies the activation. Its slope, if it has one, is the number n0, and is returned too.
+    """Applies the activation. Its number, if it has one, is the operand n0, and is returned too.
 
     At zero, Paddle's leaky ReLU has the slope of its right side, and PyTorch's of its left.
     """
     if not isinstance(activation, tuple):
         return (y if activation is None else apply(activation, y)), ()
-    name, slope = activation
+    name, number = activation
     if slope_from_right:
         name = ACTIVATIONS[name].from_right or name
-    return apply(name, y, operand(NUMBERS[0])), (slope,)
+    return apply(name, y, operand(NUMBERS[0])), (number,)
 
 
 def unpack_modulation(modulation: Sequence[ArrayT]) -> dict[str, ArrayT]:

@@ -36,6 +36,11 @@ def _mish(z: Floats) -> ValueAndSlope:
     return _gated(z, gate, (1 - gate**2) * _sigmoid(z))
 
 
+def _elu(z: Floats, alpha: float) -> ValueAndSlope:
+    below = np.minimum(z, 0)
+    return np.where(z < 0, alpha * np.expm1(below), z), np.where(z > 0, 1, alpha * np.exp(below))
+
+
 _BY_NAME: dict[str | None, Callable[..., ValueAndSlope]] = {
     None: lambda z: (z, 1.0),
     "relu": lambda z: (np.maximum(z, 0), z > 0),
@@ -45,6 +50,7 @@ _BY_NAME: dict[str | None, Callable[..., ValueAndSlope]] = {
     "mish": _mish,
     "relu6": lambda z: (np.clip(z, 0, 6), (z > 0) & (z < 6)),
     "hardswish": lambda z: _gated(z, np.clip(z / 6 + 0.5, 0, 1), (abs(z) < 3) / 6),
+    "elu": _elu,
     "leaky_relu": lambda z, slope: _gated(z, np.where(z > 0, 1, slope), 0),
 }
 

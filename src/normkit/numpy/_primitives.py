@@ -13,6 +13,7 @@ Floats = NDArray[np.floating]
 
 where = np.where
 exp2 = np.exp2
+tanh = np.tanh
 sign = np.sign
 power = np.power
 zeros_like = np.zeros_like

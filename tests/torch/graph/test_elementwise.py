@@ -89,6 +89,8 @@ CASES = {
     "relu": Case("relu", lambda x, z: x.relu()),
     "relu6": Case("relu6", lambda x, z: F.relu6(x)),
     "leaky_relu": Case("leaky_relu", lambda x, z: F.leaky_relu(x, 0.3)),
+    "elu": Case("elu", lambda x, z: F.elu(x, 0.3), is_exact=False),
+    "negative elu": Case("elu", lambda x, z: F.elu(x, -1.7), is_exact=False),
     "hardtanh": Case("hardtanh", lambda x, z: F.hardtanh(x, -0.3, 0.3)),
     "clamp": Case("clamp", lambda x, z: x.clamp(-0.3, 0.3)),
     "clamp to zero": Case("clamp", lambda x, z: x.clamp(min=0)),
@@ -119,6 +121,7 @@ CASES = {
 }
 QUICK = {
     torch.float32: ["x ** -2", "x ** -0.5", "0.3 / x", "add alpha", "NaN as min", "minimum"],
+    torch.float64: ["elu"],
     torch.bfloat16: ["x + 0.3", "x ** 3"],
 }
 
@@ -247,6 +250,31 @@ def assert_equal(found, true):
     assert_close(found, true, rtol=0, atol=0, equal_nan=True)
 
 
+ELUS = {
+    "inplace=True": (lambda x: F.elu(x, 0.5, inplace=True), True),
+    "elu_": (F.elu_, True),
+    "elu_ with alpha": (lambda x: F.elu_(x, alpha=0.5), True),
+    "scale by position": (lambda x: F.elu_(x, 0.5, 2.0), False),
+    "scale": (lambda x: F.elu_(x, scale=2.0), False),
+    "input_scale": (lambda x: F.elu_(x, input_scale=2.0), False),
+    "aten's": (lambda x: torch.ops.aten.elu(x, 0.5, 2.0, 3.0), False),
+}
+
+
+@pytest.mark.parametrize("name", ELUS)
+def test_elu_is_fused_unless_it_is_scaled(name):
+    (step, is_fused), spy = ELUS[name], Spy()
+
+    def function(x):
+        return step(x * 2 + 1)
+
+    x = torch.randn(SIDE, SIDE, dtype=torch.float64, requires_grad=True)
+    found, true = torch.compile(function, backend=spy)(x), function(x)
+    assert ("elu" in spy.given) == is_fused and not (is_fused and spy.left)
+    assert_close(found, true)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, true)))
+
+
 def test_the_deviation_of_a_flat_image_is_zero():
     def deviation(mean_square, mean):
         return (mean_square - mean * mean).sqrt()
@@ -261,6 +289,7 @@ ENDS_IN_A_PRODUCT = {
     "weight": lambda x: F.rms_norm(x, [SIDE], torch.linspace(1, 2, SIDE)),
     "gelu": F.gelu,
     "hardswish": F.hardswish,
+    "elu": lambda x: F.elu(x, 0.3),
     "exp": torch.exp,
     "cube": lambda x: x**3,
 }

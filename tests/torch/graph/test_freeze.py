@@ -121,6 +121,7 @@ def test_a_batch_norm_goes_into_the_weights(kind, dtype, findings, launches, ren
         (nn.ReLU6(), "relu6"),
         breadth.slow(nn.Hardtanh(-0.5, 2), "hardtanh"),
         breadth.slow(nn.LeakyReLU(0.3), "leaky_relu"),
+        breadth.slow(nn.ELU(0.3), "elu"),
         breadth.slow(nn.Hardswish(), "hardswish"),
         breadth.slow(nn.Hardsigmoid(), "hardsigmoid"),
         breadth.slow(nn.Sigmoid(), "sigmoid"),

@@ -291,6 +291,7 @@ CHANGING = {
     "power after a norm": lambda m, h, p: F.group_norm(h, 2).abs() ** p,
     "factor": lambda m, h, p: h * p,
     "slope": lambda m, h, p: F.leaky_relu(h, p),
+    "alpha": lambda m, h, p: F.elu(F.group_norm(h, 2), p),
     "limit": lambda m, h, p: F.hardtanh(F.group_norm(h, 2), 0.0, p),
     "scaled weight": lambda m, h, p: F.conv2d(h, m.convolution.weight * p),
     "eps": lambda m, h, p: h * (h.square().sum(1, keepdim=True) + p).rsqrt(),

@@ -129,6 +129,7 @@ def test_a_tensor_subclass_keeps_its_type_and_its_meaning(cls, kernels, x, launc
         (nn.ReLU6(), "relu6"),
         (nn.Hardswish(), "hardswish"),
         (nn.LeakyReLU(0.2), "leaky_relu"),
+        (nn.ELU(0.5), "elu"),
     ],
 )
 def test_patch_fuses_each_activation(activation, fused, x):

@@ -236,4 +236,6 @@ def _activation_of(node: Node) -> Any:
         return "gelu_tanh" if node.attrs()["approximate"] else "gelu"
     if node.name() == "pd_op.leaky_relu":
         return "leaky_relu", node.attrs()["negative_slope"]
+    if node.name() == "pd_op.elu":
+        return "elu", node.attrs()["alpha"]
     return _ACTIVATIONS.get(node.name())

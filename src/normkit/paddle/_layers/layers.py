@@ -468,8 +468,8 @@ class BatchNorm3D(_BatchNorm, nn.BatchNorm3D):
 
 
 # This maps each `act` of `nn.BatchNorm` that kernels compute to normkit's name for it.
-_FUSED_ACTS = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter}
-_FUSED_ACTS |= {"swish": "silu", "hard_swish": "hardswish"}
+_FUSED_ACTS: dict[str, Choice] = {name: name for name in OFFERED if not ACTIVATIONS[name].parameter}
+_FUSED_ACTS |= {"swish": "silu", "hard_swish": "hardswish", "elu": ("elu", 1.0)}
 
 
 @documented(

@@ -4,15 +4,17 @@ A size of -1 is unknown until the graph runs.
 """
 
 import math
+import sys
 
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from normkit._core.activations import by_function
+from normkit._core.activations import by_formula, by_function
 from normkit.paddle._operators import dtypes
 
 sigmoid = F.sigmoid
+tanh = paddle.tanh
 rsqrt = paddle.rsqrt
 sign = paddle.sign
 mv = paddle.matmul
@@ -21,7 +23,10 @@ vector_norm = paddle.linalg.vector_norm
 
 
 def activate(name: str, z: Tensor, *parameter: Tensor | float) -> Tensor:
-    return by_function(F, name, z, *parameter)
+    y = by_function(F, name, z, *parameter)
+    if name == "elu":  # Paddle's own subtracts 1 from e^z, which cancels just below zero.
+        return where(z < 0, by_formula(sys.modules[__name__], name, z, *parameter), y)
+    return y
 
 
 def at_least(z: Tensor, limit: float) -> Tensor:

@@ -95,6 +95,7 @@ ROWS: dict[str, Row] = {
     "hardtanh": lambda input, min_val, max_val: _strict_clamp(input, min_val, max_val),
     "hardsigmoid": lambda input: (_strict_clamp(input, -3, 3) + 3) / 6,
     "leaky_relu": lambda input, negative_slope: xp.leaky_relu(input, negative_slope),
+    "elu": lambda input, alpha: xp.elu(input, alpha),
     "where": lambda condition, input, other: xp.where(condition, input, other),
     "masked_fill": lambda input, mask, value: xp.where(mask, value, input),
     **COMPARISONS,
@@ -102,7 +103,8 @@ ROWS: dict[str, Row] = {
 }
 CONDITIONS = "condition", "mask"
 """These parameters are true or false, as all those of `LOGIC` are."""
-_ONLY_NUMBERS = "min", "max", "min_val", "max_val", "negative_slope"
+_ONLY_NUMBERS = "clamp", "hardtanh", "leaky_relu", "elu"
+"""After its input, each of these rows takes only numbers."""
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
 
@@ -151,7 +153,7 @@ def stays_float32(node: Node, parameter: str) -> bool:
     """Returns whether PyTorch reads this argument of a 16-bit step without rounding it."""
     name, arguments, _ = operations.read(node)
     argument = arguments[parameter]
-    if name in ("leaky_relu", "hardtanh") or (name, parameter) == ("addcmul", "value"):
+    if name in ("leaky_relu", "elu", "hardtanh") or (name, parameter) == ("addcmul", "value"):
         return True
     if value(node).device.type != "cpu":
         return is_number(argument) and name in ("add", "sub", "rsub", "mul", "div")
@@ -175,7 +177,8 @@ def is_elementwise(node: Node) -> bool:
     if name not in ROWS or not _fits(name, tuple(arguments)) or not has_known_sizes(node):
         return False
     for parameter, argument in arguments.items():
-        if not is_number(argument) and (parameter in _ONLY_NUMBERS or not _is_operand(argument)):
+        takes_tensor = parameter == "input" or name not in _ONLY_NUMBERS
+        if not is_number(argument) and not (takes_tensor and _is_operand(argument)):
             return False
     if name in COMPARISONS:
         return value(node).dtype == torch.bool and any(map(is_float, arguments.values()))

@@ -35,7 +35,7 @@ PACKED = "normkit_channels_last"
 CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
 # The result of each of these has its input's layout, in two and three dimensions.
 _SPREADING = operations.POOLS | {"interpolate", "pad", "pixel_shuffle"}
-_LIKE_ELEMENTWISE = {"cat", "elu", "prelu", "softplus", "unfolded"}
+_LIKE_ELEMENTWISE = {"cat", "prelu", "softplus", "unfolded"}
 # These read any layout, and their result's does not depend on it.
 _ENDING = {"linear", "sum", "mean", "size", "dim", "numel"}
 

@@ -66,6 +66,8 @@ _SIGNATURES: dict[str, Callable[..., None]] = {
     "clamp_max": lambda input, max: None,
     "hardtanh": lambda input, min_val=-1.0, max_val=1.0: None,
     "leaky_relu": lambda input, negative_slope=0.01: None,
+    # `F.elu_` also takes `scale` and `input_scale`. A call with either does not fit, and is left.
+    "elu": lambda input, alpha=1.0: None,
     "gelu": lambda input, approximate="none": None,
     "where": lambda condition, input, other: None,
     "masked_fill": lambda input, mask, value: None,
@@ -117,7 +119,7 @@ QUERIES = _words("size dim numel item")
 """These give numbers, as arithmetic on sizes does, which is called "number"."""
 _WITHOUT_SIGNATURE = _words(
     "to contiguous reshape permute expand norm std normalize local_response_norm cat interpolate "
-    "pixel_shuffle elu softplus prelu"
+    "pixel_shuffle softplus prelu"
 )
 _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", -2: "rsquare"}
 

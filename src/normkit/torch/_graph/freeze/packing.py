@@ -31,6 +31,7 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "relu6": partial(F.hardtanh_, min_val=0.0, max_val=6.0),
     "hardtanh": F.hardtanh_,
     "leaky_relu": F.leaky_relu_,
+    "elu": F.elu_,
     "silu": partial(F.silu, inplace=True),
     "hardswish": partial(F.hardswish, inplace=True),
     "hardsigmoid": partial(F.hardsigmoid, inplace=True),
