@@ -21,6 +21,10 @@ class BuildError(RuntimeError):
     """A program could not build or load a kernel. It has launched nothing."""
 
 
+class OutOfRange(ArithmeticError):
+    """A kernel that has no float64 form has met a value that it cannot serve."""
+
+
 class Memory(Protocol[ArrayT]):
     """A framework's arrays on one device. Strides count elements."""
 

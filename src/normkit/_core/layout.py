@@ -38,6 +38,10 @@ def contiguous_order(shape: Shape) -> Order:
     return tuple(range(len(shape)))
 
 
+def channels_last_order(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def memory_order(shape: Shape, strides: Sequence[int]) -> Order:
     """Sorts the axes by falling stride. An axis of size 1 or stride 0 keeps its place."""
     moving = [a for a in range(len(shape)) if shape[a] != 1 and strides[a] != 0]

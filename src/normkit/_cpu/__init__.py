@@ -9,15 +9,25 @@ from normkit._core.problem import Bilinear, Moments, NoNorm, Problem, Rows, Slic
 from normkit._cpu.program import Program, bind
 from normkit._cpu.run import Schedule
 from normkit._cpu.schedules import elementwise, moments, rows, slices, spectral, window
+from normkit._cpu.schedules.convolution import (
+    schedule_convolution,
+    schedule_filters,
+    transformed_filters,
+)
+from normkit._cpu.schedules.convolution_blocks import estimate_convolution
 from normkit._cpu.schedules.moments import schedule_join, transposing
 from normkit._cpu.schedules.transpose import schedule_transposition
 
 __all__ = [
     "bind",
     "bind_inference",
+    "estimate_convolution",
     "schedule",
+    "schedule_convolution",
+    "schedule_filters",
     "schedule_join",
     "schedule_transposition",
+    "transformed_filters",
     "transposing",
 ]
 

@@ -16,13 +16,14 @@ WORKSPACE, PRIVATE_BYTES, OUT_OF_RANGE, ATTEMPT, HEADER_WORDS = range(5)
 # their input.
 IN_FLOAT32, IN_FLOAT64, REST_IN_FLOAT64 = range(3)
 
-NUMBER_WORDS = MOST_NUMBERS
-"""These words are always kept for a fusion's numbers, so that their presence moves no array."""
+NUMBER_WORDS = 2 * MOST_NUMBERS
+"""These words are always kept for the numbers of two fusions, so that those move no array."""
 
 CONTROL_ARRAYS = {
     "statistics": GROUPS,
     "gradient_means": GROUPS,
     "parts": GROUPS,
+    "parts1": GROUPS,
     "lengths": SAMPLES,
 }
 """Control code can read these arrays. They are float64, and null where absent."""

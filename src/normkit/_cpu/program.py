@@ -11,8 +11,9 @@ from typing import Generic, NamedTuple
 
 from normkit import _threads
 from normkit._core.arrays import ArrayT
-from normkit._core.interfaces import Memory
+from normkit._core.interfaces import Memory, OutOfRange
 from normkit._core.picking import picker
+from normkit._core.problem import Operand
 from normkit._core.slots import ELEMENTS, ITEM_BYTES
 from normkit._cpu import compiler, layout, pool
 from normkit._cpu.control import driver
@@ -108,6 +109,8 @@ class Program(Generic[ArrayT]):
             raise OutOfMemory(f"can't allocate memory for the workspace of {used} threads")
         words = (ctypes.c_int64 * layout.HEADER_WORDS).from_address(stop)
         try:
+            if not self.run.kernel.widens:
+                raise OutOfRange
             if self._owns_statistics:  # The statistics are the first array of any kernel.
                 addresses = [words[layout.WORKSPACE], *addresses]
             self._repeat_in_float64(threads, addresses, stopped_at=words[layout.OUT_OF_RANGE])
@@ -150,9 +153,13 @@ def huge_outputs(run: Run, names: Sequence[str]) -> list[tuple[int, int]]:
         (index, length)
         for index, name in enumerate(names)
         if run.arrays[name].role == ELEMENTS and name in _written(run)
-        if (length := run.size * ITEM_BYTES[run.arrays[name].dtype]) >= _HUGE_PAGES_FROM
+        if (length := _bytes(run.arrays[name])) >= _HUGE_PAGES_FROM
         if sys.platform == "linux"
     ]
+
+
+def _bytes(array: Operand) -> int:
+    return math.prod(array.shape) * ITEM_BYTES[array.dtype]
 
 
 def _written(run: Run) -> list[str]:

@@ -39,6 +39,8 @@ class Kernel:
     tables: Mapping[str, Table] = field(repr=False)
     site: type[NamedTuple] = field(repr=False)
     """Control code gives a sweep this named tuple, usually `Block`, beside the tile."""
+    widens: bool = field(default=True, repr=False)
+    """A run that is out of range is repeated in float64. If this is false, it raises instead."""
 
 
 class Launch(NamedTuple):

@@ -14,3 +14,5 @@ CHANNEL_TOTALS, SAMPLE_CHANNEL_TOTALS, POSITION_TOTALS = 8, 16, 32
 TOTALS = CHANNEL_TOTALS | SAMPLE_CHANNEL_TOTALS | POSITION_TOTALS
 RUNNING = 64
 """A task reads or updates the running statistics."""
+PREPARE, CONVOLVE = 128, 256
+"""A convolution's task finds the coefficients of a norm, or does the main work with them."""

@@ -1,5 +1,6 @@
 """Starts the function that a sweep becomes, and reads its arguments."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -27,12 +28,15 @@ class Tile(NamedTuple):
     stride: int
 
 
-def read_field(builder: ir.IRBuilder, arguments: Any, thread: Any, field: Field) -> ir.Value:
-    def word(index: int) -> ir.Value:
-        value = builder.load(builder.gep(arguments, [I64(index)]))
-        value.set_metadata("invariant.load", builder.module.add_metadata([]))
-        return value
+def _read_word(builder: ir.IRBuilder, words: Any, index: int) -> ir.Value:
+    """Reads a word that no store changes, so that LLVM may move the load out of any loop."""
+    value = builder.load(builder.gep(words, [I64(index)]))
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
 
+
+def read_field(builder: ir.IRBuilder, arguments: Any, thread: Any, field: Field) -> ir.Value:
+    word = functools.partial(_read_word, builder, arguments)
     if field.kind == "flag":
         return builder.bitcast(builder.gep(arguments, [I64(field.word)]), F64.as_pointer())
     value = word(field.word)
@@ -45,21 +49,26 @@ def read_field(builder: ir.IRBuilder, arguments: Any, thread: Any, field: Field)
 
 
 class Frame:
-    def __init__(self, variant: Variant, fields: Mapping[str, Field]) -> None:
+    """A sweep takes a tile and the kernel's site, unless it has a `record` of its own."""
+
+    def __init__(
+        self, variant: Variant, fields: Mapping[str, Field], record: type[NamedTuple] | None = None
+    ) -> None:
         self.variant, self.fields, self.module = variant, fields, ir.Module()
         function = ir.Function(self.module, SWEEP, SYMBOL)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
         *self._job, self._site = function.args
-        self._names = [*Tile._fields, *variant.kernel.site._fields]
-        self.tile = Tile(*map(self.value, Tile._fields))
+        self._names = record._fields if record else (*Tile._fields, *variant.kernel.site._fields)
+        if record is None:
+            self.tile = Tile(*map(self.value, Tile._fields))
 
     def value(self, name: str | None) -> Any:
         """Reads a member of the tile or the site, or a field of the job. None reads as zero."""
         if name is None:
             return I64(0)
         if name in self._names:
-            return self.builder.load(self.builder.gep(self._site, [I64(self._names.index(name))]))
+            return _read_word(self.builder, self._site, self._names.index(name))
         return self.field(name)
 
     def field(self, name: str) -> Any:
@@ -93,8 +102,8 @@ def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value)
     return builder.select(builder.icmp_signed("<", end, limit), end, limit)
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, level: int = 1) -> None:
     """Asks for the cache line at an address, which may be anywhere: a prefetch never faults."""
     address = builder.bitcast(address, instructions.BYTES)
-    hints = I32(0), I32(3), I32(1)  # The hints ask to read data into L1.
+    hints = I32(0), I32(4 - level), I32(1)  # The hints ask to read data into that level of cache.
     instructions.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)

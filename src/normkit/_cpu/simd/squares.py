@@ -35,17 +35,18 @@ class Placement(NamedTuple):
 
 
 class Transposing(NamedTuple):
-    """A sweep that copies bit for bit, unless the variant's `square_side` is zero."""
+    """A sweep that copies bit for bit, unless the side of its squares is zero."""
 
     name: str
     source: str
     target: str
     place: Callable[[Frame], Placement]
+    side: str = "square_side"  # The constant of this name gives that side.
 
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
     ) -> tuple[object, Callable[[], ir.Module]]:
-        side = dict(variant.constants)["square_side"]
+        side = dict(variant.constants)[self.side]
         assert isinstance(side, int)
         key = (side, fields[self.source], fields[self.target]) if side else None
         return key, lambda: self._define(Frame(variant, fields), side)

@@ -1,0 +1,143 @@
+"""Transforms a convolution's weights into `y[band][point][tap][channel][k]`, with weight norm.
+
+A task takes some input channels of one band. The weights of channels past the last are zero.
+"""
+
+from typing import NamedTuple
+
+from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
+from normkit._core.slots import CHANNELS, ELEMENTS
+from normkit._core.winograd import Tiling
+from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.job import Job, callable_from_control
+from normkit._cpu.kernels import swept, tabulated
+from normkit._cpu.kernels.convolution.transforms import along_both_axes
+from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
+from normkit._cpu.simd import functions
+from normkit._cpu.simd.formulas import At, Outputs
+from normkit._cpu.simd.frame import Frame, Tile, loop
+from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
+from normkit._cpu.simd.squares import Matrix, Placement, Transposing
+from normkit._cpu.simd.vector import F32, I64, Vector
+from normkit._cpu.steps import PREPARE
+
+PIECE = 32
+"""A task takes this many input channels."""
+
+
+class Settings(NamedTuple):
+    channels: int
+    padded_channels: int
+    out_channels: int
+    band_width: int
+    filter_size: int
+    panel_pitch: int
+
+
+class Constants(NamedTuple):
+    tiling: Tiling
+    band: int
+    weights_per_filter: int
+    has_gain: bool
+    square_side: int
+    planar: bool = True  # The rows of a formula's tile are output channels.
+    tiny: bool = False
+
+
+class Lengths(NamedTuple):
+    transposed_length: int
+    factors_length: int
+
+
+class _Band(NamedTuple):
+    first_channel: int
+
+
+class _Piece(NamedTuple):
+    band_index: int
+    first: int
+    count: int
+
+
+@swept()
+def _sum_squares(job: Job, at: At) -> Outputs:
+    return {"squares": at.weight * at.weight} if job.has_gain else {}
+
+
+@tabulated
+def _find_factors(job: Job, at: At) -> Outputs:
+    if not job.has_gain:
+        return {}
+    norm = functions.sqrt(at.squares)
+    at.out_of_range_if(~((norm > SMALLEST_SPREAD) & (norm < LARGEST_SPREAD)))
+    return {"factors": at.gain / norm}
+
+
+def _place_of_piece(frame: Frame) -> Placement:
+    tile, transposed = frame.tile, Matrix(I64(0), frame.value("band_width"))
+    return Placement(tile.rows, tile.width, Matrix(tile.offset, tile.stride), transposed)
+
+
+def _transform_piece(
+    frame: Frame, tiling: Tiling, band: int, weights_per_filter: int, has_gain: bool
+) -> None:
+    builder, (down, across, taps) = frame.builder, tiling
+    lanes = 16 if band % 16 == 0 else LANES  # A store that fills a cache line visits it only once.
+    band_index, panel = frame.value("band_index"), frame.value("panel_pitch")
+    with (
+        loop(builder, I64(0), frame.value("count")) as channel,
+        loop(builder, I64(0), I64(band), lanes) as column,
+    ):
+        source = Place.of(frame, "transposed").plus(channel, weights_per_filter * band).plus(column)
+        target = Place.of(frame, "y").plus(band_index, tiling.points, panel).plus(column)
+        target = target.plus(builder.add(frame.value("first"), channel), band)
+        factors = Place.of(frame, "factors").plus(band_index, band).plus(column)
+        for tap in range(taps):
+
+            def read(row: int, place: int, tap: int = tap) -> Vector:
+                index = (tap * down.length + row) * across.length + place
+                if index >= weights_per_filter:  # A sequence's last tap may not be full.
+                    return zeros(builder, F32, lanes)
+                weight = source.plus(index * band).load(lanes)
+                return functions.barrier(weight * factors.load(lanes)) if has_gain else weight
+
+            in_tap = target.plus(tap, frame.value("padded_channels"), band)
+            for row, place, value in along_both_axes(down.for_filters, across.for_filters, read):
+                in_tap.plus(row * across.points + place, panel).store(value)
+
+
+_transpose = callable_from_control(
+    Transposing("transpose", "weight", "transposed", _place_of_piece)
+)
+_transform = callable_from_control(Generated(_transform_piece, _Piece, arrays=("y",)))
+
+
+@inline
+def _control(job: Job, steps: int, task: int) -> None:
+    pieces = 1 if steps == PREPARE else (job.padded_channels + PIECE - 1) // PIECE
+    band, first = _Band(task // pieces * job.band_width), task % pieces * PIECE
+    rows = least(job.band_width, job.out_channels - band.first_channel)
+    stride = job.channels * job.filter_size
+    if steps == PREPARE:
+        for k in range(rows, job.band_width):
+            job.factors[band.first_channel + k] = 0.0
+        _sum_squares(job, Tile(rows, stride, band.first_channel * stride, stride), band)
+        _find_factors(job, Tile(1, rows, 0, 0), band)
+        return
+    count, present = least(PIECE, job.padded_channels - first), least(PIECE, job.channels - first)
+    if (present < count) | (rows < job.band_width):
+        transposed = job.transposed
+        for index in range(count * job.filter_size * job.band_width):
+            transposed[index] = 0.0
+    offset = band.first_channel * stride + first * job.filter_size
+    _transpose(job, Tile(rows, present * job.filter_size, offset, stride), band)
+    _transform(job, _Piece(task // pieces, first, count))
+
+
+_TABLES = {
+    "transposed": Table(ELEMENTS, "transposed_length", COMPUTE),
+    "squares": Table(CHANNELS, "factors_length"),
+    "factors": Table(CHANNELS, "factors_length", COMPUTE, Sharing.SHARED, start="first_channel"),
+}
+_SWEEPS = _sum_squares, _find_factors, _transpose, _transform
+KERNEL = Kernel("convolution.filters", _control, _SWEEPS, _TABLES, _Band, widens=False)

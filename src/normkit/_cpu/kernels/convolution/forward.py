@@ -1,0 +1,159 @@
+"""The convolution's control code and tables.
+
+A task has a part of the tiles, of the planes and of the output channels. It walks through its
+planes with a ring of transformed tiles, so that it transforms each plane of the input once.
+"""
+
+from typing import NamedTuple
+
+from normkit._core.slots import CHANNELS, ELEMENTS
+from normkit._core.winograd import Tiling
+from normkit._cpu.control.inlining import inline, least, most
+from normkit._cpu.control.job import Job
+from normkit._cpu.kernels.convolution import gathering, scattering, statistics
+from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product, multiply
+from normkit._cpu.kernels.convolution.scattering import Chunk
+from normkit._cpu.kernels.convolution.strips import Site, first_tile, steps_of
+from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
+from normkit._cpu.steps import MERGE, PREPARE
+
+# One round of the product's inner loop uses this many weights for each prefetch that it makes.
+_WEIGHTS_PER_PREFETCH = 64
+_WEIGHTS_PER_LINE = 16
+
+
+class Constants(NamedTuple):
+    tiling: Tiling
+    band: int
+    chunk: int
+    planar: bool = False  # The rows of every formula's tile are pixels.
+
+
+class Lengths(NamedTuple):
+    staged_length: int
+    transposed_length: int
+    transformed_length: int
+    products_length: int
+    computed_length: int
+    channels_length: int
+    coefficients_length: int
+    out_channels_length: int
+    partials_length: int
+
+
+_COEFFICIENT = Table(
+    CHANNELS, "coefficients_length", COMPUTE, Sharing.SHARED, start="sample_channel_index"
+)
+_TABLES = {
+    "staged": Table(ELEMENTS, "staged_length", COMPUTE, start="table_start", stride="table_stride"),
+    "transposed": Table(ELEMENTS, "transposed_length", COMPUTE, stride="pixel_pitch"),
+    "transformed": Table(ELEMENTS, "transformed_length", COMPUTE),
+    "products": Table(ELEMENTS, "products_length", COMPUTE),
+    "computed": Table(
+        ELEMENTS, "computed_length", COMPUTE, start="computed_start", stride="chunk_pitch"
+    ),
+    "finished": Table(
+        ELEMENTS, "computed_length", COMPUTE, start="table_start", stride="table_stride"
+    ),
+    **dict.fromkeys(("mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")),
+    **dict.fromkeys(("center", "a", "b"), _COEFFICIENT),
+    "after_rstd": Table(
+        CHANNELS, "out_channels_length", COMPUTE, Sharing.SHARED, start="first_channel"
+    ),
+    "partials": Table(CHANNELS, "partials_length", sharing=Sharing.SHARED),
+}
+
+
+class _Part(NamedTuple):
+    tile_part: int
+    plane_part: int
+    first_band: int
+    end_band: int
+
+
+class _Block(NamedTuple):
+    """The same tiles in a few planes of the result."""
+
+    tile: int
+    tiles: int
+    plane: int
+    planes: int
+    first_slot: int  # Its first plane of the input lies here in the ring.
+    slots: int
+
+
+@inline
+def _finish_block(job: Job, part: _Part, block: _Block) -> None:
+    """Multiplies and scatters a block that has been gathered, a chunk of bands at a time."""
+    count = block.tiles * block.planes
+    # Two groups of fewer tiles are quicker than a full one and one that is half empty.
+    left_over = (count + 1) // 2 * 2 % TILES
+    in_smaller_groups = 2 * FEWER_TILES if left_over == 2 else left_over
+    in_full_groups = most((count + 1) // 2 * 2 - in_smaller_groups, 0)
+    groups = (count + TILES - 1) // TILES
+    ahead_step = least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, _WEIGHTS_PER_LINE)
+    tap_step = block.tiles if job.extra_planes > 0 else 1
+    for band in steps_of(part.first_band, part.end_band, job.chunk_bands):
+        end = least(band + job.chunk_bands, part.end_band)
+        first_slot, slots = block.first_slot, block.slots
+        multiply(
+            job, Product(count, in_full_groups, first_slot, slots, tap_step, band, end, ahead_step)
+        )
+        first_channel = band * job.band_width
+        channels = least(end * job.band_width, job.out_channels) - first_channel
+        chunk = Chunk(first_channel, channels, part.tile_part, part.plane_part)
+        for index in range(block.planes):
+            tile, plane = block.tile, block.plane + index
+            scattering.scatter(job, tile, tile + block.tiles, plane, index * block.tiles, chunk)
+
+
+@inline
+def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
+    first = part.plane_part * job.out_depth // job.plane_parts
+    end = (part.plane_part + 1) * job.out_depth // job.plane_parts
+    ring_planes, gathered = job.block_planes + job.extra_planes, first
+    slots = ring_planes * tiles + job.extra_tiles
+    end_of_inputs = least(tile + tiles + job.extra_tiles, job.tiles)
+    for plane in steps_of(first, end, job.block_planes):
+        planes = least(job.block_planes, end - plane)
+        while gathered < plane + planes + job.extra_planes:
+            slot = (gathered - first) % ring_planes * tiles
+            gathering.gather(job, tile, end_of_inputs, gathered - job.pad_depth, slot)
+            gathered += 1
+        first_slot = (plane - first) % ring_planes * tiles
+        _finish_block(job, part, _Block(tile, tiles, plane, planes, first_slot, slots))
+
+
+@inline
+def _convolve(job: Job, task: int) -> None:
+    # Adjacent tasks share their weights, so that a thread needs few of them.
+    band_part = task // (job.tile_parts * job.plane_parts)
+    part = _Part(
+        task % job.tile_parts,
+        task // job.tile_parts % job.plane_parts,
+        band_part * job.bands // job.band_parts,
+        (band_part + 1) * job.bands // job.band_parts,
+    )
+    if job.measures:
+        first, end = part.first_band * job.band_width, part.end_band * job.band_width
+        statistics.clear_partials(job, part.tile_part, part.plane_part, first, end)
+    if job.channels < job.pixel_pitch:
+        gathering.clear_staged(job, 0, job.points_down * job.staged_pitch)
+    end = first_tile(job, part.tile_part + 1)
+    for tile in steps_of(first_tile(job, part.tile_part), end, job.block_tiles):
+        if job.out_of_range[0] == 0:
+            _walk_planes(job, part, tile, least(job.block_tiles, end - tile))
+
+
+@inline
+def _control(job: Job, steps: int, task: int) -> None:
+    if steps == PREPARE:
+        statistics.prepare(job, task)
+    elif steps == MERGE:
+        statistics.merge(job, task)
+    else:
+        _convolve(job, task)
+
+
+_SWEEPS = *gathering.SWEEPS, multiply, *scattering.SWEEPS, *statistics.SWEEPS
+KERNEL = Kernel("convolution.forward", _control, _SWEEPS, _TABLES, Site, widens=False)

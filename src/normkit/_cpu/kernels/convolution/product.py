@@ -1,0 +1,140 @@
+"""Emits the convolution's matrix products, whose inner loop is loads and multiply-adds alone.
+
+    products[tile][point][k] = Σ transformed[point][tile + tap · tap_step][c] · weights[c][k]
+
+The sum runs over taps and channels c, and `weights` is `filters[band][point][tap]`, a part of one
+*panel*. A few tiles by one band of output channels stay in registers.
+"""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from normkit._core.winograd import Tiling
+from normkit._cpu import target
+from normkit._cpu.control.job import callable_from_control
+from normkit._cpu.kernels.convolution.transforms import product_pitch
+from normkit._cpu.simd import instructions
+from normkit._cpu.simd.frame import Frame, end_of, loop, prefetch
+from normkit._cpu.simd.functions import multiply_add
+from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
+from normkit._cpu.simd.operands import Variable
+from normkit._cpu.simd.vector import F32, I64
+
+TILES, FEWER_TILES = 6, 4
+"""The registers hold this many tiles. With both counts, any even number leaves none unused."""
+MOST_REGISTERS = 4 if target.VECTOR_BITS == 512 or target.IS_ARM else 2
+"""A band has up to this many registers of channels. AVX-512 and NEON have twice the registers."""
+UNROLL = 4
+# The sum is cut into runs of about this many terms, since its rounding error grows with a run.
+_TERMS = 96
+_LINE = target.CACHE_LINE // 4
+
+
+class Product(NamedTuple):
+    count: int  # The block has this many tiles.
+    in_full_groups: int  # This many of them go in groups of `TILES`.
+    first_slot: int  # The transformed tiles lie in a ring, and the block starts here.
+    slots: int
+    tap_step: int
+    first_band: int
+    end_band: int
+    ahead_step: int  # Each prefetch lies this many elements past the one before.
+
+
+def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
+    builder, first_band, end_band = frame.builder, *map(frame.value, ("first_band", "end_band"))
+    channels, run = frame.value("padded_channels"), _TERMS // tiling.taps // UNROLL * UNROLL
+    ahead = instructions.reserve(builder, F32.as_pointer())
+
+    def panel(band_index: ir.Value, point: ir.Value) -> Place:
+        index = builder.add(builder.mul(band_index, I64(tiling.points)), point)
+        return Place.of(frame, "filters").plus(index, frame.value("panel_pitch"))
+
+    with (
+        loop(builder, I64(0), I64(tiling.points)) as point,
+        loop(builder, first_band, end_band) as band_index,
+    ):
+        # The weights come from far away, so the next panel is fetched while this one is used.
+        following = builder.add(band_index, I64(1))
+        upcoming = panel(following, point), panel(first_band, builder.add(point, I64(1)))
+        has_more = builder.icmp_signed("<", following, end_band)
+        builder.store(builder.select(has_more, *(each.address for each in upcoming)), ahead)
+        places = _Places(
+            inputs=Place.of(frame, "transformed").plus(point, frame.value("point_pitch")),
+            weights=panel(band_index, point),
+            products=Place.of(frame, "products")
+            .plus(point, chunk)
+            .plus(builder.sub(band_index, first_band), band),
+            product_pitch=product_pitch(tiling, chunk),
+            ahead=ahead,
+        )
+        middle, count = frame.value("in_full_groups"), frame.value("count")
+        with loop(builder, I64(0), channels, run) as start:
+            stop = end_of(builder, start, run, channels)
+            for first, end, size in (I64(0), middle, TILES), (middle, count, FEWER_TILES):
+                with loop(builder, first, end, size) as tile:
+                    tiles = [builder.add(tile, I64(index)) for index in range(size)]
+                    _multiply_group(frame, places, tiles, start, stop, tiling.taps, band)
+
+
+class _Places(NamedTuple):
+    inputs: Place
+    weights: Place
+    products: Place
+    product_pitch: int
+    ahead: ir.Value  # This variable holds the next address to prefetch.
+
+
+def _multiply_group(
+    frame: Frame,
+    places: _Places,
+    tiles: list[ir.Value],
+    start: ir.Value,
+    stop: ir.Value,
+    taps: int,
+    band: int,
+) -> None:
+    """Adds the terms of the channels from `start` to `stop` to the products of a few tiles."""
+    builder, columns = frame.builder, range(0, band, LANES)
+    sums = [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
+    with loop(builder, I64(0), I64(taps)) as tap:
+        rows = [_row(frame, places.inputs, tile, tap, taps) for tile in tiles]
+        weights = places.weights.plus(tap, frame.value("padded_channels"), band)
+        with loop(builder, start, stop, UNROLL) as channel:
+            ahead = Place(builder, builder.load(places.ahead))
+            for _ in range(0, band, _LINE):
+                prefetch(builder, ahead.address, level=2)
+                ahead = ahead.plus(frame.value("ahead_step"))
+            builder.store(ahead.address, places.ahead)
+            for step in range(UNROLL):
+                first = weights.plus(channel, band).plus(step * band)
+                factors = [first.plus(column).load() for column in columns]
+                for row, totals in zip(rows, sums, strict=True):
+                    value = row.plus(channel).plus(step).load(1).pick([0] * LANES)
+                    for total, factor in zip(totals, factors, strict=True):
+                        total.set(multiply_add(value, factor, total.get()))
+    results = [
+        (places.products.plus(tile, places.product_pitch).plus(column), total)
+        for tile, totals in zip(tiles, sums, strict=True)
+        for column, total in zip(columns, totals, strict=True)
+    ]
+    with builder.if_then(instructions.is_nonzero(builder, start)):
+        for place, total in results:
+            total.set(total.get() + place.load())
+    for place, total in results:
+        place.store(total.get())
+
+
+def _row(frame: Frame, inputs: Place, tile: ir.Value, tap: ir.Value, taps: int) -> Place:
+    """Finds a tile's channels in the ring. A tile past the block's last has no use, but a slot."""
+    builder, slot = frame.builder, tile
+    if taps > 1:
+        first = builder.add(frame.value("first_slot"), builder.mul(tap, frame.value("tap_step")))
+        slot, slots = builder.add(first, tile), frame.value("slots")
+        wrapped = builder.sub(slot, slots)
+        slot = builder.select(builder.icmp_signed("<", slot, slots), slot, wrapped)
+    return inputs.plus(slot, frame.value("pixel_pitch"))
+
+
+multiply = callable_from_control(Generated(_multiply, Product, arrays=("filters",)))

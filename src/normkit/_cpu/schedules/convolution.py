@@ -1,0 +1,190 @@
+"""Schedules a convolution by Winograd's transforms, and the transform of its weights."""
+
+import math
+
+from normkit._core.contraction import round_each_step
+from normkit._core.convolution import MOMENTS, ConvolutionProblem, Steps, Volume
+from normkit._core.expression import Expression
+from normkit._core.fusion import Fusion
+from normkit._core.hoisting import Hoisted, hoist
+from normkit._core.problem import Operand
+from normkit._core.slots import CHANNELS, ELEMENTS, GROUPS, SAMPLE_CHANNELS
+from normkit._core.winograd import Tiling
+from normkit._cpu.kernels.convolution import (
+    filters,
+    forward,
+    gathering,
+    scattering,
+    statistics,
+    strips,
+)
+from normkit._cpu.kernels.convolution.product import FEWER_TILES
+from normkit._cpu.kernels.convolution.transforms import product_pitch
+from normkit._cpu.run import Launch, Run, Schedule, fields_of
+from normkit._cpu.schedules.convolution_blocks import Cut, odd_lines
+from normkit._cpu.schedules.grid import divide_up
+from normkit._cpu.simd.squares import side_for
+from normkit._cpu.simd.sweeps import is_tiny
+from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
+
+# This many multiply-adds take about as long as a norm takes for one element.
+_PRODUCTS_PER_ELEMENT = 16
+
+
+def transformed_filters(problem: ConvolutionProblem, tiling: Tiling) -> Operand:
+    cut = Cut(problem, tiling)
+    return Operand(ELEMENTS, (cut.bands * tiling.points * cut.panel_pitch,), (1,), "float32")
+
+
+def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
+    cut, size = Cut(problem, tiling), math.prod(problem.filter_shape)
+    y, has_gain = transformed_filters(problem, tiling), "gain" in problem.weights
+    launches = [Launch(PREPARE, cut.bands)] if has_gain else []
+    launches.append(Launch(CONVOLVE, cut.bands * divide_up(cut.padded_channels, filters.PIECE)))
+    settings = filters.Settings(
+        problem.channels, cut.padded_channels, problem.out_channels, cut.band, size, cut.panel_pitch
+    )
+    side = side_for(cut.band, problem.out_channels)
+    run = Run(
+        filters.KERNEL,
+        launches,
+        size=y.shape[0],
+        compute_dtype="float32",
+        arrays={"y": y, "weight": problem.weights["weight"]._replace(role=ELEMENTS)}
+        | ({"gain": problem.weights["gain"]} if has_gain else {}),
+        settings=fields_of(settings),
+        constants=fields_of(filters.Constants(tiling, cut.band, size, has_gain, side)),
+        lengths=fields_of(filters.Lengths(filters.PIECE * size * cut.band, cut.bands * cut.band)),
+    )
+    return (run,)
+
+
+def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: int) -> Schedule:
+    cut = Cut(problem, tiling)
+    blocks, norms = cut.blocks(threads), _norm_settings(problem, cut)
+    launches = [Launch(CONVOLVE, blocks.tile_parts * blocks.plane_parts * blocks.band_parts)]
+    if problem.before.norm or problem.after.norm:
+        launches.insert(0, Launch(PREPARE, problem.samples // norms.pool))
+    arrays = {"filters": transformed_filters(problem, tiling), "y": problem.result}
+    if problem.before.norm and not problem.before.norm.frozen:
+        for name, source in zip(MOMENTS, problem.sources, strict=False):
+            arrays[name] = _pairs(problem.samples * source.channels)
+    if problem.measures:
+        arrays["statistics"] = _pairs(problem.samples * problem.out_channels)
+        pieces = divide_up(problem.out_channels, statistics.MERGE_STEP)
+        launches.append(Launch(MERGE, problem.samples * pieces))
+    pitches = _pitches(cut, blocks)
+    run = Run(
+        forward.KERNEL,
+        launches,
+        size=cut.products // _PRODUCTS_PER_ELEMENT + math.prod(problem.result.shape),
+        compute_dtype="float32",
+        arrays=arrays | dict(problem.inputs),
+        settings=fields_of(_sizes(problem), _sources(problem), cut.tiles, blocks, pitches, norms),
+        constants=_constants(problem, cut),
+        lengths=fields_of(_lengths(problem, cut, blocks, pitches)),
+        numbers={**problem.before.numbers, **problem.after.numbers},
+    )
+    return (run,)
+
+
+def _pairs(count: int) -> Operand:
+    return Operand(GROUPS, (2 * count,), (1,), "float64")
+
+
+def _sizes(problem: ConvolutionProblem) -> strips.Sizes:
+    counts = problem.samples, problem.channels, problem.out_channels
+    return strips.Sizes(
+        *counts, *problem.input_size, *problem.output_size, *problem.padding, problem.dilation
+    )
+
+
+def _sources(problem: ConvolutionProblem) -> strips.Sources:
+    first, *others = problem.sources
+    second = others[0].upsampling if others else Volume(1, 1, 1)
+    return strips.Sources(first.channels, *first.upsampling, *second)
+
+
+def _norm_settings(problem: ConvolutionProblem, cut: Cut) -> statistics.Settings:
+    before, after = problem.before.norm, problem.after.norm
+    shares_statistics = before is None or (before.pooled and not before.frozen)
+    return statistics.Settings(
+        group_size=problem.channels // before.groups if before else 1,
+        pool=problem.samples if shares_statistics else 1,
+        eps=before.eps if before else 0.0,
+        after_eps=after.eps if after else 0.0,
+        partial_pitch=cut.bands * cut.band,
+    )
+
+
+def _pitches(cut: Cut, blocks: strips.Blocks) -> strips.Pitches:
+    tiles = cut.tiles
+    columns = (blocks.strip_tiles - 1) * tiles.tile_width + tiles.points_across
+    # The last group of the product may read a few slots past the block's own.
+    slots = (blocks.block_planes + tiles.extra_planes) * blocks.block_tiles
+    slots += tiles.extra_tiles + FEWER_TILES
+    return strips.Pitches(
+        padded_channels=cut.padded_channels,
+        pixel_pitch=cut.pixel_pitch,
+        staged_pitch=odd_lines(columns * cut.pixel_pitch),
+        computed_pitch=odd_lines(blocks.strip_tiles * tiles.tile_width * cut.chunk),
+        chunk_pitch=cut.chunk,
+        point_pitch=odd_lines(slots * cut.pixel_pitch),
+        panel_pitch=cut.panel_pitch,
+    )
+
+
+def _lengths(
+    problem: ConvolutionProblem, cut: Cut, blocks: strips.Blocks, pitches: strips.Pitches
+) -> forward.Lengths:
+    block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
+    partial_rows = (blocks.tile_parts + problem.samples) * blocks.plane_parts
+    return forward.Lengths(
+        staged_length=cut.tiles.points_down * pitches.staged_pitch,
+        transposed_length=pitches.staged_pitch,
+        transformed_length=cut.tiling.points * pitches.point_pitch,
+        products_length=block * product_pitch(cut.tiling, cut.chunk),
+        computed_length=cut.tiles.tile_height * pitches.computed_pitch,
+        channels_length=problem.channels,
+        coefficients_length=problem.samples * problem.channels if problem.before.norm else 0,
+        out_channels_length=problem.out_channels,
+        partials_length=partial_rows * 3 * cut.bands * cut.band if problem.measures else 0,
+    )
+
+
+def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
+    before, hoisted = problem.before, Hoisted()
+    fusion = Fusion(after=before.expression)
+    if before.norm is not None:
+        hoisted, fusion = hoist(fusion, offsets=(), coefficients=_parameters(before), summed=())
+    hoisted = Hoisted(*(_rounded(each, before) for each in hoisted))
+    first, second = problem.sources[0], problem.sources[-1]
+    sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
+    written = min(cut.chunk, problem.out_channels)
+    return fields_of(
+        forward.Constants(cut.tiling, cut.band, cut.chunk),
+        gathering.Constants(
+            before=_rounded(fusion.after, before),
+            x_side=sides[0],
+            x1_side=sides[1] if len(sides) > 1 else 0,
+            x_tiny=is_tiny(first.channels, "float32"),
+            x1_tiny=is_tiny(second.channels, "float32"),
+        ),
+        scattering.Constants(
+            after=_rounded(problem.after.expression, problem.after),
+            y_side=side_for(written, written) if problem.writes_planar else 0,
+            y_tiny=is_tiny(written, "float32"),
+            measures=problem.measures,
+        ),
+        statistics.Constants(normalizes=before.norm is not None, hoisted=hoisted),
+    )
+
+
+def _parameters(steps: Steps) -> list[str]:
+    """Returns the operands that are the same at every position."""
+    arrays = [n for n, each in steps.operands.items() if each.role in (CHANNELS, SAMPLE_CHANNELS)]
+    return [*steps.numbers, *arrays]
+
+
+def _rounded(whole: Expression, steps: Steps) -> Expression:
+    return round_each_step(whole, _parameters(steps), normalized_is_a_product=True)

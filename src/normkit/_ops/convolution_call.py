@@ -1,0 +1,119 @@
+"""Runs a checked convolution on one framework's arrays."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple
+
+from normkit._core import layout
+from normkit._core.arrays import ArrayT
+from normkit._core.conforming import Conformer
+from normkit._core.convolution import MOMENTS, SOURCES, ConvolvingDevice
+from normkit._core.interfaces import Memory, OutOfRange, Program
+from normkit._core.layout import Order
+from normkit._core.problem import Operand
+from normkit._core.slots import GROUPS
+from normkit._core.winograd import Tiling
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.binding import OperatorCall
+from normkit._ops.convolution import Convolution
+
+# This record measures each sample's channels, and takes inputs of any size.
+_BY_CHANNEL = InstanceNorm(training=True, momentum=0.0, eps=0.0, channel_axis=1, unbiased=False)
+
+
+class Convolved(NamedTuple, Generic[ArrayT]):
+    y: ArrayT
+    moments: ArrayT | None
+    """If the record `measures`, this has a (mean, variance) pair for each sample and channel."""
+
+
+class ConvolutionCall(Generic[ArrayT]):
+    """A convolution for arrays that lie as the `examples` do. Its first run builds the kernels.
+
+    `tiling` replaces the one that the device estimates to be the quickest.
+    """
+
+    def __init__(
+        self,
+        op: Convolution,
+        examples: Mapping[str, ArrayT],
+        memory: Memory[ArrayT],
+        device: ConvolvingDevice[Any],
+        *,
+        order: Order,
+        keeps_filters: bool = False,
+        tiling: Tiling | None = None,
+    ) -> None:
+        self._memory, self._device, self._conformer = memory, device, Conformer(memory, device)
+        specs = {name: memory.describe(array) for name, array in examples.items()}
+        strides = {name: memory.strides(examples[name]) for name in SOURCES if name in examples}
+        self.problem = problem = op.lower(specs, strides, order)
+        self.estimate = device.estimate_convolution(problem, keeps_filters)
+        self.tiling = tiling or self.estimate.tiling
+        y = problem.result
+        self._as_returned = y._replace(strides=layout.dense_strides(y.shape, order))
+        pairs = Operand(GROUPS, (2 * problem.samples * problem.out_channels,), (1,), "float64")
+        self._new_y, self._new_moments = memory.allocator(*y.form), memory.allocator(*pairs.form)
+        norm = problem.before.norm
+        self._needs_moments = norm is not None and not norm.frozen
+        self._measuring: dict[str, OperatorCall[ArrayT]] = {}
+
+    @functools.cached_property
+    def _transform(self) -> Program[ArrayT]:
+        schedule = self._device.schedule_filters(self.problem, self.tiling)
+        return self._device.bind(schedule, self._memory)
+
+    @functools.cached_property
+    def _convolve(self) -> Program[ArrayT]:
+        threads = self._memory.threads()
+        schedule = self._device.schedule_convolution(self.problem, self.tiling, threads)
+        return self._device.bind(schedule, self._memory)
+
+    def run(
+        self,
+        arrays: Mapping[str, ArrayT],
+        moments: Mapping[str, ArrayT] = {},
+        kept: dict[Tiling, ArrayT] | None = None,
+    ) -> Convolved[ArrayT] | None:
+        """Returns the result, or None if a value was not finite or beyond float32's range.
+
+        A transform would spread such a value over its tile, so the caller must then convolve in
+        another way. `moments` has those of the sources that an earlier call has measured. `kept`
+        holds the transformed weights from call to call, for as long as the weights stay the same.
+        """
+        named = self._conformer.conform_all(arrays, self.problem.inputs)
+        if self._needs_moments:
+            for source, name in zip(SOURCES[: len(self.problem.sources)], MOMENTS, strict=False):
+                is_known = source in moments
+                named[name] = moments[source] if is_known else self._measure(source, named[source])
+        named["y"] = self._new_y()
+        if self.problem.measures:
+            named["statistics"] = self._new_moments()
+        kept = {} if kept is None else kept
+        try:
+            if self.tiling not in kept:
+                kept[self.tiling] = self._filters(arrays)
+            self._convolve(named | {"filters": kept[self.tiling]})
+        except OutOfRange:
+            return None
+        y = self._conformer.conform(named["y"], self._as_returned)
+        return Convolved(y, named.get("statistics"))
+
+    def _filters(self, arrays: Mapping[str, ArrayT]) -> ArrayT:
+        form = self._device.transformed_filters(self.problem, self.tiling).form
+        filters = self._memory.allocator(*form)()
+        self._transform(self._conformer.conform_all(arrays, self.problem.weights) | {"y": filters})
+        return filters
+
+    def _measure(self, name: str, source: ArrayT) -> ArrayT:
+        if name not in self._measuring:
+            operand = self.problem.inputs[name]
+            self._measuring[name] = OperatorCall(
+                _BY_CHANNEL,
+                {"x": source},
+                self._memory,
+                self._device,
+                order=layout.memory_order(operand.shape, operand.strides),
+                dtype=operand.dtype,
+            )
+        return self._measuring[name].split.measure({"x": source})
