@@ -14,7 +14,7 @@ from normkit._cpu.schedules.convolution import (
     schedule_filters,
     transformed_filters,
 )
-from normkit._cpu.schedules.convolution_blocks import estimate_convolution
+from normkit._cpu.schedules.convolution_costs import estimate_convolution
 from normkit._cpu.schedules.moments import schedule_join, transposing
 from normkit._cpu.schedules.transpose import schedule_transposition
 

@@ -1,13 +1,11 @@
-"""Cuts a convolution into tasks and blocks, and estimates what those cost.
+"""Cuts a convolution into tasks and blocks.
 
 The parts of the tiles and of the planes depend on the shape alone, since each has partial sums of
 its own. Only the parts of the output channels follow the threads, and they change no bit.
 """
 
-import math
-
-from normkit._core.convolution import ConvolutionProblem, Estimate
-from normkit._core.winograd import IDENTITY, Tiling, tilings_for
+from normkit._core.convolution import ConvolutionProblem
+from normkit._core.winograd import IDENTITY, Tiling
 from normkit._cpu.kernels.convolution.product import MOST_REGISTERS, TILES, UNROLL
 from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
 from normkit._cpu.schedules.grid import divide_up, even_step
@@ -30,8 +28,9 @@ _ENOUGH_PARTS, _FEWEST_PLANES = 64, 8
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
-# Costs are counted in multiply-adds of whole registers.
-_PER_GATHERED_POINT, _PER_SCATTERED_POINT = 14, 12
+# Gathering and scattering one transformed value take as long as this many multiply-adds of whole
+# registers, which are the unit of all costs.
+_PER_GATHERED_VALUE, _PER_SCATTERED_VALUE = 2.0, 1.6
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -141,15 +140,9 @@ class Cut:
         planes = divide_up(self.problem.output_size.depth, blocks.plane_parts)
         registers = self.band // LANES
         per_band = tiles.taps * self.padded_channels * _sums_per_tile(registers)
-        per_band += _PER_SCATTERED_POINT * registers
-        gathered = (planes + tiles.extra_planes) * divide_up(self.problem.channels, LANES)
+        per_band += _PER_SCATTERED_VALUE * self.band
+        gathered = (planes + tiles.extra_planes) * round_up(self.problem.channels, LANES)
         per_point = planes * divide_up(self.bands, blocks.band_parts) * per_band
-        per_point += _PER_GATHERED_POINT * gathered
+        per_point += _PER_GATHERED_VALUE * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts
         return divide_up(tasks, threads) * count * points * per_point
-
-
-def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
-    cuts = [Cut(problem, tiling) for tiling in tilings_for(problem.filter_shape)]
-    best = min(cuts, key=lambda cut: cut.duration(cut.blocks(1), 1))
-    return Estimate(best.tiling, math.inf)

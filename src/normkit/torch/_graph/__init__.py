@@ -10,11 +10,11 @@ from torch.fx import GraphModule
 
 from normkit._ops import checks
 from normkit.torch import _private
-from normkit.torch._graph import checkpoints, freeze, passes, report
+from normkit.torch._graph import checkpoints, convolve, freeze, passes, report
 from normkit.torch._kernels.recompute.region import Region
 from normkit.torch._operators.arguments import argument_errors
 
-_OPTIONS = "then", "recompute", "freeze", "mode"
+_OPTIONS = "then", "recompute", "freeze", "convolutions", "mode"
 _MODES = "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
 
 
@@ -30,7 +30,9 @@ def backend(
     `options={"then": "inductor"}` gives the rest of the graph to Inductor, with the mode and any
     options of Inductor's. `options={"recompute": True}` keeps no norm's result for backward, as
     `recompute()` does. `options={"freeze": True}` computes once whatever depends only on the
-    weights, in calls without gradients.
+    weights, in calls without gradients. `options={"convolutions": "native"}` leaves all
+    convolutions to PyTorch, and "fused" gives normkit every one that it can run. The default,
+    "auto", gives it those that should gain.
     """
     given = dict(options or {})
     with argument_errors("backend"):
@@ -39,13 +41,17 @@ def backend(
         freezes = checks.flag("freeze", given.pop("freeze", False))
         if freezes and then == "inductor":
             raise checks.ArgumentError("freeze", "is True", 'False beside "then": "inductor"')
+        chosen = checks.choice("convolutions", given.pop("convolutions", "auto"), convolve.CHOICES)
+        if chosen == "fused" and then == "inductor":
+            expected = "'auto' or 'native' beside \"then\": \"inductor\""
+            raise checks.ArgumentError("convolutions", "is 'fused'", expected)
         # `torch.compile` refuses a mode beside options, so it may be one of them.
         mode = checks.choice("mode", given.pop("mode", mode or "default"), _MODES)
         if then == "eager":
             for name in given:
                 checks.choice('an option, without "then": "inductor",', name, _OPTIONS)
     settings = passes.Settings(
-        for_inductor=then == "inductor", recomputes=recomputes, freezes=freezes
+        for_inductor=then == "inductor", recomputes=recomputes, freezes=freezes, convolutions=chosen
     )
     _rewrite(graph, settings, example_inputs)
     if settings.for_inductor:

@@ -227,23 +227,26 @@ def check_replacement(nodes: Collection[Node], call: Call, stored: Node | None =
         readers = [user for user in stored.users if user in staying or user not in nodes]
         if any(user < last for user in readers):
             raise Refused("its input is read before the call")
-    _check_moving(nodes, call)
+    check_moving(nodes, call)
     if needs_gradient(last):
         _check_kept(nodes, call, checked, stored)
     return checked
 
 
-def _check_moving(nodes: Collection[Node], call: Call) -> None:
-    """Raises `Refused` unless the work of all the nodes may move to the place of the last."""
+def check_moving(nodes: Collection[Node], call: Call | None = None) -> None:
+    """Raises `Refused` unless the work of all the nodes may move to the place of the last.
+
+    `call` is needed if one of the nodes updates running statistics.
+    """
     read: list[Node] = []
     has_updated = False
     for node in _between(min(nodes), max(nodes)):
         sources = [source for source in node.all_input_nodes if source not in nodes]
-        if has_updated and any(_may_be_statistics(source, call) for source in sources):
+        if call and has_updated and any(_may_be_statistics(source, call) for source in sources):
             raise Refused("its running statistics may be read between its steps")
         if node in nodes:
             read += [*sources, node]  # The call computes the node again, without any change to it.
-            has_updated = has_updated or (calls.is_call(node) and bool(call.updated))
+            has_updated = has_updated or (calls.is_call(node) and bool(call and call.updated))
         elif is_unknown(node):
             raise Refused(f"{operations.spelled_name(node)} runs between its steps")
         elif (targets := written(node)) and _memory(targets) & _memory(read):

@@ -23,17 +23,22 @@ from normkit.torch._kernels import routes
 from normkit.torch._operators import arguments, policy, strides
 from normkit.torch._operators.aliases import Results, Tensors
 
-# A node keeps its bound calls for this many sizes and modes. Most nodes see one or two.
-_CACHED_FORMS = 64
+CACHED_FORMS = 64
+"""A node keeps its bound calls for this many sizes and modes. Most nodes see one or two."""
 
 
 def emit(graph: Graph, for_inductor: bool = False, recomputes: bool = False) -> None:
     for node in filter(calls.is_call, graph.nodes):
         call = calls.read(node)
-        node.target = _Emitted(call, for_inductor).as_function()
+        node.target = function_for(call, for_inductor)
         node.args = (*call.tensors.values(), *operations.settled(call.settings))
         if recomputes and for_inductor and not call.updated:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": id(node)}
+
+
+def function_for(call: Call, for_inductor: bool = False) -> Callable[..., Results]:
+    """Returns a function that takes the call's tensors, and then the values of its `settings`."""
+    return _Emitted(call, for_inductor).as_function()
 
 
 class _Fitting(NamedTuple):
@@ -45,15 +50,23 @@ class _Fitting(NamedTuple):
     dtype: torch.dtype
 
 
-def _fittings(call: Call) -> list[_Fitting]:
+def fittings_for(call: Call, prefix: str = "") -> list[_Fitting]:
     found, x = [], shape_of(call.x)
     for name, axes in call.operand_axes.items():
         node, role, dtype = call.tensors[name], call.role(name), call.operand_dtype(name)
         shape = roles.shape_of(role, x, call.channel_axes)
         fits = axes == varying_axes(shape, len(x)) and dtype == dtype_of(node)
         if not fits or (role not in (CHANNELS, SAMPLE_CHANNELS) and shape_of(node) != shape):
-            found.append(_Fitting(name, axes, role, dtype))
+            found.append(_Fitting(prefix + name, axes, role, dtype))
     return found
+
+
+def fit(
+    tensors: dict[str, Tensor], fittings: list[_Fitting], x: Sequence[int], channel_axes: Axes
+) -> None:
+    for name, axes, role, dtype in fittings:
+        aligned = tensors[name].to(dtype).reshape(calls.along(axes, x))
+        tensors[name] = aligned.expand(roles.shape_of(role, tuple(x), channel_axes))
 
 
 def _order_rule(call: Call) -> Callable[[Tensor], Order]:
@@ -71,11 +84,9 @@ def _order_rule(call: Call) -> Callable[[Tensor], Order]:
 
 
 class _Emitted:
-    """A call's function, which takes its tensors and then the values of its `settings`."""
-
     def __init__(self, call: Call, for_inductor: bool) -> None:
         self._call, self._settings, self._for_inductor = call, call.settings, for_inductor
-        self._names, self._fittings = list(call.tensors), _fittings(call)
+        self._names, self._fittings = list(call.tensors), fittings_for(call)
         self._fixed, self._order_of = call.fixed_attributes(), _order_rule(call)
         self._dtype = call.dtype if call.reduction is None else call.compute_dtype
 
@@ -83,12 +94,12 @@ class _Emitted:
         """Returns the call as a named function, since a graph calls functions and shows names."""
         names, count, fittings = self._names, len(self._names), self._fittings
         record, reduction = self._call.operator, self._call.reduction
-        dispatch = dispatcher(_dispatch.describe, self._bind, _CACHED_FORMS)
+        dispatch = dispatcher(_dispatch.describe, self._bind, CACHED_FORMS)
 
         def function(*given: Any) -> Results:
             tensors = dict(zip(names, given))  # noqa: B905 (the settings are left over)
             if fittings:
-                self._fit(tensors)
+                fit(tensors, fittings, tensors["x"].shape, self._call.channel_axes)
             settings = given[count:]
             found = dispatch(record, tensors, {}, settings, repr(settings))
             if reduction is None:
@@ -97,12 +108,6 @@ class _Emitted:
 
         function.__name__ = function.__qualname__ = f"normkit_{record.name}"
         return function
-
-    def _fit(self, tensors: dict[str, Tensor]) -> None:
-        x = tensors["x"].shape
-        for name, axes, role, dtype in self._fittings:
-            aligned = tensors[name].to(dtype).reshape(calls.along(axes, x))
-            tensors[name] = aligned.expand(roles.shape_of(role, x, self._call.channel_axes))
 
     def _bind(
         self,

@@ -16,7 +16,7 @@ A norm's candidate always becomes a call. That of a sum or a map must pass three
 5. `_own_passes`, `_eager_passes`: the call reads and writes fewer whole tensors than eager mode.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
@@ -100,8 +100,8 @@ def _can_end_a_call(node: Node) -> bool:
 
 def _largest(first: Node, anchor: Node | None) -> _Plan | None:
     """Returns the plan of the largest region around `first` that may be replaced, if any may."""
-    for later in reversed(list(_endings(first, anchor))):
-        earlier = _feeding(anchor, later)
+    for later in reversed(list(endings(first, anchor))):
+        earlier = feeding(anchor, later)
         if plan := _plan(anchor, [*later, *earlier]):
             return plan
         if earlier and (shortest := _plan(anchor, later)):
@@ -110,11 +110,13 @@ def _largest(first: Node, anchor: Node | None) -> _Plan | None:
     return None
 
 
-def _endings(first: Node, anchor: Node | None) -> Iterator[list[Node]]:
+def endings(
+    first: Node, anchor: Node | None, ignored: Collection[Node] = ()
+) -> Iterator[list[Node]]:
     """Yields ever longer runs of steps from `first`, of which other nodes read only the last."""
     steps = [first] if anchor is None else []
     yield list(steps)
-    waiting = set() if _is_sum(first) else set(first.users)
+    waiting = set() if _is_sum(first) else set(first.users).difference(ignored)
     while waiting and len(steps) < MOST_OPERATIONS:
         waiting.remove(node := min(waiting))
         if not is_elementwise(node) or shape_of(node) != shape_of(first):
@@ -144,7 +146,7 @@ def _storable(anchor: Node | None) -> Node | None:
     return operations.widened(norm.x) or norm.x
 
 
-def _feeding(anchor: Node | None, later: list[Node]) -> list[Node]:
+def feeding(anchor: Node | None, later: list[Node]) -> list[Node]:
     """Returns the steps to take in before the anchor and the `later` steps, the latest first."""
     waiting = {source for step in later for source in elementwise.tensors_of(step)}
     inside = set(later)
@@ -217,7 +219,7 @@ def _storing_saves_memory(region: Region, h: Node) -> bool:
 
 def _sum_has_enough_work(node: Node) -> bool:
     """Returns whether a large sum has one step before it, or a small one has two."""
-    steps = len(_feeding(node, [])) + _has_a_square(node)
+    steps = len(feeding(node, [])) + _has_a_square(node)
     return steps >= (1 if numel_of(_input_of(node)) >= _LARGE else 2)
 
 
@@ -228,8 +230,8 @@ def _has_a_square(total: Node) -> bool:
 
 def _map_has_enough_work(first: Node) -> bool:
     """Returns whether a map would have several steps, and be large or a part of a norm."""
-    *_, later = _endings(first, None)
-    steps = [*later, *_feeding(None, later)]
+    *_, later = endings(first, None)
+    steps = [*later, *feeding(None, later)]
     work = len(steps) + sum(map(_is_slow_in_pytorch, steps))
     return work > 1 and (numel_of(first) >= _LARGE or _is_like_a_norm(steps))
 

@@ -9,7 +9,12 @@ from normkit import _ops
 from normkit._core import layout
 from normkit._core.layout import Order
 from normkit.torch._graph import calls, convolutions, layout_costs, layout_plan, operations
-from normkit.torch._graph.layout_plan import PACKED, Plan, channels_last, is_convolution
+from normkit.torch._graph.layout_plan import (
+    ANY_LAYOUT,
+    Plan,
+    always_starts_a_region,
+    is_convolution,
+)
 from normkit.torch._graph.values import (
     MAY_BE_AN_INPUT,
     NAME,
@@ -29,12 +34,12 @@ _AS_CONTIGUOUS = {NAME: "contiguous", MAY_BE_AN_INPUT: True}
 
 
 def choose_layouts(graph: Graph) -> None:
-    """Plans all regions as a trial, and then converts those that pay or have a packed weight."""
+    """Plans all regions as a trial, and then converts those that pay or that must be."""
     gains = {node: gain for node in graph.nodes if (gain := _gain(node)) is not None}
     if not gains:
         return
     trial = layout_plan.plan(graph, gains)
-    starts = {node for node in gains if PACKED in node.meta}
+    starts = {node for node in gains if always_starts_a_region(node)}
     for region in _regions(trial):
         gain = sum(gains.get(node, 0) + _gain_beside(trial, node) for node in region)
         if layout_costs.pays(gain) or not starts.isdisjoint(region):
@@ -47,21 +52,21 @@ def _gain(node: Node) -> float | None:
     if calls.is_call(node):
         # PyTorch's instance norm makes a channels-last input planar. A call need not.
         call = calls.read(node)
-        is_last = order_of(call.x) == channels_last(len(shape_of(call.x)))
+        is_last = order_of(call.x) == layout.channels_last_order(len(shape_of(call.x)))
         transposes = call.operator is _ops.InstanceNorm and is_last and not call.stores
         if not transposes or lies_in(node, order_of(call.x)):
             return None
         return numel_of(node)
     if not is_convolution(node):
         return None
-    if PACKED in node.meta:
+    if always_starts_a_region(node):
         return 0
     rates = layout_costs.rates_for(node)
     if rates is None or convolutions.screened_geometry(node) is None:
         return None
     x, weight = node.all_input_nodes[0], node.args[1]
     assert isinstance(weight, Node)
-    last = channels_last(len(shape_of(node)))
+    last = layout.channels_last_order(len(shape_of(node)))
     if order_of(node) == last and not lies_in(node, layout.contiguous_order(last)):
         return 0  # The convolution is channels-last in eager mode too.
     return layout_costs.convolution_gain(node, x, weight, rates)
@@ -109,8 +114,9 @@ def _carry_out(graph: Graph, plan: Plan) -> None:
             _adapt(graph, node, None)
             continue
         readers = outside[node]
-        if calls.is_call(node) and len(readers) == len(node.users):
-            _adapt(graph, node, None)  # The call transposes for its readers as it writes.
+        can_transpose = calls.is_call(node) or ANY_LAYOUT in node.meta
+        if can_transpose and len(readers) == len(node.users):
+            _adapt(graph, node, None)  # The node transposes for its readers as it writes.
             copies[node] = node
             continue
         _adapt(graph, node, plan.orders[node])
@@ -140,6 +146,8 @@ def _adapt(graph: Graph, node: Node, order: Order | None) -> None:
             order = order_of(call.x)
         order = order or call.order
         calls.write(node, dataclasses.replace(call, order=order, has_fixed_order=True))
+    elif ANY_LAYOUT in node.meta and order is not None:
+        node.kwargs = {"order": order}
     elif name == "contiguous" and order is not None:
         node.op, node.target = "call_function", relayout.relayout
         node.args = node.all_input_nodes[0], order

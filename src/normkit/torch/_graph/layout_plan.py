@@ -31,6 +31,9 @@ from normkit.torch._kernels import screened
 
 PACKED = "normkit_channels_last"
 """This key of `meta` marks a convolution with packed weights. Its result is channels-last."""
+ANY_LAYOUT = "normkit_any_layout"
+"""This key marks normkit's own convolution. It reads any layout, and its keyword `order` gives
+that of its result. It is quickest channels-last."""
 
 CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
 # The result of each of these has its input's layout, in two and three dimensions.
@@ -65,13 +68,13 @@ class Plan:
         return [user for user in node.users if user not in self.inputs]
 
 
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
+def always_starts_a_region(node: Node) -> bool:
+    return PACKED in node.meta or ANY_LAYOUT in node.meta
 
 
 def is_convolution(node: Node) -> bool:
     """Returns whether the node convolves a batch, with its input and weight given by position."""
-    if PACKED in node.meta:
+    if always_starts_a_region(node):
         return True
     name = operations.read(node).name
     if name not in CONVOLUTIONS or len(node.args) < 2 or not _can_be_restored(node):
@@ -115,9 +118,10 @@ def _plan_convolution(found: Plan, node: Node) -> None:
     If it is channels-last in eager mode too, its input gets a channels-last gradient there. A
     conversion would change that gradient's strides, so such an input is not converted.
     """
-    order, x = channels_last(len(shape_of(node))), node.all_input_nodes[0]
+    order, x = layout.channels_last_order(len(shape_of(node))), node.all_input_nodes[0]
     is_planar = lies_in(node, layout.contiguous_order(shape_of(node)))
-    _take(found, node, order, converts_inputs=is_planar or not needs_gradient(x))
+    converts = ANY_LAYOUT not in node.meta and (is_planar or not needs_gradient(x))
+    _take(found, node, order, converts_inputs=converts)
 
 
 def _plan_reader(found: Plan, node: Node) -> None:
@@ -175,11 +179,12 @@ def _plan_call(found: Plan, node: Node, starts: Collection[Node]) -> None:
     elif needs_gradient(call.x):
         return  # The gradient would keep the result's layout, wherever the kernels copy the input.
     elif call.can_grow and len(_large_inputs(node)) == 1 and _only_feeds(node, starts):
-        _take(found, node, channels_last(len(order)), converts_inputs=False)
+        _take(found, node, layout.channels_last_order(len(order)), converts_inputs=False)
 
 
 def _only_feeds(node: Node, starts: Collection[Node]) -> bool:
-    return bool(node.users) and all(user in starts and user.args[0] is node for user in node.users)
+    firsts = [user.all_input_nodes[0] if user in starts else None for user in node.users]
+    return bool(firsts) and all(first is node for first in firsts)
 
 
 def reading_in(call: Call, order: Order) -> Call | None:

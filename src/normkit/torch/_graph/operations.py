@@ -73,6 +73,7 @@ _SIGNATURES: dict[str, Callable[..., None]] = {
     "masked_fill": lambda input, mask, value: None,
     "dropout": lambda input, p, train: None,
     "pad": lambda input, pad, mode="constant", value=None: None,
+    "cat": lambda tensors, dim=0: None,
     "transpose": lambda input, dim0, dim1: None,
     "movedim": lambda input, source, destination: None,
     "group_norm": lambda input, num_groups, weight=None, bias=None, eps=1e-5, cudnn=True: None,
@@ -118,7 +119,7 @@ POOLS = _words(
 QUERIES = _words("size dim numel item")
 """These give numbers, as arithmetic on sizes does, which is called "number"."""
 _WITHOUT_SIGNATURE = _words(
-    "to contiguous reshape permute expand norm std normalize local_response_norm cat interpolate "
+    "to contiguous reshape permute expand norm std normalize local_response_norm interpolate "
     "pixel_shuffle softplus prelu"
 )
 _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", -2: "rsquare"}

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule
 from normkit.torch._graph import (
     calls,
     checkpoints,
+    convolve,
     eager_strides,
     effects,
     freeze,
@@ -30,6 +31,7 @@ class Settings(NamedTuple):
     for_inductor: bool = False
     recomputes: bool = False
     freezes: bool = False
+    convolutions: str = "auto"
 
 
 def rewriting_passes(settings: Settings) -> list[Pass]:
@@ -41,10 +43,12 @@ def rewriting_passes(settings: Settings) -> list[Pass]:
             fuse.fuse_norms,
             results.narrow_for_autocast,
         ]
+    fuse_convolutions = partial(convolve.fuse_convolutions, choice=settings.convolutions)
     return [
         canonicalize,
         recognize_own_calls,
         recognize,
+        *([] if settings.convolutions == "native" else [fuse_convolutions]),
         *([freeze.freeze] if settings.freezes else []),
         fuse.fuse_norms,
         fuse.fuse_sums,

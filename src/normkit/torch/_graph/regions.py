@@ -213,10 +213,10 @@ class _Writer:
         )
 
 
-def call_for(region: Region) -> Call:
+def call_for(region: Region, preferred_x: Node | None = None) -> Call:
     """Returns the region's call, or raises `Refused`. It leaves the graph's order to `effects`."""
     has_norm = region.anchor is not None and calls.is_call(region.anchor)
-    call = _around_norm(region) if has_norm else _without_norm(region)
+    call = _around_norm(region) if has_norm else _without_norm(region, preferred_x)
     is_double = dtype_of(call.x) == torch.float64
     dtypes = [*map(dtype_of, region.nodes), *map(elementwise.common_dtype, region.steps)]
     if any(each.is_floating_point and (each == torch.float64) != is_double for each in dtypes):
@@ -252,7 +252,7 @@ def _around_norm(region: Region) -> Call:
     return dataclasses.replace(call, dtype=dtype_of(last), order=order_of(last))
 
 
-def _without_norm(region: Region) -> Call:
+def _without_norm(region: Region, preferred_x: Node | None) -> Call:
     last, reduction = max(region.nodes), None
     if region.anchor is None:
         large_node, writer = last, _Writer(region, last, None)
@@ -267,6 +267,7 @@ def _without_norm(region: Region) -> Call:
         after = after * after if name == "norm" else after
     if not (choices := writer.full_size(after)):
         raise Refused("no input has the size of the result")
+    choices = [name for name in choices if writer.operands[name].node is preferred_x] or choices
     # The best x lies in the result's layout, since kernels work in that of x. Among those it is
     # one that the gradients read, since the backward pass keeps x in any case.
     read_again = _read_by_gradients(after, writer.operands)

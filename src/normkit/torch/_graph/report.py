@@ -23,7 +23,7 @@ _HARMLESS = None, SAVES_NO_PASS, NATIVE_IS_FUSED
 
 
 class Finding(NamedTuple):
-    """A call, or a norm that stays PyTorch's. `problem` then says why."""
+    """A call, or a norm or convolution that stays PyTorch's. `problem` then says why."""
 
     place: str
     name: str
@@ -53,7 +53,7 @@ def note_refusal(node: Node, reason: object) -> None:
 def note_frozen(product: Node, *steps: str) -> None:
     """Notes that a convolution or linear layer has frozen weights, and has taken in these steps."""
     first = Finding(_place(product), f"frozen {operations.read(product).name}")
-    (so_far,) = product.meta.get(_FINDINGS, [first])
+    (so_far,) = [each for each in product.meta.get(_FINDINGS, ()) if not each.problem] or [first]
     product.meta[_FINDINGS] = [so_far._replace(name=" + ".join([so_far.name, *steps]))]
 
 
@@ -70,9 +70,9 @@ def note_kept(kept: Node, norms: Iterable[Node]) -> None:
     kept.meta[_FINDINGS] = [Finding(_place(norm), f"frozen {name}") for norm, name in names.items()]
 
 
-def note_own(node: Node, name: str) -> None:
-    """Notes that the node runs normkit's kernel, although it is no call."""
-    node.meta[_FINDINGS] = [Finding(_place(node), name)]
+def note_own(node: Node, name: str, problem: str | None = None) -> None:
+    """Notes that the node runs normkit's kernel although it is no call, or why it does not."""
+    node.meta[_FINDINGS] = [Finding(_place(node), name, problem)]
 
 
 def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
@@ -133,5 +133,6 @@ def tell(found: Sequence[Finding], warns: bool) -> None:
         for listener in listeners:
             listener(finding)
     if found:
-        is_warning = warns and any(each.problem not in _HARMLESS for each in found)
+        norms = [each for each in found if each.name not in operations.MATRIX_PRODUCTS]
+        is_warning = warns and any(each.problem not in _HARMLESS for each in norms)
         _log.log(logging.WARNING if is_warning else logging.INFO, "%s", " ".join(sentences(found)))

@@ -99,7 +99,7 @@ def _multiply_group(
     builder, columns = frame.builder, range(0, band, LANES)
     sums = [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
     with loop(builder, I64(0), I64(taps)) as tap:
-        rows = [_row(frame, places.inputs, tile, tap, taps) for tile in tiles]
+        rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
         weights = places.weights.plus(tap, frame.value("padded_channels"), band)
         with loop(builder, start, stop, UNROLL) as channel:
             ahead = Place(builder, builder.load(places.ahead))
@@ -126,14 +126,13 @@ def _multiply_group(
         place.store(total.get())
 
 
-def _row(frame: Frame, inputs: Place, tile: ir.Value, tap: ir.Value, taps: int) -> Place:
+def _row(frame: Frame, inputs: Place, tile: ir.Value, tap: ir.Value) -> Place:
     """Finds a tile's channels in the ring. A tile past the block's last has no use, but a slot."""
-    builder, slot = frame.builder, tile
-    if taps > 1:
-        first = builder.add(frame.value("first_slot"), builder.mul(tap, frame.value("tap_step")))
-        slot, slots = builder.add(first, tile), frame.value("slots")
-        wrapped = builder.sub(slot, slots)
-        slot = builder.select(builder.icmp_signed("<", slot, slots), slot, wrapped)
+    builder, slots = frame.builder, frame.value("slots")
+    first = builder.add(frame.value("first_slot"), builder.mul(tap, frame.value("tap_step")))
+    slot = builder.add(first, tile)
+    # Where no ring wraps, this still keeps LLVM from adding up addresses in the inner loop.
+    slot = builder.select(builder.icmp_signed("<", slot, slots), slot, builder.sub(slot, slots))
     return inputs.plus(slot, frame.value("pixel_pitch"))
 
 

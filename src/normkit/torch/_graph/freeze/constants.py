@@ -37,6 +37,19 @@ def mark_weights(graph: Graph, example_inputs: Sequence[object]) -> list[report.
     return left
 
 
+def depends_only_on_weights(node: Node) -> bool:
+    """Returns whether all the tensors that the node is computed from have been marked."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        current = waiting.pop()
+        if current.op == "placeholder" and is_plain(value(current)) and _WEIGHT not in current.meta:
+            return False
+        sources = [each for each in current.all_input_nodes if not operations.is_settled(each)]
+        waiting += set(sources) - seen
+        seen.update(sources)
+    return True
+
+
 def _has_fixed_sizes(node: Node) -> bool:
     return is_plain(value(node)) and all(isinstance(size, int) for size in sizes_of(node))
 

@@ -1,0 +1,209 @@
+"""A layer is a convolution with the nodes that it has taken in. This reads one, and checks it."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
+from normkit._core.layout import Shape
+from normkit._core.slots import ArraySpec
+from normkit._ops.checks import ArgumentError
+from normkit._ops.convolution import Convolution, Side
+from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
+from normkit.torch._graph.calls import Call, Refused
+from normkit.torch._graph.values import (
+    dtype_of,
+    has_known_sizes,
+    hint,
+    is_float,
+    lies_exactly_in,
+    needs_gradient,
+    order_of,
+    shape_of,
+    strides_of,
+    value,
+)
+from normkit.torch._kernels import routes
+from normkit.torch._operators.arguments import dtype_name
+
+# These operations pass a weight's values on, beside norms and elementwise arithmetic.
+_PASSING_ON = "weight_norm", "reshape", "permute", "contiguous", "cat", "pad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    convolution: Node
+    nodes: frozenset[Node]
+    """The layer computes all of these. One that others read too stays in the graph."""
+    sources: Mapping[str, Node]
+    upsampling: tuple[Shape, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: int
+    weights: Mapping[str, Node]
+    """These are `weight`, and `gain` if the layer has taken in `weight_norm`."""
+    weight_norm: Node | None = None
+    bias: Node | None
+    before: Call | None = None
+    after: Call | None = None
+
+    @property
+    def last(self) -> Node:
+        return max(self.nodes)
+
+    @property
+    def sides(self) -> dict[str, Call]:
+        """The calls before and after the convolution, by the prefix of their operands."""
+        both = {"": self.before, AFTER: self.after}
+        return {prefix: call for prefix, call in both.items() if call is not None}
+
+    @property
+    def tensors(self) -> dict[str, Node]:
+        found = {**self.sources, **self.weights} | ({"bias": self.bias} if self.bias else {})
+        for prefix, call in self.sides.items():
+            found |= {prefix + name: node for name, node in call.tensors.items() if name != "x"}
+        return found
+
+    @property
+    def settings(self) -> list[Node]:
+        """The nodes that give the sides' numbers."""
+        return [node for call in self.sides.values() for node in call.settings]
+
+    @property
+    def needs_moments(self) -> bool:
+        has_norm = self.before is not None and getattr(self.before.operator, "has_norm", False)
+        return has_norm and self.before is not None and self.before.attributes.get("training", True)
+
+    @property
+    def geometry(self) -> Convolution:
+        """The record without its sides, which knows the shapes."""
+        return Convolution(self.padding, self.dilation, self.upsampling)
+
+    def describe(self) -> str:
+        """Names what the layer computes, in the order of the graph."""
+        words = []
+        for node in sorted(self.nodes):
+            call = calls.read(node) if calls.is_call(node) else None
+            words += [call.operator.name, *call.steps] if call else [operations.read(node).name]
+        shown = [word for word in words if word not in ("to", "expand")]
+        place = shown.index(operations.read(self.convolution).name)
+        return " + ".join([*dict.fromkeys(shown[:place]), *dict.fromkeys(shown[place:])])
+
+
+def side_of(call: Call, shape: Shape, value_of: Callable[[Node], Any]) -> Side:
+    attributes = call.fixed_attributes() | call.attributes_for(shape, (), value_of)
+    record: Any = call.operator
+    return Side(record, attributes)
+
+
+def layer_of(convolution: Node) -> Layer:
+    """Returns the layer of the convolution alone, or raises `Refused`."""
+    given = convolutions.arguments_of(convolution)
+    x, weight = given["input"], given["weight"]
+    if not all(map(has_known_sizes, (convolution, x, weight))):
+        raise Refused("it takes a tensor that is not a plain one, or whose sizes depend on data")
+    if not value(x).is_cpu or routes.why_unsupported(value(x)):
+        raise Refused("it needs normkit's kernels for a CPU")
+    if not convolutions.has_fixed_geometry(convolution):
+        raise Refused("its filter or its padding may change from call to call")
+    lengths = shape_of(weight)[2:]
+    stride, dilation = (_for_each_axis(given[n], len(lengths)) for n in ("stride", "dilation"))
+    if operations.settled(given["groups"]) != 1 or set(stride) != {1}:
+        raise Refused("it has groups or a stride")
+    if len(lengths) > 1 and set(dilation) != {1}:
+        raise Refused("only a sequence may have a dilation")
+    if not _comes_from_a_parameter(weight):
+        # A filter of constants often counts, or finds exact zeros, and transforms keep neither.
+        raise Refused("its filter is not computed from a parameter")
+    layer = Layer(
+        convolution=convolution,
+        nodes=frozenset([convolution]),
+        sources={SOURCES[0]: x},
+        upsampling=((1,) * len(lengths),),
+        padding=_padding(given["padding"], lengths, dilation[0]),
+        dilation=dilation[0],
+        weights={"weight": weight},
+        bias=given["bias"],
+    )
+    check(layer)
+    return layer
+
+
+def _for_each_axis(argument: object, rank: int) -> Shape:
+    given = operations.settled(argument if isinstance(argument, tuple | list) else [argument])
+    found: Shape = given * rank if len(given) == 1 else given
+    return found
+
+
+def _padding(argument: object, lengths: Shape, dilation: int) -> tuple[tuple[int, int], ...]:
+    if argument == "same":
+        totals = [dilation * (length - 1) for length in lengths]
+        return tuple((total // 2, total - total // 2) for total in totals)
+    amounts = _for_each_axis(0 if argument == "valid" else argument, len(lengths))
+    return tuple((amount, amount) for amount in amounts)
+
+
+def _comes_from_a_parameter(weight: Node) -> bool:
+    seen, waiting = set(), [weight]
+    while waiting:
+        if isinstance(value(node := waiting.pop()), nn.Parameter):
+            return True
+        is_arithmetic = calls.is_call(node) or (elementwise.is_elementwise(node) and is_float(node))
+        if node not in seen and (is_arithmetic or operations.read(node).name in _PASSING_ON):
+            seen.add(node)
+            is_step = elementwise.is_elementwise(node)
+            waiting += elementwise.tensors_of(node) if is_step else node.all_input_nodes
+    return False
+
+
+def check(layer: Layer) -> None:
+    """Raises `Refused` unless the kernel can run the layer, in the place of its last node."""
+    last = layer.last
+    if not all(map(has_known_sizes, layer.tensors.values())):
+        raise Refused("it takes a tensor that is not a plain one, or whose sizes depend on data")
+    if any(map(needs_gradient, layer.nodes)):
+        raise Refused("it needs a gradient")
+    x = convolutions.arguments_of(layer.convolution)["input"]
+    if any(dtype_of(node) != torch.float32 for node in (x, layer.convolution, last)):
+        raise Refused("it is not in float32")
+    if not lies_exactly_in(last, order_of(last)):
+        raise Refused("its result is not dense")
+    problem_for(layer)
+    effects.check_moving(layer.nodes)
+
+
+def problem_for(layer: Layer) -> ConvolutionProblem:
+    """Runs the operator's own check for the sizes of the first call, and lowers the layer."""
+    specs = {
+        name: ArraySpec(shape_of(node), dtype_name(dtype_of(node)), str(value(node).device))
+        for name, node in layer.tensors.items()
+    }
+    sides: dict[str, Any] = {}
+    for prefix, call in layer.sides.items():
+        own = calls.check(call).specs
+        specs |= {prefix + name: spec for name, spec in own.items() if name != "x"}
+        sides["after" if prefix else "before"] = side_of(call, shape_of(call.x), _hint_or_one)
+    try:
+        op = Convolution.check(
+            specs,
+            padding=layer.padding,
+            dilation=layer.dilation,
+            upsampling=layer.upsampling,
+            **sides,
+        )
+    except ArgumentError as error:
+        raise Refused(error.message(Convolution.name, {})) from None
+    strides = {name: strides_of(node) for name, node in layer.sources.items()}
+    return op.lower(specs, strides, order_of(layer.last))
+
+
+def _hint_or_one(node: Node) -> Any:
+    """A number that depends on data has no value yet."""
+    return 1.0 if (found := hint(node)) is None else found
+
+
+def is_read_only_by(node: Node, readers: Collection[Node]) -> bool:
+    return all(user in readers for user in node.users)

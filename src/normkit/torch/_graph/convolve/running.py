@@ -1,0 +1,194 @@
+"""Makes the function that runs a layer: in the kernel if it can, and else step by step."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normkit._core.convolution import AFTER, ConvolvingDevice
+from normkit._core.dispatch import BoundCall, dispatcher
+from normkit._core.layout import Order, Shape
+from normkit._core.picking import picker
+from normkit._core.winograd import Tiling
+from normkit._ops.checks import ArgumentError
+from normkit._ops.convolution import Convolution
+from normkit._ops.convolution_call import ConvolutionCall
+from normkit.torch import _dispatch, _private
+from normkit.torch._graph import calls, convolutions, emit, operations
+from normkit.torch._graph.calls import Call
+from normkit.torch._graph.convolve import reading
+from normkit.torch._graph.convolve.reading import Layer
+from normkit.torch._graph.values import order_of
+from normkit.torch._kernels import routes
+from normkit.torch._kernels.guards import guard_for
+from normkit.torch._kernels.memory import TorchMemory
+from normkit.torch._kernels.relayout import relayout
+from normkit.torch._operators import arguments
+from normkit.torch._operators.aliases import Tensors
+
+# Going step by step may cost two changes of layout, so a size must lose this much to do so.
+_SLOWEST = 0.8
+
+Moments = dict[str, Tensor]
+"""A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
+
+
+def device() -> ConvolvingDevice[Any]:
+    """Imports the CPU's kernels when they are first needed."""
+    return importlib.import_module("normkit._cpu")
+
+
+def empty_dictionary(*_sources: Tensor) -> dict[Any, Tensor]:
+    return {}
+
+
+def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., Tensor]:
+    """With `insists`, the kernel runs whatever the estimate says."""
+    in_kernel, step_by_step = _InKernel(layer, measures, insists), _StepByStep(layer)
+
+    def normkit_convolution(
+        tensors: Tensors,
+        settings: Sequence[Any],
+        measured: Mapping[str, Moments],
+        own: Moments | None,
+        kept: dict[Tiling, Tensor] | None,
+        *,
+        order: Order,
+    ) -> Tensor:
+        fitted = in_kernel.fit(tensors)
+        if (call := in_kernel.call_for(fitted, settings, order, kept is not None)) is not None:
+            moments = {name: each["y"] for name, each in measured.items() if each}
+            if (found := call.run(fitted, moments, kept)) is not None:
+                if own is not None and found.moments is not None:
+                    own["y"] = found.moments
+                return found.y
+        return relayout(step_by_step(tensors, settings), order)
+
+    return normkit_convolution
+
+
+class _InKernel:
+    """Binds a layer to the kernel, once for each size and layout of its tensors."""
+
+    def __init__(self, layer: Layer, measures: bool, insists: bool) -> None:
+        self._layer, self._measures, self._insists = layer, measures, insists
+        self._geometry = layer.geometry
+        self._fittings = {
+            prefix: fittings
+            for prefix, call in layer.sides.items()
+            if (fittings := emit.fittings_for(call, prefix))
+        }
+        self._dispatch = dispatcher(_dispatch.describe, self._bind, emit.CACHED_FORMS)
+
+    def _shape(self, prefix: str, tensors: Mapping[str, Any]) -> Shape:
+        """Returns the shape that one side works on."""
+        geometry = self._geometry
+        return geometry.result_shape(tensors) if prefix else geometry.input_shape(tensors)
+
+    def fit(self, tensors: Tensors) -> Tensors:
+        for prefix, fittings in self._fittings.items():
+            tensors = dict(tensors)
+            emit.fit(tensors, fittings, self._shape(prefix, tensors), channel_axes=(1,))
+        return tensors
+
+    def call_for(
+        self, tensors: Tensors, settings: Sequence[Any], order: Order, keeps_filters: bool
+    ) -> ConvolutionCall[Tensor] | None:
+        # A schedule follows the threads, and text keeps 0.0 and −0.0 apart in the cache.
+        key = torch.get_num_threads(), repr(settings)
+        found: ConvolutionCall[Tensor] | None
+        found = self._dispatch(Convolution, tensors, {}, settings, order, keeps_filters, key)
+        return found
+
+    def _bind(
+        self,
+        record: type[Convolution],
+        tensors: Tensors,
+        _attributes: object,
+        settings: Sequence[Any],
+        order: Order,
+        keeps_filters: bool,
+        _key: object,
+    ) -> BoundCall | None:
+        x, layer, given = tensors["x"], self._layer, list(tensors.values())
+        if routes.choose(x, given) is not routes.KERNEL:
+            return None
+        value_of = dict(zip(layer.settings, settings, strict=True)).__getitem__
+        sides = {
+            p: reading.side_of(c, self._shape(p, tensors), value_of) for p, c in layer.sides.items()
+        }
+        try:
+            op = record.check(
+                arguments.describe_all(tensors),
+                padding=layer.padding,
+                dilation=layer.dilation,
+                upsampling=layer.upsampling,
+                before=sides.get(""),
+                after=sides.get(AFTER),
+                measures=self._measures,
+            )
+        except ArgumentError:
+            return None  # The framework knows what to do with these sizes, or what to say.
+        memory = TorchMemory(x.device)
+        call = ConvolutionCall(
+            op, tensors, memory, device(), order=order, keeps_filters=keeps_filters
+        )
+        is_taken = self._insists or call.estimate.speedup >= _SLOWEST
+        return BoundCall(
+            lambda _: call if is_taken else None, picker(list(tensors)), guard_for(given)
+        )
+
+
+class _Side:
+    """One side of a layer, as a call of its own."""
+
+    def __init__(self, call: Call, prefix: str, order: Order, first_setting: int) -> None:
+        fixed = dataclasses.replace(call, order=order, has_fixed_order=True)
+        self._function = emit.function_for(fixed)
+        self._names = [prefix + name for name in call.tensors if name != "x"]
+        self._settings = slice(first_setting, first_setting + len(call.settings))
+
+    def __call__(self, x: Tensor, tensors: Tensors, settings: Sequence[Any]) -> Tensor:
+        y = self._function(x, *(tensors[name] for name in self._names), *settings[self._settings])
+        assert isinstance(y, Tensor)
+        return y
+
+
+class _StepByStep:
+    """Runs a layer with PyTorch's convolution, in the layout that eager mode gives that."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._sources, self._geometry = list(layer.sources), layer.geometry
+        self._convolve = getattr(F, operations.read(layer.convolution).name)
+        self._order = order_of(convolutions.arguments_of(layer.convolution)["input"])
+        self._before = layer.before and _Side(layer.before, "", self._order, 0)
+        first_setting = len(layer.before.settings) if layer.before else 0
+        order = order_of(layer.convolution)
+        self._after = layer.after and _Side(layer.after, AFTER, order, first_setting)
+        self._weight_norm: Callable[..., Any] = lambda v, g: _private.fused_weight_norm(v, g, 0)
+        if layer.weight_norm is not None and calls.is_call(layer.weight_norm):
+            self._weight_norm = emit.function_for(calls.read(layer.weight_norm))
+
+    def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Tensor:
+        parts = [
+            F.interpolate(tensors[name], scale_factor=factors)
+            if max(factors) > 1
+            else tensors[name]
+            for name, factors in zip(self._sources, self._geometry.upsampling, strict=True)
+        ]
+        x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        if self._before is not None:
+            x = self._before(x, tensors, settings)
+        padding = self._geometry.padding
+        both = [min(pair) for pair in padding]
+        rest = [amount - min(pair) for pair in reversed(padding) for amount in pair]
+        x = relayout(F.pad(x, rest) if any(rest) else x, self._order)
+        weight = tensors["weight"]
+        if "gain" in tensors:
+            weight = self._weight_norm(weight, tensors["gain"])
+        y = self._convolve(x, weight, tensors.get("bias"), 1, both, self._geometry.dilation)
+        return y if self._after is None else self._after(y, tensors, settings)
