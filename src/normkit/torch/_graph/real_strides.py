@@ -2,6 +2,8 @@
 
 A fake tensor can be trusted while all inputs are planar. Otherwise it errs for some CPU operators,
 such as group norm, `2 ** x` and the 3-D paddings. Which those are changes between releases.
+A fake view may also give an axis of size 1 another stride, from which later operators would take
+another layout.
 """
 
 import warnings
@@ -63,6 +65,8 @@ class RealStrides:
         # This leaves out the products of attention, which are slow and always contiguous.
         if not name and not any(_is_channels_last(*form) for form in forms):
             return False
+        if name == "reshape" and 1 in shape_of(node) and all(_is_dense(*form) for form in forms):
+            return True
         seen = observation.effects_of(node)
         return seen is not None and not seen.draws and effects.is_fresh(node)
 
@@ -76,6 +80,10 @@ def _is_planar(strides: Shape) -> bool:
     """Returns whether the strides fall from axis to axis, as in any slice of a planar tensor."""
     moving = [stride for stride in strides if stride != 0]
     return moving == sorted(moving, reverse=True)
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return layout.is_dense(shape, strides, layout.memory_order(shape, strides))
 
 
 def _is_channels_last(shape: Shape, strides: Shape) -> bool:
