@@ -67,6 +67,9 @@ class Cut:
         self.pixel_pitch = odd_lines(pitch) if pitch % (8 * _LINE) == 0 else pitch
         self.panel_pitch = odd_lines(tiling.taps * self.padded_channels * self.band)
         self.tiles = self._tiles()
+        is_one_plane = problem.input_size.depth == problem.output_size.depth == 1
+        self.used_taps = 1 if is_one_plane and self.tiles.extra_planes else tiling.taps
+        """A volume of one plane has only padding under its other taps."""
 
     def _tiles(self) -> Tiles:
         problem, (down, across, taps) = self.problem, self.tiling
@@ -139,9 +142,11 @@ class Cut:
         count = 2 * divide_up(tiles.tiles, 2 * blocks.tile_parts)
         planes = divide_up(self.problem.output_size.depth, blocks.plane_parts)
         registers = self.band // LANES
-        per_band = tiles.taps * self.padded_channels * _sums_per_tile(registers)
+        per_band = self.used_taps * self.padded_channels * _sums_per_tile(registers)
         per_band += _PER_SCATTERED_VALUE * self.band
-        gathered = (planes + tiles.extra_planes) * round_up(self.problem.channels, LANES)
+        gathered = (planes + min(tiles.extra_planes, self.used_taps - 1)) * round_up(
+            self.problem.channels, LANES
+        )
         per_point = planes * divide_up(self.bands, blocks.band_parts) * per_band
         per_point += _PER_GATHERED_VALUE * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts

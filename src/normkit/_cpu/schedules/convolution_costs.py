@@ -33,7 +33,7 @@ def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Es
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
         return Estimate(tiling, 0.0)
-    return Estimate(tiling, _native_cost(problem, keeps_filters) / costs[tiling])
+    return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
 
 
 def _own_cost(cut: Cut, keeps_filters: bool) -> float:
@@ -44,13 +44,14 @@ def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     return cost if keeps_filters else cost + _PER_TRANSFORM + _PER_WRITTEN_WEIGHT * cut.weights
 
 
-def _native_cost(problem: ConvolutionProblem, keeps_filters: bool) -> float:
+def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     """Leaves out the passes that the steps around the convolution would make."""
+    problem = cut.problem
     channels, out_channels = (round_up(n, LANES) for n in (problem.channels, problem.out_channels))
     weights = problem.channels * out_channels * math.prod(problem.filter_shape)
     is_sequence = len(problem.filter_shape) == 1
     per_product = _NATIVE_PER_PRODUCT_IN_SEQUENCE if is_sequence else _NATIVE_PER_PRODUCT
-    per_pixel = per_product * weights / LANES
+    per_pixel = per_product * weights / LANES * cut.used_taps / cut.tiling.taps
     per_pixel += _NATIVE_PER_INPUT * channels + _NATIVE_PER_OUTPUT * out_channels
     per_weight = _NATIVE_PER_PACKED_WEIGHT if keeps_filters else _NATIVE_PER_PLAIN_WEIGHT
     return _NATIVE_PER_CALL + per_pixel * _pixels(problem) + per_weight * weights

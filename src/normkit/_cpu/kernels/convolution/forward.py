@@ -67,8 +67,12 @@ _TABLES = {
 class _Part(NamedTuple):
     tile_part: int
     plane_part: int
+    first_plane: int
+    end_plane: int
     first_band: int
     end_band: int
+    first_tap: int  # The other taps would read only planes of the padding.
+    end_tap: int
 
 
 class _Block(NamedTuple):
@@ -95,10 +99,19 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
     tap_step = block.tiles if job.extra_planes > 0 else 1
     for band in steps_of(part.first_band, part.end_band, job.chunk_bands):
         end = least(band + job.chunk_bands, part.end_band)
-        first_slot, slots = block.first_slot, block.slots
-        multiply(
-            job, Product(count, in_full_groups, first_slot, slots, tap_step, band, end, ahead_step)
+        product = Product(
+            count,
+            in_full_groups,
+            block.first_slot,
+            block.slots,
+            tap_step,
+            part.first_tap,
+            part.end_tap,
+            band,
+            end,
+            ahead_step,
         )
+        multiply(job, product)
         first_channel = band * job.band_width
         channels = least(end * job.band_width, job.out_channels) - first_channel
         chunk = Chunk(first_channel, channels, part.tile_part, part.plane_part)
@@ -109,14 +122,13 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
 
 @inline
 def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
-    first = part.plane_part * job.out_depth // job.plane_parts
-    end = (part.plane_part + 1) * job.out_depth // job.plane_parts
-    ring_planes, gathered = job.block_planes + job.extra_planes, first
+    first, end = part.first_plane, part.end_plane
+    ring_planes, gathered = job.block_planes + job.extra_planes, first + part.first_tap
     slots = ring_planes * tiles + job.extra_tiles
     end_of_inputs = least(tile + tiles + job.extra_tiles, job.tiles)
     for plane in steps_of(first, end, job.block_planes):
         planes = least(job.block_planes, end - plane)
-        while gathered < plane + planes + job.extra_planes:
+        while gathered < plane + planes + least(job.extra_planes, part.end_tap - 1):
             slot = (gathered - first) % ring_planes * tiles
             gathering.gather(job, tile, end_of_inputs, gathered - job.pad_depth, slot)
             gathered += 1
@@ -125,15 +137,31 @@ def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
 
 
 @inline
-def _convolve(job: Job, task: int) -> None:
-    # Adjacent tasks share their weights, so that a thread needs few of them.
+def _part_for(job: Job, task: int) -> _Part:
+    """Adjacent tasks share their weights, so that a thread needs few of them."""
     band_part = task // (job.tile_parts * job.plane_parts)
-    part = _Part(
+    plane_part = task // job.tile_parts % job.plane_parts
+    first_plane = plane_part * job.out_depth // job.plane_parts
+    end_plane = (plane_part + 1) * job.out_depth // job.plane_parts
+    first_tap, end_tap = 0, job.taps
+    if job.extra_planes > 0:
+        first_tap = most(job.pad_depth - (end_plane - 1), 0)
+        end_tap = least(job.in_depth + job.pad_depth - first_plane, job.taps)
+    return _Part(
         task % job.tile_parts,
-        task // job.tile_parts % job.plane_parts,
+        plane_part,
+        first_plane,
+        end_plane,
         band_part * job.bands // job.band_parts,
         (band_part + 1) * job.bands // job.band_parts,
+        first_tap,
+        end_tap,
     )
+
+
+@inline
+def _convolve(job: Job, task: int) -> None:
+    part = _part_for(job, task)
     if job.measures:
         first, end = part.first_band * job.band_width, part.end_band * job.band_width
         statistics.clear_partials(job, part.tile_part, part.plane_part, first, end)

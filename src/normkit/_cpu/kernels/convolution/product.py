@@ -37,6 +37,8 @@ class Product(NamedTuple):
     first_slot: int  # The transformed tiles lie in a ring, and the block starts here.
     slots: int
     tap_step: int
+    first_tap: int
+    end_tap: int
     first_band: int
     end_band: int
     ahead_step: int  # Each prefetch lies this many elements past the one before.
@@ -75,7 +77,7 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
             for first, end, size in (I64(0), middle, TILES), (middle, count, FEWER_TILES):
                 with loop(builder, first, end, size) as tile:
                     tiles = [builder.add(tile, I64(index)) for index in range(size)]
-                    _multiply_group(frame, places, tiles, start, stop, tiling.taps, band)
+                    _multiply_group(frame, places, tiles, start, stop, band)
 
 
 class _Places(NamedTuple):
@@ -92,13 +94,12 @@ def _multiply_group(
     tiles: list[ir.Value],
     start: ir.Value,
     stop: ir.Value,
-    taps: int,
     band: int,
 ) -> None:
     """Adds the terms of the channels from `start` to `stop` to the products of a few tiles."""
     builder, columns = frame.builder, range(0, band, LANES)
     sums = [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
-    with loop(builder, I64(0), I64(taps)) as tap:
+    with loop(builder, frame.value("first_tap"), frame.value("end_tap")) as tap:
         rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
         weights = places.weights.plus(tap, frame.value("padded_channels"), band)
         with loop(builder, start, stop, UNROLL) as channel:
