@@ -16,11 +16,11 @@ _LINE = 16  # A cache line holds this many values.
 _CHUNK = 64
 # A block has up to this many tiles. Weights that do not stay in a core's cache need the larger
 # block, or the product waits for them.
-_BLOCK, _WIDE_BLOCK = 32, 64
+_BLOCK, _WIDE_BLOCK = 24, 48
 _CACHED_WEIGHTS = 1 << 20
 # A thread's transformed tiles, and its staged strip, hold up to this many values.
-_MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 14
-_SHORTEST_STRIP, _LONGEST_STRIP = 4, 32
+_MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 16
+_SHORTEST_STRIP, _LONGEST_STRIP = 4, 64
 # The partial sums have a row for each of up to this many parts.
 _MOST_PARTS = 256
 # Planes are shared out until there are this many parts, but no part gets fewer planes than this.
