@@ -55,7 +55,9 @@ _TABLES = {
     "finished": Table(
         ELEMENTS, "computed_length", COMPUTE, start="table_start", stride="table_stride"
     ),
-    **dict.fromkeys(("mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")),
+    **dict.fromkeys(
+        ("pool_mean", "mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")
+    ),
     **dict.fromkeys(("center", "a", "b"), _COEFFICIENT),
     "after_rstd": Table(
         CHANNELS, "out_channels_length", COMPUTE, Sharing.SHARED, start="first_channel"

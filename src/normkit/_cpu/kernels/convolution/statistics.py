@@ -47,7 +47,7 @@ class Constants(NamedTuple):
 def _read_running(job: Job, at: At) -> Outputs:
     if "running_mean" not in at:
         return {}
-    return {"mean": at.running_mean, "rstd": functions.rsqrt(at.running_var + at.eps)}
+    return {"pool_mean": at.running_mean, "rstd": functions.rsqrt(at.running_var + at.eps)}
 
 
 @tabulated
@@ -59,7 +59,7 @@ def _read_running_after(job: Job, at: At) -> Outputs:
 
 @inline
 def _merge_groups(job: Job, first_sample: int) -> None:
-    """Fills the tables `mean` and `rstd` from the sources' moments."""
+    """Fills the tables `pool_mean` and `rstd` from the sources' moments."""
     second_channels = job.channels - job.first_channels
     for group in steps_of(0, job.channels, job.group_size):
         mean, variance, count = 0.0, 0.0, 0
@@ -72,7 +72,7 @@ def _merge_groups(job: Job, first_sample: int) -> None:
                 mean, variance = _with_part(mean, variance, pair[0], pair[1], 1 / count)
         rstd = 1 / math.sqrt(variance + job.eps)
         for c in range(group, group + job.group_size):
-            job.mean[c], job.rstd[c] = mean, rstd
+            job.pool_mean[c], job.rstd[c] = mean, rstd
 
 
 @inline
@@ -88,6 +88,8 @@ def prepare(job: Job, task: int) -> None:
     if job.parts:
         _merge_groups(job, task * job.pool)
     for sample in range(task * job.pool, (task + 1) * job.pool):
+        for c in range(job.channels):  # The formula overwrites `mean`.
+            job.mean[c] = job.pool_mean[c]
         coefficients(job, row, Site(0, sample * job.channels, 0, 0, 0, 0, 0, 0))
         for c in range(job.channels):
             if job.is_extreme[c] != 0:
