@@ -56,8 +56,9 @@ class Transform(NamedTuple):
 def _with_roots(roots: Sequence[float]) -> list[float]:
     """Returns the coefficients of the product of all (x − root), from the constant term up."""
     found = [Fraction(1)]
-    for root in map(Fraction, roots):
-        found = [a - root * b for a, b in zip([0, *found], [*found, 0], strict=True)]
+    for root in roots:
+        pairs = zip([Fraction(0), *found], [*found, Fraction(0)], strict=True)
+        found = [a - Fraction(root) * b for a, b in pairs]
     return [float(each) for each in found]
 
 

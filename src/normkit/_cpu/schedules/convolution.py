@@ -138,7 +138,7 @@ def _lengths(
     problem: ConvolutionProblem, cut: Cut, blocks: strips.Blocks, pitches: strips.Pitches
 ) -> forward.Lengths:
     block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
-    partial_rows = (blocks.tile_parts + problem.samples) * blocks.plane_parts
+    partial_rows = (blocks.tile_cells + problem.samples) * blocks.plane_cells
     return forward.Lengths(
         staged_length=cut.tiles.points_down * pitches.staged_pitch,
         transposed_length=pitches.staged_pitch,

@@ -1,12 +1,16 @@
 """Cuts a convolution into tasks and blocks.
 
-The parts of the tiles and of the planes depend on the shape alone, since each has partial sums of
-its own. Only the parts of the output channels follow the threads, and they change no bit.
+A task has a part of the tiles, of the planes and of the output channels. Parts follow the threads,
+and change no bit of a result. Partial moments would, so they belong to *cells* of tiles and planes,
+which follow from the shape alone. A cell lies in one block of tiles, or else is a whole part.
 """
+
+from functools import cached_property
+from typing import NamedTuple
 
 from normkit._core.convolution import ConvolutionProblem
 from normkit._core.winograd import IDENTITY, Tiling
-from normkit._cpu.kernels.convolution.product import MOST_REGISTERS, TILES, UNROLL
+from normkit._cpu.kernels.convolution.product import FEWER_TILES, MOST_REGISTERS, TILES, UNROLL
 from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
 from normkit._cpu.schedules.grid import divide_up, even_step
 from normkit._cpu.simd.generated import LANES
@@ -21,16 +25,21 @@ _CACHED_WEIGHTS = 1 << 20
 # A thread's transformed tiles, and its staged strip, hold up to this many values.
 _MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 16
 _SHORTEST_STRIP, _LONGEST_STRIP = 4, 64
-# The partial sums have a row for each of up to this many parts.
-_MOST_PARTS = 256
-# Planes are shared out until there are this many parts, but no part gets fewer planes than this.
-_ENOUGH_PARTS, _FEWEST_PLANES = 64, 8
+# The tiles have up to this many cells, and a small problem's cells allow this many tasks.
+_MOST_CELLS, _ENOUGH_TASKS = 256, 128
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
 # Gathering and scattering one transformed value take as long as this many multiply-adds of whole
 # registers, which are the unit of all costs.
 _PER_GATHERED_VALUE, _PER_SCATTERED_VALUE = 2.0, 1.6
+# Each block fetches its weights again, which the product hides only in part.
+_PER_FETCHED_WEIGHT = 0.6
+
+
+class _Parts(NamedTuple):
+    tiles: int
+    planes: int
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -44,6 +53,10 @@ def odd_lines(count: int) -> int:
 
 def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
+
+
+def _doublings(first: int, limit: int) -> list[int]:
+    return [first << power for power in range((limit // first).bit_length())]
 
 
 def _sums_per_tile(registers: int) -> float:
@@ -100,40 +113,64 @@ class Cut:
         return self.tiles.tiles * self.problem.output_size.depth * self.weights
 
     def blocks(self, threads: int) -> Blocks:
-        """Returns the blocks with the parts of the bands that finish first on these threads."""
-        whole = self._blocks_of_all_bands()
-        choices = [whole._replace(band_parts=n) for n in range(1, min(self.bands, threads) + 1)]
+        """Returns the blocks with the parts that finish first on these threads."""
+        fewest, cells = self._fewest_parts, self._cells
+        choices = [
+            self._blocks_of(_Parts(tile_parts, plane_parts))._replace(band_parts=band_parts)
+            for tile_parts in _doublings(fewest.tiles, min(cells.tiles, fewest.tiles * threads))
+            for plane_parts in _doublings(fewest.planes, min(cells.planes, fewest.planes * threads))
+            for band_parts in range(1, min(self.bands, threads) + 1)
+        ]
         return min(choices, key=lambda blocks: self.duration(blocks, threads))
 
-    def _blocks_of_all_bands(self) -> Blocks:
-        tiles, depth, points = self.tiles, self.problem.output_size.depth, self.tiling.points
-        limit = _BLOCK if self.weights <= _CACHED_WEIGHTS else _WIDE_BLOCK
-        if tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
-            limit *= 2
-        limit = max(min(limit, _MOST_TRANSFORMED // (points * self.pixel_pitch)), 2 * TILES)
-        # More planes make the ring smaller, and more tiles make the strips longer.
-        planes = min(depth, 3 if tiles.extra_planes else 1)
-        per_plane = max(limit // planes // 2 * 2, 2)
+    @cached_property
+    def _block_size(self) -> int:
+        size = _BLOCK if self.weights <= _CACHED_WEIGHTS else _WIDE_BLOCK
+        if self.tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
+            size *= 2
+        return max(
+            min(size, _MOST_TRANSFORMED // (self.tiling.points * self.pixel_pitch)), 2 * TILES
+        )
+
+    @cached_property
+    def _block(self) -> _Parts:
+        """A full block. More planes make the ring smaller, and more tiles make strips longer."""
+        planes = min(self.problem.output_size.depth, 3 if self.tiles.extra_planes else 1)
+        return _Parts(self._block_size // planes // 2 * 2, planes)
+
+    @cached_property
+    def _fewest_parts(self) -> _Parts:
+        """Each part has one block of tiles, unless that would make too many."""
+        blocks = (2 * self.tiles.tiles - 1) // self._block.tiles
         # A power of two fills any smaller one of threads evenly.
-        parts = min(_power_of_two_within((2 * tiles.tiles - 1) // per_plane), _MOST_PARTS)
-        pairs = divide_up(tiles.tiles, 2)
-        parts = min(parts, _power_of_two_within(pairs))
-        block_tiles = even_step(min(2 * divide_up(pairs, parts), tiles.tiles), per_plane, 2)
-        planes = min(depth, max(planes, limit * 3 // 4 // block_tiles))
-        longest = depth // max(planes, _FEWEST_PLANES if tiles.extra_planes else 1)
-        plane_parts = _power_of_two_within(min(_ENOUGH_PARTS // parts, longest))
+        return _Parts(min(_power_of_two_within(blocks), _MOST_CELLS), 1)
+
+    @cached_property
+    def _cells(self) -> _Parts:
+        """Cuts the parts further, as far as the most threads could need."""
+        fewest, wanted = self._fewest_parts.tiles, _ENOUGH_TASKS // self.bands
+        planes = _power_of_two_within(min(self.problem.output_size.depth, _ENOUGH_TASKS // fewest))
+        tiles = _power_of_two_within(min(self.tiles.tiles // FEWER_TILES, wanted // planes))
+        return _Parts(max(tiles, fewest), planes)
+
+    def _blocks_of(self, parts: _Parts) -> Blocks:
+        tiles, depth = self.tiles, divide_up(self.problem.output_size.depth, parts.planes)
+        count = min(2 * divide_up(tiles.tiles, 2 * parts.tiles), tiles.tiles)
+        block_tiles = even_step(count, self._block.tiles, 2)
+        planes = max(self._block.planes, self._block_size * 3 // 4 // block_tiles)
         staged_per_tile = tiles.points_down * tiles.tile_width * self.pixel_pitch
-        strip = min(max(_MOST_STAGED // staged_per_tile, _SHORTEST_STRIP), _LONGEST_STRIP)
         return Blocks(
-            tile_parts=parts,
-            plane_parts=plane_parts,
+            tile_parts=parts.tiles,
+            plane_parts=parts.planes,
             band_parts=1,
+            tile_cells=self._cells.tiles,
+            plane_cells=self._cells.planes,
             bands=self.bands,
             band_width=self.band,
             chunk_bands=self.chunk // self.band,
             block_tiles=block_tiles,
-            block_planes=even_step(divide_up(depth, plane_parts), planes),
-            strip_tiles=strip,
+            block_planes=even_step(depth, planes),
+            strip_tiles=min(max(_MOST_STAGED // staged_per_tile, _SHORTEST_STRIP), _LONGEST_STRIP),
         )
 
     def duration(self, blocks: Blocks, threads: int) -> float:
@@ -144,6 +181,8 @@ class Cut:
         registers = self.band // LANES
         per_band = self.used_taps * self.padded_channels * _sums_per_tile(registers)
         per_band += _PER_SCATTERED_VALUE * self.band
+        block = blocks.block_tiles * blocks.block_planes
+        per_band += _PER_FETCHED_WEIGHT * self.used_taps * self.padded_channels * self.band / block
         gathered = (planes + min(tiles.extra_planes, self.used_taps - 1)) * round_up(
             self.problem.channels, LANES
         )

@@ -16,8 +16,6 @@ from normkit._cpu.simd.vector import F64, I64, Vector
 LANES = target.VECTOR_BITS // 32
 """A register holds this many float32 values."""
 
-Integer = ir.Value | int
-
 
 class Generated(NamedTuple):
     """Control code calls this sweep as `name(job, record)`.
@@ -63,7 +61,7 @@ class Place(NamedTuple):
     def of(cls, frame: Frame, name: str) -> "Place":
         return cls(frame.builder, frame.field(name))
 
-    def plus(self, *factors: Integer) -> "Place":
+    def plus(self, *factors: ir.Value | int) -> "Place":
         """Moves on by as many elements as the product of the factors."""
         values = [I64(each) if isinstance(each, int) else each for each in factors]
         distance = functools.reduce(self.builder.mul, values)

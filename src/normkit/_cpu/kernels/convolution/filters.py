@@ -56,7 +56,7 @@ class _Band(NamedTuple):
 class _Piece(NamedTuple):
     band_index: int
     first: int
-    count: int
+    length: int
 
 
 @swept()
@@ -85,7 +85,7 @@ def _transform_piece(
     lanes = 16 if band % 16 == 0 else LANES  # A store that fills a cache line visits it only once.
     band_index, panel = frame.value("band_index"), frame.value("panel_pitch")
     with (
-        loop(builder, I64(0), frame.value("count")) as channel,
+        loop(builder, I64(0), frame.value("length")) as channel,
         loop(builder, I64(0), I64(band), lanes) as column,
     ):
         source = Place.of(frame, "transposed").plus(channel, weights_per_filter * band).plus(column)

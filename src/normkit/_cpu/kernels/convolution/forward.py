@@ -13,7 +13,7 @@ from normkit._cpu.control.job import Job
 from normkit._cpu.kernels.convolution import gathering, scattering, statistics
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product, multiply
 from normkit._cpu.kernels.convolution.scattering import Chunk
-from normkit._cpu.kernels.convolution.strips import Site, first_tile, steps_of
+from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.steps import MERGE, PREPARE
 
@@ -67,8 +67,8 @@ _TABLES = {
 
 
 class _Part(NamedTuple):
-    tile_part: int
-    plane_part: int
+    first_cell: int  # These are the cells of the tiles.
+    end_cell: int
     first_plane: int
     end_plane: int
     first_band: int
@@ -116,7 +116,7 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
         multiply(job, product)
         first_channel = band * job.band_width
         channels = least(end * job.band_width, job.out_channels) - first_channel
-        chunk = Chunk(first_channel, channels, part.tile_part, part.plane_part)
+        chunk = Chunk(first_channel, channels)
         for index in range(block.planes):
             tile, plane = block.tile, block.plane + index
             scattering.scatter(job, tile, tile + block.tiles, plane, index * block.tiles, chunk)
@@ -145,13 +145,13 @@ def _part_for(job: Job, task: int) -> _Part:
     plane_part = task // job.tile_parts % job.plane_parts
     first_plane = plane_part * job.out_depth // job.plane_parts
     end_plane = (plane_part + 1) * job.out_depth // job.plane_parts
-    first_tap, end_tap = 0, job.taps
+    cells, first_tap, end_tap = job.tile_cells // job.tile_parts, 0, job.taps
     if job.extra_planes > 0:
         first_tap = most(job.pad_depth - (end_plane - 1), 0)
         end_tap = least(job.in_depth + job.pad_depth - first_plane, job.taps)
     return _Part(
-        task % job.tile_parts,
-        plane_part,
+        task % job.tile_parts * cells,
+        (task % job.tile_parts + 1) * cells,
         first_plane,
         end_plane,
         band_part * job.bands // job.band_parts,
@@ -162,15 +162,23 @@ def _part_for(job: Job, task: int) -> _Part:
 
 
 @inline
+def _clear_partials(job: Job, part: _Part) -> None:
+    first, end = part.first_band * job.band_width, part.end_band * job.band_width
+    first_plane_cell = cell_of(part.first_plane, job.out_depth, job.plane_cells)
+    for cell in range(part.first_cell, part.end_cell):
+        for index in range(job.plane_cells // job.plane_parts):
+            statistics.clear_partials(job, cell, first_plane_cell + index, first, end)
+
+
+@inline
 def _convolve(job: Job, task: int) -> None:
     part = _part_for(job, task)
     if job.measures:
-        first, end = part.first_band * job.band_width, part.end_band * job.band_width
-        statistics.clear_partials(job, part.tile_part, part.plane_part, first, end)
+        _clear_partials(job, part)
     if job.channels < job.pixel_pitch:
         gathering.clear_staged(job, 0, job.points_down * job.staged_pitch)
-    end = first_tile(job, part.tile_part + 1)
-    for tile in steps_of(first_tile(job, part.tile_part), end, job.block_tiles):
+    end = first_tile(job, part.end_cell)
+    for tile in steps_of(first_tile(job, part.first_cell), end, job.block_tiles):
         if job.out_of_range[0] == 0:
             _walk_planes(job, part, tile, least(job.block_tiles, end - tile))
 

@@ -71,7 +71,7 @@ class _Pixels(NamedTuple):
     plane: int
     row: int
     column: int
-    count: int
+    length: int
     start: int
 
 
@@ -93,10 +93,10 @@ def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
     positions = job.in_depth // deep * height * width
     row_start = (pixels.plane // deep * height + pixels.row // high) * width
     # An upsampled pixel fills several columns. Each round takes one of them for every pixel.
-    for copy in range(least(wide, pixels.count)):
+    for copy in range(least(wide, pixels.length)):
         position = row_start + (pixels.column + copy) // wide
         index = pixels.sample * positions + position
-        count = (pixels.count - copy + wide - 1) // wide
+        count = (pixels.length - copy + wide - 1) // wide
         tile = Tile(count, channels, index * channels, job.dilation * channels)
         site = Site(
             first_channel,

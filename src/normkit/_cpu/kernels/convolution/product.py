@@ -19,12 +19,12 @@ from normkit._cpu.simd.frame import Frame, end_of, loop, prefetch
 from normkit._cpu.simd.functions import multiply_add
 from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
 from normkit._cpu.simd.operands import Variable
-from normkit._cpu.simd.vector import F32, I64
+from normkit._cpu.simd.vector import F32, I64, Vector
 
 TILES, FEWER_TILES = 6, 4
 """The registers hold this many tiles. With both counts, any even number leaves none unused."""
-MOST_REGISTERS = 4 if target.VECTOR_BITS == 512 or target.IS_ARM else 2
-"""A band has up to this many registers of channels. AVX-512 and NEON have twice the registers."""
+MOST_REGISTERS = {"AVX-512": 4, "NEON": 3}.get(target.INSTRUCTION_SET, 2)
+"""A band has up to this many registers of channels. With more, the sums would be spilled."""
 UNROLL = 4
 # The sum is cut into runs of about this many terms, since its rounding error grows with a run.
 _TERMS = 96
@@ -32,7 +32,7 @@ _LINE = target.CACHE_LINE // 4
 
 
 class Product(NamedTuple):
-    count: int  # The block has this many tiles.
+    length: int  # The block has this many tiles.
     in_full_groups: int  # This many of them go in groups of `TILES`.
     first_slot: int  # The transformed tiles lie in a ring, and the block starts here.
     slots: int
@@ -71,7 +71,7 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
             product_pitch=product_pitch(tiling, chunk),
             ahead=ahead,
         )
-        middle, count = frame.value("in_full_groups"), frame.value("count")
+        middle, count = frame.value("in_full_groups"), frame.value("length")
         with loop(builder, I64(0), channels, run) as start:
             stop = end_of(builder, start, run, channels)
             for first, end, size in (I64(0), middle, TILES), (middle, count, FEWER_TILES):
@@ -112,7 +112,7 @@ def _multiply_group(
                 first = weights.plus(channel, band).plus(step * band)
                 factors = [first.plus(column).load() for column in columns]
                 for row, totals in zip(rows, sums, strict=True):
-                    value = row.plus(channel).plus(step).load(1).pick([0] * LANES)
+                    value = _broadcast(row.plus(channel), step)
                     for total, factor in zip(totals, factors, strict=True):
                         total.set(multiply_add(value, factor, total.get()))
     results = [
@@ -125,6 +125,12 @@ def _multiply_group(
             total.set(total.get() + place.load())
     for place, total in results:
         place.store(total.get())
+
+
+def _broadcast(first: Place, step: int) -> Vector:
+    if target.IS_ARM:  # NEON multiplies by any lane of a register, so one load serves all steps.
+        return first.load(UNROLL).pick([step] * LANES)
+    return first.plus(step).load(1).pick([0] * LANES)
 
 
 def _row(frame: Frame, inputs: Place, tile: ir.Value, tap: ir.Value) -> Place:

@@ -8,7 +8,14 @@ from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept
 from normkit._cpu.kernels.convolution import statistics
-from normkit._cpu.kernels.convolution.strips import Site, Strip, pixels_before, strip_at
+from normkit._cpu.kernels.convolution.strips import (
+    Site,
+    Strip,
+    cell_of,
+    first_tile,
+    pixels_before,
+    strip_at,
+)
 from normkit._cpu.kernels.convolution.transforms import Span, transform_outputs
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Frame, Tile
@@ -23,12 +30,10 @@ class Constants(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The output channels that are scattered together, and the part of the work that they are."""
+    """The output channels that are scattered together."""
 
     first_channel: int
     channels: int
-    tile_part: int
-    plane_part: int
 
 
 @swept(tiny="y_tiny")
@@ -56,7 +61,7 @@ SWEEPS = transform_outputs, _finish, _transpose
 
 
 @inline
-def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int) -> None:
+def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell: int) -> None:
     """Finishes the rows of a strip that lie inside the result."""
     rows = least(job.tile_height, job.out_height - strip.top)
     positions = job.out_depth * job.out_height * job.out_width
@@ -79,7 +84,8 @@ def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int) -> No
         _finish(job, tile, site)
         _transpose(job, tile, site)
     if job.measures:
-        start = statistics.partial_start(job, chunk.tile_part, chunk.plane_part, strip.sample)
+        plane_cell = cell_of(plane, job.out_depth, job.plane_cells)
+        start = statistics.partial_start(job, cell, plane_cell, strip.sample)
         statistics.add_pixels(
             job, Span(start + chunk.first_channel, rows * columns, chunk.channels)
         )
@@ -89,11 +95,12 @@ def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int) -> No
 def scatter(job: Job, tile: int, end: int, plane: int, slot: int, chunk: Chunk) -> None:
     """Stores the tiles from `tile` to `end` of one plane, whose products start at `slot`."""
     while tile < end:
-        strip = strip_at(job, tile, end)
+        cell = cell_of(tile // 2, (job.tiles + 1) // 2, job.tile_cells)
+        strip = strip_at(job, tile, least(end, first_tile(job, cell + 1)) if job.measures else end)
         columns = pixels_before(job, job.out_width, strip.left, strip.tiles * job.tile_width)
         if columns > 0:
             tiles = (columns + job.tile_width - 1) // job.tile_width
             transform_outputs(job, Span(slot, tiles, chunk.channels))
-            _store(job, strip, plane, chunk, columns)
+            _store(job, strip, plane, chunk, columns, cell)
         tile += strip.tiles
         slot += strip.tiles

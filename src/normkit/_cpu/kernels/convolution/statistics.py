@@ -97,18 +97,18 @@ def prepare(job: Job, task: int) -> None:
 
 
 @inline
-def partial_start(job: Job, tile_part: int, plane_part: int, sample: int) -> int:
-    """Neither the part nor the sample ever falls from tile to tile, so their sum names a pair."""
-    return ((tile_part + sample) * job.plane_parts + plane_part) * 3 * job.partial_pitch
+def partial_start(job: Job, tile_cell: int, plane_cell: int, sample: int) -> int:
+    """Neither the cell nor the sample ever falls from tile to tile, so their sum names a pair."""
+    return ((tile_cell + sample) * job.plane_cells + plane_cell) * 3 * job.partial_pitch
 
 
 @inline
-def clear_partials(job: Job, tile_part: int, plane_part: int, first: int, end: int) -> None:
-    """Empties a task's partial moments, for the output channels from `first` to `end`."""
-    last_sample = sample_of(job, first_tile(job, tile_part + 1) - 1)
-    for sample in range(sample_of(job, first_tile(job, tile_part)), last_sample + 1):
+def clear_partials(job: Job, tile_cell: int, plane_cell: int, first: int, end: int) -> None:
+    """Empties a cell's partial moments, for the output channels from `first` to `end`."""
+    last_sample = sample_of(job, first_tile(job, tile_cell + 1) - 1)
+    for sample in range(sample_of(job, first_tile(job, tile_cell)), last_sample + 1):
         for kind in range(3):
-            start = partial_start(job, tile_part, plane_part, sample) + kind * job.partial_pitch
+            start = partial_start(job, tile_cell, plane_cell, sample) + kind * job.partial_pitch
             for c in range(first, end):
                 job.partials[start + c] = 0.0
 
@@ -118,7 +118,7 @@ def _add_pixels(frame: Frame, band: int, chunk: int) -> None:
 
     They are summed in float64, around the first of them, so that a large mean costs no digits.
     """
-    builder, count = frame.builder, frame.value("count")
+    builder, count = frame.builder, frame.value("length")
     lanes = 2 * LANES if band % (2 * LANES) == 0 else LANES
     pixels = Vector.broadcast(builder, builder.sitofp(count, F64), lanes)
     with loop(builder, I64(0), frame.value("width"), lanes) as channel:
@@ -144,21 +144,21 @@ add_pixels = callable_from_control(Generated(_add_pixels, Span, arrays=()))
 
 @inline
 def merge(job: Job, task: int) -> None:
-    """Merges some channels of one sample into `statistics`, in the order of the parts."""
+    """Merges some channels of one sample into `statistics`, in the order of the cells."""
     pieces = (job.out_channels + MERGE_STEP - 1) // MERGE_STEP
     sample, first = task // pieces, task % pieces * MERGE_STEP
     end = least(first + MERGE_STEP, job.out_channels)
     pairs, total = job.statistics + 2 * sample * job.out_channels, 0.0
     for c in range(2 * first, 2 * end):
         pairs[c] = 0.0
-    for tile_part in range(job.tile_parts):
-        starts_in_time = sample_of(job, first_tile(job, tile_part)) <= sample
-        has_sample = starts_in_time & (sample_of(job, first_tile(job, tile_part + 1) - 1) >= sample)
-        for plane_part in range(job.plane_parts if has_sample else 0):
-            counts = job.partials + partial_start(job, tile_part, plane_part, sample)
+    for tile_cell in range(job.tile_cells):
+        starts_in_time = sample_of(job, first_tile(job, tile_cell)) <= sample
+        has_sample = starts_in_time & (sample_of(job, first_tile(job, tile_cell + 1) - 1) >= sample)
+        for plane_cell in range(job.plane_cells if has_sample else 0):
+            counts = job.partials + partial_start(job, tile_cell, plane_cell, sample)
             means, variances = counts + job.partial_pitch, counts + 2 * job.partial_pitch
             total += counts[first]
-            # A part with no pixels, which has only a sequence's extra tiles, changes nothing.
+            # A cell with no pixels, which has only a sequence's extra tiles, changes nothing.
             share = counts[first] / total if counts[first] > 0 else 0.0
             for c in range(first, end):
                 pairs[2 * c], pairs[2 * c + 1] = _with_part(

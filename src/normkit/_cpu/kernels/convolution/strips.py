@@ -55,6 +55,8 @@ class Blocks(NamedTuple):
     tile_parts: int  # Tasks share out the tiles, the planes and the bands in this many parts.
     plane_parts: int
     band_parts: int
+    tile_cells: int  # A part is a whole number of cells, and each cell has its own partial moments.
+    plane_cells: int
     bands: int
     band_width: int  # A band has this many output channels.
     chunk_bands: int  # This many bands are multiplied and then scattered together.
@@ -122,10 +124,16 @@ def pixels_before(job: Job, limit: int, left: int, count: int) -> int:
 
 
 @inline
-def first_tile(job: Job, part: int) -> int:
-    """Parts are whole pairs of tiles, since the product takes an even count without waste."""
+def first_tile(job: Job, cell: int) -> int:
+    """Cells are whole pairs of tiles, since the product takes an even count without waste."""
     pairs = (job.tiles + 1) // 2
-    return least(2 * (part * pairs // job.tile_parts), job.tiles)
+    return least(2 * (cell * pairs // job.tile_cells), job.tiles)
+
+
+@inline
+def cell_of(index: int, count: int, cells: int) -> int:
+    """Returns the cell that holds one of `count` pairs or planes."""
+    return ((index + 1) * cells - 1) // count
 
 
 @inline

@@ -17,7 +17,7 @@ class Span(NamedTuple):
     """Some tiles of a block, which lie at the start of the strip's table."""
 
     first: int
-    count: int
+    length: int
     width: int  # They have this many channels.
 
 
@@ -44,7 +44,7 @@ def _transform_inputs(frame: Frame, tiling: Tiling) -> None:
     builder, (down, across, _) = frame.builder, tiling
     pixel, row_pitch, point = map(frame.value, ("pixel_pitch", "staged_pitch", "point_pitch"))
     with (
-        loop(builder, I64(0), frame.value("count")) as tile,
+        loop(builder, I64(0), frame.value("length")) as tile,
         loop(builder, I64(0), frame.value("width"), LANES) as channel,
     ):
         source = Place.of(frame, "staged").plus(tile, across.outputs, pixel).plus(channel)
@@ -67,7 +67,7 @@ def _transform_outputs(frame: Frame, tiling: Tiling, chunk: int) -> None:
     builder, (down, across, _) = frame.builder, tiling
     alarms = [Variable(zeros(builder, F32)) for _ in range(2)]
     with (
-        loop(builder, I64(0), frame.value("count")) as tile,
+        loop(builder, I64(0), frame.value("length")) as tile,
         loop(builder, I64(0), frame.value("width"), LANES) as channel,
     ):
         slot = builder.add(frame.value("first"), tile)
