@@ -13,6 +13,7 @@ import pytest
 import torch
 from rich.console import Console
 
+import normkit._reference
 import normkit.numpy
 from normkit._command.bench import (
     architectures,
@@ -108,6 +109,15 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(normkit.numpy, "renorm_vjp", lambda x, **rest: renorm(x * 1.001, **rest))
     with pytest.raises(SystemExit, match="FAILED"):
         main(["check"])
+
+
+def test_check_notices_a_wrong_convolution(capsys, monkeypatch):
+    monkeypatch.setattr(devices, "PUBLIC_SAMPLES", [])
+    convolution = normkit._reference.convolution
+    monkeypatch.setattr(normkit._reference, "convolution", lambda *a: convolution(*a) * 1.00002)
+    with pytest.raises(SystemExit, match="FAILED"):
+        main(["check"])
+    assert re.search(r"WRONG .* convolution", capsys.readouterr().out)
 
 
 def test_check_can_run_every_sample_through_pytorch():

@@ -53,7 +53,25 @@ WEIGHT_NORM_CALLS = """
             nk.weight_norm_vjp(v, g, axis)[1](v)
     print("nothing was compiled")
 """
-CALLS = {"group_norm": GROUP_NORM_CALLS, "weight_norm": WEIGHT_NORM_CALLS}
+CONVOLUTION_CALLS = """
+    import torch
+    from torch import nn
+    from normkit._cpu import compiler
+    compiler.store = None
+    def block(channels, out_channels):
+        return nn.GroupNorm(8, channels), nn.SiLU(), nn.Conv2d(channels, out_channels, 3, padding=1)
+    model = nn.Sequential(*block(32, 128), *block(128, 320), *block(320, 64))
+    with torch.no_grad():
+        fused = torch.compile(model, backend="normkit", options={"convolutions": "fused"})
+        fused(torch.randn(2, 32, 21, 24))
+    assert any(name.startswith("convolution.forward") for name in compiler._engines)
+    print("nothing was compiled")
+"""
+CALLS = {
+    "group_norm": GROUP_NORM_CALLS,
+    "weight_norm": WEIGHT_NORM_CALLS,
+    "convolution": CONVOLUTION_CALLS,
+}
 
 
 @pytest.fixture

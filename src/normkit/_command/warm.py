@@ -7,22 +7,25 @@ shapes, schedules each of them without any data, and compiles what the schedules
 import argparse
 import itertools
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from rich.progress import track
 
 import normkit
 from normkit import _cpu, _files, _ops
-from normkit._core import layout
+from normkit._core import layout, winograd
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._core.convolution import SOURCES
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Problem, Stage
 from normkit._core.slots import ArraySpec
 from normkit._cpu import cache, compiler
 from normkit._cpu.layout import Variant, variant_of
 from normkit._cpu.run import Schedule
+from normkit._devices.layer_samples import LAYER_SAMPLES, LayerSample
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
+from normkit._ops.convolution import Convolution
 from normkit._ops.lowering import lower
 
 # These shapes are (batch, channels, positions) or (rows, channels). Between them, in both layouts,
@@ -41,6 +44,8 @@ _ACTIVATIONS: list[Choice] = [
 ]
 # A chain with one of these arrays is compiled on first use.
 _STEPS = {"offset", "scale", "shift", "shortcut", "gate"}
+# These counts take every width of the convolution's product, and every size of its transpositions.
+_OUT_CHANNELS = 3, 8, 12, 16, 24, 32, 48, 64, 80, 96
 
 
 def _with_each_activation(sample: Sample) -> list[Sample]:
@@ -100,6 +105,31 @@ def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:
                     yield _cpu.schedule(transposed, stage)
 
 
+def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
+    """The product and the steps are compiled apart, so their variations need not be combined."""
+    for count, parameters in itertools.product(_OUT_CHANNELS, [("bias",), ("bias", "gain")]):
+        yield sample._replace(out_channels=count, parameters=parameters)
+    for reads, writes, measures, has_bias in itertools.product([False, True], repeat=4):
+        yield sample._replace(
+            shape=(sample.shape[0], 64 + sample.second_channels, *sample.shape[2:]),
+            out_channels=64,
+            parameters=("bias",) if has_bias else (),
+            reads_planar=reads,
+            writes_planar=writes,
+            measures=measures,
+        )
+
+
+def _layer_schedules(sample: LayerSample) -> Iterator[Schedule]:
+    op, _, specs = sample.check()
+    order = sample.order(sample.reads_planar)
+    strides = {n: layout.dense_strides(specs[n].shape, order) for n in SOURCES if n in specs}
+    problem = op.lower(specs, strides, sample.order(sample.writes_planar))
+    for tiling in winograd.tilings_for(sample.filter_shape):
+        yield _cpu.schedule_filters(problem, tiling)
+        yield _cpu.schedule_convolution(problem, tiling, threads=1)
+
+
 class _NotStored(Exception):
     """The kernel cache cannot be written."""
 
@@ -115,6 +145,21 @@ def _build(sample: Sample, dtype: str) -> None:
         copy = _cpu.schedule_transposition((rows, columns), (1, rows), (columns, 1), dtype)
         assert copy is not None  # These matrices are large enough for the kernel.
         schedules.append(copy)
+    _store(schedules)
+
+
+def _build_layer(sample: LayerSample) -> None:
+    schedules = [s for each in _layer_variations(sample) for s in _layer_schedules(each)]
+    # The first norm of a run of layers measures its input as an instance norm does.
+    for shape in [shape for shape in _SHAPES if len(shape) == 3]:
+        norm = Sample(_ops.InstanceNorm, shape, {"training": True})
+        for order in layout.contiguous_order(shape), layout.channels_last_order(len(shape)):
+            problem = _problem(norm, order, "float32", "float32")
+            schedules.append(_cpu.schedule(problem, Stage.MEASURE))
+    _store(schedules)
+
+
+def _store(schedules: Iterable[Schedule]) -> None:
     variants = {variant_of(run) for schedule in schedules for run in schedule}
     for variant in variants - _built:
         _built.add(variant)
@@ -125,16 +170,19 @@ def _build(sample: Sample, dtype: str) -> None:
                     raise _NotStored
 
 
+def _is_chosen(name: str, words: Sequence[str]) -> bool:
+    return not words or any(word in name for word in words)
+
+
 def _tasks(words: Sequence[str]) -> list[Sample]:
     """Returns the samples that the words select. A process takes all variations of one sample."""
-    names = sorted({sample.record.name for sample in PUBLIC_SAMPLES})
+    names = sorted({Convolution.name, *(sample.record.name for sample in PUBLIC_SAMPLES)})
     for word in words:
         if not any(word in name for name in names):
             raise SystemExit(f"normkit warm: {word!r} is in none of {', '.join(names)}")
     tasks = {}
     for sample in PUBLIC_SAMPLES:
-        is_chosen = not words or any(word in sample.record.name for word in words)
-        if is_chosen and _STEPS.isdisjoint(sample.arrays):
+        if _is_chosen(sample.record.name, words) and _STEPS.isdisjoint(sample.arrays):
             for each in _with_each_activation(sample):
                 tasks[each.record, each.arrays, *each.attributes.items()] = each
     return list(tasks.values())
@@ -145,6 +193,8 @@ def main(options: argparse.Namespace) -> None:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(normkit.get_num_threads(), context) as pool:
         futures = [pool.submit(_build, sample, dtype) for sample, dtype in tasks]
+        if _is_chosen(Convolution.name, options.words) and "float32" in options.dtypes:
+            futures += [pool.submit(_build_layer, sample) for sample in LAYER_SAMPLES]
         try:
             for future in track(futures, "Building kernels"):
                 future.result()

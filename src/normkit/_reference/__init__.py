@@ -1,9 +1,10 @@
 """The oracle has each operator in plain float64 NumPy, and shares no code with the rest.
 
-Each function takes the arguments of its `normkit.numpy` namesake and returns the result and a
+Each norm takes the arguments of its `normkit.numpy` namesake and returns the result and a
 pullback, as the `_vjp` there does.
 """
 
+from normkit._reference.convolution import CONVOLUTION_TOLERANCE, convolution
 from normkit._reference.local_response_norm import local_response_norm
 from normkit._reference.moments import batch_norm, group_norm, instance_norm
 from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, normalize, rms_norm
@@ -13,10 +14,12 @@ TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 2e-6 + 2**-11, "bflo
 """An error may be this share of the largest value: float32's bound, plus a rounding for 16 bits."""
 
 __all__ = [
+    "CONVOLUTION_TOLERANCE",
     "TOLERANCES",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
+    "convolution",
     "group_norm",
     "instance_norm",
     "layer_norm",

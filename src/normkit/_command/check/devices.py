@@ -17,7 +17,9 @@ from rich.console import Console
 import normkit.numpy
 from normkit import _ops, _reference
 from normkit._command import info
+from normkit._command.check import layers
 from normkit._devices import INTERPRETED
+from normkit._devices.layer_samples import LAYER_SAMPLES
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
 
 Floats = NDArray[np.floating]
@@ -162,13 +164,18 @@ def main() -> None:
     console = Console(highlight=False, soft_wrap=True)
     console.print(", ".join(f"{name} {version}" for name, version in info.versions().items()))
     passed = []
+
+    def report(error: float, bound: float, label: str) -> None:
+        passed.append(error <= bound)
+        verdict = "[green]ok[/]   " if passed[-1] else "[red]WRONG[/]"
+        console.print(f"  {verdict} {error:.1e}  {label}")
+
     for device, run in _devices(console):
         console.print(device, style="bold")
         for sample in PUBLIC_SAMPLES:
-            error = _error(sample, run)
-            passed.append(error <= _BOUNDS[sample.dtype])
-            verdict = "[green]ok[/]   " if passed[-1] else "[red]WRONG[/]"
-            console.print(f"  {verdict} {error:.1e}  {_label(sample)}")
+            report(_error(sample, run), _BOUNDS[sample.dtype], _label(sample))
+        for layer in LAYER_SAMPLES if device == "cpu" else ():
+            report(layers.error(layer), _reference.CONVOLUTION_TOLERANCE, layers.label(layer))
     if not all(passed):
         raise SystemExit(f"FAILED: {sum(passed)} of {len(passed)} checks are within their bounds.")
     console.print(f"PASSED: all {len(passed)} checks are within their bounds.")

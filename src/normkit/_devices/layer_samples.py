@@ -1,0 +1,149 @@
+"""`normkit check` and `normkit warm` draw on these samples of a convolution with its steps."""
+
+from typing import Any, NamedTuple
+
+from normkit import _ops
+from normkit._core import expression, layout
+from normkit._core.convolution import AFTER, SOURCES
+from normkit._core.fusion import NORMALIZED, Fusion, X
+from normkit._core.layout import Order, Shape
+from normkit._core.slots import ArraySpec
+from normkit._devices.samples import AFFINE, RUNNING, Sample
+from normkit._ops.chained import Chained
+from normkit._ops.convolution import Convolution, Side
+
+BEFORE = "before_"
+"""A sample's arrays for the steps before the convolution have this prefix, and then a keyword."""
+
+
+class Checked(NamedTuple):
+    op: Convolution
+    names: dict[str, str]  # This maps the operator's name for each array to the sample's.
+    specs: dict[str, ArraySpec]
+
+
+class LayerSample(NamedTuple):
+    """A layer without its data. Its sides are samples too, whose own shapes are ignored."""
+
+    shape: Shape  # The input has this shape once its sources are upsampled and joined.
+    out_channels: int
+    filter_shape: Shape
+    before: Sample | None = None
+    after: Sample | None = None
+    parameters: tuple[str, ...] = ("bias",)  # The other is weight norm's "gain".
+    padding: tuple[tuple[int, int], ...] | None = None  # By default it keeps the sizes.
+    dilation: int = 1
+    upsampling: int = 1  # The first source repeats its values this often along each axis.
+    second_channels: int = 0
+    reads_planar: bool = False
+    writes_planar: bool = False
+    measures: bool = True
+    mean: float = 0.0
+
+    @property
+    def geometry(self) -> Convolution:
+        rank, totals = len(self.filter_shape), [self.dilation * (k - 1) for k in self.filter_shape]
+        padding = self.padding or tuple((total // 2, total - total // 2) for total in totals)
+        factors = [self.upsampling, 1] if self.second_channels else [self.upsampling]
+        return Convolution(padding, self.dilation, tuple((each,) * rank for each in factors))
+
+    @property
+    def _convolution_shapes(self) -> dict[str, Shape]:
+        samples, channels, *sizes = self.shape
+        first = samples, channels - self.second_channels, *(n // self.upsampling for n in sizes)
+        second = {SOURCES[1]: (samples, self.second_channels, *sizes)}
+        return {
+            SOURCES[0]: first,
+            **(second if self.second_channels else {}),
+            "weight": (self.out_channels, channels, *self.filter_shape),
+            **dict.fromkeys(self.parameters, (self.out_channels,)),
+        }
+
+    @property
+    def sides(self) -> dict[str, Sample]:
+        """The sides at their true shapes, by the prefix of their arrays."""
+        y = self.geometry.result_shape(_specs(self._convolution_shapes))
+        both = (BEFORE, self.before, self.shape), (AFTER, self.after, y)
+        return {prefix: side._replace(shape=shape) for prefix, side, shape in both if side}
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self._convolution_shapes | {
+            prefix + name: side.shapes[name]
+            for prefix, side in self.sides.items()
+            for name in side.arrays
+        }
+
+    def order(self, is_planar: bool) -> Order:
+        last = layout.channels_last_order(len(self.shape))
+        return layout.contiguous_order(self.shape) if is_planar else last
+
+    def check(self) -> Checked:
+        names = {name: name for name in self._convolution_shapes}
+        sides: dict[str, Any] = {}
+        for prefix, side in self.sides.items():
+            op = side.check(_specs(side.shapes))
+            assert isinstance(op, Chained)
+            slots = op.in_slots({name: prefix + name for name in side.arrays})
+            names |= {prefix.removeprefix(BEFORE) + slot: name for slot, name in slots.items()}
+            sides[prefix.rstrip("_")] = _side_of(op)
+        specs = _specs({own: self.shapes[name] for own, name in names.items()})
+        padding, upsampling = self.geometry.padding, self.geometry.upsampling
+        checked = Convolution.check(
+            specs,
+            padding=padding,
+            dilation=self.dilation,
+            upsampling=upsampling,
+            measures=self.measures,
+            **sides,
+        )
+        return Checked(checked, names, specs)
+
+
+def _specs(shapes: dict[str, Shape]) -> dict[str, ArraySpec]:
+    return {name: ArraySpec(shape, "float32", "cpu") for name, shape in shapes.items()}
+
+
+def _side_of(op: Chained) -> Side:
+    """A map has the steps that its keywords would have around a norm."""
+    before, after, _ = op.expressions
+    joined = Fusion(X, expression.replace(after, NORMALIZED, before))
+    return Side(type(op), op.attributes | ({} if op.has_norm else {"expressions": joined}))
+
+
+def steps(*arrays: str, activation: object = None) -> Sample:
+    return Sample(_ops.Map, (), {"axis": (1,), "activation": activation}, arrays)
+
+
+def group_norm(*arrays: str, groups: int = 2, activation: object = None) -> Sample:
+    return Sample(_ops.GroupNorm, (), {"groups": groups, "activation": activation}, AFFINE + arrays)
+
+
+def instance_norm(*arrays: str, activation: object = None) -> Sample:
+    attributes = {"training": True, "activation": activation}
+    return Sample(_ops.InstanceNorm, (), attributes, AFFINE + arrays)
+
+
+def batch_norm(*arrays: str, training: bool = False, activation: object = None) -> Sample:
+    own = AFFINE + arrays + (() if training else RUNNING)
+    return Sample(_ops.BatchNorm, (), {"training": training, "activation": activation}, own)
+
+
+_LEAKY, _NORMED = ("leaky_relu", 0.1), ("bias", "gain")
+_SILU, _SHORTCUT = group_norm(activation="silu"), steps("shortcut")
+
+# These are the layers of diffusion models, ResNets, U-Nets for volumes, and vocoders.
+LAYER_SAMPLES = [
+    LayerSample((2, 32, 19, 22), 70, (3, 3), _SILU, _SHORTCUT),
+    LayerSample((2, 20, 13, 18), 16, (3, 3), _SILU, steps("offset"), reads_planar=True, mean=1e4),
+    LayerSample((1, 40, 12, 20), 3, (3, 3), _SILU, writes_planar=True),
+    LayerSample((1, 32, 12, 20), 32, (3, 3), upsampling=2),
+    LayerSample((3, 24, 7, 7), 48, (3, 3), None, batch_norm(activation="relu"), ()),
+    LayerSample((3, 24, 7, 7), 24, (3, 3), None, batch_norm("shortcut", activation="relu"), ()),
+    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), instance_norm(activation=_LEAKY)),
+    LayerSample((2, 24, 4, 6, 10), 16, (1, 3, 3), second_channels=8, reads_planar=True),
+    LayerSample((1, 32, 203), 32, (3,), steps(activation=_LEAKY), _SHORTCUT, _NORMED),
+    LayerSample((2, 16, 99), 24, (5,), instance_norm(activation=_LEAKY), None, _NORMED),
+    LayerSample((1, 32, 203), 32, (11,), None, steps(activation=_LEAKY), _NORMED, dilation=5),
+    LayerSample((1, 32, 203), 32, (7,), steps(activation=_LEAKY), None, _NORMED, dilation=3),
+]
