@@ -1,6 +1,7 @@
 """The least that must work on each platform. The short runs of `.ci` have these."""
 
 import cases
+import layer_cases
 import numpy as np
 import pytest
 import shares
@@ -10,6 +11,7 @@ import normkit
 from normkit import _ops
 from normkit._core import expression
 from normkit._core.fusion import Fusion
+from normkit._devices.layer_samples import LAYER_SAMPLES
 from normkit.numpy import _bridge
 
 # Each family of kernels and each dtype. The first two ended the process on Windows.
@@ -27,6 +29,11 @@ def test_kernels_match_the_reference(case, dtype, launches):
     arrays, dy = case.arrays(dtype)
     cases.assert_accurate(results(case, arrays, dy), case.expected(arrays, dy), dtype)
     assert len(launches) == case.launches
+
+
+def test_the_convolution_matches_the_reference(launches):
+    layer_cases.assert_accurate(LAYER_SAMPLES[1])
+    assert launches[-1].run.kernel.name == "convolution.forward"
 
 
 def test_a_kernel_reaches_the_c_library(launches):

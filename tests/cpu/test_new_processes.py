@@ -100,6 +100,12 @@ def test_arrays_beside_a_protected_page_survive_every_tail_length(python):
     assert int(python("import guard_pages; print(guard_pages.run_every_tail())")) > 1000
 
 
+@pytest.mark.parametrize(("count", "with_steps"), [(60, False), breadth.slow(400, True)])
+def test_convolutions_beside_a_protected_page_survive(python, count, with_steps):
+    code = f"import guard_pages; print(guard_pages.run_convolutions({count}, {with_steps}))"
+    assert int(python(code)) == count
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_importing_after_paddle_in_a_worker_that_has_dropped_root(python):
     code = """

@@ -15,6 +15,7 @@ HARD_CASES = "16_bit_value or mean10000-float32"
     ("cpu", "features", "bits", "selection"),
     [
         (*BASELINE, "16_bit_value_survives"),
+        *(breadth.slow(*processor, "test_convolution") for processor in (BASELINE, AVX2)),
         *(breadth.slow(*processor, HARD_CASES) for processor in (BASELINE, AVX2)),
         *(pytest.param(*each, "test", marks=pytest.mark.huge) for each in (BASELINE, AVX2)),
     ],
@@ -28,7 +29,7 @@ def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, sele
         import inner_pytest
         from normkit._cpu import target
         assert target.VECTOR_BITS == {bits}
-        files = ["numpy/test_functions.py", "ops/test_hard_inputs.py"]
+        files = ["numpy/test_functions.py", "ops/test_hard_inputs.py", "ops/test_convolution.py"]
         inner_pytest.run("-m", "not huge", "-k", "{selection}", *files)
     """
     assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

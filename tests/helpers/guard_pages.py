@@ -6,11 +6,13 @@ import math
 import mmap
 
 import cases
+import layer_cases
 import numpy as np
 from numpy_cases import results
 
 import normkit
 from normkit import _cpu, _ops
+from normkit._command.check import layers
 from normkit._core import dispatch
 from normkit._core.call import Call
 from normkit._core.slots import ArraySpec
@@ -51,6 +53,8 @@ def guard_workspace(at_end, alive):
             guarded((size,), None, np.dtype("u1"), at_end)
             for size in program.table_bytes(run).values()
         ]
+        for table in tables:
+            table[:] = 0xFF  # A value that is read before it is written is then a NaN.
         alive.extend(tables)
         places = [word for table in tables for word in (table.ctypes.data - start, 0)]
         return program.Workspace(places, shared_bytes=0, private_bytes=0)
@@ -62,21 +66,26 @@ def guard_workspace(at_end, alive):
     ]
 
 
-def check(case, dtype, at_end):
+def guard_allocations(at_end):
     def allocator(_, shape, strides, name):
         byte_strides = [stride * DTYPES[name].itemsize for stride in strides]
         return lambda: guarded(shape, byte_strides, DTYPES[name], at_end)
 
-    def place(array):
-        copy = guarded(array.shape, array.strides, array.dtype, at_end)
-        copy[...] = array
-        return copy
-
     NumpyMemory.allocator = allocator
     dispatch.clear()  # A planned call keeps its allocators.
+
+
+def place(array, at_end):
+    copy = guarded(array.shape, array.strides, array.dtype, at_end)
+    copy[...] = array
+    return copy
+
+
+def check(case, dtype, at_end):
+    guard_allocations(at_end)
     guard_workspace(at_end, alive := [])
     arrays, dy = case.arrays(dtype)
-    found = results(case, [place(array) for array in arrays], place(dy))
+    found = results(case, [place(array, at_end) for array in arrays], place(dy, at_end))
     cases.assert_accurate(found[:1], case.expected(arrays, dy)[:1], dtype)
     assert alive
 
@@ -128,6 +137,22 @@ def run_tails(lengths, dtypes):
         if n > 1:
             schedule = schedule_transposition(copy.shape, memory.strides(source), (n, 1), dtype)
             bind(schedule, memory)({"y": copy, "x": source})
+    return count
+
+
+def run_convolutions(count, with_steps):
+    """Every other layer is cut for 64 threads, and one thread does all of its tasks."""
+    make_arrays, schedule = layers.make_arrays, _cpu.schedule_convolution
+    for seed, at_end in itertools.product(range(count), [True, False]):
+        layers.make_arrays = lambda sample, at_end=at_end: {
+            name: place(array, at_end) for name, array in make_arrays(sample).items()
+        }
+        threads = 64 if seed % 2 else 1
+        _cpu.schedule_convolution = lambda *given, n=threads: schedule(*given[:2], n)
+        guard_allocations(at_end)
+        guard_workspace(at_end, alive := [])
+        layer_cases.assert_accurate(layer_cases.drawn(seed, with_steps))
+        assert alive
     return count
 
 

@@ -19,12 +19,24 @@ SWEEPS = "deviations", "normalize", "gradient_sums", "input_gradient"
 def longest_loop(assembly):
     """The instructions of the longest block that jumps to its own start: the unrolled loop."""
     _, *parts = re.split(r"^(\S+):.*\n", assembly, flags=re.MULTILINE)
-    lengths = [0]
+    loops = [[]]
     for label, block in zip(parts[::2], parts[1::2], strict=True):
-        last_words = [line.split()[-1] for line in re.findall(r"^\t[a-z].*", block, re.MULTILINE)]
+        lines = re.findall(r"^\t([a-z].*)", block, re.MULTILINE)
+        last_words = [line.split()[-1] for line in lines]
         if label in last_words:
-            lengths.append(last_words.index(label) + 1)
-    return max(lengths)
+            loops.append(lines[: last_words.index(label) + 1])
+    return max(loops, key=len)
+
+
+def product_loop(sample):
+    """The inner loop of a convolution's matrix product."""
+    import convolution_shares
+
+    from normkit._cpu import compiler, layout, target
+
+    units = compiler.units(layout.variant_of(convolution_shares.run_for(sample, threads=1)))
+    (unit,) = [each for each in units if each and ".multiply-" in each.name]
+    return longest_loop(target.machine().emit_assembly(compiler.optimized(unit)))
 
 
 def main(name):
@@ -39,7 +51,8 @@ def main(name):
             for unit in filter(None, compiler.units(variant)):
                 label = unit.name.rpartition("-")[0]
                 if label.endswith(SWEEPS):
-                    length = longest_loop(target.machine().emit_assembly(compiler.optimized(unit)))
+                    assembly = target.machine().emit_assembly(compiler.optimized(unit))
+                    length = len(longest_loop(assembly))
                     print(f"{dtype:<9}{activation or '':<5}{label:<34}{length / elements:5.2f}")
 
 

@@ -16,6 +16,7 @@ class Target(NamedTuple):
 
 
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
+AVX512 = AVX2._replace(cpu="skylake-avx512", features="+avx512f,+avx512vl,+avx2,+fma,+f16c")
 ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 APPLE = Target("arm64-apple-darwin23.0.0", "apple-m2", "+neon")
 WINDOWS = AVX2._replace(triple="x86_64-pc-windows-msvc")

@@ -1,0 +1,64 @@
+"""Convolutions with their steps, for the kernel's tests."""
+
+import random
+
+from normkit._command.check import layers
+from normkit._devices.layer_samples import (
+    LayerSample,
+    batch_norm,
+    group_norm,
+    instance_norm,
+    steps,
+)
+from normkit._reference import CONVOLUTION_TOLERANCE
+
+SILU = group_norm(groups=1, activation="silu")
+FILTERS = (3, 3), (3, 3, 3), (1, 3, 3), *((length,) for length in range(3, 17))
+BEFORE = (
+    None,
+    SILU,
+    steps(activation=("elu", 1.0)),
+    instance_norm("scale", "shift"),
+    batch_norm(activation="relu"),
+    batch_norm(training=True),
+)
+AFTER = None, steps("shortcut"), steps("offset", activation="gelu"), batch_norm("shortcut")
+
+
+def assert_accurate(sample):
+    assert layers.error(sample) <= CONVOLUTION_TOLERANCE, sample
+
+
+def drawn(seed, with_steps=True):
+    """Any sizes, channel counts, padding and layouts. Without steps, few kernels are compiled."""
+    draw = random.Random(seed)
+    filter_shape = draw.choice([*FILTERS[:3], draw.choice(FILTERS[3:])])
+    rank = len(filter_shape)
+    dilation = draw.choice([1, 1, 2, 3, 9]) if rank == 1 else 1
+    upsampling = draw.choice([1, 1, 2, 3, 4]) if dilation == 1 else 1
+    padding = tuple((draw.choice([0, 1, 1, 2, 7]), draw.choice([0, 1, 1, 5])) for _ in range(rank))
+    sizes = []
+    for length, zeros in zip(filter_shape, padding, strict=True):
+        least = max(dilation * (length - 1) + 1 - sum(zeros), 1)
+        size = least + draw.choice([0, 1, draw.randrange({1: 900, 2: 40, 3: 14}[rank])])
+        sizes.append(-(-size // upsampling) * upsampling)
+    channels, out_channels = (draw.choice([1, 3, 16, draw.randrange(1, 140)]) for _ in range(2))
+    if max(sizes) < 2 * dilation * max(filter_shape):  # The largest of a few results may be tiny.
+        out_channels = max(out_channels, 16)
+    # A norm of a few values magnifies the rounding of its own input.
+    has_many_values = with_steps and max(sizes) >= 8 * upsampling
+    return LayerSample(
+        (draw.choice([1, 2, 5]), channels, *sizes),
+        out_channels,
+        filter_shape,
+        before=draw.choice(BEFORE) if has_many_values else None,
+        after=draw.choice(AFTER) if with_steps else None,
+        parameters=draw.choice([(), ("bias",), ("bias", "gain")]) if with_steps else ("bias",),
+        padding=padding,
+        dilation=dilation,
+        upsampling=upsampling,
+        second_channels=draw.choice([0, 0, draw.randrange(channels)]),
+        reads_planar=draw.random() < 0.3,
+        writes_planar=draw.random() < 0.3,
+        measures=draw.random() < 0.7 or not with_steps,
+    )

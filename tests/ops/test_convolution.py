@@ -1,0 +1,235 @@
+"""The convolution's kernel and its check, through NumPy's arrays."""
+
+import breadth
+import layer_cases
+import numpy as np
+import pytest
+import shares
+from layer_cases import SILU, assert_accurate
+
+import normkit
+from normkit import _ops
+from normkit._command.check import layers
+from normkit._core import winograd
+from normkit._core.slots import ArraySpec
+from normkit._devices.layer_samples import LAYER_SAMPLES, LayerSample, batch_norm, steps
+from normkit._ops.checks import ArgumentError
+from normkit._ops.convolution import Convolution, Side
+
+PLANE = LayerSample((2, 20, 13, 18), 24, (3, 3), SILU, steps("shortcut"))
+VOLUME = PLANE._replace(shape=(1, 20, 7, 9, 10), filter_shape=(3, 3, 3))
+SEQUENCE = PLANE._replace(shape=(2, 20, 150), filter_shape=(7,), dilation=3)
+RANKS = pytest.mark.parametrize("sample", [SEQUENCE, PLANE, VOLUME], ids=["1-D", "2-D", "3-D"])
+
+
+def kernels(launches):
+    return [program.run.kernel.name for program in launches]
+
+
+TRANSFORMS = {
+    transform
+    for filter_shape in layer_cases.FILTERS
+    for tiling in winograd.tilings_for(filter_shape)
+    for transform in (tiling.down, tiling.across)
+}
+
+
+@pytest.mark.parametrize("transform", sorted(TRANSFORMS), ids=lambda t: f"F{t.outputs}_{t.length}")
+def test_a_transform_correlates_and_its_data_matrices_are_exact_in_float32(transform):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal(transform.points), random.standard_normal(transform.length)
+    products = np.dot(transform.for_filters, weight) * np.dot(transform.for_inputs, x)
+    assert np.allclose(np.dot(transform.for_outputs, products), np.correlate(x, weight), atol=1e-12)
+    for matrix in transform.for_inputs, transform.for_outputs:
+        assert np.array_equal(np.float32(matrix), matrix)
+
+
+def test_the_reference_agrees_with_pytorch():
+    torch = pytest.importorskip("torch")
+    x, weight, bias = (torch.randn(s).double() for s in [(2, 3, 7, 9), (4, 3, 3, 2), (4,)])
+    true = torch.conv2d(torch.nn.functional.pad(x, (0, 3, 2, 1)), weight, bias, dilation=2)
+    arrays = (tensor.numpy() for tensor in (x, weight, bias))
+    assert np.allclose(normkit._reference.convolution(*arrays, [(2, 1), (0, 3)], 2), true.numpy())
+
+
+@pytest.mark.parametrize("sample", LAYER_SAMPLES, ids=layers.label)
+def test_samples_match_the_reference(sample, launches):
+    assert_accurate(sample)
+    tilings = winograd.tilings_for(sample.filter_shape)
+    assert kernels(launches).count("convolution.forward") == len(tilings)
+
+
+@pytest.mark.parametrize("first", breadth.slow_after(1, range(0, 1000, 100)))
+def test_drawn_shapes_match_the_reference(first):
+    for seed in range(first, first + 100):
+        assert_accurate(layer_cases.drawn(seed, with_steps=first > 0))
+
+
+@pytest.mark.parametrize("length", range(3, 17))
+def test_every_length_of_a_filter(length):
+    assert_accurate(SEQUENCE._replace(filter_shape=(length,)))
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("padding", [(1, 1), (2, 0), (0, 2), (6, 5)])
+def test_thin_volumes_skip_only_the_padding(depth, padding):
+    shape, all_padding = (1, 20, depth, 6, 7), (padding, (1, 1), (1, 1))
+    assert_accurate(VOLUME._replace(shape=shape, padding=all_padding))
+
+
+def test_every_sample_gets_the_pooled_statistics():
+    assert_accurate(PLANE._replace(before=batch_norm(training=True)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "filter_shape"),
+    [((1, 2048, 8, 8), (3, 3)), ((1, 640, 4, 8, 8), (3, 3, 3)), ((1, 1536, 200), (16,))],
+)
+def test_long_sums_keep_the_bound(shape, filter_shape):
+    assert_accurate(PLANE._replace(shape=shape, filter_shape=filter_shape))
+
+
+@RANKS
+@pytest.mark.parametrize("reads_planar", [False, True])
+def test_a_large_mean_before_the_norm_keeps_the_bound(sample, reads_planar):
+    assert_accurate(sample._replace(mean=1e4, reads_planar=reads_planar))
+
+
+@RANKS
+def test_the_moments_of_a_result_with_a_large_mean_keep_their_digits(sample):
+    arrays = layers.make_arrays(sample)
+    arrays["bias"] += 1e4
+    y, moments = layers.run(sample, arrays)
+    rows = y.astype("d").reshape(len(moments) // 2, -1)
+    assert np.allclose(moments[::2], rows.mean(1), rtol=0, atol=1e-9)
+    assert np.allclose(moments[1::2], rows.var(1), rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        PLANE._replace(shape=(3, 40, 45, 50), out_channels=200),
+        PLANE._replace(shape=(3, 200, 14, 14), out_channels=200),
+        VOLUME._replace(shape=(1, 40, 19, 12, 12), out_channels=72),
+        VOLUME._replace(shape=(2, 72, 3, 8, 8), out_channels=72, padding=((5, 4), (1, 1), (1, 1))),
+        VOLUME._replace(shape=(1, 40, 11, 24, 24), out_channels=72, filter_shape=(1, 3, 3)),
+        SEQUENCE._replace(shape=(2, 72, 1500), out_channels=136),
+    ],
+    ids=layers.label,
+)
+def test_any_thread_count_gives_the_same_bits(sample, monkeypatch, launches):
+    arrays, results, cuts = layers.make_arrays(sample), [], set()
+    for count in 1, 2, 3, 8, 64:
+        monkeypatch.setattr(normkit._threads, "_count", count)
+        results.append(layers.run(sample, arrays))
+        settings = launches[-1].run.settings
+        cuts.add(tuple(settings[f"{axis}_parts"] for axis in ("tile", "plane", "band")))
+    for found in results[1:]:
+        assert found.y.tobytes() == results[0].y.tobytes()
+        assert found.moments.tobytes() == results[0].moments.tobytes()
+    assert len(cuts) > 1
+
+
+def test_the_threads_all_take_part(monkeypatch):
+    sample = PLANE._replace(shape=(1, 64, 64, 64), out_channels=64)
+    monkeypatch.setattr(normkit._threads, "_count", 3)
+    with shares.counting_threads() as threads:
+        layers.run(sample, layers.make_arrays(sample))
+    assert threads[-1] == 3
+
+
+@RANKS
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38])
+@pytest.mark.parametrize("name", ["x", "weight"])
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_value_that_a_transform_would_spread_gives_no_result(sample, value, name, place):
+    plain = sample._replace(before=None)
+    arrays = layers.make_arrays(plain)
+    arrays["x" if name == "weight" else "weight"] *= 1e3
+    arrays[name][(place,) * arrays[name].ndim] = value
+    assert layers.run(plain, arrays) is None
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_inputs_whose_squares_leave_float32_give_the_right_result_or_none(scale):
+    arrays = layers.make_arrays(PLANE)
+    arrays["x"] *= np.float32(scale)
+    found, true = layers.run(PLANE, arrays), layers.expected(PLANE, arrays)
+    assert found is None or abs(found.y - true).max() <= 5e-6 * abs(true).max()
+
+
+def test_a_nan_in_a_shortcut_stays_in_its_place():
+    arrays = layers.make_arrays(PLANE)
+    arrays["after_shortcut"][1, 2, 3, 4] = np.nan
+    assert np.argwhere(np.isnan(layers.run(PLANE, arrays).y)).tolist() == [[1, 2, 3, 4]]
+
+
+def _unaligned(array):
+    moved = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, "u1"), 1)
+    moved[...] = array
+    return moved
+
+
+def _read_only(array):
+    array = array.copy("K")
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda array: np.repeat(array, 2, -1)[..., ::2],
+        lambda array: np.flip(np.flip(array).copy()),
+        np.asfortranarray,
+        _unaligned,
+        _read_only,
+    ],
+    ids=["strided", "reversed", "permuted", "unaligned", "read-only"],
+)
+def test_arrays_as_users_hold_them_give_the_same_result(held):
+    sample = PLANE._replace(before=steps("offset"), second_channels=7, parameters=("bias", "gain"))
+    arrays = layers.make_arrays(sample)
+    found = layers.run(sample, {name: held(array) for name, array in arrays.items()})
+    assert np.array_equal(found.y, layers.run(sample, arrays).y)
+
+
+def _specs(**shapes):
+    given = {"x": (2, 4, 9, 9), "weight": (6, 4, 3, 3)} | shapes
+    return {name: ArraySpec(shape, "float32", "cpu") for name, shape in given.items()}
+
+
+_TRAINING = {"training": True, "momentum": 0.1, "eps": 1e-5}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "attributes", "name"),
+    [
+        (_specs(x=(4, 9)), {}, "x"),
+        (_specs(x=(0, 4, 9, 9)), {}, "x"),
+        (_specs(x=(2, 4, 2, 9)), {"padding": [(0, 0), (0, 0)]}, "x"),
+        (_specs() | {"x": ArraySpec((2, 4, 9, 9), "float64", "cpu")}, {}, "x"),
+        (_specs(weight=(6, 4, 5, 5)), {}, "weight"),
+        (_specs(weight=(6, 4, 3)), {}, "weight"),
+        (_specs(weight=(6, 5, 3, 3)), {}, "weight"),
+        (_specs(bias=(4,)), {}, "bias"),
+        (_specs(gain=(1, 6, 1, 1)), {}, "gain"),
+        (_specs(x1=(2, 4, 9, 8), weight=(6, 8, 3, 3)), {}, "x1"),
+        (_specs(), {"padding": [(1, 1)]}, "padding"),
+        (_specs(), {"padding": [(1, 1), (1, -1)]}, "padding"),
+        (_specs(), {"dilation": 2}, "dilation"),
+        (_specs(), {"dilation": 0}, "dilation"),
+        (_specs(), {"upsampling": [(0, 1)]}, "upsampling"),
+        (_specs(), {"before": Side(_ops.LayerNorm, {})}, "before"),
+        (_specs(), {"after": Side(_ops.InstanceNorm, _TRAINING)}, "after"),
+        (
+            _specs(running_mean=(4,), running_var=(4,)),
+            {"before": Side(_ops.BatchNorm, _TRAINING)},
+            "before",
+        ),
+    ],
+)
+def test_the_check_names_a_bad_argument(arrays, attributes, name):
+    with pytest.raises(ArgumentError) as caught:
+        Convolution.check(arrays, **{"padding": [(1, 1), (1, 1)]} | attributes)
+    assert caught.value.message(Convolution.name, {}).startswith(f"convolution: {name} ")
