@@ -11,10 +11,25 @@ from pathlib import Path
 from normkit._core.slots import FLOAT_DTYPES
 
 
+def _check_convolution_options(options: argparse.Namespace) -> None:
+    problems = {
+        "runs only with --device cpu": options.device != "cpu",
+        "runs only with --dtypes float32": set(options.dtypes or ()) - {"float32"},
+        "has fixed contenders, so it takes no --peers": options.peers is not None,
+        "has no --targets": options.targets,
+        "has no --plot": options.plot,
+    }
+    for problem, applies in problems.items():
+        if applies:
+            raise SystemExit(f"normkit bench: --convolutions {problem}")
+
+
 def _check_bench_options(options: argparse.Namespace) -> None:
     """Ends `normkit bench` before it measures anything, if it could not finish."""
     if options.plot and (options.memory or options.first_call or options.ranks or options.weights):
         raise SystemExit("normkit bench: --plot draws only workloads and --models")
+    if options.convolutions:
+        _check_convolution_options(options)
     packages = ["torch"]
     if options.plot:
         packages.append("matplotlib")
@@ -44,6 +59,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     mode("--quick", action="store_true", help="each operator once, on one screen, in a minute")
     mode("--random", type=_count, metavar="N", help="draw N workloads in place of the listed ones")
     mode("--models", action="store_true", help="time whole models, with patch and the back end")
+    mode("--convolutions", action="store_true", help="time a norm inside a convolution, on a CPU")
     mode("--weights", action="store_true", help="time many weight norms, and renorm in place")
     mode("--memory", action="store_true", help="measure the peak of a process that trains a model")
     mode("--ranks", type=_count, metavar="N", help="time group norm sharded over N processes")

@@ -53,6 +53,7 @@ class ModelRow(TypedDict):
     difference: float  # This is the largest difference from eager's output, over its largest value.
     # The norms take these seconds "before" and "after" `patch`.
     norms: NotRequired[dict[str, float]]
+    # For the next three, the back end leaves every convolution to PyTorch.
     outside: NotRequired[dict[str, float]]  # These seconds pass outside convolutions and the like.
     fused: NotRequired[int]  # The back end fused this many norms.
     left: NotRequired[int]  # The back end left this many norms to PyTorch.
@@ -70,6 +71,17 @@ class PeakRow(TypedDict):
 class WeightsRow(TypedDict):
     workload: str
     seconds: dict[str, float]  # The keys are the contenders.
+
+
+class ConvolutionRow(TypedDict):
+    """One convolution with the steps around it. Each dict has the contenders as keys."""
+
+    workload: str
+    steps: list[str]
+    seconds: dict[str, float]
+    steady: bool
+    errors: dict[str, float]  # This is the largest error, over the largest value in float64.
+    kernel_ran: dict[str, bool]  # normkit's kernel convolved, and oneDNN did not.
 
 
 class ShardedRow(TypedDict):

@@ -31,6 +31,7 @@ _MODES = {
     "ranks": "sharded",
     "first_call": "first_call",
     "weights": "weights",
+    "convolutions": "convolutions",
 }
 
 
