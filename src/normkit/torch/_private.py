@@ -380,6 +380,9 @@ fused_weight_norm = _find("torch", "_weight_norm") or (
     lambda v, g, dim: v * (g / torch.norm_except_dim(v, 2, dim))
 )
 
+captured_pad = _find("torch", "_C._nn.pad") or nn.functional.pad
+"""Dynamo records this function in the place of `F.pad`."""
+
 
 def _parametrization(name: str, apply: Callable[[nn.Module], nn.Module]) -> Any:
     """Returns a parametrization's class, by its name or else from a module that has one."""

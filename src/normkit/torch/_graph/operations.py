@@ -141,6 +141,7 @@ _FUNCTIONS: dict[object, str] = {
     torch.linalg.vector_norm: "vector_norm",
     torch.linalg.norm: "linalg_norm",
     _private.fused_weight_norm: "weight_norm",
+    _private.captured_pad: "pad",
 }
 _CACHED = "normkit_operation"
 
