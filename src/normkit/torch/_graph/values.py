@@ -115,7 +115,7 @@ def numel_of(node: Node) -> int:
     return math.prod(shape_of(node))
 
 
-def sizes_of(node: Node) -> tuple[object, ...]:
+def sizes_of(node: Node) -> tuple[Any, ...]:
     """Returns the sizes as integers and expressions, which are equal only if they always are."""
     sizes = [size if isinstance(size, int) else size.node.expr for size in value(node).shape]
     return tuple(int(size) if getattr(size, "is_number", False) else size for size in sizes)

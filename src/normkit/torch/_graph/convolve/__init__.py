@@ -3,7 +3,7 @@
 `reading.py` says what a layer is, `growing.py` finds the largest, and `running.py` runs one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch.fx import Graph, Node
 
@@ -43,15 +43,16 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
         else:
             if choice == "fused" or _pays(layer):
                 layers.append(layer)
-    layers = growing.grow(layers)
-    links = _links(layers)
+    layers = sorted(growing.grow(layers), key=lambda layer: layer.last)
+    links, filters = _links(layers), _add_filters(layers)
     channels: dict[Node, Node] = {}
     for layer in layers:
         if any(layer.last in linked.values() for linked in links.values()):
             channels[layer.last] = _add(layer.last, "moments")
     for layer in layers:
         measured = {name: channels[node] for name, node in links[layer.last].items()}
-        _replace(layer, measured, channels.get(layer.last), insists=choice == "fused")
+        own, kept = channels.get(layer.last), filters.get(layer.last)
+        _replace(layer, measured, own, kept, insists=choice == "fused")
     for node in sorted({n for layer in layers for n in layer.nodes - {layer.last}}, reverse=True):
         if not node.users:
             graph.erase_node(node)
@@ -77,11 +78,40 @@ def _links(layers: list[Layer]) -> dict[Node, dict[str, Node]]:
         layer.last: {
             name: node
             for name, node in layer.sources.items()
-            if layer.needs_moments and node in results
-            if not effects.may_change_between(node, node.next, layer.last)
+            if layer.needs_moments and node in results and _arrives_unchanged(node, layer)
         }
         for layer in layers
     }
+
+
+def _arrives_unchanged(source: Node, layer: Layer) -> bool:
+    """Looks only as far as the layer's first reader, since the layer's check covers the rest."""
+    reader = min(layer.nodes.intersection(source.users))
+    return reader is source.next or not effects.may_change_between(source, source.next, reader)
+
+
+def _add_filters(layers: list[Layer]) -> dict[Node, Node]:
+    """Adds the nodes that keep transformed weights, and returns them by each layer's last node.
+
+    Freezing makes such a node a constant, which is renewed whenever a weight changes. Layers with
+    the same weights share one, as those of a module in a loop do.
+    """
+    found: dict[Node, Node] = {}
+    latest: dict[tuple[Node, ...], Node] = {}
+    for layer in filter(_keeps_filters, layers):
+        weights = tuple(layer.weights.values())
+        kept = latest.get(weights)
+        if kept is None or _may_change(weights, kept, layer.last):
+            kept = latest[weights] = _add(layer.last, "filters", *weights)
+            kept.meta[VALUE] = fake_beside(value(weights[0]), (), (), dtype_of(weights[0]))
+        found[layer.last] = kept
+    return found
+
+
+def _may_change(weights: Iterable[Node], first: Node, last: Node) -> bool:
+    """An unknown node may change a weight that it is not even given."""
+    is_written = any(effects.may_change_between(weight, first, last) for weight in weights)
+    return is_written or effects.may_switch_modes_between(first, last)
 
 
 def _add(before: Node, name: str, *inputs: Node) -> Node:
@@ -92,14 +122,11 @@ def _add(before: Node, name: str, *inputs: Node) -> Node:
     return node
 
 
-def _replace(layer: Layer, measured: Mapping[str, Node], own: Node | None, insists: bool) -> None:
+def _replace(
+    layer: Layer, measured: Mapping[str, Node], own: Node | None, kept: Node | None, insists: bool
+) -> None:
     """Makes the layer's last node run it. Other layers may name that node, so it stays the same."""
-    node, kept = layer.last, None
-    if _keeps_filters(layer):
-        # Freezing makes this node a constant, which is renewed whenever a weight changes.
-        kept = _add(node, "filters", *layer.weights.values())
-        weight = layer.weights["weight"]
-        kept.meta[VALUE] = fake_beside(value(weight), (), (), dtype_of(weight))
+    node = layer.last
     function = running.function_for(layer, measures=own is not None, insists=insists)
     name, stack = layer.describe(), layer.convolution.meta.get("nn_module_stack", {})
     for query in growing.size_queries(layer.convolution) if node is not layer.convolution else ():

@@ -47,7 +47,7 @@ def grow(layers: list[Layer]) -> list[Layer]:
         for index, layer in enumerate(layers):
             layers[index] = next((x for x in growth(layer) if _is_allowed(x, layer, taken)), layer)
             # Several layers may compute a node that stays in the graph.
-            taken |= layers[index].nodes - effects.survivors(layers[index].nodes)
+            taken |= layers[index].nodes - layers[index].staying
     return layers[::-1]
 
 
@@ -88,8 +88,7 @@ def _with_steps_after(layer: Layer) -> Iterator[Layer]:
     queries = size_queries(convolution)
     readers = [user for user in convolution.users if user not in queries]
     if len(readers) == 1 and _is_norm(norm := readers[0]):
-        is_frozen = calls.read(norm).attributes.get("training") is False
-        endings = fuse.endings(norm, norm) if is_frozen else ()
+        endings = fuse.endings(norm, norm) if reading.is_frozen(calls.read(norm)) else ()
         choices = [Region(norm, frozenset(steps)) for steps in endings]
     else:
         endings = fuse.endings(convolution, convolution, ignored=queries)
@@ -101,8 +100,6 @@ def _with_steps_after(layer: Layer) -> Iterator[Layer]:
 
 def _with_steps_before(layer: Layer) -> Iterator[Layer]:
     (x,) = layer.sources.values()
-    if not is_read_only_by(x, layer.nodes):
-        return
     steps = [x, *fuse.feeding(None, [x])] if elementwise.is_elementwise(x) else []
     choices = [Region(None, frozenset(steps[:count])) for count in range(1, len(steps) + 1)]
     inputs = sorted({source for step in steps for source in elementwise.tensors_of(step)} or {x})
@@ -110,9 +107,10 @@ def _with_steps_before(layer: Layer) -> Iterator[Layer]:
         if shape_of(norm) == shape_of(x) and (norm is x or is_read_only_by(norm, steps)):
             choices.append(Region(norm, frozenset(steps)))
     for region, call in _calls_for(choices[::-1]):
-        yield replace(
-            layer, nodes=layer.nodes | region.nodes, sources={SOURCES[0]: call.x}, before=call
-        )
+        nodes, sources = layer.nodes | region.nodes, {SOURCES[0]: call.x}
+        grown = replace(layer, nodes=nodes, sources=sources, before=call)
+        if x not in grown.staying:  # Otherwise the steps would run twice.
+            yield grown
 
 
 def _with_weight_norm(layer: Layer) -> Iterator[Layer]:
@@ -140,11 +138,11 @@ def _with_padding(layer: Layer) -> Iterator[Layer]:
     if any(type(amount) is not int or amount < 0 for amount in amounts):
         return
     # PyTorch lists the amounts from the last axis to the first.
-    amounts = (*amounts, *[0] * (count - len(amounts)))
-    added = zip(amounts[-2::-2], amounts[::-2], layer.padding, strict=True)
+    every = (*amounts, *[0] * (count - len(amounts)))
+    added = zip(every[-2::-2], every[::-2], layer.padding, strict=True)
     padding = tuple((front + own[0], back + own[1]) for front, back, own in added)
-    sources = {SOURCES[0]: given["input"]}
-    yield replace(layer, nodes=layer.nodes | {x}, sources=sources, padding=padding)
+    nodes, sources = layer.nodes | {x}, {SOURCES[0]: given["input"]}
+    yield replace(layer, nodes=nodes, sources=sources, padding=padding, pad_amounts=amounts)
 
 
 def _with_concatenation(layer: Layer) -> Iterator[Layer]:
@@ -187,6 +185,6 @@ def _repeats(node: Node) -> Shape | None:
         scales = scales if isinstance(scales, tuple) else (scales,) * len(factors[2:])
         is_exact = scales == factors[2:]
     else:
-        sizes: list[tuple[object, ...]] = [sizes_of(node), sizes_of(source)]
-        is_exact = all(new == old * n for new, old, n in zip(*sizes, factors, strict=True))  # type: ignore[operator]
+        sizes = zip(sizes_of(node), sizes_of(source), factors, strict=True)
+        is_exact = all(new == old * factor for new, old, factor in sizes)
     return factors[2:] if is_exact and all(n.bit_count() == 1 for n in factors) else None

@@ -13,6 +13,7 @@ from normkit._core.layout import Shape
 from normkit._core.slots import ArraySpec
 from normkit._ops.checks import ArgumentError
 from normkit._ops.convolution import Convolution, Side
+from normkit._ops.maps import Map
 from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
 from normkit.torch._graph.calls import Call, Refused
 from normkit.torch._graph.values import (
@@ -42,6 +43,9 @@ class Layer:
     sources: Mapping[str, Node]
     upsampling: tuple[Shape, ...]
     padding: tuple[tuple[int, int], ...]
+    """This includes `pad_amounts`."""
+    pad_amounts: tuple[int, ...] = ()
+    """These are the arguments of a `pad` that the layer has taken in."""
     dilation: int
     weights: Mapping[str, Node]
     """These are `weight`, and `gain` if the layer has taken in `weight_norm`."""
@@ -53,6 +57,13 @@ class Layer:
     @property
     def last(self) -> Node:
         return max(self.nodes)
+
+    @property
+    def staying(self) -> frozenset[Node]:
+        """The nodes that also run by themselves, since another node or an operand needs them."""
+        operands = self.nodes.intersection(self.tensors.values())
+        # Questions about the convolution's sizes move to the last node.
+        return operands | effects.survivors(self.nodes - operands, stored=self.convolution)
 
     @property
     def sides(self) -> dict[str, Call]:
@@ -74,8 +85,8 @@ class Layer:
 
     @property
     def needs_moments(self) -> bool:
-        has_norm = self.before is not None and getattr(self.before.operator, "has_norm", False)
-        return has_norm and self.before is not None and self.before.attributes.get("training", True)
+        before = self.before
+        return before is not None and before.operator is not Map and not is_frozen(before)
 
     @property
     def geometry(self) -> Convolution:
@@ -91,6 +102,11 @@ class Layer:
         shown = [word for word in words if word not in ("to", "expand")]
         place = shown.index(operations.read(self.convolution).name)
         return " + ".join([*dict.fromkeys(shown[:place]), *dict.fromkeys(shown[place:])])
+
+
+def is_frozen(norm: Call) -> bool:
+    """Returns whether the norm applies its running statistics."""
+    return norm.attributes.get("training") is False
 
 
 def side_of(call: Call, shape: Shape, value_of: Callable[[Node], Any]) -> Side:
@@ -171,6 +187,8 @@ def check(layer: Layer) -> None:
         raise Refused("it is not in float32")
     if not lies_exactly_in(last, order_of(last)):
         raise Refused("its result is not dense")
+    if any(operations.read(node).in_place for node in layer.staying):
+        raise Refused("it would repeat a change in place")
     problem_for(layer)
     effects.check_moving(layer.nodes)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,8 @@ from normkit.torch._operators.aliases import Tensors
 
 # Going step by step may cost two changes of layout, so a size must lose this much to do so.
 _SLOWEST = 0.8
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Moments = dict[str, Tensor]
 """A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
@@ -62,13 +64,18 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
         fitted = in_kernel.fit(tensors)
         if (call := in_kernel.call_for(fitted, settings, order, kept is not None)) is not None:
             moments = {name: each["y"] for name, each in measured.items() if each}
-            if (found := call.run(fitted, moments, kept)) is not None:
+            run = _profiled(call.run) if _private.may_profile() else call.run
+            if (found := run(fitted, moments, kept)) is not None:
                 if own is not None and found.moments is not None:
                     own["y"] = found.moments
                 return found.y
         return relayout(step_by_step(tensors, settings), order)
 
     return normkit_convolution
+
+
+def _profiled(function: _Function) -> _Function:
+    return torch.profiler.record_function(f"normkit::{Convolution.name}")(function)
 
 
 class _InKernel:
@@ -164,11 +171,15 @@ class _StepByStep:
     def __init__(self, layer: Layer) -> None:
         self._sources, self._geometry = list(layer.sources), layer.geometry
         self._convolve = getattr(F, operations.read(layer.convolution).name)
-        self._order = order_of(convolutions.arguments_of(layer.convolution)["input"])
-        self._before = layer.before and _Side(layer.before, "", self._order, 0)
+        given = convolutions.arguments_of(layer.convolution)
+        self._order = order_of(given["input"])
+        # PyTorch may skip a convolution's own padding, but multiplies the zeros of `pad`. An
+        # infinite weight tells the two apart.
+        self._pad_amounts, self._padding = layer.pad_amounts, operations.settled(given["padding"])
+        self._before = _Side(layer.before, "", self._order, 0) if layer.before else None
         first_setting = len(layer.before.settings) if layer.before else 0
         order = order_of(layer.convolution)
-        self._after = layer.after and _Side(layer.after, AFTER, order, first_setting)
+        self._after = _Side(layer.after, AFTER, order, first_setting) if layer.after else None
         self._weight_norm: Callable[..., Any] = lambda v, g: _private.fused_weight_norm(v, g, 0)
         if layer.weight_norm is not None and calls.is_call(layer.weight_norm):
             self._weight_norm = emit.function_for(calls.read(layer.weight_norm))
@@ -183,12 +194,11 @@ class _StepByStep:
         x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         if self._before is not None:
             x = self._before(x, tensors, settings)
-        padding = self._geometry.padding
-        both = [min(pair) for pair in padding]
-        rest = [amount - min(pair) for pair in reversed(padding) for amount in pair]
-        x = relayout(F.pad(x, rest) if any(rest) else x, self._order)
+        x = relayout(F.pad(x, self._pad_amounts) if self._pad_amounts else x, self._order)
         weight = tensors["weight"]
         if "gain" in tensors:
             weight = self._weight_norm(weight, tensors["gain"])
-        y = self._convolve(x, weight, tensors.get("bias"), 1, both, self._geometry.dilation)
+        y = self._convolve(
+            x, weight, tensors.get("bias"), 1, self._padding, self._geometry.dilation
+        )
         return y if self._after is None else self._after(y, tensors, settings)
