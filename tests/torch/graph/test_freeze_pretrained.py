@@ -1,10 +1,12 @@
 """Frozen pretrained models predict what they do in eager mode. The weights are downloaded."""
 
 import itertools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from convolved import FORWARD, kernels, needs_wide_vectors
 from graphs import compiled, fused
 from torch.testing import assert_close
 
@@ -20,19 +22,68 @@ def photographs():
     return ((torch.cat([x, x.flip(-1)]) - mean) / deviation).contiguous()
 
 
-def eager_and_frozen(model, x):
+@pytest.fixture(params=["native", "auto"])
+def convolutions(request):
+    """Only "native" folds every norm. Otherwise normkit's own convolution takes some in."""
+    return request.param
+
+
+def eager_and_frozen(model, x, convolutions):
     with torch.inference_mode():
-        return model(x), compiled(model, freeze=True)(x)
+        return model(x), compiled(model, freeze=True, convolutions=convolutions)(x)
 
 
-def test_resnet_50_names_the_same_classes(photographs, findings):
+def test_resnet_50_names_the_same_classes(photographs, convolutions, findings):
     from transformers import AutoModelForImageClassification
 
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    true, ours = eager_and_frozen(model, F.interpolate(photographs, (224, 224), mode="area"))
-    assert sum(name.startswith("frozen conv2d + batch_norm") for name in fused(findings)) == 53
+    x = F.interpolate(photographs, (224, 224), mode="area")
+    true, ours = eager_and_frozen(model, x, convolutions)
+    if convolutions == "native":
+        assert sum(name.startswith("frozen conv2d + batch_norm") for name in fused(findings)) == 53
+    assert all(name.startswith("frozen") for name in fused(findings))
     assert torch.equal(ours.logits.topk(5).indices, true.logits.topk(5).indices)
     assert_close(ours.logits, true.logits, rtol=0, atol=1e-4)
+
+
+def load_resnet_18():
+    """Loads timm's checkpoint into transformers' own ResNet, since timm would need torchvision."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    names = {
+        r"^conv1": "resnet.embedder.embedder.convolution",
+        r"^bn1": "resnet.embedder.embedder.normalization",
+        r"^layer(\d)": lambda match: f"resnet.encoder.stages.{int(match[1]) - 1}.layers",
+        r"conv(\d)": lambda match: f"layer.{int(match[1]) - 1}.convolution",
+        r"bn(\d)": lambda match: f"layer.{int(match[1]) - 1}.normalization",
+        r"downsample\.0": "shortcut.convolution",
+        r"downsample\.1": "shortcut.normalization",
+        r"^fc": "classifier.1",
+    }
+    state = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    for old, new in names.items():
+        state = {re.sub(old, new, name): tensor for name, tensor in state.items()}
+    sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4}
+    model = ResNetForImageClassification(ResNetConfig(layer_type="basic", num_labels=1000, **sizes))
+    model.load_state_dict(state)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"convolutions": "fused"}, pytest.param({"freeze": True}, marks=needs_wide_vectors)],
+    ids=["fused", "frozen"],
+)
+def test_resnet_18_names_the_same_classes_through_the_kernel(options, photographs, launches):
+    model, x = load_resnet_18(), F.interpolate(photographs, (224, 224), mode="area")
+    with torch.inference_mode():
+        true, ours = model(x).logits, compiled(model, **options)(x).logits
+    assert true.softmax(-1).max() > 0.25  # It does recognize something, among 1,000 classes.
+    assert kernels(launches).count(FORWARD) == 13  # These are all its 3×3 filters at stride 1.
+    assert torch.equal(ours.topk(5).indices, true.topk(5).indices)
+    assert_close(ours, true, rtol=0, atol=1e-4)
 
 
 def load_detr():
@@ -55,10 +106,11 @@ def load_detr():
     return model
 
 
-def test_detr_finds_the_same_objects(photographs, findings):
-    true, ours = eager_and_frozen(load_detr(), photographs[:2])
+def test_detr_finds_the_same_objects(photographs, convolutions, findings):
+    true, ours = eager_and_frozen(load_detr(), photographs[:2], convolutions)
     assert true.logits.softmax(-1)[..., :-1].max() > 0.5  # It does find something.
-    assert sum(name.startswith("frozen conv2d + mul + add") for name in fused(findings)) == 53
+    if convolutions == "native":
+        assert sum(name.startswith("frozen conv2d + mul + add") for name in fused(findings)) == 53
     assert torch.equal(ours.logits.argmax(-1), true.logits.argmax(-1))
     assert_close(ours.logits.softmax(-1), true.logits.softmax(-1), rtol=0, atol=1e-3)
     assert_close(ours.pred_boxes, true.pred_boxes, rtol=0, atol=1e-3)

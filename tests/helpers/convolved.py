@@ -1,0 +1,123 @@
+"""Runs a model with convolutions through the back end, and compares it with float64 and eager."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import compiled
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from normkit._cpu import target
+
+FORWARD, FILTERS = "convolution.forward", "convolution.filters"
+CHANNELS = 16
+"""Tests share this count, and so their kernels."""
+BOUND = 5e-6
+"""One layer's error is within this share of its largest result."""
+
+needs_wide_vectors = pytest.mark.skipif(
+    target.VECTOR_BITS < 256, reason="the default rule takes no layer on this processor"
+)
+
+
+class Block(nn.Module):
+    """Computes `function(self, *inputs)`, where the parts are attributes."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def convolution(rank=2, length=3, padding=1, channels=CHANNELS, **keywords):
+    return getattr(nn, f"Conv{rank}d")(channels, CHANNELS, length, padding=padding, **keywords)
+
+
+def randomized(norm):
+    """A new norm's weights and statistics would hide a mistake."""
+    for tensor in filter(torch.is_floating_point, norm.state_dict().values()):
+        tensor.uniform_(0.5, 1.5)
+    return norm
+
+
+def block(function, rank=2, **parts):
+    """Returns a model with the convolutions `a` and `b`, a group norm and a batch norm."""
+    usual = {
+        "a": convolution(rank),
+        "b": convolution(rank),
+        "norm": randomized(nn.GroupNorm(4, CHANNELS)),
+        "frozen": randomized(getattr(nn, f"BatchNorm{rank}d")(CHANNELS)).eval(),
+    }
+    return Block(function, **usual | parts)
+
+
+def program(source):
+    """Returns a model whose statements are these. `t` is a tensor that the graph has made."""
+    names = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
+    exec(f"def function(m, x, z): t = x.flip(2); {source}", names)
+    return block(names["function"], wide=convolution(channels=2 * CHANNELS))
+
+
+def count_of_layers(source):
+    return sum(map(source.count, ["m.a(", "m.b(", "m.wide(", "conv2d("]))
+
+
+def sample(*sizes, samples=2, channels=CHANNELS, channels_last=False):
+    x = torch.randn(samples, channels, *(sizes or (9, 11)))
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+
+
+def kernels(launches):
+    return [program.run.kernel.name for program in launches]
+
+
+def copy_of(x, dtype=None):
+    """Keeps the strides even of a slice or an expanded tensor."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    whole = x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
+    whole = whole.to(dtype if x.is_floating_point() else None, copy=True)
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def observed(model, inputs, dtype=None, run=None):
+    """Returns the results, the inputs and the buffers after a call on copies of the inputs."""
+    inputs = [copy_of(x, dtype) for x in inputs]
+    with torch.no_grad():
+        found = (model if run is None else run)(*inputs)
+    results = found if isinstance(found, tuple) else (found,)
+    return [each for each in (*results, *inputs, *model.buffers()) if torch.is_tensor(each)]
+
+
+def assert_within(found, true, bound=BOUND):
+    assert found.shape == true.shape
+    if true.numel():
+        assert (found - true).abs().max() <= bound * true.abs().max()
+
+
+def owners(tensors):
+    """Returns the first tensor that shares memory with each."""
+    addresses = [each.untyped_storage().data_ptr() for each in tensors]
+    return list(map(addresses.index, addresses))
+
+
+def check(model, *inputs, launches, layers=1, run=None, **options):
+    """Checks values, strides and aliases, and that the kernel has run so many layers."""
+    true = observed(copy.deepcopy(model).double(), inputs, torch.float64)
+    eager = observed(copy.deepcopy(model), inputs)
+    if run is None:
+        run = compiled(model, **{"convolutions": "fused"} | options)
+    launches.clear()
+    found = observed(model, inputs, run=run)
+    assert kernels(launches).count(FORWARD) == layers
+    assert [(t.dtype, t.stride()) for t in found] == [(t.dtype, t.stride()) for t in eager]
+    assert owners(found) == owners(eager)
+    for ours, exact in zip(found, true, strict=True):
+        assert_within(ours, exact, BOUND * max(layers, 1))
+    return found[0]
