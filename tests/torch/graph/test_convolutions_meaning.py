@@ -154,6 +154,12 @@ def test_an_input_may_have_any_strides(name, launches):
     check(block(linked), INPUTS[name](), launches=launches, layers=2)
 
 
+def test_a_column_of_one_channel_may_be_channels_last(launches):
+    """Its strides fall as a planar tensor's do, and a fake upsampling takes it for one."""
+    model = nn.Sequential(nn.Upsample(scale_factor=2), convolution(channels=1))
+    check(model, sample(3, 1, channels=1).as_strided((2, 1, 3, 1), (3, 1, 1, 1)), launches=launches)
+
+
 def test_channels_last_weights_make_the_result_channels_last(launches):
     model = block(linked).to(memory_format=torch.channels_last)
     y = check(model, sample(), launches=launches, layers=2)
@@ -226,6 +232,15 @@ def test_new_sizes_compile_no_kernel_and_no_graph(launches, findings, monkeypatc
         variants |= {repr(program.run.constants) for program in launches}
     assert len(variants) <= 6  # Each of two tilings has the weights' transform and two layers.
     assert fused(findings) == ["conv2d", "group_norm + silu + conv2d"]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_dynamic_result_may_shrink_to_one_pixel(channels_last, launches):
+    model = block(linked, a=convolution(padding=0))
+    run = compiled(model, dynamic=True, convolutions="fused")
+    for sizes in (9, 11), (3, 11), (3, 3), (9, 3):
+        x = sample(*sizes, channels_last=channels_last)
+        check(model, x, launches=launches, layers=2, run=run)
 
 
 def test_a_question_about_dynamic_sizes_keeps_no_step_out(launches, findings):
@@ -332,6 +347,26 @@ def test_a_weight_that_the_graph_changes_is_transformed_again(launches):
     run = compiled(model, convolutions="fused", freeze=True)
     for _ in range(3):
         check(model, sample(), sample(), launches=launches, layers=2, run=run)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        "m.a.weight.transpose(2, 3)",
+        "m.a.weight * z.mean()",
+        "m.a.weight * x.size(2)",
+        "m.a.weight * (m.b.weight > 0)",
+        "torch.cat([m.a.weight, m.b.weight])",
+        "m.start.expand(16, 16, 3, 3)",
+    ],
+)
+@pytest.mark.parametrize("freeze", [True, pytest.param(False, marks=slow)])
+def test_a_filter_may_be_computed_from_parameters_and_inputs(weight, freeze, launches):
+    model = program(f"return F.conv2d(x, {weight})")
+    model.start = nn.Parameter(torch.randn(3, 3))
+    run = compiled(model, dynamic=True, convolutions="fused", freeze=freeze)
+    for height in 9, 7:
+        check(model, sample(height, 11), sample() + 1, launches=launches, run=run)
 
 
 def test_two_models_of_one_class_share_a_graph_but_no_weights(launches):

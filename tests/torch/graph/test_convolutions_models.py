@@ -18,6 +18,8 @@ from convolved import (
 )
 from graphs import compiled, fused
 
+from normkit._ops.convolution_call import ConvolutionCall
+
 slow = pytest.mark.slow
 
 
@@ -114,7 +116,11 @@ def drawn_source(draws, layers):
     ],
     ids=["few", "more", "many"],
 )
-def test_drawn_blocks_do_what_they_do_eagerly(seeds, layers, launches):
+@pytest.mark.parametrize("gives_up", [False, True], ids=["in the kernel", "step by step"])
+def test_drawn_blocks_do_what_they_do_eagerly(seeds, layers, gives_up, launches, monkeypatch):
+    if gives_up:  # Each layer is then done again, as it is after a NaN.
+        run = ConvolutionCall.run
+        monkeypatch.setattr(ConvolutionCall, "run", lambda *given: run(*given) and None)
     for seed in seeds:
         torch.compiler.reset()
         torch.manual_seed(seed)

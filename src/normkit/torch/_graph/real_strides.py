@@ -60,7 +60,7 @@ class RealStrides:
         if name != "weight_norm" and not all(value(each).is_cpu for each in (node, *tensors)):
             return False
         forms = [(shape_of(each), self._strides_of(each)) for each in tensors]
-        if all(_is_planar(strides) for _, strides in forms):
+        if all(_is_planar(*form) for form in forms):
             return False
         # This leaves out the products of attention, which are slow and always contiguous.
         if not name and not any(_is_channels_last(*form) for form in forms):
@@ -76,8 +76,10 @@ class RealStrides:
         return TensorSpec(shape_of(source), self._strides_of(source), dtype_of(source), _CPU)
 
 
-def _is_planar(strides: Shape) -> bool:
+def _is_planar(shape: Shape, strides: Shape) -> bool:
     """Returns whether the strides fall from axis to axis, as in any slice of a planar tensor."""
+    if len(shape) in (4, 5) and strides[1] == strides[-1] and max(shape[2:]) > 1:
+        return False  # PyTorch takes such a column of one channel for channels-last.
     moving = [stride for stride in strides if stride != 0]
     return moving == sorted(moving, reverse=True)
 
