@@ -57,6 +57,11 @@ def block(function, rank=2, **parts):
     return Block(function, **usual | parts)
 
 
+def linked(m, x):
+    """The first layer measures its result for the norm in the second."""
+    return m.b(F.silu(m.norm(m.a(x))))
+
+
 def program(source):
     """Returns a model whose statements are these. `t` is a tensor that the graph has made."""
     names = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}

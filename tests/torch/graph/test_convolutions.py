@@ -16,6 +16,7 @@ from convolved import (
     check,
     convolution,
     kernels,
+    linked,
     needs_wide_vectors,
     randomized,
     sample,
@@ -175,7 +176,7 @@ NORMS = {
 
 def two_layers(norm=None):
     parts = {} if norm is None else {"norm": randomized(NORMS[norm]())}
-    return block(lambda m, x: m.b(F.silu(m.norm(m.a(x)))), **parts)
+    return block(linked, **parts)
 
 
 @pytest.mark.parametrize("norm", NORMS)
