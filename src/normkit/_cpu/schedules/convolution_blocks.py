@@ -32,9 +32,9 @@ _SUMS_IN_FLIGHT = 8
 
 # Gathering and scattering one transformed value take as long as this many multiply-adds of whole
 # registers, which are the unit of all costs.
-_PER_GATHERED_VALUE, _PER_SCATTERED_VALUE = 2.0, 1.6
-# Each block fetches its weights again, which the product hides only in part.
-_PER_FETCHED_WEIGHT = 0.6
+_PER_GATHERED_VALUE, _PER_SCATTERED_VALUE = 1.1, 0.8
+PER_FETCHED_WEIGHT = 0.6
+"""Each block fetches its weights again. That takes time if many threads do, or from memory."""
 
 
 class _Parts(NamedTuple):
@@ -121,7 +121,7 @@ class Cut:
             for plane_parts in _doublings(fewest.planes, min(cells.planes, fewest.planes * threads))
             for band_parts in range(1, min(self.bands, threads) + 1)
         ]
-        return min(choices, key=lambda blocks: self.duration(blocks, threads))
+        return min(choices, key=lambda blocks: self.duration(blocks, threads, PER_FETCHED_WEIGHT))
 
     @cached_property
     def _block_size(self) -> int:
@@ -173,7 +173,7 @@ class Cut:
             strip_tiles=min(max(_MOST_STAGED // staged_per_tile, _SHORTEST_STRIP), _LONGEST_STRIP),
         )
 
-    def duration(self, blocks: Blocks, threads: int) -> float:
+    def duration(self, blocks: Blocks, threads: int, per_fetched_weight: float) -> float:
         """Returns the cost of the thread with the most tasks, if each task were the largest."""
         tiles, points = self.tiles, self.tiling.points
         count = 2 * divide_up(tiles.tiles, 2 * blocks.tile_parts)
@@ -182,7 +182,7 @@ class Cut:
         per_band = self.used_taps * self.padded_channels * _sums_per_tile(registers)
         per_band += _PER_SCATTERED_VALUE * self.band
         block = blocks.block_tiles * blocks.block_planes
-        per_band += _PER_FETCHED_WEIGHT * self.used_taps * self.padded_channels * self.band / block
+        per_band += per_fetched_weight * self.used_taps * self.padded_channels * self.band / block
         gathered = (planes + min(tiles.extra_planes, self.used_taps - 1)) * round_up(
             self.problem.channels, LANES
         )

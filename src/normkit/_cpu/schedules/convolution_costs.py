@@ -1,8 +1,9 @@
 """The rule on the shape that says whether the convolution's kernel beats the framework's.
 
-Costs are counted in multiply-adds of whole registers. They were fitted to 1,300 drawn layers of
-every rank on two cores with AVX2, beside oneDNN. Four estimates in five are within a quarter of the
-measured time. The rule ignores the thread count, which therefore never changes a result.
+Costs are counted in multiply-adds of whole registers. They were fitted to 2,100 drawn layers of
+every rank on two cores of Zen 5, with AVX-512 and with AVX2, beside oneDNN. The costs of a call and
+of a weight lean against the kernel, since a model's caches are colder than a benchmark's. The rule
+ignores the thread count, which therefore never changes a result.
 """
 
 import math
@@ -10,21 +11,22 @@ import math
 from normkit._core.convolution import ConvolutionProblem, Estimate
 from normkit._core.winograd import tilings_for
 from normkit._cpu import target
-from normkit._cpu.schedules.convolution_blocks import Cut, round_up
+from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut, round_up
 from normkit._cpu.simd.generated import LANES
 
 # The Python code and the launches of one call, and those of the weights' transform.
-_PER_CALL, _PER_TRANSFORM = 900_000, 300_000
-# A transformed weight must be fetched, and without `freeze` first written.
-_PER_FETCHED_WEIGHT, _PER_WRITTEN_WEIGHT = 0.6, 2.0
+_PER_CALL, _PER_TRANSFORM = 600_000, 270_000
+# A transformed weight must be read, and without `freeze` first written.
+_PER_READ_WEIGHT, _PER_WRITTEN_WEIGHT = 0.5, 2.4
+# More transformed weights than this do not stay in the cache that the cores share.
+_CACHED_WEIGHTS = 6 << 20
 # Pixels with fewer channels than a register holds are staged or stored piece by piece.
-_PER_NARROW_PIXEL = 10
-_PER_PRODUCT = 1.06
+_PER_VALUE, _PER_NARROW_PIXEL = 0.8, 24
 
-_NATIVE_PER_CALL = 800_000
-_NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.9, 1.3
-_NATIVE_PER_INPUT, _NATIVE_PER_OUTPUT = 3.0, 1.5
-_NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 2.5, 4.5
+_NATIVE_PER_CALL = 500_000
+_NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.94, 1.06
+_NATIVE_PER_INPUT, _NATIVE_PER_INPUT_IN_SEQUENCE, _NATIVE_PER_OUTPUT = 1.2, 0.25, 0.7
+_NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 6.0
 
 
 def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
@@ -39,8 +41,11 @@ def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Es
 def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     problem = cut.problem
     narrow_sides = (problem.channels < LANES) + (problem.out_channels < LANES)
-    cost = _PER_CALL + _PER_PRODUCT * cut.duration(cut.blocks(threads=1), threads=1)
-    cost += _PER_FETCHED_WEIGHT * cut.weights + _PER_NARROW_PIXEL * narrow_sides * _pixels(problem)
+    per_pixel = _PER_VALUE * (problem.channels + problem.out_channels)
+    per_pixel += _PER_NARROW_PIXEL * narrow_sides
+    per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _CACHED_WEIGHTS else 0.0
+    cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
+    cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
     return cost if keeps_filters else cost + _PER_TRANSFORM + _PER_WRITTEN_WEIGHT * cut.weights
 
 
@@ -52,7 +57,8 @@ def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     is_sequence = len(problem.filter_shape) == 1
     per_product = _NATIVE_PER_PRODUCT_IN_SEQUENCE if is_sequence else _NATIVE_PER_PRODUCT
     per_pixel = per_product * weights / LANES * cut.used_taps / cut.tiling.taps
-    per_pixel += _NATIVE_PER_INPUT * channels + _NATIVE_PER_OUTPUT * out_channels
+    per_input = _NATIVE_PER_INPUT_IN_SEQUENCE if is_sequence else _NATIVE_PER_INPUT
+    per_pixel += per_input * channels + _NATIVE_PER_OUTPUT * out_channels
     per_weight = _NATIVE_PER_PACKED_WEIGHT if keeps_filters else _NATIVE_PER_PLAIN_WEIGHT
     return _NATIVE_PER_CALL + per_pixel * _pixels(problem) + per_weight * weights
 
