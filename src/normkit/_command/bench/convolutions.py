@@ -15,24 +15,24 @@ from normkit._command.bench import timing
 from normkit._command.bench.report import table_of, times
 from normkit._command.bench.results import ConvolutionRow, collect
 from normkit._command.bench.workloads import Shape
+from normkit._reference import CONVOLUTION_TOLERANCE
 from normkit.torch import backend
 from normkit.torch._tools.memory import quiet_profile
 
-# A result may be off by this share of the largest value in float64.
-_TOLERANCE = 5e-6
 # Each contender gets these seconds for each layer.
 _BRIEF_BUDGET, _FULL_BUDGET = 0.4, 2.0
+# "fused" times the kernel also on a processor where the default leaves it off.
 _BACK_ENDS: dict[str, dict[str, Any]] = {
     "native": {"convolutions": "native", "freeze": True},
-    "backend": {},
-    "freeze": {"freeze": True},
+    "backend": {"convolutions": "fused"},
+    "freeze": {"convolutions": "fused", "freeze": True},
 }
 _HEADERS = {"alone": "alone", "native": "native", "backend": "back end", "freeze": "frozen"}
 _LEGEND = """\
 eager: the faster of channels-last and planar. The others are channels-last.
 alone: oneDNN's convolution, frozen, and nothing else: a separate norm's limit.
 native: the back end, frozen, with "convolutions": "native".
-* normkit's kernel did not run, and oneDNN convolved."""
+back end, frozen: normkit's kernel, with "convolutions": "fused"."""
 
 
 class Layer(NamedTuple):
@@ -115,7 +115,8 @@ def _runs_the_kernel(call: Callable[[], Tensor]) -> bool:
     """Watches a call, since a layer that the back end has taken may still go step by step."""
     with quiet_profile() as profile:
         call()
-    return not any("convolution" in event.name for event in profile.events())
+    names = {event.name for event in profile.events() if "convolution" in event.name}
+    return names == {"normkit::convolution"}
 
 
 @torch.no_grad()
@@ -128,8 +129,10 @@ def _measure(layer: Layer, budget: float) -> ConvolutionRow:
     true = copy.deepcopy(model).double()(x.double(), shortcut.double())
     errors = {way: float((ours[way]() - true).abs().max() / true.abs().max()) for way in ours}
     for way, error in errors.items():
-        if not error <= _TOLERANCE:
+        if not error <= CONVOLUTION_TOLERANCE:
             raise SystemExit(f"{layer.name}: {way} is off by {error:.1e}, so it was not timed")
+        if way != "native" and not _runs_the_kernel(ours[way]):
+            raise SystemExit(f"{layer.name}: {way} did not run the kernel, so it was not timed")
     # Eager mode copies a channels-last input for a sequence's convolution and for instance norm.
     planar = copy.deepcopy(model)
     for parameter in planar.parameters():
@@ -148,7 +151,6 @@ def _measure(layer: Layer, budget: float) -> ConvolutionRow:
         "seconds": seconds,
         "steady": steady,
         "errors": errors,
-        "kernel_ran": {way: _runs_the_kernel(call) for way, call in ours.items()},
     }
 
 
@@ -160,11 +162,10 @@ def main(options: argparse.Namespace, console: Console) -> None:
     for row in collect(options, console, "convolutions", measurements):
         seconds, mark = row["seconds"], "" if row["steady"] else " (unsteady)"
         eager = min(seconds["eager"], seconds["eager_planar"])
-        left = [way for way, ran in row["kernel_ran"].items() if not ran and way != "native"]
         table.add_row(
             f"{row['workload']}{mark}\n{' + '.join(row['steps'])}",
             f"{eager * 1e3:.1f}",
-            *(times(eager / seconds[way]) + "*" * (way in left) for way in _HEADERS),
+            *(times(eager / seconds[way]) for way in _HEADERS),
             f"{max(row['errors'].values()):.0e}",
         )
     console.print(table, _LEGEND, highlight=False)

@@ -39,8 +39,7 @@ def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None
     headers = [_HEADERS[way] for way in ways]
     speed = table_of("Speed-up over eager", "model", "eager ms", *headers, "difference")
     title = (
-        "The back end with native convolutions: norms, and time outside convolutions, "
-        "matrix products, attention and pooling"
+        "The back end: norms, and time outside convolutions, matrix products, attention and pooling"
     )
     reach = table_of(title, "model", "fused", "left", "eager's share", "of that gone", "target")
     memory = table_of(

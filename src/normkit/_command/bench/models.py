@@ -27,7 +27,7 @@ from normkit.torch._tools.memory import allocated, quiet_profile
 
 PADDLE_MODELS = ("alexnet", "decoder", "vocoder")
 # No norm can change the time of the operators that match this.
-_HEAVY = re.compile(r"(aten|mkldnn|mkl)::.*(conv|mm$|linear$|matmul|attention|pool)")
+_HEAVY = re.compile(r"(aten|mkldnn|mkl|normkit)::.*(conv|mm$|linear$|matmul|attention|pool)")
 
 
 def step(model: nn.Module, inputs: Sequence[Tensor]) -> None:
@@ -156,19 +156,15 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
     }
     peers = {} if is_training else _serving_peers(model, native, inputs, dtype, options)
     steps |= {name: partial(first_output, peer, inputs) for name, peer in peers.items()}
-    # A norm inside normkit's convolution cannot be counted or profiled apart from it.
-    without_kernel = compiled(native, backend=backend, options={"convolutions": "native"})
-    apart = variants["backend"] if is_training else without_kernel
     with torch.set_grad_enabled(is_training):
         with report.findings() as findings:
-            first_output(apart, inputs)
-        true = outputs["eager"]().detach().float()
-        checked = ("normkit", "backend") if is_training else ("normkit", "backend", "freeze")
-        found = [outputs[name]().detach().float() for name in checked]
+            true = outputs["eager"]().detach().float()
+            found = [outputs[name]().detach().float() for name in ("normkit", "backend")]
+        if not is_training:
+            found.append(outputs["freeze"]().float())
         samples = timing.interleaved(steps, _rounds(options))
         norms = [site.seconds(is_training) for site in observing.observe(outputs["normkit"])]
         profiled = ("eager", "normkit", "backend") if options.device == "cpu" else ()
-        probes = steps | {"backend": partial(step, apart, inputs)}
         kept, peak = {}, {}
         for name in variants if is_training else ():
             kept[name], _ = allocated(outputs[name], options.device)
@@ -181,7 +177,7 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
             "seconds": timing.medians(samples),
             "samples": samples,
             "norms": {when: sum(site[when] for site in norms) for when in ("before", "after")},
-            "outside": {name: min(_outside(probes[name]) for _ in range(2)) for name in profiled},
+            "outside": {name: min(_outside(steps[name]) for _ in range(2)) for name in profiled},
             "fused": sum(not finding.problem for finding in findings),
             "left": sum(bool(finding.problem) for finding in findings),
             "kept": kept,

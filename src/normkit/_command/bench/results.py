@@ -81,7 +81,6 @@ class ConvolutionRow(TypedDict):
     seconds: dict[str, float]
     steady: bool
     errors: dict[str, float]  # This is the largest error, over the largest value in float64.
-    kernel_ran: dict[str, bool]  # normkit's kernel convolved, and oneDNN did not.
 
 
 class ShardedRow(TypedDict):
