@@ -10,8 +10,6 @@ from convolved import FORWARD, kernels, needs_wide_vectors
 from graphs import compiled, fused
 from torch.testing import assert_close
 
-pytestmark = pytest.mark.huge
-
 
 @pytest.fixture
 def photographs():
@@ -33,6 +31,7 @@ def eager_and_frozen(model, x, convolutions):
         return model(x), compiled(model, freeze=True, convolutions=convolutions)(x)
 
 
+@pytest.mark.huge
 def test_resnet_50_names_the_same_classes(photographs, convolutions, findings):
     from transformers import AutoModelForImageClassification
 
@@ -71,6 +70,7 @@ def load_resnet_18():
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"convolutions": "fused"}, pytest.param({"freeze": True}, marks=needs_wide_vectors)],
@@ -106,6 +106,7 @@ def load_detr():
     return model
 
 
+@pytest.mark.huge
 def test_detr_finds_the_same_objects(photographs, convolutions, findings):
     true, ours = eager_and_frozen(load_detr(), photographs[:2], convolutions)
     assert true.logits.softmax(-1)[..., :-1].max() > 0.5  # It does find something.
