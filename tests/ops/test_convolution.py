@@ -89,6 +89,24 @@ def test_long_sums_keep_the_bound(shape, filter_shape):
     assert_accurate(PLANE._replace(shape=shape, filter_shape=filter_shape))
 
 
+@pytest.mark.parametrize(
+    ("shape", "filter_shape"),
+    [
+        ((1, 96, 128, 128), (3, 3)),
+        ((1, 32, 8, 48, 48), (3, 3, 3)),
+        *(((1, 96, 20000), (length,)) for length in (3, 5, 7)),
+    ],
+)
+@pytest.mark.parametrize("corner", [0, -1])
+def test_a_corner_weight_that_outweighs_the_rest_keeps_the_bound(shape, filter_shape, corner):
+    """The transforms magnify a corner's rounding most, and all later terms round at its size."""
+    sample = LayerSample(shape, 64, filter_shape)
+    arrays = layers.make_arrays(sample)
+    arrays["weight"][0, 0, *[corner] * len(filter_shape)] = 5
+    true = layers.expected(sample, arrays)
+    assert abs(layers.run(sample, arrays).y - true).max() <= 5e-6 * abs(true).max()
+
+
 @RANKS
 @pytest.mark.parametrize("reads_planar", [False, True])
 def test_a_large_mean_before_the_norm_keeps_the_bound(sample, reads_planar):

@@ -5,7 +5,8 @@ F(m, r) gives m results of a filter of length r from m + r − 1 products (Lavin
     results = for_outputs · ((for_filters · filter) ∘ (for_inputs · inputs))
 
 The points decide the rounding error. Those here are the best of a search among short binary
-fractions, which keep `for_inputs` and `for_outputs` exact in float32.
+fractions, which keep `for_inputs` and `for_outputs` exact in float32. The search weighs the worst
+pair of a result and a weight, since one weight may outweigh all others.
 """
 
 import math
@@ -68,7 +69,7 @@ def _both_signs(*sizes: float) -> tuple[float, ...]:
 
 IDENTITY = Transform(1, 1, ())
 F2_3 = Transform(2, 3, (0, *_both_signs(1)))
-F4_3 = Transform(4, 3, (0, *_both_signs(5 / 8, 3 / 2)))
+F4_3 = Transform(4, 3, (0, *_both_signs(3 / 4, 21 / 16)))
 # Along two axes, the error of this one would be 7e-6 of the largest result.
 F6_3 = Transform(6, 3, (0, *_both_signs(9 / 16, 1, 7 / 4)))
 F4_4 = Transform(4, 4, _both_signs(1 / 4, 7 / 8, 7 / 4))

@@ -27,7 +27,7 @@ MOST_REGISTERS = {"AVX-512": 4, "NEON": 3}.get(target.INSTRUCTION_SET, 2)
 """A band has up to this many registers of channels. With more, the sums would be spilled."""
 UNROLL = 4
 # The sum is cut into runs of about this many terms, since its rounding error grows with a run.
-_TERMS = 96
+_TERMS = 48
 _LINE = target.CACHE_LINE // 4
 
 
