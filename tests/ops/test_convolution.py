@@ -168,6 +168,26 @@ def test_a_value_that_a_transform_would_spread_gives_no_result(sample, value, na
     assert layers.run(plain, arrays) is None
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_such_a_weight_counts_even_where_it_meets_only_padding(value):
+    sample = VOLUME._replace(shape=(1, 20, 1, 9, 10))
+    arrays = layers.make_arrays(sample)
+    arrays["weight"][3, 2, 0, 0, 0] = value
+    assert layers.run(sample, arrays) is None
+
+
+@RANKS
+@pytest.mark.parametrize("measures", [False, True])
+def test_a_flat_sample_gives_no_result_with_a_ripple(sample, measures):
+    padding = ((0, 0),) * len(sample.filter_shape)
+    plain = sample._replace(before=None, after=None, padding=padding, measures=measures)
+    arrays, tiling = layers.make_arrays(plain), winograd.tilings_for(plain.filter_shape)[0]
+    arrays["weight"][0] *= 1e-7  # One channel that is all but dead is no reason.
+    assert layers.run(plain, arrays, tiling) is not None
+    arrays["x"][-1] = 0.3
+    assert layers.run(plain, arrays, tiling) is None
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_inputs_whose_squares_leave_float32_give_the_right_result_or_none(scale):
     arrays = layers.make_arrays(PLANE)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-Matrix = list[list[float]]
+Coefficients = list[list[float]]
 
 
 class Transform(NamedTuple):
@@ -31,24 +31,24 @@ class Transform(NamedTuple):
         return self.outputs + self.length - 1
 
     @property
-    def for_inputs(self) -> Matrix:
+    def for_inputs(self) -> Coefficients:
         rows = [[*_with_roots(self._others(point)), 0.0] for point in self.finite_points]
         return [*rows, _with_roots(self.finite_points)]
 
     @property
-    def for_filters(self) -> Matrix:
+    def for_filters(self) -> Coefficients:
         divisors = [math.prod(p - q for q in self._others(p)) for p in self.finite_points]
         rows = zip(self._powers(self.length), [*divisors, 1.0], strict=True)
         return [[power / divisor for power in row] for row, divisor in rows]
 
     @property
-    def for_outputs(self) -> Matrix:
+    def for_outputs(self) -> Coefficients:
         return [list(column) for column in zip(*self._powers(self.outputs), strict=True)]
 
     def _others(self, point: float) -> list[float]:
         return [other for other in self.finite_points if other != point]
 
-    def _powers(self, count: int) -> Matrix:
+    def _powers(self, count: int) -> Coefficients:
         """Returns the matrix that evaluates a polynomial of `count` coefficients at each point."""
         rows = [[float(point**power) for power in range(count)] for point in self.finite_points]
         return [*rows, [0.0] * (count - 1) + [1.0]]
@@ -73,7 +73,7 @@ F4_3 = Transform(4, 3, (0, *_both_signs(3 / 4, 21 / 16)))
 # Along two axes, the error of this one would be 7e-6 of the largest result.
 F6_3 = Transform(6, 3, (0, *_both_signs(9 / 16, 1, 7 / 4)))
 F4_4 = Transform(4, 4, _both_signs(1 / 4, 7 / 8, 7 / 4))
-F4_5 = Transform(4, 5, (0, *_both_signs(9 / 16, 1, 2)))
+F4_5 = Transform(4, 5, (0, *_both_signs(9 / 16, 1, 7 / 4)))
 
 
 class Tiling(NamedTuple):

@@ -130,7 +130,8 @@ def batch_norm(*arrays: str, training: bool = False, activation: object = None) 
 
 
 _LEAKY, _NORMED = ("leaky_relu", 0.1), ("bias", "gain")
-_SILU, _SHORTCUT = group_norm(activation="silu"), steps("shortcut")
+_SILU, _RELU = group_norm(activation="silu"), batch_norm(activation="relu")
+_SHORTCUT = steps("shortcut")
 
 # These are the layers of diffusion models, ResNets, U-Nets for volumes, and vocoders.
 LAYER_SAMPLES = [
@@ -138,8 +139,9 @@ LAYER_SAMPLES = [
     LayerSample((2, 20, 13, 18), 16, (3, 3), _SILU, steps("offset"), reads_planar=True, mean=1e4),
     LayerSample((1, 40, 12, 20), 3, (3, 3), _SILU, writes_planar=True),
     LayerSample((1, 32, 12, 20), 32, (3, 3), upsampling=2),
-    LayerSample((3, 24, 7, 7), 48, (3, 3), None, batch_norm(activation="relu"), ()),
+    LayerSample((3, 24, 7, 7), 48, (3, 3), None, _RELU, ()),
     LayerSample((3, 24, 7, 7), 24, (3, 3), None, batch_norm("shortcut", activation="relu"), ()),
+    LayerSample((3, 24, 7, 7), 24, (3, 3), _RELU, _RELU, ()),
     LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), instance_norm(activation=_LEAKY)),
     LayerSample((2, 24, 4, 6, 10), 16, (1, 3, 3), second_channels=8, reads_planar=True),
     LayerSample((1, 32, 203), 32, (3,), steps(activation=_LEAKY), _SHORTCUT, _NORMED),

@@ -170,8 +170,13 @@ class Convolution:
             weights=flat,
             result=result,
             writes_planar=writes_planar,
-            measures=self.measures,
+            measures=self.measures or self._may_be_flat(arrays["weight"].shape[2:]),
         )
+
+    def _may_be_flat(self, filter_shape: Shape) -> bool:
+        """Only its moments show that a result is flat. Zeros around the input prevent that."""
+        axes = zip(filter_shape, self.padding, strict=True)
+        return any(length > 1 and not any(zeros) for length, zeros in axes)
 
 
 _PARAMETERS = "weight", "gain", "bias"

@@ -24,7 +24,7 @@ _BY_CHANNEL = InstanceNorm(training=True, momentum=0.0, eps=0.0, channel_axis=1,
 class Convolved(NamedTuple, Generic[ArrayT]):
     y: ArrayT
     moments: ArrayT | None
-    """If the record `measures`, this has a (mean, variance) pair for each sample and channel."""
+    """If the problem `measures`, this has a (mean, variance) pair for each sample and channel."""
 
 
 class ConvolutionCall(Generic[ArrayT]):
@@ -72,20 +72,21 @@ class ConvolutionCall(Generic[ArrayT]):
     def run(
         self,
         arrays: Mapping[str, ArrayT],
-        moments: Mapping[str, ArrayT] = {},
+        moments: Mapping[str, ArrayT] | None = None,
         kept: dict[Tiling, ArrayT] | None = None,
     ) -> Convolved[ArrayT] | None:
-        """Returns the result, or None if a value was not finite or beyond float32's range.
+        """Returns the result, or None if the caller must convolve in another way.
 
-        A transform would spread such a value over its tile, so the caller must then convolve in
-        another way. `moments` has those of the sources that an earlier call has measured. `kept`
-        holds the transformed weights from call to call, for as long as the weights stay the same.
+        That is so if a value is not finite, since a transform would spread it over its tile, and
+        if a result is flat but for the transforms' rounding, which a norm would magnify.
+        `moments` has those of the sources that an earlier call has measured. `kept` holds the
+        transformed weights from call to call, for as long as the weights stay the same.
         """
         named = self._conformer.conform_all(arrays, self.problem.inputs)
         if self._needs_moments:
             for source, name in zip(SOURCES[: len(self.problem.sources)], MOMENTS, strict=False):
-                is_known = source in moments
-                named[name] = moments[source] if is_known else self._measure(source, named[source])
+                known = moments.get(source) if moments else None
+                named[name] = self._measure(source, named[source]) if known is None else known
         named["y"] = self._new_y()
         if self.problem.measures:
             named["statistics"] = self._new_moments()

@@ -19,6 +19,7 @@ from convolved import (
     linked,
     needs_wide_vectors,
     program,
+    randomized,
     sample,
 )
 from graphs import compiled, fused
@@ -280,6 +281,21 @@ def test_a_nan_or_an_infinity_reaches_what_it_reaches_in_eager_mode(name, size, 
         assert_close(found, eager, equal_nan=True, check_stride=True)
         tensor[1, 2, 0, 0] = before
     check(model, x, launches=launches, layers=2 if name in ("two layers", "linked") else 1, run=run)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "zeros"])
+def test_a_flat_image_does_not_turn_into_noise_through_instance_norms(mode, launches):
+    """Each norm would magnify the ripple of a transform three hundred times."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential()
+    for _ in range(5):
+        norm = randomized(torch.nn.InstanceNorm2d(CHANNELS, affine=True))
+        model.extend([convolution(padding_mode=mode), norm, torch.nn.ReLU()])
+    x = torch.full((1, CHANNELS, 62, 62), 0.5)
+    with torch.no_grad():
+        found = compiled(model, convolutions="fused")(x)
+        assert_within(found, model.double()(x.double()), bound=1e-4)
+    assert kernels(launches).count(FORWARD) == 5
 
 
 def test_values_that_would_overflow_only_in_a_transform_stay_finite(launches):

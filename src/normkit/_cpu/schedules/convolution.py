@@ -21,8 +21,9 @@ from normkit._cpu.kernels.convolution import (
 from normkit._cpu.kernels.convolution.product import FEWER_TILES
 from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
-from normkit._cpu.schedules.convolution_blocks import Cut, odd_lines
+from normkit._cpu.schedules.convolution_blocks import Cut
 from normkit._cpu.schedules.grid import divide_up
+from normkit._cpu.simd.generated import odd_lines
 from normkit._cpu.simd.squares import side_for
 from normkit._cpu.simd.sweeps import is_tiny
 from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
@@ -71,8 +72,7 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
             arrays[name] = _pairs(problem.samples * source.channels)
     if problem.measures:
         arrays["statistics"] = _pairs(problem.samples * problem.out_channels)
-        pieces = divide_up(problem.out_channels, statistics.MERGE_STEP)
-        launches.append(Launch(MERGE, problem.samples * pieces))
+        launches.append(Launch(MERGE, problem.samples))
     pitches = _pitches(cut, blocks)
     run = Run(
         forward.KERNEL,

@@ -13,15 +13,14 @@ from normkit._core.winograd import IDENTITY, Tiling
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, MOST_REGISTERS, TILES, UNROLL
 from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
 from normkit._cpu.schedules.grid import divide_up, even_step
-from normkit._cpu.simd.generated import LANES
+from normkit._cpu.simd.generated import LANES, LINE, odd_lines
 
-_LINE = 16  # A cache line holds this many values.
 # This many output channels are scattered together, so that a pixel's stores fill whole lines.
 _CHUNK = 64
 # A block has up to this many tiles. Weights that do not stay in a core's cache need the larger
 # block, or the product waits for them.
 _BLOCK, _WIDE_BLOCK = 24, 48
-_CACHED_WEIGHTS = 1 << 20
+_WEIGHTS_IN_CORE_CACHE = 1 << 20
 # A thread's transformed tiles, and its staged strip, hold up to this many values.
 _MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 16
 _SHORTEST_STRIP, _LONGEST_STRIP = 4, 64
@@ -44,11 +43,6 @@ class _Parts(NamedTuple):
 
 def round_up(count: int, multiple: int) -> int:
     return divide_up(count, multiple) * multiple
-
-
-def odd_lines(count: int) -> int:
-    """Rounds up to an odd number of cache lines, whose multiples fall into all the cache's sets."""
-    return (divide_up(count, _LINE) | 1) * _LINE
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -77,7 +71,7 @@ class Cut:
         self.chunk = self.band * min(max(_CHUNK // self.band, 1), self.bands)
         self.padded_channels = round_up(problem.channels, UNROLL)
         pitch = round_up(problem.channels, max(LANES, UNROLL))
-        self.pixel_pitch = odd_lines(pitch) if pitch % (8 * _LINE) == 0 else pitch
+        self.pixel_pitch = odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
         self.panel_pitch = odd_lines(tiling.taps * self.padded_channels * self.band)
         self.tiles = self._tiles()
         is_one_plane = problem.input_size.depth == problem.output_size.depth == 1
@@ -125,7 +119,7 @@ class Cut:
 
     @cached_property
     def _block_size(self) -> int:
-        size = _BLOCK if self.weights <= _CACHED_WEIGHTS else _WIDE_BLOCK
+        size = _BLOCK if self.weights <= _WEIGHTS_IN_CORE_CACHE else _WIDE_BLOCK
         if self.tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
             size *= 2
         return max(

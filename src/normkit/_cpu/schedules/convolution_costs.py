@@ -19,14 +19,14 @@ _PER_CALL, _PER_TRANSFORM = 600_000, 270_000
 # A transformed weight must be read, and without `freeze` first written.
 _PER_READ_WEIGHT, _PER_WRITTEN_WEIGHT = 0.5, 2.4
 # More transformed weights than this do not stay in the cache that the cores share.
-_CACHED_WEIGHTS = 6 << 20
+_WEIGHTS_IN_SHARED_CACHE = 6 << 20
 # Pixels with fewer channels than a register holds are staged or stored piece by piece.
 _PER_VALUE, _PER_NARROW_PIXEL = 0.8, 24
 
 _NATIVE_PER_CALL = 500_000
 _NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.94, 1.06
 _NATIVE_PER_INPUT, _NATIVE_PER_INPUT_IN_SEQUENCE, _NATIVE_PER_OUTPUT = 1.2, 0.25, 0.7
-_NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 6.0
+_NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 4.5
 
 
 def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
@@ -43,7 +43,7 @@ def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     narrow_sides = (problem.channels < LANES) + (problem.out_channels < LANES)
     per_pixel = _PER_VALUE * (problem.channels + problem.out_channels)
     per_pixel += _PER_NARROW_PIXEL * narrow_sides
-    per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _CACHED_WEIGHTS else 0.0
+    per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _WEIGHTS_IN_SHARED_CACHE else 0.0
     cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
     cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
     return cost if keeps_filters else cost + _PER_TRANSFORM + _PER_WRITTEN_WEIGHT * cut.weights

@@ -15,6 +15,13 @@ from normkit._cpu.simd.vector import F64, I64, Vector
 
 LANES = target.VECTOR_BITS // 32
 """A register holds this many float32 values."""
+LINE = target.CACHE_LINE // 4
+"""A cache line holds this many."""
+
+
+def odd_lines(count: int) -> int:
+    """Rounds up to an odd number of cache lines, whose multiples fall into all the cache's sets."""
+    return (-(-count // LINE) | 1) * LINE
 
 
 class Generated(NamedTuple):

@@ -6,14 +6,14 @@ and so share their even and their odd terms.
 
 from collections.abc import Sequence
 
-from normkit._core.winograd import Matrix
+from normkit._core.winograd import Coefficients
 from normkit._cpu.simd.functions import multiply_add
 from normkit._cpu.simd.vector import Vector
 
 _Term = tuple[float, Vector]
 
 
-def times(matrix: Matrix, vectors: Sequence[Vector]) -> list[Vector]:
+def times(matrix: Coefficients, vectors: Sequence[Vector]) -> list[Vector]:
     """Returns the sum of the vectors with each row's coefficients."""
     rows, vectors = [list(row) for row in matrix], list(vectors)
     for j in _pairs(list(zip(*matrix, strict=True))):

@@ -11,12 +11,12 @@ from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept, tabulated
-from normkit._cpu.kernels.convolution.transforms import along_both_axes
+from normkit._cpu.kernels.convolution.transforms import along_both_axes, expecting_finite
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Frame, Tile, loop
-from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
+from normkit._cpu.simd.generated import LANES, LINE, Generated, Place, zeros
 from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 from normkit._cpu.simd.vector import F32, I64, Vector
 from normkit._cpu.steps import PREPARE
@@ -82,9 +82,10 @@ def _transform_piece(
     frame: Frame, tiling: Tiling, band: int, weights_per_filter: int, has_gain: bool
 ) -> None:
     builder, (down, across, taps) = frame.builder, tiling
-    lanes = 16 if band % 16 == 0 else LANES  # A store that fills a cache line visits it only once.
+    lanes = LINE if band % LINE == 0 else LANES  # A store that fills a line visits it only once.
     band_index, panel = frame.value("band_index"), frame.value("panel_pitch")
     with (
+        expecting_finite(frame, lanes) as watch,  # The product skips taps that read only padding.
         loop(builder, I64(0), frame.value("length")) as channel,
         loop(builder, I64(0), I64(band), lanes) as column,
     ):
@@ -99,7 +100,9 @@ def _transform_piece(
                 if index >= weights_per_filter:  # A sequence's last tap may not be full.
                     return zeros(builder, F32, lanes)
                 weight = source.plus(index * band).load(lanes)
-                return functions.barrier(weight * factors.load(lanes)) if has_gain else weight
+                weight = functions.barrier(weight * factors.load(lanes)) if has_gain else weight
+                watch(weight)
+                return weight
 
             in_tap = target.plus(tap, frame.value("padded_channels"), band)
             for row, place, value in along_both_axes(down.for_filters, across.for_filters, read):

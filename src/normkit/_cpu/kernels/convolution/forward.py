@@ -15,11 +15,11 @@ from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product
 from normkit._cpu.kernels.convolution.scattering import Chunk
 from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
+from normkit._cpu.simd.generated import LINE
 from normkit._cpu.steps import MERGE, PREPARE
 
 # One round of the product's inner loop uses this many weights for each prefetch that it makes.
 _WEIGHTS_PER_PREFETCH = 64
-_WEIGHTS_PER_LINE = 16
 
 
 class Constants(NamedTuple):
@@ -97,21 +97,21 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
     in_smaller_groups = 2 * FEWER_TILES if left_over == 2 else left_over
     in_full_groups = most((count + 1) // 2 * 2 - in_smaller_groups, 0)
     groups = (count + TILES - 1) // TILES
-    ahead_step = least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, _WEIGHTS_PER_LINE)
+    ahead_step = least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, LINE)
     tap_step = block.tiles if job.extra_planes > 0 else 1
     for band in steps_of(part.first_band, part.end_band, job.chunk_bands):
         end = least(band + job.chunk_bands, part.end_band)
         product = Product(
-            count,
-            in_full_groups,
-            block.first_slot,
-            block.slots,
-            tap_step,
-            part.first_tap,
-            part.end_tap,
-            band,
-            end,
-            ahead_step,
+            length=count,
+            in_full_groups=in_full_groups,
+            first_slot=block.first_slot,
+            slots=block.slots,
+            tap_step=tap_step,
+            first_tap=part.first_tap,
+            end_tap=part.end_tap,
+            first_band=band,
+            end_band=end,
+            ahead_step=ahead_step,
         )
         multiply(job, product)
         first_channel = band * job.band_width

@@ -17,7 +17,7 @@ from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.simd import instructions
 from normkit._cpu.simd.frame import Frame, end_of, loop, prefetch
 from normkit._cpu.simd.functions import multiply_add
-from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
+from normkit._cpu.simd.generated import LANES, LINE, Generated, Place, zeros
 from normkit._cpu.simd.operands import Variable
 from normkit._cpu.simd.vector import F32, I64, Vector
 
@@ -28,7 +28,6 @@ MOST_REGISTERS = {"AVX-512": 4, "NEON": 3}.get(target.INSTRUCTION_SET, 2)
 UNROLL = 4
 # The sum is cut into runs of about this many terms, since its rounding error grows with a run.
 _TERMS = 48
-_LINE = target.CACHE_LINE // 4
 
 
 class Product(NamedTuple):
@@ -104,7 +103,7 @@ def _multiply_group(
         weights = places.weights.plus(tap, frame.value("padded_channels"), band)
         with loop(builder, start, stop, UNROLL) as channel:
             ahead = Place(builder, builder.load(places.ahead))
-            for _ in range(0, band, _LINE):
+            for _ in range(0, band, LINE):
                 prefetch(builder, ahead.address, level=2)
                 ahead = ahead.plus(frame.value("ahead_step"))
             builder.store(ahead.address, places.ahead)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from normkit._core import moment_formulas
 from normkit._core.convolution import AFTER
 from normkit._core.hoisting import Hoisted
-from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.inlining import inline
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import tabulated
 from normkit._cpu.kernels.convolution.strips import Site, first_tile, sample_of, steps_of
@@ -23,8 +23,8 @@ from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
 from normkit._cpu.simd.operands import Variable
 from normkit._cpu.simd.vector import F64, I64, Vector
 
-MERGE_STEP = 64
-"""A merging task takes this many channels of one sample."""
+# A result whose deviations are under this share of its size may vary by rounding alone.
+_FLAT = 2e-5
 
 _with_part = inline(moment_formulas.with_part)
 
@@ -76,9 +76,15 @@ def _merge_groups(job: Job, first_sample: int) -> None:
 
 
 @inline
+def _site_of(job: Job, sample: int) -> Site:
+    """Formulas on a sample's channels read no other field."""
+    return Site(0, sample * job.channels, 0, 0, 0, 0, 0, 0)
+
+
+@inline
 def prepare(job: Job, task: int) -> None:
     """Finds the coefficients of one pool's samples. The first task also prepares `after`."""
-    first = Site(0, 0, 0, 0, 0, 0, 0, 0)
+    first = _site_of(job, 0)
     if task == 0:
         _read_running_after(job, Tile(1, job.out_channels, 0, 0), first)
     if not job.normalizes:
@@ -90,7 +96,7 @@ def prepare(job: Job, task: int) -> None:
     for sample in range(task * job.pool, (task + 1) * job.pool):
         for c in range(job.channels):  # The formula overwrites `mean`.
             job.mean[c] = job.pool_mean[c]
-        coefficients(job, row, Site(0, sample * job.channels, 0, 0, 0, 0, 0, 0))
+        coefficients(job, row, _site_of(job, sample))
         for c in range(job.channels):
             if job.is_extreme[c] != 0:
                 job.out_of_range[0] = 1.0
@@ -143,13 +149,25 @@ add_pixels = callable_from_control(Generated(_add_pixels, Span, arrays=()))
 
 
 @inline
-def merge(job: Job, task: int) -> None:
-    """Merges some channels of one sample into `statistics`, in the order of the cells."""
-    pieces = (job.out_channels + MERGE_STEP - 1) // MERGE_STEP
-    sample, first = task // pieces, task % pieces * MERGE_STEP
-    end = least(first + MERGE_STEP, job.out_channels)
+def _refuse_if_flat(job: Job, sample: int) -> None:
+    """A direct convolution keeps a flat image exactly flat, where transforms leave a ripple.
+
+    Each instance norm that follows would magnify that by 1 / sqrt(eps).
+    """
+    pairs, square, variance = job.statistics + 2 * sample * job.out_channels, 0.0, 0.0
+    for c in range(job.out_channels):
+        own_square, own_variance = pairs[2 * c] * pairs[2 * c], pairs[2 * c + 1]
+        square = own_square if own_square > square else square
+        variance = own_variance if own_variance > variance else variance
+    if (variance > 0) & (variance < _FLAT * _FLAT * square):
+        job.out_of_range[0] = 1.0
+
+
+@inline
+def merge(job: Job, sample: int) -> None:
+    """Merges one sample's moments into `statistics`, in the order of the cells."""
     pairs, total = job.statistics + 2 * sample * job.out_channels, 0.0
-    for c in range(2 * first, 2 * end):
+    for c in range(2 * job.out_channels):
         pairs[c] = 0.0
     for tile_cell in range(job.tile_cells):
         starts_in_time = sample_of(job, first_tile(job, tile_cell)) <= sample
@@ -157,13 +175,14 @@ def merge(job: Job, task: int) -> None:
         for plane_cell in range(job.plane_cells if has_sample else 0):
             counts = job.partials + partial_start(job, tile_cell, plane_cell, sample)
             means, variances = counts + job.partial_pitch, counts + 2 * job.partial_pitch
-            total += counts[first]
+            total += counts[0]
             # A cell with no pixels, which has only a sequence's extra tiles, changes nothing.
-            share = counts[first] / total if counts[first] > 0 else 0.0
-            for c in range(first, end):
+            share = counts[0] / total if counts[0] > 0 else 0.0
+            for c in range(job.out_channels):
                 pairs[2 * c], pairs[2 * c + 1] = _with_part(
                     pairs[2 * c], pairs[2 * c + 1], means[c], variances[c], share
                 )
+    _refuse_if_flat(job, sample)
 
 
 SWEEPS = _read_running, _read_running_after, coefficients, add_pixels

@@ -1,14 +1,16 @@
 """Emits the loops that transform a strip's tiles, a register of channels at a time."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from normkit._core.winograd import Matrix, Tiling
+from normkit._core.winograd import Coefficients, Tiling
 from normkit._cpu.control.job import callable_from_control
 from normkit._cpu.simd import matrices
 from normkit._cpu.simd.frame import Frame, loop
 from normkit._cpu.simd.functions import multiply_add
-from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
+from normkit._cpu.simd.generated import LANES, Generated, Place, odd_lines, zeros
 from normkit._cpu.simd.operands import Variable
 from normkit._cpu.simd.vector import F32, F64, I64, Vector
 
@@ -22,7 +24,7 @@ class Span(NamedTuple):
 
 
 def along_both_axes(
-    down: Matrix, across: Matrix, read: Callable[[int, int], Vector]
+    down: Coefficients, across: Coefficients, read: Callable[[int, int], Vector]
 ) -> Iterator[tuple[int, int, Vector]]:
     """Yields the row, the column and the value of each entry of down · tile · acrossᵀ."""
     rows = [
@@ -35,8 +37,24 @@ def along_both_axes(
 
 
 def product_pitch(tiling: Tiling, chunk: int) -> int:
-    """Returns the distance between two tiles' products, which is an odd count of cache lines."""
-    return (-(-tiling.points * chunk // 16) | 1) * 16
+    """Returns the distance between two tiles' products."""
+    return odd_lines(tiling.points * chunk)
+
+
+@contextmanager
+def expecting_finite(frame: Frame, lanes: int = LANES) -> Iterator[Callable[[Vector], None]]:
+    """Yields a function that watches a value. One that is not finite makes the run out of range."""
+    builder = frame.builder
+    alarms = [Variable(zeros(builder, F32, lanes)) for _ in range(2)]
+    in_turn = itertools.cycle(alarms)  # One alone would make each value wait for the one before.
+
+    def watch(value: Vector) -> None:
+        alarm = next(in_turn)  # Zero times a value is NaN unless that is finite.
+        alarm.set(multiply_add(value, value.like(0.0), alarm.get()))
+
+    yield watch
+    with builder.if_then((alarms[0].get() + alarms[1].get()).is_nan().any(), likely=False):
+        builder.store(F64(1.0), frame.field("out_of_range"))
 
 
 def _transform_inputs(frame: Frame, tiling: Tiling) -> None:
@@ -61,12 +79,12 @@ def _transform_inputs(frame: Frame, tiling: Tiling) -> None:
 def _transform_outputs(frame: Frame, tiling: Tiling, chunk: int) -> None:
     """Transforms `products[tile][point][channel]` into `computed[row][pixel][channel]`.
 
-    A NaN or an infinity in a tile's inputs or weights reaches some of its results, as an overflow
-    does. So the results alone show whether the call must be made again.
+    A NaN or an infinity in a tile's inputs reaches some of its results, as an overflow does. So
+    the inputs need not be watched.
     """
     builder, (down, across, _) = frame.builder, tiling
-    alarms = [Variable(zeros(builder, F32)) for _ in range(2)]
     with (
+        expecting_finite(frame) as watch,
         loop(builder, I64(0), frame.value("length")) as tile,
         loop(builder, I64(0), frame.value("width"), LANES) as channel,
     ):
@@ -79,10 +97,7 @@ def _transform_outputs(frame: Frame, tiling: Tiling, chunk: int) -> None:
 
         for row, column, value in along_both_axes(down.for_outputs, across.for_outputs, read):
             target.plus(row, frame.value("computed_pitch")).plus(column * chunk).store(value)
-            alarm = alarms[(row + column) % 2]  # Zero times a value is NaN unless that is finite.
-            alarm.set(multiply_add(value, value.like(0.0), alarm.get()))
-    with builder.if_then((alarms[0].get() + alarms[1].get()).is_nan().any(), likely=False):
-        builder.store(F64(1.0), frame.field("out_of_range"))
+            watch(value)
 
 
 transform_inputs = callable_from_control(Generated(_transform_inputs, Span, arrays=()))

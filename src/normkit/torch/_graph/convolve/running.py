@@ -35,7 +35,7 @@ _SLOWEST = 0.8
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-Moments = dict[str, Tensor]
+Mailbox = dict[str, Tensor]
 """A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
 
 
@@ -45,6 +45,10 @@ def device() -> ConvolvingDevice[Any]:
 
 
 def empty_dictionary(*_sources: Tensor) -> dict[Any, Tensor]:
+    """A layer's node has one tensor as its value, so that later passes can treat it as any other.
+
+    What else it makes, it leaves in a dictionary from a node of this function.
+    """
     return {}
 
 
@@ -55,8 +59,8 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
     def normkit_convolution(
         tensors: Tensors,
         settings: Sequence[Any],
-        measured: Mapping[str, Moments],
-        own: Moments | None,
+        measured: Mapping[str, Mailbox],
+        own: Mailbox | None,
         kept: dict[Tiling, Tensor] | None,
         *,
         order: Order,
@@ -150,7 +154,7 @@ class _InKernel:
         )
 
 
-class _Side:
+class _SideAlone:
     """One side of a layer, as a call of its own."""
 
     def __init__(self, call: Call, prefix: str, order: Order, first_setting: int) -> None:
@@ -176,10 +180,10 @@ class _StepByStep:
         # PyTorch may skip a convolution's own padding, but multiplies the zeros of `pad`. An
         # infinite weight tells the two apart.
         self._pad_amounts, self._padding = layer.pad_amounts, operations.settled(given["padding"])
-        self._before = _Side(layer.before, "", self._order, 0) if layer.before else None
+        self._before = _SideAlone(layer.before, "", self._order, 0) if layer.before else None
         first_setting = len(layer.before.settings) if layer.before else 0
         order = order_of(layer.convolution)
-        self._after = _Side(layer.after, AFTER, order, first_setting) if layer.after else None
+        self._after = _SideAlone(layer.after, AFTER, order, first_setting) if layer.after else None
         self._weight_norm: Callable[..., Any] = lambda v, g: _private.fused_weight_norm(v, g, 0)
         if layer.weight_norm is not None and calls.is_call(layer.weight_norm):
             self._weight_norm = emit.function_for(calls.read(layer.weight_norm))
