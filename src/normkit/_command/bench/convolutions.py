@@ -166,6 +166,6 @@ def main(options: argparse.Namespace, console: Console) -> None:
             f"{row['workload']}{mark}\n{' + '.join(row['steps'])}",
             f"{eager * 1e3:.1f}",
             *(times(eager / seconds[way]) for way in _HEADERS),
-            f"{max(row['errors'].values()):.0e}",
+            f"{max(row['errors']['backend'], row['errors']['freeze']):.0e}",
         )
     console.print(table, _LEGEND, highlight=False)

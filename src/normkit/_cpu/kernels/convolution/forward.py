@@ -15,7 +15,7 @@ from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product
 from normkit._cpu.kernels.convolution.scattering import Chunk
 from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
-from normkit._cpu.simd.generated import LINE
+from normkit._cpu.simd.generated import LANES, LINE
 from normkit._cpu.steps import MERGE, PREPARE
 
 # One round of the product's inner loop uses this many weights for each prefetch that it makes.
@@ -175,7 +175,7 @@ def _convolve(job: Job, task: int) -> None:
     part = _part_for(job, task)
     if job.measures:
         _clear_partials(job, part)
-    if job.channels < job.pixel_pitch:
+    if job.channels % LANES != 0:  # The transform reads whole registers.
         gathering.clear_staged(job, 0, job.points_down * job.staged_pitch)
     end = first_tile(job, part.end_cell)
     for tile in steps_of(first_tile(job, part.first_cell), end, job.block_tiles):
