@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from normkit import _cpu
-from normkit._core import layout
 from normkit._cpu.program import lay_out_tables
 from normkit._cpu.steps import CONVOLVE
 from normkit._devices.layer_samples import LayerSample
@@ -47,18 +46,12 @@ class Shares(NamedTuple):
     weights_share: float  # No thread reads a larger share of the transformed weights.
 
 
-def _problem(sample):
-    op, _, specs = sample.check()
-    order = sample.order(is_planar=False)
-    return op.lower(specs, {"x": layout.dense_strides(specs["x"].shape, order)}, order)
-
-
 def estimate_for(sample, keeps_filters=True):
-    return _cpu.estimate_convolution(_problem(sample), keeps_filters)
+    return _cpu.estimate_convolution(sample.lower(), keeps_filters)
 
 
 def run_for(sample, threads):
-    (run,) = _cpu.schedule_convolution(_problem(sample), estimate_for(sample).tiling, threads)
+    (run,) = _cpu.schedule_convolution(sample.lower(), estimate_for(sample).tiling, threads)
     return run
 
 

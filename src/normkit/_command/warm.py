@@ -16,7 +16,6 @@ import normkit
 from normkit import _cpu, _files, _ops
 from normkit._core import layout, winograd
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
-from normkit._core.convolution import SOURCES
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Problem, Stage
 from normkit._core.slots import ArraySpec
@@ -87,7 +86,7 @@ def _problem(sample: Sample, order: Order, dtype: str, parameter_dtype: str) -> 
 def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:
     """Yields the schedule of every stage in both layouts, with 16-bit and float32 parameters."""
     planar = layout.contiguous_order(sample.shape)
-    channels_last = (0, *planar[2:], 1)
+    channels_last = layout.channels_last_order(len(planar))
     parameter_dtypes = {dtype, "float32"} if "16" in dtype else {dtype}
     usual_stages = Stage.FORWARD, Stage.BACKWARD, Stage.REBUILD
     for order, parameter_dtype in itertools.product({planar, channels_last}, parameter_dtypes):
@@ -121,10 +120,7 @@ def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
 
 
 def _layer_schedules(sample: LayerSample) -> Iterator[Schedule]:
-    op, _, specs = sample.check()
-    order = sample.order(sample.reads_planar)
-    strides = {n: layout.dense_strides(specs[n].shape, order) for n in SOURCES if n in specs}
-    problem = op.lower(specs, strides, sample.order(sample.writes_planar))
+    problem = sample.lower()
     for tiling in winograd.tilings_for(sample.filter_shape):
         yield _cpu.schedule_filters(problem, tiling)
         yield _cpu.schedule_convolution(problem, tiling, threads=1)
@@ -149,8 +145,12 @@ def _build(sample: Sample, dtype: str) -> None:
 
 
 def _build_layer(sample: LayerSample) -> None:
-    schedules = [s for each in _layer_variations(sample) for s in _layer_schedules(each)]
-    # The first norm of a run of layers measures its input as an instance norm does.
+    _store(schedule for each in _layer_variations(sample) for schedule in _layer_schedules(each))
+
+
+def _build_measuring() -> None:
+    """The first norm of a run of layers measures its input as an instance norm does."""
+    schedules = []
     for shape in [shape for shape in _SHAPES if len(shape) == 3]:
         norm = Sample(_ops.InstanceNorm, shape, {"training": True})
         for order in layout.contiguous_order(shape), layout.channels_last_order(len(shape)):
@@ -195,6 +195,7 @@ def main(options: argparse.Namespace) -> None:
         futures = [pool.submit(_build, sample, dtype) for sample, dtype in tasks]
         if _is_chosen(Convolution.name, options.words) and "float32" in options.dtypes:
             futures += [pool.submit(_build_layer, sample) for sample in LAYER_SAMPLES]
+            futures.append(pool.submit(_build_measuring))
         try:
             for future in track(futures, "Building kernels"):
                 future.result()

@@ -13,6 +13,7 @@ from normkit._core.expression import Expression
 from normkit._core.interfaces import Device
 from normkit._core.layout import Shape
 from normkit._core.problem import Moments, Operand
+from normkit._core.slots import GROUPS
 from normkit._core.winograd import Tiling
 
 ScheduleT = TypeVar("ScheduleT")
@@ -22,6 +23,10 @@ MOMENTS = "parts", "parts1"
 """A norm is given these for the sources: a (mean, variance) pair for each sample and channel."""
 AFTER = "after_"
 """The operands of `after` have this prefix, so that they differ from those of `before`."""
+
+
+def moments_operand(samples: int, channels: int) -> Operand:
+    return Operand(GROUPS, (2 * samples * channels,), (1,), "float64")
 
 
 class Volume(NamedTuple):
@@ -43,6 +48,10 @@ class Steps(NamedTuple):
     norm: Moments | None
     operands: Mapping[str, Operand]  # One with a value for each element is channels-last.
     numbers: Mapping[str, float]
+
+    @property
+    def needs_moments(self) -> bool:
+        return self.norm is not None and not self.norm.frozen
 
 
 class ConvolutionProblem(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from normkit import _ops
 from normkit._core import expression, layout
-from normkit._core.convolution import AFTER, SOURCES
+from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
 from normkit._core.fusion import NORMALIZED, Fusion, X
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import ArraySpec
 from normkit._devices.samples import AFFINE, RUNNING, Sample
 from normkit._ops.chained import Chained
-from normkit._ops.convolution import Convolution, Side
+from normkit._ops.convolution import Convolution, Side, same_padding
 
 BEFORE = "before_"
 """A sample's arrays for the steps before the convolution have this prefix, and then a keyword."""
@@ -42,8 +42,8 @@ class LayerSample(NamedTuple):
 
     @property
     def geometry(self) -> Convolution:
-        rank, totals = len(self.filter_shape), [self.dilation * (k - 1) for k in self.filter_shape]
-        padding = self.padding or tuple((total // 2, total - total // 2) for total in totals)
+        rank = len(self.filter_shape)
+        padding = self.padding or same_padding(self.filter_shape, self.dilation)
         factors = [self.upsampling, 1] if self.second_channels else [self.upsampling]
         return Convolution(padding, self.dilation, tuple((each,) * rank for each in factors))
 
@@ -98,6 +98,12 @@ class LayerSample(NamedTuple):
             **sides,
         )
         return Checked(checked, names, specs)
+
+    def lower(self) -> ConvolutionProblem:
+        op, _, specs = self.check()
+        order = self.order(self.reads_planar)
+        strides = {n: layout.dense_strides(specs[n].shape, order) for n in SOURCES if n in specs}
+        return op.lower(specs, strides, self.order(self.writes_planar))
 
 
 def _specs(shapes: dict[str, Shape]) -> dict[str, ArraySpec]:

@@ -179,6 +179,12 @@ class Convolution:
         return any(length > 1 and not any(zeros) for length, zeros in axes)
 
 
+def same_padding(filter_shape: Shape, dilation: int) -> tuple[tuple[int, int], ...]:
+    """Returns the padding that keeps the sizes. As in PyTorch, an odd zero goes behind."""
+    totals = [dilation * (length - 1) for length in filter_shape]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
 _PARAMETERS = "weight", "gain", "bias"
 
 

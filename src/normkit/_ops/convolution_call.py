@@ -7,11 +7,9 @@ from typing import Any, Generic, NamedTuple
 from normkit._core import layout
 from normkit._core.arrays import ArrayT
 from normkit._core.conforming import Conformer
-from normkit._core.convolution import MOMENTS, SOURCES, ConvolvingDevice
+from normkit._core.convolution import MOMENTS, SOURCES, ConvolvingDevice, moments_operand
 from normkit._core.interfaces import Memory, OutOfRange, Program
 from normkit._core.layout import Order
-from normkit._core.problem import Operand
-from normkit._core.slots import GROUPS
 from normkit._core.winograd import Tiling
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.binding import OperatorCall
@@ -52,10 +50,9 @@ class ConvolutionCall(Generic[ArrayT]):
         self.tiling = tiling or self.estimate.tiling
         y = problem.result
         self._as_returned = y._replace(strides=layout.dense_strides(y.shape, order))
-        pairs = Operand(GROUPS, (2 * problem.samples * problem.out_channels,), (1,), "float64")
+        pairs = moments_operand(problem.samples, problem.out_channels)
         self._new_y, self._new_moments = memory.allocator(*y.form), memory.allocator(*pairs.form)
-        norm = problem.before.norm
-        self._needs_moments = norm is not None and not norm.frozen
+        self._new_filters = memory.allocator(*device.transformed_filters(problem, self.tiling).form)
         self._measuring: dict[str, OperatorCall[ArrayT]] = {}
 
     @functools.cached_property
@@ -83,7 +80,7 @@ class ConvolutionCall(Generic[ArrayT]):
         transformed weights from call to call, for as long as the weights stay the same.
         """
         named = self._conformer.conform_all(arrays, self.problem.inputs)
-        if self._needs_moments:
+        if self.problem.before.needs_moments:
             for source, name in zip(SOURCES[: len(self.problem.sources)], MOMENTS, strict=False):
                 known = moments.get(source) if moments else None
                 named[name] = self._measure(source, named[source]) if known is None else known
@@ -101,8 +98,7 @@ class ConvolutionCall(Generic[ArrayT]):
         return Convolved(y, named.get("statistics"))
 
     def _filters(self, arrays: Mapping[str, ArrayT]) -> ArrayT:
-        form = self._device.transformed_filters(self.problem, self.tiling).form
-        filters = self._memory.allocator(*form)()
+        filters = self._new_filters()
         self._transform(self._conformer.conform_all(arrays, self.problem.weights) | {"y": filters})
         return filters
 

@@ -53,9 +53,8 @@ class ModelRow(TypedDict):
     difference: float  # This is the largest difference from eager's output, over its largest value.
     # The norms take these seconds "before" and "after" `patch`.
     norms: NotRequired[dict[str, float]]
-    # For the next three, the back end leaves every convolution to PyTorch.
     outside: NotRequired[dict[str, float]]  # These seconds pass outside convolutions and the like.
-    fused: NotRequired[int]  # The back end fused this many norms.
+    fused: NotRequired[int]  # The back end made this many calls and layers.
     left: NotRequired[int]  # The back end left this many norms to PyTorch.
     kept: NotRequired[dict[str, int]]  # These bytes are held between the two passes.
     peak: NotRequired[dict[str, int]]

@@ -10,15 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 import normkit.numpy
 from normkit import _reference
-
-Floats = NDArray[np.floating]
+from normkit._command.check.arguments import Floats, channels_last
 
 _BOUND = _reference.TOLERANCES["float32"]
 _MEANS = 0, 1, 10, 100, 1e3, 1e4
@@ -109,7 +107,7 @@ def _errors(case: _Case) -> dict[str, list[float]]:
     """Returns the error at each mean, for each installed library that can run the case."""
     noise = np.random.default_rng(0).standard_normal(_SHAPE)
     if case.channels_last:
-        noise = np.moveaxis(np.moveaxis(noise, 1, -1).copy(), -1, 1)
+        noise = channels_last(noise)
     installed = [each for each in _LIBRARIES if all(map(importlib.util.find_spec, each.packages))]
     reference = getattr(_reference, case.operator)
     errors: dict[str, list[float]] = {}

@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 from rich.console import Console
 
 import normkit.numpy
 from normkit import _ops, _reference
 from normkit._command import info
 from normkit._command.check import layers
+from normkit._command.check.arguments import NUMPY_NAMES, Floats, channels_last, keywords_for
 from normkit._devices import INTERPRETED
 from normkit._devices.layer_samples import LAYER_SAMPLES
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
-
-Floats = NDArray[np.floating]
 
 _BOUNDS = dict(_reference.TOLERANCES)
 if INTERPRETED:  # Triton's interpreter truncates bfloat16 where a card rounds it.
@@ -30,9 +28,7 @@ if INTERPRETED:  # Triton's interpreter truncates bfloat16 where a card rounds i
 
 
 _CONSTANTS = *RUNNING, "u", "v"  # These arrays have no gradients.
-# The samples use the records' names for arguments, and the front ends have a few others.
-_NUMPY_NAMES = {"groups": "num_groups", "gain": "g"}
-_TORCH_NAMES = _NUMPY_NAMES | {"axis": "dim", "max_norm": "maxnorm"}
+_TORCH_NAMES = NUMPY_NAMES | {"axis": "dim", "max_norm": "maxnorm"}
 
 
 class _Inputs(NamedTuple):
@@ -45,20 +41,9 @@ _Runner = Callable[[Sample, _Inputs], list[Floats]]
 """A runner returns the result, the input's gradient, and the gradient of each trained array."""
 
 
-def _keywords(
-    sample: Sample, arrays: Mapping[str, object], names: Mapping[str, str]
-) -> dict[str, object]:
-    keywords = {
-        names.get(name, name): value for name, value in {**sample.keywords, **arrays}.items()
-    }
-    if "scale" in keywords:
-        keywords["modulation"] = keywords.pop("scale"), keywords.pop("shift")
-    return keywords
-
-
 def _differentiate(vjp: Callable[..., Any], sample: Sample, inputs: _Inputs) -> list[Floats]:
     """Runs a `_vjp` function of `normkit.numpy`, or its namesake in the reference."""
-    keywords = _keywords(sample, inputs.arrays, _NUMPY_NAMES)
+    keywords = keywords_for(sample, inputs.arrays, NUMPY_NAMES)
     if sample.record is _ops.SpectralNorm:
         keywords["n_power_iterations"] = 0
     results, pullback = vjp(inputs.x, **keywords)
@@ -93,7 +78,7 @@ def _with_torch(device: str, sample: Sample, inputs: _Inputs) -> list[Floats]:
     leaves = [x, *(tensor for name, tensor in tensors.items() if name not in _CONSTANTS)]
     for leaf in leaves:
         leaf.requires_grad_()
-    keywords = _keywords(sample, tensors, _TORCH_NAMES)
+    keywords = keywords_for(sample, tensors, _TORCH_NAMES)
     if sample.record is _ops.InstanceNorm:
         keywords["use_input_stats"] = keywords.pop("training")
     if sample.record is _ops.BatchNorm:
@@ -133,7 +118,7 @@ def _make_inputs(sample: Sample) -> _Inputs:
     drawn = {name: random.standard_normal(shape) for name, shape in sample.shapes.items()}
     x, dy = drawn.pop("x") + sample.mean, random.standard_normal(sample.shape)
     if sample.channels_last:
-        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+        x = channels_last(x)
     # Positive constants make a valid variance, and keep sigma = u · W v far from zero.
     arrays = {name: np.exp(own / 2) if name in _CONSTANTS else own for name, own in drawn.items()}
     converted = {name: array.astype(dtype) for name, array in arrays.items()}

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from normkit import _cpu, _ops, _reference
+from normkit._command.check.arguments import NUMPY_NAMES, Floats, channels_last, keywords_for
 from normkit._core import winograd
 from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.winograd import Tiling
@@ -16,7 +16,6 @@ from normkit._devices.samples import Sample
 from normkit._ops.convolution_call import ConvolutionCall, Convolved
 from normkit.numpy._memory import NumpyMemory
 
-Floats = NDArray[np.floating]
 Arrays = Mapping[str, Floats]
 
 
@@ -29,7 +28,7 @@ def make_arrays(sample: LayerSample) -> dict[str, Floats]:
         elif name.endswith("running_var"):
             values = np.exp(values / 2)
         elif name in SOURCES and not sample.reads_planar:
-            values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
+            values = channels_last(values)
         arrays[name] = values.astype(np.float32)
     return arrays
 
@@ -42,11 +41,10 @@ def run(sample: LayerSample, arrays: Arrays, tiling: Tiling | None = None) -> Co
 
 
 def _apply(side: Sample, x: Floats, arrays: Arrays, prefix: str) -> Floats:
-    keywords: dict[str, Any] = {name: arrays[prefix + name] for name in side.arrays} | side.keywords
-    if "scale" in keywords:
-        keywords["modulation"] = keywords.pop("scale"), keywords.pop("shift")
+    own = {name: arrays[prefix + name] for name in side.arrays}
+    keywords = keywords_for(side, own, NUMPY_NAMES)
     if side.record is _ops.GroupNorm:
-        return _reference.group_norm(x, keywords.pop("groups"), **keywords)[0]
+        return _reference.group_norm(x, **keywords)[0]
     if side.record is _ops.Map:  # A norm with these statistics changes nothing.
         del keywords["axis"]
         zeros = np.zeros(x.shape[1])

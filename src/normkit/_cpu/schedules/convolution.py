@@ -3,12 +3,12 @@
 import math
 
 from normkit._core.contraction import round_each_step
-from normkit._core.convolution import MOMENTS, ConvolutionProblem, Steps, Volume
+from normkit._core.convolution import MOMENTS, ConvolutionProblem, Steps, Volume, moments_operand
 from normkit._core.expression import Expression
 from normkit._core.fusion import Fusion
 from normkit._core.hoisting import Hoisted, hoist
 from normkit._core.problem import Operand
-from normkit._core.slots import CHANNELS, ELEMENTS, GROUPS, SAMPLE_CHANNELS
+from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS
 from normkit._core.winograd import Tiling
 from normkit._cpu.kernels.convolution import (
     filters,
@@ -67,11 +67,11 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
     if problem.before.norm or problem.after.norm:
         launches.insert(0, Launch(PREPARE, problem.samples // norms.pool))
     arrays = {"filters": transformed_filters(problem, tiling), "y": problem.result}
-    if problem.before.norm and not problem.before.norm.frozen:
+    if problem.before.needs_moments:
         for name, source in zip(MOMENTS, problem.sources, strict=False):
-            arrays[name] = _pairs(problem.samples * source.channels)
+            arrays[name] = moments_operand(problem.samples, source.channels)
     if problem.measures:
-        arrays["statistics"] = _pairs(problem.samples * problem.out_channels)
+        arrays["statistics"] = moments_operand(problem.samples, problem.out_channels)
         launches.append(Launch(MERGE, problem.samples))
     pitches = _pitches(cut, blocks)
     run = Run(
@@ -86,10 +86,6 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
         numbers={**problem.before.numbers, **problem.after.numbers},
     )
     return (run,)
-
-
-def _pairs(count: int) -> Operand:
-    return Operand(GROUPS, (2 * count,), (1,), "float64")
 
 
 def _sizes(problem: ConvolutionProblem) -> strips.Sizes:

@@ -12,7 +12,7 @@ from normkit._core.convolution import ConvolutionProblem
 from normkit._core.winograd import IDENTITY, Tiling
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, MOST_REGISTERS, TILES, UNROLL
 from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
-from normkit._cpu.schedules.grid import divide_up, even_step
+from normkit._cpu.schedules.grid import divide_up, even_step, round_up
 from normkit._cpu.simd.generated import LANES, LINE, odd_lines
 
 # This many output channels are scattered together, so that a pixel's stores fill whole lines.
@@ -39,10 +39,6 @@ PER_FETCHED_WEIGHT = 0.6
 class _Parts(NamedTuple):
     tiles: int
     planes: int
-
-
-def round_up(count: int, multiple: int) -> int:
-    return divide_up(count, multiple) * multiple
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -177,9 +173,8 @@ class Cut:
         per_band += _PER_SCATTERED_VALUE * self.band
         block = blocks.block_tiles * blocks.block_planes
         per_band += per_fetched_weight * self.used_taps * self.padded_channels * self.band / block
-        gathered = (planes + min(tiles.extra_planes, self.used_taps - 1)) * round_up(
-            self.problem.channels, LANES
-        )
+        input_planes = planes + min(tiles.extra_planes, self.used_taps - 1)
+        gathered = input_planes * round_up(self.problem.channels, LANES)
         per_point = planes * divide_up(self.bands, blocks.band_parts) * per_band
         per_point += _PER_GATHERED_VALUE * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts

@@ -11,7 +11,8 @@ import math
 from normkit._core.convolution import ConvolutionProblem, Estimate
 from normkit._core.winograd import tilings_for
 from normkit._cpu import target
-from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut, round_up
+from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut
+from normkit._cpu.schedules.grid import round_up
 from normkit._cpu.simd.generated import LANES
 
 # The Python code and the launches of one call, and those of the weights' transform.

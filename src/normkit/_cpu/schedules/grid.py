@@ -35,10 +35,14 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
 def even_step(count: int, limit: int, multiple: int = 1) -> int:
     """Returns a step of at most about `limit` that cuts `count` into nearly equal parts."""
     step = divide_up(count, divide_up(count, max(limit, 1)))
-    return min(count, divide_up(step, multiple) * multiple)
+    return min(count, round_up(step, multiple))
 
 
 class Grid(NamedTuple):
@@ -69,7 +73,7 @@ class Grid(NamedTuple):
         return divide_up(self.channels, self.channel_step)
 
     def merge_step(self, group_size: int) -> int:
-        return min(divide_up(_MERGED, group_size) * group_size, self.channels)
+        return min(round_up(_MERGED, group_size), self.channels)
 
     @property
     def block_size(self) -> int:

@@ -18,26 +18,25 @@ def as_input(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order
     order = layout.memory_order(shape, strides)
     if len(shape) not in (4, 5) or order == layout.contiguous_order(shape):
         return order
-    if _strides_follow(shape, strides, _channels_last(shape)):
-        return _channels_last(shape)
+    last = layout.channels_last_order(len(shape))
+    if _strides_follow(shape, strides, last):
+        return last
     # In front, a single sample's stride would make the result pass for channels-last.
     return (*order[1:], 0) if shape[0] == 1 else order
 
 
 def either_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     """Returns channels-last where PyTorch takes the input for that, and otherwise contiguous."""
-    is_last = _is_permuted_image(shape, strides) and _strides_follow(
-        shape, strides, _channels_last(shape)
-    )
-    return _channels_last(shape) if is_last else layout.contiguous_order(shape)
+    last = layout.channels_last_order(len(shape))
+    is_last = _is_permuted_image(shape, strides) and _strides_follow(shape, strides, last)
+    return last if is_last else layout.contiguous_order(shape)
 
 
 def either_dense_format(op: Operator | None, shape: Shape, strides: Sequence[int]) -> Order:
     """Works as `either_format` does, but lets no axis of size one rule out channels-last."""
-    if _is_permuted_image(shape, strides) and layout.is_dense(
-        shape, strides, _channels_last(shape)
-    ):
-        return _channels_last(shape)
+    last = layout.channels_last_order(len(shape))
+    if _is_permuted_image(shape, strides) and layout.is_dense(shape, strides, last):
+        return last
     return either_format(op, shape, strides)
 
 
@@ -49,10 +48,6 @@ def unless_on_an_axis(rule: Rule) -> Rule:
         return as_input(op, shape, strides) if has_axis else rule(op, shape, strides)
 
     return order
-
-
-def _channels_last(shape: Shape) -> Order:
-    return (0, *range(2, len(shape)), 1)
 
 
 def _is_permuted_image(shape: Shape, strides: Sequence[int]) -> bool:

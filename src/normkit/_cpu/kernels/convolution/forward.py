@@ -93,9 +93,10 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
     """Multiplies and scatters a block that has been gathered, a chunk of bands at a time."""
     count = block.tiles * block.planes
     # Two groups of fewer tiles are quicker than a full one and one that is half empty.
-    left_over = (count + 1) // 2 * 2 % TILES
+    even_count = (count + 1) // 2 * 2
+    left_over = even_count % TILES
     in_smaller_groups = 2 * FEWER_TILES if left_over == 2 else left_over
-    in_full_groups = most((count + 1) // 2 * 2 - in_smaller_groups, 0)
+    in_full_groups = most(even_count - in_smaller_groups, 0)
     groups = (count + TILES - 1) // TILES
     ahead_step = least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, LINE)
     tap_step = block.tiles if job.extra_planes > 0 else 1

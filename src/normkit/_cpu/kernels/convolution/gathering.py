@@ -99,14 +99,14 @@ def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
         count = (pixels.length - copy + wide - 1) // wide
         tile = Tile(count, channels, index * channels, job.dilation * channels)
         site = Site(
-            first_channel,
-            pixels.sample * job.channels + first_channel,
-            index,
-            pixels.start + copy * job.pixel_pitch + first_channel,
-            wide * job.pixel_pitch,
-            0,
-            pixels.sample * channels * positions + position,
-            positions,
+            first_channel=first_channel,
+            sample_channel_index=pixels.sample * job.channels + first_channel,
+            sample_position_index=index,
+            table_start=pixels.start + copy * job.pixel_pitch + first_channel,
+            table_stride=wide * job.pixel_pitch,
+            computed_start=0,
+            planar_start=pixels.sample * channels * positions + position,
+            planar_stride=positions,
         )
         if is_second:
             _transpose_second(job, tile, site)

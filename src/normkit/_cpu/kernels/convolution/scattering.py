@@ -72,14 +72,14 @@ def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell:
         offset = index * job.out_channels + chunk.first_channel
         tile = Tile(columns, chunk.channels, offset, job.dilation * job.out_channels)
         site = Site(
-            chunk.first_channel,
-            sample_channel,
-            index,
-            row * columns * job.chunk_pitch,
-            job.chunk_pitch,
-            row * job.computed_pitch,
-            sample_channel * positions + position,
-            positions,
+            first_channel=chunk.first_channel,
+            sample_channel_index=sample_channel,
+            sample_position_index=index,
+            table_start=row * columns * job.chunk_pitch,
+            table_stride=job.chunk_pitch,
+            computed_start=row * job.computed_pitch,
+            planar_start=sample_channel * positions + position,
+            planar_stride=positions,
         )
         _finish(job, tile, site)
         _transpose(job, tile, site)

@@ -45,13 +45,11 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
                 layers.append(layer)
     layers = sorted(growing.grow(layers), key=lambda layer: layer.last)
     links, filters = _links(layers), _add_filters(layers)
-    channels: dict[Node, Node] = {}
+    measuring = {node for sources in links.values() for node in sources.values()}
+    mailboxes = {node: _add(node, "moments") for node in sorted(measuring)}
     for layer in layers:
-        if any(layer.last in linked.values() for linked in links.values()):
-            channels[layer.last] = _add(layer.last, "moments")
-    for layer in layers:
-        measured = {name: channels[node] for name, node in links[layer.last].items()}
-        own, kept = channels.get(layer.last), filters.get(layer.last)
+        measured = {name: mailboxes[node] for name, node in links[layer.last].items()}
+        own, kept = mailboxes.get(layer.last), filters.get(layer.last)
         _replace(layer, measured, own, kept, insists=choice == "fused")
     for node in sorted({n for layer in layers for n in layer.nodes - {layer.last}}, reverse=True):
         if not node.users:

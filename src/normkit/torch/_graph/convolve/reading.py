@@ -12,7 +12,7 @@ from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
 from normkit._core.layout import Shape
 from normkit._core.slots import ArraySpec
 from normkit._ops.checks import ArgumentError
-from normkit._ops.convolution import Convolution, Side
+from normkit._ops.convolution import Convolution, Side, same_padding
 from normkit._ops.maps import Map
 from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
 from normkit.torch._graph.calls import Call, Refused
@@ -156,8 +156,7 @@ def _for_each_axis(argument: object, rank: int) -> Shape:
 
 def _padding(argument: object, lengths: Shape, dilation: int) -> tuple[tuple[int, int], ...]:
     if argument == "same":
-        totals = [dilation * (length - 1) for length in lengths]
-        return tuple((total // 2, total - total // 2) for total in totals)
+        return same_padding(lengths, dilation)
     amounts = _for_each_axis(0 if argument == "valid" else argument, len(lengths))
     return tuple((amount, amount) for amount in amounts)
 
@@ -167,10 +166,10 @@ def _comes_from_a_parameter(weight: Node) -> bool:
     while waiting:
         if isinstance(value(node := waiting.pop()), nn.Parameter):
             return True
-        is_arithmetic = calls.is_call(node) or (elementwise.is_elementwise(node) and is_float(node))
+        is_step = elementwise.is_elementwise(node)
+        is_arithmetic = calls.is_call(node) or (is_step and is_float(node))
         if node not in seen and (is_arithmetic or operations.read(node).name in _PASSING_ON):
             seen.add(node)
-            is_step = elementwise.is_elementwise(node)
             waiting += elementwise.tensors_of(node) if is_step else node.all_input_nodes
     return False
 
