@@ -14,7 +14,7 @@ from rich.progress import track
 
 import normkit
 from normkit import _cpu, _files, _ops
-from normkit._core import layout, winograd
+from normkit._core import layout
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Problem, Stage
@@ -121,7 +121,7 @@ def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
 
 def _layer_schedules(sample: LayerSample) -> Iterator[Schedule]:
     problem = sample.lower()
-    for tiling in winograd.tilings_for(sample.filter_shape):
+    for tiling in sample.tilings:
         yield _cpu.schedule_filters(problem, tiling)
         yield _cpu.schedule_convolution(problem, tiling, threads=1)
 

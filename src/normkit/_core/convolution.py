@@ -3,10 +3,11 @@
     y = after(convolution(pad(before(x))) + bias)
 
 x is one or two sources, each perhaps upsampled, and joined along the channels. The padding is zero
-after `before`. Every rank is told as a volume, whose leading sizes are then 1.
+after `before`. Every rank is told as a volume, whose leading sizes are then 1. A
+pointwise convolution or a linear layer is told as a sequence of all its positions.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from normkit._core.expression import Expression
@@ -33,6 +34,10 @@ class Volume(NamedTuple):
     depth: int
     height: int
     width: int
+
+
+def as_volume(sizes: Sequence[int], missing: int) -> Volume:
+    return Volume(*[missing] * (3 - len(sizes)), *sizes)
 
 
 class Source(NamedTuple):
@@ -62,6 +67,7 @@ class ConvolutionProblem(NamedTuple):
     out_channels: int
     filter_shape: Shape
     padding: Volume  # This much lies in front. What lies behind follows from the sizes.
+    stride: Volume
     dilation: int
     before: Steps
     after: Steps
@@ -70,6 +76,7 @@ class ConvolutionProblem(NamedTuple):
     result: Operand
     writes_planar: bool
     measures: bool  # If this is true, "statistics" gets the result's moments.
+    is_linear: bool  # The framework would run a matrix product, and not a convolution.
 
     @property
     def channels(self) -> int:

@@ -8,9 +8,11 @@ from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
 from normkit._core.fusion import NORMALIZED, Fusion, X
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import ArraySpec
+from normkit._core.winograd import Tiling, tilings_for
 from normkit._devices.samples import AFFINE, RUNNING, Sample
 from normkit._ops.chained import Chained
 from normkit._ops.convolution import Convolution, Side, same_padding
+from normkit._ops.convolution_lowering import lower
 
 BEFORE = "before_"
 """A sample's arrays for the steps before the convolution have this prefix, and then a keyword."""
@@ -39,13 +41,15 @@ class LayerSample(NamedTuple):
     writes_planar: bool = False
     measures: bool = True
     mean: float = 0.0
+    stride: int = 1
 
     @property
     def geometry(self) -> Convolution:
         rank = len(self.filter_shape)
         padding = self.padding or same_padding(self.filter_shape, self.dilation)
         factors = [self.upsampling, 1] if self.second_channels else [self.upsampling]
-        return Convolution(padding, self.dilation, tuple((each,) * rank for each in factors))
+        upsampling = tuple((each,) * rank for each in factors)
+        return Convolution(padding, (self.stride,) * rank, self.dilation, upsampling)
 
     @property
     def _convolution_shapes(self) -> dict[str, Shape]:
@@ -74,6 +78,10 @@ class LayerSample(NamedTuple):
             for name in side.arrays
         }
 
+    @property
+    def tilings(self) -> list[Tiling]:
+        return tilings_for(self.filter_shape, self.geometry.stride)
+
     def order(self, is_planar: bool) -> Order:
         last = layout.channels_last_order(len(self.shape))
         return layout.contiguous_order(self.shape) if is_planar else last
@@ -88,22 +96,14 @@ class LayerSample(NamedTuple):
             names |= {prefix.removeprefix(BEFORE) + slot: name for slot, name in slots.items()}
             sides[prefix.rstrip("_")] = _side_of(op)
         specs = _specs({own: self.shapes[name] for own, name in names.items()})
-        padding, upsampling = self.geometry.padding, self.geometry.upsampling
-        checked = Convolution.check(
-            specs,
-            padding=padding,
-            dilation=self.dilation,
-            upsampling=upsampling,
-            measures=self.measures,
-            **sides,
-        )
+        checked = self.geometry.check_with(specs, measures=self.measures, **sides)
         return Checked(checked, names, specs)
 
     def lower(self) -> ConvolutionProblem:
         op, _, specs = self.check()
         order = self.order(self.reads_planar)
         strides = {n: layout.dense_strides(specs[n].shape, order) for n in SOURCES if n in specs}
-        return op.lower(specs, strides, self.order(self.writes_planar))
+        return lower(op, specs, strides, self.order(self.writes_planar))
 
 
 def _specs(shapes: dict[str, Shape]) -> dict[str, ArraySpec]:

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from normkit._core import expression, layout, winograd
-from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem, Source, Steps, Volume
+from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.fusion import X
-from normkit._core.layout import Order, Shape
-from normkit._core.problem import Moments, Operand
-from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, ArraySpec, Specs
+from normkit._core.layout import Shape
+from normkit._core.slots import ELEMENTS, POSITIONS, ArraySpec, Specs
 from normkit._ops import checks
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.chained import Chained
@@ -17,7 +15,8 @@ from normkit._ops.checks import ArgumentError
 from normkit._ops.group_norm import GroupNorm
 from normkit._ops.maps import Map
 
-_FILTERS = "a filter of 3 to 16, of 3×3, of 3×3×3 or of 1×3×3"
+# The pixels that a stride skips take room in the kernel's workspace.
+_LONGEST_STRIDE = 32
 
 
 class Side(NamedTuple):
@@ -29,13 +28,14 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution:
-    """Computes y = after(convolution(before(x)) + bias) at stride 1, without gradients.
+    """Computes y = after(convolution(before(x)) + bias), without gradients.
 
     Its arrays are the sources x and x1, `weight`, `bias` and weight norm's `gain`. Those of
     `before` have the names of its slots, and those of `after` have the prefix `AFTER`.
     """
 
     padding: tuple[tuple[int, int], ...]  # Each axis has zeros in front and behind.
+    stride: Shape
     dilation: int
     upsampling: tuple[Shape, ...]  # Each source repeats its values this often along each axis.
     before: Chained | None = None
@@ -43,6 +43,7 @@ class Convolution:
     measures: bool = False
 
     name = "convolution"
+    channel_axis = 1
 
     @classmethod
     def check(
@@ -50,6 +51,7 @@ class Convolution:
         arrays: Specs,
         *,
         padding: Sequence[Sequence[object]],
+        stride: Sequence[object] | None = None,
         dilation: object = 1,
         upsampling: Sequence[Sequence[object]] | None = None,
         before: Side | None = None,
@@ -57,34 +59,51 @@ class Convolution:
         measures: object = False,
     ) -> Self:
         """Returns the record, or raises an `ArgumentError`."""
-        x = checks.float_array("x", arrays.get("x"), lowest_rank=3)
-        weight = checks.float_array("weight", arrays.get("weight"))
+        x = checks.float_array("x", arrays.get("x"), lowest_rank=2)
+        checks.float_array("weight", arrays.get("weight"), lowest_rank=2)
         for name, array in arrays.items():
             _check_array(name, array, x)
-        rank, sources = len(x.shape) - 2, [name for name in SOURCES if name in arrays]
-        if len(weight.shape) != rank + 2 or not winograd.tilings_for(weight.shape[2:]):
-            raise ArgumentError("weight", f"has shape {weight.shape}", f"{_FILTERS} for {x.shape}")
+        rank, sources = cls._check_ranks(arrays), [name for name in SOURCES if name in arrays]
         upsampling = [[1] * rank] * len(sources) if upsampling is None else upsampling
         op = cls(
             padding=tuple((a, b) for a, b in _table("padding", padding, rank, 2, minimum=0)),
+            stride=_table("stride", [[1] * rank if stride is None else stride], 1, rank, 1)[0],
             dilation=checks.integer("dilation", dilation, minimum=1),
             upsampling=_table("upsampling", upsampling, len(sources), rank, minimum=1),
             measures=checks.flag("measures", measures),
         )
         op._check_geometry(arrays)
         joined, y = (x._replace(shape=s) for s in (op.input_shape(arrays), op.result_shape(arrays)))
+        axis = cls.channel_axis % len(x.shape)
         op = replace(
             op,
-            before=_check_side("before", before, {**_operands(arrays, ""), "x": joined}),
-            after=_check_side("after", after, {**_operands(arrays, AFTER), "x": y}),
+            before=_check_side("before", before, {**operands_of(arrays, ""), "x": joined}, axis),
+            after=_check_side("after", after, {**operands_of(arrays, AFTER), "x": y}, axis),
         )
         op._check_roles()
         return op
 
+    def check_with(self, arrays: Specs, **others: Any) -> Self:
+        """Returns the checked record with this one's geometry, and these sides."""
+        steps = {"padding": self.padding, "stride": self.stride, "dilation": self.dilation}
+        return self.check(arrays, upsampling=self.upsampling, **steps, **others)
+
+    @staticmethod
+    def _check_ranks(arrays: Specs) -> int:
+        """Returns the count of the filter's axes."""
+        x, weight = arrays["x"].shape, arrays["weight"].shape
+        if not 3 <= len(x) <= 5:
+            raise ArgumentError("x", f"has shape {x}", "a batch of sequences, images or volumes")
+        if len(weight) != len(x):
+            raise ArgumentError("weight", f"has shape {weight}", f"the rank of {x}")
+        return len(x) - 2
+
     def _check_geometry(self, arrays: Specs) -> None:
         x, weight, joined = arrays["x"], arrays["weight"].shape, self.input_shape(arrays)
-        if self.dilation > 1 and (len(x.shape) > 3 or self._upsamples):
-            expected = "1, except for a sequence that is not upsampled"
+        if max(self.stride, default=1) > _LONGEST_STRIDE:
+            raise ArgumentError("stride", f"is {self.stride}", f"at most {_LONGEST_STRIDE}")
+        if self.dilation > 1 and (self.stride != (1,) or self.upsamples):
+            expected = "1, except for a sequence without a stride or upsampling"
             raise ArgumentError("dilation", f"is {self.dilation}", expected)
         if (other := arrays.get(SOURCES[1])) is not None:
             factors = self.upsampling[1]
@@ -92,8 +111,8 @@ class Convolution:
             if len(other.shape) != len(x.shape) or (other.shape[0], sizes) != _outline(joined):
                 expected = f"the batch and the sizes of {joined} once it is upsampled"
                 raise ArgumentError(SOURCES[1], f"has shape {other.shape}", expected)
-        if weight[1] != joined[1]:
-            raise ArgumentError("weight", f"has shape {weight}", f"{joined[1]} input channels")
+        if weight[1] != (channels := joined[self.channel_axis]):
+            raise ArgumentError("weight", f"has shape {weight}", f"{channels} input channels")
         if min(self.result_shape(arrays)) < 1:
             raise ArgumentError("x", f"has shape {x.shape}", "room for the filter, with padding")
         if "bias" in arrays:
@@ -106,18 +125,18 @@ class Convolution:
     def _check_roles(self) -> None:
         """Refuses steps that need more than the kernel knows where it evaluates them."""
         roles = set(() if self.before is None else self.before.tensor_roles)
-        if (len(self.upsampling) > 1 or self._upsamples) and roles & {ELEMENTS, POSITIONS}:
+        if (len(self.upsampling) > 1 or self.upsamples) and roles & {ELEMENTS, POSITIONS}:
             expected = "operands by sample and channel, beside upsampling or a second source"
             raise ArgumentError("before", "has an operand that varies by position", expected)
         for name, side in ("before", self.before), ("after", self.after):
             if side is not None and self.dilation > 1 and POSITIONS in side.tensor_roles:
                 raise ArgumentError(name, "has an operand by position", "none beside a dilation")
-        if self.after is not None and _measures(self.after):
+        if self.after is not None and measures_input(self.after):
             raise ArgumentError("after", f"is {self.after.name}", "a map or a frozen norm")
 
     @property
-    def _upsamples(self) -> bool:
-        return max(map(max, self.upsampling)) > 1
+    def upsamples(self) -> bool:
+        return any(factor > 1 for factors in self.upsampling for factor in factors)
 
     def input_shape(self, arrays: Specs) -> Shape:
         """Returns the shape of the sources, once they are upsampled and joined."""
@@ -128,64 +147,48 @@ class Convolution:
     def result_shape(self, arrays: Specs) -> Shape:
         samples, _, *sizes = self.input_shape(arrays)
         out_channels, _, *lengths = arrays["weight"].shape
-        axes = zip(sizes, self.padding, lengths, strict=True)
-        return samples, out_channels, *(n + sum(p) - self.dilation * (k - 1) for n, p, k in axes)
+        axes = zip(sizes, self.padding, lengths, self.stride, strict=True)
+        sizes = [(n + sum(p) - self.dilation * (k - 1) - 1) // s + 1 for n, p, k, s in axes]
+        return samples, out_channels, *sizes
 
-    def lower(
-        self, arrays: Specs, strides: Mapping[str, Shape], order: Order
-    ) -> ConvolutionProblem:
-        """`strides` are the sources', and `order` is the one in which the result is wanted."""
-        y, last = self.result_shape(arrays), layout.channels_last_order(len(order))
+    @property
+    def needs_moments(self) -> bool:
+        return self.before is not None and measures_input(self.before)
 
-        def as_operand(shape: Shape, own_strides: Shape) -> tuple[Operand, bool]:
-            """Returns the form in which the kernel takes a tensor, and whether that is planar."""
-            if layout.is_dense(shape, own_strides, last):
-                return Operand(ELEMENTS, shape, own_strides, "float32"), False
-            # Only adjacent positions can be transposed, and a dilation takes them apart.
-            if self.dilation == 1 and layout.is_dense(shape, own_strides, tuple(sorted(last))):
-                return Operand(ELEMENTS, shape, own_strides, "float32"), True
-            return _dense(ELEMENTS, shape), False
 
-        inputs, sources = {}, []
-        for name, factors in zip(SOURCES, self.upsampling, strict=False):
-            inputs[name], is_planar = as_operand(arrays[name].shape, strides[name])
-            sources.append(Source(arrays[name].shape[1], _volume(factors, 1), is_planar))
-        result, writes_planar = as_operand(y, layout.dense_strides(y, order))
-        before = _steps(self.before, arrays, "", self.input_shape(arrays))
-        after = _steps(self.after, arrays, AFTER, y)
-        flat = {n: _dense(CHANNELS, arrays[n].shape) for n in _PARAMETERS if n in arrays}
-        bias = {"bias": flat.pop("bias")} if "bias" in flat else {}
-        return ConvolutionProblem(
-            samples=y[0],
-            sources=tuple(sources),
-            input_size=_volume(self.input_shape(arrays)[2:], 1),
-            output_size=_volume(y[2:], 1),
-            out_channels=y[1],
-            filter_shape=arrays["weight"].shape[2:],
-            padding=_volume([front for front, _ in self.padding], 0),
-            dilation=self.dilation,
-            before=before,
-            after=after,
-            inputs={**inputs, **bias, **before.operands, **after.operands},
-            weights=flat,
-            result=result,
-            writes_planar=writes_planar,
-            measures=self.measures or self._may_be_flat(arrays["weight"].shape[2:]),
-        )
+class Linear(Convolution):
+    """A linear layer is a pointwise convolution whose channels are the last axis.
 
-    def _may_be_flat(self, filter_shape: Shape) -> bool:
-        """Only its moments show that a result is flat. Zeros around the input prevent that."""
-        axes = zip(filter_shape, self.padding, strict=True)
-        return any(length > 1 and not any(zeros) for length, zeros in axes)
+    Its filter has no axes, and so its padding, stride and upsampling have no entries.
+    """
+
+    name = "linear"
+    channel_axis = -1
+
+    @staticmethod
+    def _check_ranks(arrays: Specs) -> int:
+        if len(weight := arrays["weight"].shape) != 2:
+            raise ArgumentError("weight", f"has shape {weight}", "a matrix")
+        if SOURCES[1] in arrays:
+            raise ArgumentError(SOURCES[1], "is given", "a single source")
+        return 0
+
+    def _check_roles(self) -> None:
+        if self.needs_moments or self.measures:
+            raise ArgumentError("before", "needs statistics", "a map or a frozen norm")
+        super()._check_roles()
+
+    def input_shape(self, arrays: Specs) -> Shape:
+        return tuple(arrays["x"].shape)
+
+    def result_shape(self, arrays: Specs) -> Shape:
+        return *arrays["x"].shape[:-1], arrays["weight"].shape[0]
 
 
 def same_padding(filter_shape: Shape, dilation: int) -> tuple[tuple[int, int], ...]:
     """Returns the padding that keeps the sizes. As in PyTorch, an odd zero goes behind."""
     totals = [dilation * (length - 1) for length in filter_shape]
     return tuple((total // 2, total - total // 2) for total in totals)
-
-
-_PARAMETERS = "weight", "gain", "bias"
 
 
 def _check_array(name: str, array: ArraySpec, x: ArraySpec) -> None:
@@ -208,13 +211,13 @@ def _outline(shape: Shape) -> tuple[int, Shape]:
     return shape[0], shape[2:]
 
 
-def _operands(arrays: Specs, prefix: str) -> dict[str, ArraySpec]:
+def operands_of(arrays: Specs, prefix: str) -> dict[str, ArraySpec]:
     """Returns one side's arrays, by the names of its slots."""
     slots = [slot for slot in InstanceNorm.slots if slot != "x"]
     return {slot: arrays[prefix + slot] for slot in slots if prefix + slot in arrays}
 
 
-def _check_side(name: str, side: Side | None, arrays: Specs) -> Chained | None:
+def _check_side(name: str, side: Side | None, arrays: Specs, axis: int) -> Chained | None:
     if side is None:
         return None
     if side.record is not Map and not issubclass(side.record, GroupNorm | InstanceNorm):
@@ -225,41 +228,11 @@ def _check_side(name: str, side: Side | None, arrays: Specs) -> Chained | None:
     if not is_simple or "lengths" in arrays or op.updated(arrays):
         expected = "no steps before its norm, no lengths and no update of running statistics"
         raise ArgumentError(name, f"is {op}", expected)
-    if (axes := op.channel_axes(len(arrays["x"].shape))) != [1]:
-        raise ArgumentError(name, f"has its channels on {axes}", "axis 1")
+    if (axes := op.channel_axes(len(arrays["x"].shape))) != [axis]:
+        raise ArgumentError(name, f"has its channels on {axes}", f"axis {axis}")
     return op
 
 
-def _measures(side: Chained) -> bool:
+def measures_input(side: Chained) -> bool:
     """Returns whether the side has a norm that needs the statistics of its input."""
     return side.has_norm and getattr(side, "training", True)
-
-
-def _steps(side: Chained | None, arrays: Specs, prefix: str, shape: Shape) -> Steps:
-    if side is None:
-        return Steps(X, None, {}, {})
-    own, whole = _operands(arrays, prefix), side.expressions.after
-    for name in *own, *side.numbers:
-        whole = expression.replace(
-            whole, expression.operand(name), expression.operand(prefix + name)
-        )
-    norm = None
-    if isinstance(side, GroupNorm | InstanceNorm):
-        groups = side.group_count(shape[1])
-        norm = Moments(groups, side.eps, pooled=side.pooled, frozen=not _measures(side))
-    return Steps(
-        whole,
-        norm,
-        operands={prefix + n: _dense(side.role(n), array.shape) for n, array in own.items()},
-        numbers={prefix + name: number for name, number in side.numbers.items()},
-    )
-
-
-def _dense(role: str, shape: Shape) -> Operand:
-    is_last = role == ELEMENTS
-    order = layout.channels_last_order(len(shape)) if is_last else layout.contiguous_order(shape)
-    return Operand(role, shape, layout.dense_strides(shape, order), "float32")
-
-
-def _volume(sizes: Sequence[int], missing: int) -> Volume:
-    return Volume(*[missing] * (3 - len(sizes)), *sizes)

@@ -14,6 +14,7 @@ from normkit._core.winograd import Tiling
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.binding import OperatorCall
 from normkit._ops.convolution import Convolution
+from normkit._ops.convolution_lowering import lower
 
 # This record measures each sample's channels, and takes inputs of any size.
 _BY_CHANNEL = InstanceNorm(training=True, momentum=0.0, eps=0.0, channel_axis=1, unbiased=False)
@@ -45,14 +46,19 @@ class ConvolutionCall(Generic[ArrayT]):
         self._memory, self._device, self._conformer = memory, device, Conformer(memory, device)
         specs = {name: memory.describe(array) for name, array in examples.items()}
         strides = {name: memory.strides(examples[name]) for name in SOURCES if name in examples}
-        self.problem = problem = op.lower(specs, strides, order)
+        self.problem = problem = lower(op, specs, strides, order)
         self.estimate = device.estimate_convolution(problem, keeps_filters)
         self.tiling = tiling or self.estimate.tiling
         y = problem.result
-        self._as_returned = y._replace(strides=layout.dense_strides(y.shape, order))
+        wanted = y._replace(strides=layout.dense_strides(y.shape, order))
+        self._as_returned = None if wanted == y else wanted
         pairs = moments_operand(problem.samples, problem.out_channels)
         self._new_y, self._new_moments = memory.allocator(*y.form), memory.allocator(*pairs.form)
-        self._new_filters = memory.allocator(*device.transformed_filters(problem, self.tiling).form)
+        self._filters = device.transformed_filters(problem, self.tiling)
+        self._new_filters = memory.allocator(*self._filters.form)
+        self._inputs_are_readable = self._conformer.are_readable(examples, problem.inputs)
+        self._sources = list(zip(SOURCES, MOMENTS, strict=True))[: len(problem.sources)]
+        self._needs_moments = problem.before.needs_moments
         self._measuring: dict[str, OperatorCall[ArrayT]] = {}
 
     @functools.cached_property
@@ -79,26 +85,38 @@ class ConvolutionCall(Generic[ArrayT]):
         `moments` has those of the sources that an earlier call has measured. `kept` holds the
         transformed weights from call to call, for as long as the weights stay the same.
         """
-        named = self._conformer.conform_all(arrays, self.problem.inputs)
-        if self.problem.before.needs_moments:
-            for source, name in zip(SOURCES[: len(self.problem.sources)], MOMENTS, strict=False):
+        named = {**arrays}
+        if not self._inputs_are_readable:
+            named = self._conformer.conform_all(arrays, self.problem.inputs)
+        if self._needs_moments:
+            for source, name in self._sources:
                 known = moments.get(source) if moments else None
                 named[name] = self._measure(source, named[source]) if known is None else known
         named["y"] = self._new_y()
         if self.problem.measures:
             named["statistics"] = self._new_moments()
-        kept = {} if kept is None else kept
         try:
-            if self.tiling not in kept:
-                kept[self.tiling] = self._filters(arrays)
-            self._convolve(named | {"filters": kept[self.tiling]})
+            named["filters"] = self._filters_for(arrays, kept)
+            self._convolve(named)
         except OutOfRange:
             return None
-        y = self._conformer.conform(named["y"], self._as_returned)
+        y = named["y"]
+        if self._as_returned is not None:
+            y = self._conformer.conform(y, self._as_returned)
         return Convolved(y, named.get("statistics"))
 
-    def _filters(self, arrays: Mapping[str, ArrayT]) -> ArrayT:
-        filters = self._new_filters()
+    def _filters_for(
+        self, arrays: Mapping[str, ArrayT], kept: dict[Tiling, ArrayT] | None
+    ) -> ArrayT:
+        if kept is None:
+            return self._transformed(arrays, self._new_filters())
+        if (found := kept.get(self.tiling)) is None:
+            # An allocator may lend memory that is meant to be reused within the call.
+            own = self._memory.full(self._filters.shape, 0.0, self._filters.dtype)
+            found = kept.setdefault(self.tiling, self._transformed(arrays, own))
+        return found
+
+    def _transformed(self, arrays: Mapping[str, ArrayT], filters: ArrayT) -> ArrayT:
         self._transform(self._conformer.conform_all(arrays, self.problem.weights) | {"y": filters})
         return filters
 

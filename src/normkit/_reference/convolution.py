@@ -1,4 +1,4 @@
-"""Computes a convolution at stride 1 as the sum that defines it."""
+"""Computes a convolution as the sum that defines it."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ def convolution(
     bias: ArrayLike | None,
     padding: Sequence[tuple[int, int]],
     dilation: int,
+    stride: int = 1,
 ) -> Floats:
     """`padding` has the zeros in front of and behind each axis. There is no pullback."""
     padded, filters = np.pad(doubles(x), [(0, 0), (0, 0), *padding]), doubles(weight)
@@ -27,4 +28,4 @@ def convolution(
         spans = [slice(t * dilation, t * dilation + n) for t, n in zip(tap, sizes, strict=True)]
         window = slice(None), slice(None), *spans
         y += np.tensordot(padded[window], filters[:, :, *tap], (1, 1))
-    return np.moveaxis(y, -1, 1)
+    return np.moveaxis(y[:, *[slice(None, None, stride)] * len(sizes)], -1, 1)

@@ -8,7 +8,6 @@ import numpy as np
 
 from normkit import _cpu, _ops, _reference
 from normkit._command.check.arguments import NUMPY_NAMES, Floats, channels_last, keywords_for
-from normkit._core import winograd
 from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.winograd import Tiling
 from normkit._devices.layer_samples import BEFORE, LayerSample
@@ -63,7 +62,9 @@ def expected(sample: LayerSample, arrays: Arrays) -> Floats:
     if "gain" in arrays:
         weight, _ = _reference.weight_norm(weight, arrays["gain"], axis=0)
     padding = sample.geometry.padding
-    y = _reference.convolution(x, weight, arrays.get("bias"), padding, sample.dilation)
+    y = _reference.convolution(
+        x, weight, arrays.get("bias"), padding, sample.dilation, sample.stride
+    )
     return _apply(sides[AFTER], y, arrays, AFTER) if AFTER in sides else y
 
 
@@ -74,7 +75,7 @@ def error(sample: LayerSample) -> float:
     """
     arrays, pairs = make_arrays(sample), []
     true = expected(sample, arrays)
-    for tiling in winograd.tilings_for(sample.filter_shape):
+    for tiling in sample.tilings:
         if (found := run(sample, arrays, tiling)) is None:
             return math.nan
         pairs.append((found.y, true))

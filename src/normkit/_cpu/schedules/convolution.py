@@ -1,4 +1,4 @@
-"""Schedules a convolution by Winograd's transforms, and the transform of its weights."""
+"""Schedules a convolution, and the transform of its weights."""
 
 import math
 
@@ -23,13 +23,15 @@ from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
 from normkit._cpu.schedules.convolution_blocks import Cut
 from normkit._cpu.schedules.grid import divide_up
-from normkit._cpu.simd.generated import odd_lines
+from normkit._cpu.simd.generated import LANES, odd_lines
 from normkit._cpu.simd.squares import side_for
 from normkit._cpu.simd.sweeps import is_tiny
 from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
 
 # This many multiply-adds take about as long as a norm takes for one element.
 _PRODUCTS_PER_ELEMENT = 16
+# One task transforms about this many of each output channel's weights.
+_WEIGHTS_PER_PIECE = 288
 
 
 def transformed_filters(problem: ConvolutionProblem, tiling: Tiling) -> Operand:
@@ -41,10 +43,20 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
     cut, size = Cut(problem, tiling), math.prod(problem.filter_shape)
     y, has_gain = transformed_filters(problem, tiling), "gain" in problem.weights
     launches = [Launch(PREPARE, cut.bands)] if has_gain else []
-    launches.append(Launch(CONVOLVE, cut.bands * divide_up(cut.padded_channels, filters.PIECE)))
+    piece = max(_WEIGHTS_PER_PIECE // size, 1)
+    channels = problem.channels if cut.is_direct else cut.terms
+    launches.append(Launch(CONVOLVE, cut.bands * divide_up(channels, piece)))
     settings = filters.Settings(
-        problem.channels, cut.padded_channels, problem.out_channels, cut.band, size, cut.panel_pitch
+        channels=problem.channels,
+        padded_channels=channels,
+        piece=piece,
+        out_channels=problem.out_channels,
+        band_width=cut.band,
+        filter_size=size,
+        terms=cut.terms,
+        panel_pitch=cut.panel_pitch,
     )
+    unrolled = 0 if cut.is_direct else size
     side = side_for(cut.band, problem.out_channels)
     run = Run(
         filters.KERNEL,
@@ -54,8 +66,8 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         arrays={"y": y, "weight": problem.weights["weight"]._replace(role=ELEMENTS)}
         | ({"gain": problem.weights["gain"]} if has_gain else {}),
         settings=fields_of(settings),
-        constants=fields_of(filters.Constants(tiling, cut.band, size, has_gain, side)),
-        lengths=fields_of(filters.Lengths(filters.PIECE * size * cut.band, cut.bands * cut.band)),
+        constants=fields_of(filters.Constants(tiling, cut.band, unrolled, has_gain, side)),
+        lengths=fields_of(filters.Lengths(piece * size * cut.band, cut.bands * cut.band)),
     )
     return (run,)
 
@@ -90,9 +102,8 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
 
 def _sizes(problem: ConvolutionProblem) -> strips.Sizes:
     counts = problem.samples, problem.channels, problem.out_channels
-    return strips.Sizes(
-        *counts, *problem.input_size, *problem.output_size, *problem.padding, problem.dilation
-    )
+    volumes = *problem.input_size, *problem.output_size, *problem.padding, *problem.stride
+    return strips.Sizes(*counts, *volumes, problem.dilation)
 
 
 def _sources(problem: ConvolutionProblem) -> strips.Sources:
@@ -115,17 +126,19 @@ def _norm_settings(problem: ConvolutionProblem, cut: Cut) -> statistics.Settings
 
 def _pitches(cut: Cut, blocks: strips.Blocks) -> strips.Pitches:
     tiles = cut.tiles
-    columns = (blocks.strip_tiles - 1) * tiles.tile_width + tiles.points_across
+    step = tiles.tile_width * cut.problem.stride.width
+    columns = (blocks.strip_tiles - 1) * step + tiles.inputs_across
     # The last group of the product may read a few slots past the block's own.
     slots = (blocks.block_planes + tiles.extra_planes) * blocks.block_tiles
     slots += tiles.extra_tiles + FEWER_TILES
     return strips.Pitches(
-        padded_channels=cut.padded_channels,
+        terms=cut.terms,
         pixel_pitch=cut.pixel_pitch,
+        slot_pitch=cut.slot_pitch,
         staged_pitch=odd_lines(columns * cut.pixel_pitch),
         computed_pitch=odd_lines(blocks.strip_tiles * tiles.tile_width * cut.chunk),
         chunk_pitch=cut.chunk,
-        point_pitch=odd_lines(slots * cut.pixel_pitch),
+        point_pitch=odd_lines(slots * cut.slot_pitch),
         panel_pitch=cut.panel_pitch,
     )
 
@@ -134,13 +147,16 @@ def _lengths(
     problem: ConvolutionProblem, cut: Cut, blocks: strips.Blocks, pitches: strips.Pitches
 ) -> forward.Lengths:
     block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
+    products = block * product_pitch(cut.tiling, cut.chunk)
+    strip = cut.tiles.tile_height * pitches.computed_pitch
     partial_rows = (blocks.tile_cells + problem.samples) * blocks.plane_cells
     return forward.Lengths(
-        staged_length=cut.tiles.points_down * pitches.staged_pitch,
+        staged_length=cut.staged_rows * pitches.staged_pitch + LANES,  # Whole registers are read.
         transposed_length=pitches.staged_pitch,
         transformed_length=cut.tiling.points * pitches.point_pitch,
-        products_length=block * product_pitch(cut.tiling, cut.chunk),
-        computed_length=cut.tiles.tile_height * pitches.computed_pitch,
+        products_length=0 if cut.is_direct else products,
+        computed_length=products if cut.is_direct else strip,
+        finished_length=strip,
         channels_length=problem.channels,
         coefficients_length=problem.samples * problem.channels if problem.before.norm else 0,
         out_channels_length=problem.out_channels,
@@ -158,7 +174,7 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
     written = min(cut.chunk, problem.out_channels)
     return fields_of(
-        forward.Constants(cut.tiling, cut.band, cut.chunk),
+        forward.Constants(cut.tiling, cut.band, cut.chunk, cut.is_direct),
         gathering.Constants(
             before=_rounded(fusion.after, before),
             x_side=sides[0],

@@ -5,22 +5,26 @@ and change no bit of a result. Partial moments would, so they belong to *cells* 
 which follow from the shape alone. A cell lies in one block of tiles, or else is a whole part.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
-from normkit._core.convolution import ConvolutionProblem
-from normkit._core.winograd import IDENTITY, Tiling
+from normkit._core.convolution import ConvolutionProblem, Volume, as_volume
+from normkit._core.winograd import DIRECT, IDENTITY, Tiling
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, MOST_REGISTERS, TILES, UNROLL
 from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
 from normkit._cpu.schedules.grid import divide_up, even_step, round_up
 from normkit._cpu.simd.generated import LANES, LINE, odd_lines
 
 # This many output channels are scattered together, so that a pixel's stores fill whole lines.
-_CHUNK = 64
+# Without a transform, a chunk's products are so few that it can have whole rows of most results.
+_CHUNK, _DIRECT_CHUNK = 64, 256
 # A block has up to this many tiles. Weights that do not stay in a core's cache need the larger
 # block, or the product waits for them.
 _BLOCK, _WIDE_BLOCK = 24, 48
 _WEIGHTS_IN_CORE_CACHE = 1 << 20
+# Without a transform a tile is one pixel. A block has up to this many, and this many values.
+_DIRECT_BLOCK, _MOST_DIRECT = 192, 1 << 17
 # A thread's transformed tiles, and its staged strip, hold up to this many values.
 _MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 16
 _SHORTEST_STRIP, _LONGEST_STRIP = 4, 64
@@ -64,12 +68,17 @@ class Cut:
             widest_first, key=lambda each: divide_up(registers, each) * _sums_per_tile(each)
         )
         self.bands = divide_up(problem.out_channels, self.band)
-        self.chunk = self.band * min(max(_CHUNK // self.band, 1), self.bands)
-        self.padded_channels = round_up(problem.channels, UNROLL)
-        pitch = round_up(problem.channels, max(LANES, UNROLL))
-        self.pixel_pitch = odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
-        self.panel_pitch = odd_lines(tiling.taps * self.padded_channels * self.band)
+        self.is_direct = tiling == DIRECT
+        places = math.prod(problem.filter_shape) if self.is_direct else 1
+        self.terms = round_up(places * problem.channels, UNROLL)
+        pitch = round_up(self.terms, LANES)
+        self.slot_pitch = odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
+        self.pixel_pitch = problem.channels if self.is_direct else self.slot_pitch
+        self.panel_pitch = odd_lines(tiling.taps * self.terms * self.band)
+        chunk = _DIRECT_CHUNK if self.is_direct else _CHUNK
+        self.chunk = self.band * min(max(chunk // self.band, 1), self.bands)
         self.tiles = self._tiles()
+        self.staged_rows = self.tiles.inputs_deep * self.tiles.inputs_down
         is_one_plane = problem.input_size.depth == problem.output_size.depth == 1
         self.used_taps = 1 if is_one_plane and self.tiles.extra_planes else tiling.taps
         """A volume of one plane has only padding under its other taps."""
@@ -80,11 +89,15 @@ class Cut:
         extra_tiles = taps - 1 if is_sequence else 0
         per_line = divide_up(size.width, problem.dilation * across.outputs) + extra_tiles
         lines = divide_up(size.height, down.outputs) * problem.dilation
+        inputs = Volume(1, down.points, across.points)
+        if self.is_direct:
+            inputs = as_volume(problem.filter_shape, 1)
         return Tiles(
             tile_height=down.outputs,
             tile_width=across.outputs,
-            points_down=down.points,
-            points_across=across.points,
+            inputs_deep=inputs.depth,
+            inputs_down=inputs.height,
+            inputs_across=inputs.width,
             taps=taps,
             extra_planes=0 if is_sequence else taps - 1,
             extra_tiles=extra_tiles,
@@ -92,6 +105,11 @@ class Cut:
             lines=lines,
             tiles=problem.samples * lines * per_line,
         )
+
+    @property
+    def staged_per_tile(self) -> int:
+        step = self.tiles.tile_width * self.problem.stride.width
+        return self.staged_rows * step * self.pixel_pitch
 
     @property
     def weights(self) -> int:
@@ -115,11 +133,14 @@ class Cut:
 
     @cached_property
     def _block_size(self) -> int:
+        if self.is_direct:
+            size = min(_DIRECT_BLOCK, _MOST_DIRECT // self.slot_pitch)
+            return max(size // TILES * TILES, _BLOCK)
         size = _BLOCK if self.weights <= _WEIGHTS_IN_CORE_CACHE else _WIDE_BLOCK
         if self.tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
             size *= 2
         return max(
-            min(size, _MOST_TRANSFORMED // (self.tiling.points * self.pixel_pitch)), 2 * TILES
+            min(size, _MOST_TRANSFORMED // (self.tiling.points * self.slot_pitch)), 2 * TILES
         )
 
     @cached_property
@@ -148,7 +169,7 @@ class Cut:
         count = min(2 * divide_up(tiles.tiles, 2 * parts.tiles), tiles.tiles)
         block_tiles = even_step(count, self._block.tiles, 2)
         planes = max(self._block.planes, self._block_size * 3 // 4 // block_tiles)
-        staged_per_tile = tiles.points_down * tiles.tile_width * self.pixel_pitch
+        strip_tiles = max(_MOST_STAGED // self.staged_per_tile, _SHORTEST_STRIP)
         return Blocks(
             tile_parts=parts.tiles,
             plane_parts=parts.planes,
@@ -160,7 +181,7 @@ class Cut:
             chunk_bands=self.chunk // self.band,
             block_tiles=block_tiles,
             block_planes=even_step(depth, planes),
-            strip_tiles=min(max(_MOST_STAGED // staged_per_tile, _SHORTEST_STRIP), _LONGEST_STRIP),
+            strip_tiles=min(strip_tiles, block_tiles if self.is_direct else _LONGEST_STRIP),
         )
 
     def duration(self, blocks: Blocks, threads: int, per_fetched_weight: float) -> float:
@@ -169,12 +190,12 @@ class Cut:
         count = 2 * divide_up(tiles.tiles, 2 * blocks.tile_parts)
         planes = divide_up(self.problem.output_size.depth, blocks.plane_parts)
         registers = self.band // LANES
-        per_band = self.used_taps * self.padded_channels * _sums_per_tile(registers)
+        per_band = self.used_taps * self.terms * _sums_per_tile(registers)
         per_band += _PER_SCATTERED_VALUE * self.band
         block = blocks.block_tiles * blocks.block_planes
-        per_band += per_fetched_weight * self.used_taps * self.padded_channels * self.band / block
+        per_band += per_fetched_weight * self.used_taps * self.terms * self.band / block
         input_planes = planes + min(tiles.extra_planes, self.used_taps - 1)
-        gathered = input_planes * round_up(self.problem.channels, LANES)
+        gathered = input_planes * round_up(self.terms, LANES)
         per_point = planes * divide_up(self.bands, blocks.band_parts) * per_band
         per_point += _PER_GATHERED_VALUE * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts

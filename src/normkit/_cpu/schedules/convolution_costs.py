@@ -16,7 +16,7 @@ from normkit._cpu.schedules.grid import round_up
 from normkit._cpu.simd.generated import LANES
 
 # The Python code and the launches of one call, and those of the weights' transform.
-_PER_CALL, _PER_TRANSFORM = 600_000, 270_000
+_PER_CALL, _PER_TRANSFORM = 400_000, 270_000
 # A transformed weight must be read, and without `freeze` first written.
 _PER_READ_WEIGHT, _PER_WRITTEN_WEIGHT = 0.5, 2.4
 # More transformed weights than this do not stay in the cache that the cores share.
@@ -29,21 +29,30 @@ _NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.94, 1.06
 _NATIVE_PER_INPUT, _NATIVE_PER_INPUT_IN_SEQUENCE, _NATIVE_PER_OUTPUT = 1.2, 0.25, 0.7
 _NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 4.5
 
+# PyTorch's linear layer is MKL's product, which is as fast as ours where it uses whole registers.
+# On these processors it uses half of each.
+_HALF_USED_BY_MKL = {"znver5"}
+_LINEAR_PER_CALL, _LINEAR_PER_WEIGHT = 50_000, 0.6
+_LINEAR_PER_PRODUCT = 2.0 if target.CPU in _HALF_USED_BY_MKL and target.HAS_AVX512 else 0.94
+
 
 def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
-    cuts = [Cut(problem, tiling) for tiling in tilings_for(problem.filter_shape)]
+    cuts = [Cut(problem, tiling) for tiling in tilings_for(problem.filter_shape, problem.stride)]
     costs = {cut.tiling: _own_cost(cut, keeps_filters) for cut in cuts}
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
         return Estimate(tiling, 0.0)
-    return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
+    native = _linear_cost(problem) if problem.is_linear else _native_cost(cuts[0], keeps_filters)
+    return Estimate(tiling, native / costs[tiling])
 
 
 def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     problem = cut.problem
-    narrow_sides = (problem.channels < LANES) + (problem.out_channels < LANES)
-    per_pixel = _PER_VALUE * (problem.channels + problem.out_channels)
-    per_pixel += _PER_NARROW_PIXEL * narrow_sides
+    staged_pixels = cut.staged_rows * problem.stride.width if cut.is_direct else 1
+    narrow_pixels = staged_pixels * (problem.channels < LANES) + (problem.out_channels < LANES)
+    # Without a transform, the result is not staged.
+    values = staged_pixels * problem.channels + (0 if cut.is_direct else problem.out_channels)
+    per_pixel = _PER_VALUE * values + _PER_NARROW_PIXEL * narrow_pixels
     per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _WEIGHTS_IN_SHARED_CACHE else 0.0
     cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
     cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
@@ -62,6 +71,12 @@ def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     per_pixel += per_input * channels + _NATIVE_PER_OUTPUT * out_channels
     per_weight = _NATIVE_PER_PACKED_WEIGHT if keeps_filters else _NATIVE_PER_PLAIN_WEIGHT
     return _NATIVE_PER_CALL + per_pixel * _pixels(problem) + per_weight * weights
+
+
+def _linear_cost(problem: ConvolutionProblem) -> float:
+    weights = problem.channels * problem.out_channels
+    per_weight = _LINEAR_PER_WEIGHT + _LINEAR_PER_PRODUCT * _pixels(problem) / LANES
+    return _LINEAR_PER_CALL + per_weight * weights
 
 
 def _pixels(problem: ConvolutionProblem) -> int:

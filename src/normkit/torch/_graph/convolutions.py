@@ -1,6 +1,6 @@
 """Reads the arguments of a convolution or a linear layer from its node."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate
@@ -24,11 +24,25 @@ def arguments_of(product: Node) -> dict[str, Any]:
     return {name: given.get(name) for name in names}
 
 
+class Settings(NamedTuple):
+    """A product's arguments beside its tensors. A linear layer has the defaults."""
+
+    groups: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+
+
+def settings_of(product: Node) -> Settings:
+    given = _DEFAULTS | arguments_of(product)
+    return Settings(*(given[name] for name in Settings._fields))
+
+
 def screened_geometry(convolution: Node) -> Geometry | None:
     """Returns the geometry in the first call, or None if that call has not been screened."""
     given = arguments_of(convolution)
     x, weight = given["input"], given["weight"]
-    groups, *steps = numbers = hint(_settings(given))
+    groups, *steps = numbers = hint(settings_of(convolution))
     if not (has_known_sizes(x) and has_known_sizes(weight)) or not _are_constants(numbers):
         return None
     is_transposed = "transpose" in operations.read(convolution).name
@@ -38,17 +52,13 @@ def screened_geometry(convolution: Node) -> Geometry | None:
 
 def has_fixed_geometry(convolution: Node) -> bool:
     """Returns whether every call has the same filter, stride, padding, dilation and groups."""
-    given = arguments_of(convolution)
-    return _are_constants([operations.settled(_settings(given)), sizes_of(given["weight"])])
+    weight = arguments_of(convolution)["weight"]
+    return _are_constants([operations.settled(settings_of(convolution)), sizes_of(weight)])
 
 
 def has_fixed_image(convolution: Node) -> bool:
     """Returns whether every call's input has the same sizes, apart from its batch."""
     return _are_constants(sizes_of(arguments_of(convolution)["input"])[2:])
-
-
-def _settings(given: dict[str, Any]) -> list[Any]:
-    return [given[name] for name in ("groups", "stride", "padding", "dilation")]
 
 
 def _are_constants(arguments: Any) -> bool:

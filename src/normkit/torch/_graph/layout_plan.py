@@ -34,13 +34,15 @@ PACKED = "normkit_channels_last"
 ANY_LAYOUT = "normkit_any_layout"
 """This key marks normkit's own convolution. It reads any layout, and its keyword `order` gives
 that of its result. It is quickest channels-last."""
+LINEAR_LAYER = "linear layer"
+"""This names a linear layer that runs in the same kernel. Its result keeps eager's order."""
 
 CONVOLUTIONS = operations.MATRIX_PRODUCTS - {"linear"}
 # The result of each of these has its input's layout, in two and three dimensions.
 _SPREADING = operations.POOLS | {"interpolate", "pad", "pixel_shuffle"}
 _LIKE_ELEMENTWISE = {"cat", "prelu", "softplus", "unfolded"}
 # These read any layout, and their result's does not depend on it.
-_ENDING = {"linear", "sum", "mean", "size", "dim", "numel"}
+_ENDING = {"linear", LINEAR_LAYER, "sum", "mean", "size", "dim", "numel"}
 
 
 @dataclass

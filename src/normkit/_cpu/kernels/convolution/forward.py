@@ -26,6 +26,7 @@ class Constants(NamedTuple):
     tiling: Tiling
     band: int
     chunk: int
+    is_direct: bool
     planar: bool = False  # The rows of every formula's tile are pixels.
 
 
@@ -35,6 +36,7 @@ class Lengths(NamedTuple):
     transformed_length: int
     products_length: int
     computed_length: int
+    finished_length: int
     channels_length: int
     coefficients_length: int
     out_channels_length: int
@@ -53,7 +55,7 @@ _TABLES = {
         ELEMENTS, "computed_length", COMPUTE, start="computed_start", stride="chunk_pitch"
     ),
     "finished": Table(
-        ELEMENTS, "computed_length", COMPUTE, start="table_start", stride="table_stride"
+        ELEMENTS, "finished_length", COMPUTE, start="table_start", stride="table_stride"
     ),
     **dict.fromkeys(
         ("pool_mean", "mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")
@@ -133,7 +135,8 @@ def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
         planes = least(job.block_planes, end - plane)
         while gathered < plane + planes + least(job.extra_planes, part.end_tap - 1):
             slot = (gathered - first) % ring_planes * tiles
-            gathering.gather(job, tile, end_of_inputs, gathered - job.pad_depth, slot)
+            input_plane = gathered * job.stride_depth - job.pad_depth
+            gathering.gather(job, tile, end_of_inputs, input_plane, slot)
             gathered += 1
         first_slot = (plane - first) % ring_planes * tiles
         _finish_block(job, part, _Block(tile, tiles, plane, planes, first_slot, slots))
@@ -176,8 +179,9 @@ def _convolve(job: Job, task: int) -> None:
     part = _part_for(job, task)
     if job.measures:
         _clear_partials(job, part)
-    if job.channels % LANES != 0:  # The transform reads whole registers.
-        gathering.clear_staged(job, 0, job.points_down * job.staged_pitch)
+    if job.pixel_pitch > job.channels and job.channels % LANES != 0:
+        # The transform reads whole registers.
+        gathering.clear_staged(job, 0, job.inputs_down * job.staged_pitch)
     end = first_tile(job, part.end_cell)
     for tile in steps_of(first_tile(job, part.first_cell), end, job.block_tiles):
         if job.out_of_range[0] == 0:

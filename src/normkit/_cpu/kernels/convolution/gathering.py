@@ -117,14 +117,16 @@ def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
 
 
 @inline
-def _stage(job: Job, strip: Strip, plane: int) -> None:
-    """Fills `staged` with the inputs of a strip's tiles, in one plane of the input."""
-    left, pitch = strip.left - job.pad_width, job.pixel_pitch
-    columns = (strip.tiles - 1) * job.tile_width + job.points_across
+def _stage(job: Job, strip: Strip, first_plane: int) -> None:
+    """Fills `staged` with the inputs of a strip's tiles, from one plane of the input on."""
+    top = strip.top * job.stride_height - job.pad_height
+    left, pitch = strip.left * job.stride_width - job.pad_width, job.pixel_pitch
+    columns = (strip.tiles - 1) * job.tile_width * job.stride_width + job.inputs_across
     first = pixels_before(job, 0, left, columns)
     end = most(pixels_before(job, job.in_width, left, columns), first)
-    for index in range(job.points_down):
-        row, start = strip.top - job.pad_height + index, index * job.staged_pitch
+    for index in range(job.inputs_deep * job.inputs_down):
+        plane, row = first_plane + index // job.inputs_down, top + index % job.inputs_down
+        start = index * job.staged_pitch
         is_inside = (row >= 0) & (row < job.in_height) & (plane >= 0) & (plane < job.in_depth)
         count = end - first if is_inside else 0
         clear_staged(job, start, start + first * pitch)
@@ -141,6 +143,6 @@ def gather(job: Job, tile: int, end: int, plane: int, slot: int) -> None:
     while tile < end:
         strip = strip_at(job, tile, end)
         _stage(job, strip, plane)
-        transform_inputs(job, Span(slot, strip.tiles, job.padded_channels))
+        transform_inputs(job, Span(slot, strip.tiles, job.terms))
         tile += strip.tiles
         slot += strip.tiles

@@ -3,14 +3,15 @@
     products[tile][point][k] = Σ transformed[point][tile + tap · tap_step][c] · weights[c][k]
 
 The sum runs over taps and channels c, and `weights` is `filters[band][point][tap]`, a part of one
-*panel*. A few tiles by one band of output channels stay in registers.
+*panel*. A few tiles by one band of output channels stay in registers. Without a transform the
+products are results, and go straight to `computed`.
 """
 
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from normkit._core.winograd import Tiling
+from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu import target
 from normkit._cpu.control.job import callable_from_control
 from normkit._cpu.kernels.convolution.transforms import product_pitch
@@ -27,7 +28,8 @@ MOST_REGISTERS = {"AVX-512": 4, "NEON": 3}.get(target.INSTRUCTION_SET, 2)
 """A band has up to this many registers of channels. With more, the sums would be spilled."""
 UNROLL = 4
 # The sum is cut into runs of about this many terms, since its rounding error grows with a run.
-_TERMS = 48
+# A transform magnifies that error.
+_TERMS, _DIRECT_TERMS = 48, 96
 
 
 class Product(NamedTuple):
@@ -45,7 +47,8 @@ class Product(NamedTuple):
 
 def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
     builder, first_band, end_band = frame.builder, *map(frame.value, ("first_band", "end_band"))
-    channels, run = frame.value("padded_channels"), _TERMS // tiling.taps // UNROLL * UNROLL
+    channels = frame.value("terms")
+    run = _DIRECT_TERMS if tiling == DIRECT else _TERMS // tiling.taps // UNROLL * UNROLL
     ahead = instructions.reserve(builder, F32.as_pointer())
 
     def panel(band_index: ir.Value, point: ir.Value) -> Place:
@@ -64,7 +67,7 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
         places = _Places(
             inputs=Place.of(frame, "transformed").plus(point, frame.value("point_pitch")),
             weights=panel(band_index, point),
-            products=Place.of(frame, "products")
+            products=Place.of(frame, "computed" if tiling == DIRECT else "products")
             .plus(point, chunk)
             .plus(builder.sub(band_index, first_band), band),
             product_pitch=product_pitch(tiling, chunk),
@@ -100,7 +103,7 @@ def _multiply_group(
     sums = [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
     with loop(builder, frame.value("first_tap"), frame.value("end_tap")) as tap:
         rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
-        weights = places.weights.plus(tap, frame.value("padded_channels"), band)
+        weights = places.weights.plus(tap, frame.value("terms"), band)
         with loop(builder, start, stop, UNROLL) as channel:
             ahead = Place(builder, builder.load(places.ahead))
             for _ in range(0, band, LINE):
@@ -139,7 +142,7 @@ def _row(frame: Frame, inputs: Place, tile: ir.Value, tap: ir.Value) -> Place:
     slot = builder.add(first, tile)
     # Where no ring wraps, this still keeps LLVM from adding up addresses in the inner loop.
     slot = builder.select(builder.icmp_signed("<", slot, slots), slot, builder.sub(slot, slots))
-    return inputs.plus(slot, frame.value("pixel_pitch"))
+    return inputs.plus(slot, frame.value("slot_pitch"))
 
 
 multiply = callable_from_control(Generated(_multiply, Product, arrays=("filters",)))

@@ -61,7 +61,9 @@ SWEEPS = transform_outputs, _finish, _transpose
 
 
 @inline
-def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell: int) -> None:
+def _store(
+    job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell: int, slot: int
+) -> None:
     """Finishes the rows of a strip that lie inside the result."""
     rows = least(job.tile_height, job.out_height - strip.top)
     positions = job.out_depth * job.out_height * job.out_width
@@ -77,7 +79,7 @@ def _store(job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell:
             sample_position_index=index,
             table_start=row * columns * job.chunk_pitch,
             table_stride=job.chunk_pitch,
-            computed_start=row * job.computed_pitch,
+            computed_start=slot * job.chunk_pitch if job.is_direct else row * job.computed_pitch,
             planar_start=sample_channel * positions + position,
             planar_stride=positions,
         )
@@ -101,6 +103,6 @@ def scatter(job: Job, tile: int, end: int, plane: int, slot: int, chunk: Chunk) 
         if columns > 0:
             tiles = (columns + job.tile_width - 1) // job.tile_width
             transform_outputs(job, Span(slot, tiles, chunk.channels))
-            _store(job, strip, plane, chunk, columns, cell)
+            _store(job, strip, plane, chunk, columns, cell, slot)
         tile += strip.tiles
         slot += strip.tiles

@@ -23,6 +23,9 @@ class Sizes(NamedTuple):
     pad_depth: int
     pad_height: int
     pad_width: int
+    stride_depth: int
+    stride_height: int
+    stride_width: int
     dilation: int
 
 
@@ -41,8 +44,9 @@ class Sources(NamedTuple):
 class Tiles(NamedTuple):
     tile_height: int
     tile_width: int
-    points_down: int
-    points_across: int
+    inputs_deep: int  # A tile reads this many planes, rows and columns at once.
+    inputs_down: int
+    inputs_across: int
     taps: int
     extra_planes: int  # A volume's taps read this many planes past a result's own.
     extra_tiles: int  # A sequence's taps read this many tiles past a result's own.
@@ -68,8 +72,9 @@ class Blocks(NamedTuple):
 class Pitches(NamedTuple):
     """The distances in the tables. Some are padded, so that they fall into several cache sets."""
 
-    padded_channels: int  # The product reads this many. Those past the last channel are zero.
-    pixel_pitch: int  # The channels of two pixels, or of two transformed tiles, lie this far apart.
+    terms: int  # The product sums this many values of a transformed tile. The last may be zeros.
+    pixel_pitch: int  # The pixels of a strip's input lie this far apart.
+    slot_pitch: int  # Two transformed tiles lie this far apart.
     staged_pitch: int  # The rows of a strip's input lie this far apart.
     computed_pitch: int  # The rows of a strip's result lie this far apart.
     chunk_pitch: int  # The pixels of a strip's result lie this far apart.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from normkit._core.winograd import Coefficients, Tiling
+from normkit._core.winograd import DIRECT, Coefficients, Tiling
 from normkit._cpu.control.job import callable_from_control
 from normkit._cpu.simd import matrices
 from normkit._cpu.simd.frame import Frame, loop
@@ -38,7 +38,7 @@ def along_both_axes(
 
 def product_pitch(tiling: Tiling, chunk: int) -> int:
     """Returns the distance between two tiles' products."""
-    return odd_lines(tiling.points * chunk)
+    return chunk if tiling == DIRECT else odd_lines(tiling.points * chunk)
 
 
 @contextmanager
@@ -57,8 +57,29 @@ def expecting_finite(frame: Frame, lanes: int = LANES) -> Iterator[Callable[[Vec
         builder.store(F64(1.0), frame.field("out_of_range"))
 
 
+def _lay_side_by_side(frame: Frame) -> None:
+    """Copies the pixels under each tile's filter into `transformed[tile][row][pixel][channel]`.
+
+    A row's last register reaches into the place of the next row, which is written after it.
+    """
+    builder, pixel = frame.builder, frame.value("pixel_pitch")
+    rows = builder.mul(frame.value("inputs_deep"), frame.value("inputs_down"))
+    length = builder.mul(frame.value("inputs_across"), pixel)
+    with loop(builder, I64(0), frame.value("length")) as tile:
+        source = Place.of(frame, "staged").plus(tile, frame.value("stride_width"), pixel)
+        slot = builder.add(frame.value("first"), tile)
+        target = Place.of(frame, "transformed").plus(slot, frame.value("slot_pitch"))
+        with loop(builder, I64(0), rows) as row, loop(builder, I64(0), length, LANES) as index:
+            value = source.plus(row, frame.value("staged_pitch")).plus(index).load()
+            target.plus(row, length).plus(index).store(value)
+        target.plus(rows, length).store(zeros(builder, F32))
+
+
 def _transform_inputs(frame: Frame, tiling: Tiling) -> None:
     """Transforms `staged[row][pixel][channel]` into `transformed[point][tile][channel]`."""
+    if tiling == DIRECT:
+        _lay_side_by_side(frame)
+        return
     builder, (down, across, _) = frame.builder, tiling
     pixel, row_pitch, point = map(frame.value, ("pixel_pitch", "staged_pitch", "point_pitch"))
     with (
@@ -67,7 +88,7 @@ def _transform_inputs(frame: Frame, tiling: Tiling) -> None:
     ):
         source = Place.of(frame, "staged").plus(tile, across.outputs, pixel).plus(channel)
         slot = builder.add(frame.value("first"), tile)
-        target = Place.of(frame, "transformed").plus(slot, pixel).plus(channel)
+        target = Place.of(frame, "transformed").plus(slot, frame.value("slot_pitch")).plus(channel)
 
         def read(row: int, column: int) -> Vector:
             return source.plus(row, row_pitch).plus(column, pixel).load()
@@ -82,6 +103,8 @@ def _transform_outputs(frame: Frame, tiling: Tiling, chunk: int) -> None:
     A NaN or an infinity in a tile's inputs reaches some of its results, as an overflow does. So
     the inputs need not be watched.
     """
+    if tiling == DIRECT:
+        return
     builder, (down, across, _) = frame.builder, tiling
     with (
         expecting_finite(frame) as watch,

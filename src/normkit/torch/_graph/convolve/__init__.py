@@ -5,13 +5,16 @@
 
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch.fx import Graph, Node
 
+from normkit._core.winograd import DIRECT
+from normkit._ops.convolution import Linear
 from normkit.torch._graph import effects, freeze, operations, report
 from normkit.torch._graph.calls import Refused
 from normkit.torch._graph.convolve import growing, reading, running
 from normkit.torch._graph.convolve.reading import Layer
-from normkit.torch._graph.layout_plan import ANY_LAYOUT
+from normkit.torch._graph.layout_plan import ANY_LAYOUT, LINEAR_LAYER
 from normkit.torch._graph.values import (
     CALL,
     NAME,
@@ -24,9 +27,12 @@ from normkit.torch._graph.values import (
 )
 
 CHOICES = "auto", "native", "fused"
-_CONVOLUTIONS = "conv1d", "conv2d", "conv3d"
+_CONVOLUTIONS = "conv1d", "conv2d", "conv3d", "linear"
 # The estimate must promise this speed-up, since it can be off by about as much.
 _MARGIN = 1.1
+# Without transforms a convolution has oneDNN's arithmetic. It gains from the steps that it takes
+# in, which the estimate leaves out.
+_DIRECT_MARGIN = 0.85
 # A graph with dynamic sizes may have been captured on an input that is this much too small.
 _GROWTH = 16
 
@@ -62,7 +68,9 @@ def _pays(layer: Layer) -> bool:
     if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
         problem = problem._replace(samples=problem.samples * _GROWTH)
     estimate = running.device().estimate_convolution(problem, _keeps_filters(layer))
-    return estimate.speedup >= _MARGIN
+    if problem.is_linear:  # The estimate knows no other library.
+        return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
+    return estimate.speedup >= (_DIRECT_MARGIN if estimate.tiling == DIRECT else _MARGIN)
 
 
 def _keeps_filters(layer: Layer) -> bool:
@@ -126,6 +134,7 @@ def _replace(
     """Makes the layer's last node run it. Other layers may name that node, so it stays the same."""
     node = layer.last
     function = running.function_for(layer, measures=own is not None, insists=insists)
+    is_linear = isinstance(layer.geometry, Linear)
     name, stack = layer.describe(), layer.convolution.meta.get("nn_module_stack", {})
     for query in growing.size_queries(layer.convolution) if node is not layer.convolution else ():
         query.replace_input_with(layer.convolution, node)
@@ -133,5 +142,6 @@ def _replace(
     node.args = layer.tensors, tuple(layer.settings), dict(measured), own, kept
     node.kwargs = {"order": order_of(node)}
     node.meta.pop(CALL, None)
-    node.meta |= {NAME: "convolution", ANY_LAYOUT: True, "nn_module_stack": stack}
+    node.meta["nn_module_stack"] = stack
+    node.meta |= {NAME: LINEAR_LAYER} if is_linear else {NAME: "convolution", ANY_LAYOUT: True}
     report.note_own(node, name if kept is None else f"frozen {name}")

@@ -65,35 +65,38 @@ def size_queries(node: Node) -> list[Node]:
     return [user for user in node.users if operations.read(user).name == "size"]
 
 
-def _calls_for(choices: list[Region], x: Node | None = None) -> Iterator[tuple[Region, Call]]:
+def _calls_for(
+    layer: Layer, choices: list[Region], x: Node | None = None
+) -> Iterator[tuple[Region, Call]]:
     """Yields each region that could be a call of its own, with that call."""
     for region in choices:
         try:
-            call = dataclasses.replace(regions.call_for(region, x), channel_axes=(1,))
+            call = dataclasses.replace(regions.call_for(region, x), channel_axes=layer.channel_axes)
             effects.check_replacement(region.nodes, call)
         except Refused:
             continue
         yield region, call
 
 
-def _is_norm(node: Node) -> bool:
+def _is_norm(node: Node, layer: Layer) -> bool:
     if not calls.is_call(node):
         return False
     call = calls.read(node)
-    return issubclass(call.operator, OverPositions) and call.can_grow and call.channel_axes == (1,)
+    has_same_channels = call.channel_axes == layer.channel_axes
+    return issubclass(call.operator, OverPositions) and call.can_grow and has_same_channels
 
 
 def _with_steps_after(layer: Layer) -> Iterator[Layer]:
     convolution = layer.convolution
     queries = size_queries(convolution)
     readers = [user for user in convolution.users if user not in queries]
-    if len(readers) == 1 and _is_norm(norm := readers[0]):
+    if len(readers) == 1 and _is_norm(norm := readers[0], layer):
         endings = fuse.endings(norm, norm) if reading.is_frozen(calls.read(norm)) else ()
         choices = [Region(norm, frozenset(steps)) for steps in endings]
     else:
         endings = fuse.endings(convolution, convolution, ignored=queries)
         choices = [Region(None, frozenset(steps)) for steps in endings if steps]
-    for region, call in _calls_for(choices[::-1], convolution):
+    for region, call in _calls_for(layer, choices[::-1], convolution):
         if call.x is convolution and all(query > max(region.nodes) for query in queries):
             yield replace(layer, nodes=layer.nodes | region.nodes, after=call)
 
@@ -103,10 +106,10 @@ def _with_steps_before(layer: Layer) -> Iterator[Layer]:
     steps = [x, *fuse.feeding(None, [x])] if elementwise.is_elementwise(x) else []
     choices = [Region(None, frozenset(steps[:count])) for count in range(1, len(steps) + 1)]
     inputs = sorted({source for step in steps for source in elementwise.tensors_of(step)} or {x})
-    for norm in filter(_is_norm, inputs):
+    for norm in [each for each in inputs if _is_norm(each, layer)]:
         if shape_of(norm) == shape_of(x) and (norm is x or is_read_only_by(norm, steps)):
             choices.append(Region(norm, frozenset(steps)))
-    for region, call in _calls_for(choices[::-1]):
+    for region, call in _calls_for(layer, choices[::-1]):
         nodes, sources = layer.nodes | region.nodes, {SOURCES[0]: call.x}
         grown = replace(layer, nodes=nodes, sources=sources, before=call)
         if x not in grown.staying:  # Otherwise the steps would run twice.
@@ -160,7 +163,7 @@ def _with_concatenation(layer: Layer) -> Iterator[Layer]:
 def _with_upsampling(layer: Layer) -> Iterator[Layer]:
     nodes, sources, upsampling = layer.nodes, dict(layer.sources), list(layer.upsampling)
     for index, (name, node) in enumerate(layer.sources.items()):
-        if (factors := _repeats(node)) is not None:
+        if (factors := _repeats(node)) is not None and len(factors) == len(layer.padding):
             nodes, sources[name] = nodes | {node}, operations.read(node).arguments["input"]
             upsampling[index] = tuple(
                 a * b for a, b in zip(upsampling[index], factors, strict=True)

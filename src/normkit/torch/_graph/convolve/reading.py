@@ -12,7 +12,8 @@ from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
 from normkit._core.layout import Shape
 from normkit._core.slots import ArraySpec
 from normkit._ops.checks import ArgumentError
-from normkit._ops.convolution import Convolution, Side, same_padding
+from normkit._ops.convolution import Convolution, Linear, Side, same_padding
+from normkit._ops.convolution_lowering import lower
 from normkit._ops.maps import Map
 from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
 from normkit.torch._graph.calls import Call, Refused
@@ -46,6 +47,7 @@ class Layer:
     """This includes `pad_amounts`."""
     pad_amounts: tuple[int, ...] = ()
     """These are the arguments of a `pad` that the layer has taken in."""
+    stride: Shape
     dilation: int
     weights: Mapping[str, Node]
     """These are `weight`, and `gain` if the layer has taken in `weight_norm`."""
@@ -91,7 +93,12 @@ class Layer:
     @property
     def geometry(self) -> Convolution:
         """The record without its sides, which knows the shapes."""
-        return Convolution(self.padding, self.dilation, self.upsampling)
+        record = Linear if operations.read(self.convolution).name == "linear" else Convolution
+        return record(self.padding, self.stride, self.dilation, self.upsampling)
+
+    @property
+    def channel_axes(self) -> tuple[int]:
+        return (self.geometry.channel_axis % len(shape_of(self.convolution)),)
 
     def describe(self) -> str:
         """Names what the layer computes, in the order of the graph."""
@@ -126,11 +133,11 @@ def layer_of(convolution: Node) -> Layer:
     if not convolutions.has_fixed_geometry(convolution):
         raise Refused("its filter or its padding may change from call to call")
     lengths = shape_of(weight)[2:]
-    stride, dilation = (_for_each_axis(given[n], len(lengths)) for n in ("stride", "dilation"))
-    if operations.settled(given["groups"]) != 1 or set(stride) != {1}:
-        raise Refused("it has groups or a stride")
-    if len(lengths) > 1 and set(dilation) != {1}:
-        raise Refused("only a sequence may have a dilation")
+    settings = convolutions.settings_of(convolution)
+    stride = _for_each_axis(settings.stride, len(lengths))
+    dilation = max(_for_each_axis(settings.dilation, len(lengths)), default=1)
+    if operations.settled(settings.groups) != 1:
+        raise Refused("it has groups")
     if not _comes_from_a_parameter(weight):
         # A filter of constants often counts, or finds exact zeros, and transforms keep neither.
         raise Refused("its filter is not computed from a parameter")
@@ -139,8 +146,9 @@ def layer_of(convolution: Node) -> Layer:
         nodes=frozenset([convolution]),
         sources={SOURCES[0]: x},
         upsampling=((1,) * len(lengths),),
-        padding=_padding(given["padding"], lengths, dilation[0]),
-        dilation=dilation[0],
+        padding=_padding(settings.padding, lengths, dilation),
+        stride=stride,
+        dilation=dilation,
         weights={"weight": weight},
         bias=given["bias"],
     )
@@ -204,17 +212,11 @@ def problem_for(layer: Layer) -> ConvolutionProblem:
         specs |= {prefix + name: spec for name, spec in own.items() if name != "x"}
         sides["after" if prefix else "before"] = side_of(call, shape_of(call.x), _hint_or_one)
     try:
-        op = Convolution.check(
-            specs,
-            padding=layer.padding,
-            dilation=layer.dilation,
-            upsampling=layer.upsampling,
-            **sides,
-        )
+        op = layer.geometry.check_with(specs, **sides)
     except ArgumentError as error:
-        raise Refused(error.message(Convolution.name, {})) from None
+        raise Refused(error.message(layer.geometry.name, {})) from None
     strides = {name: strides_of(node) for name, node in layer.sources.items()}
-    return op.lower(specs, strides, order_of(layer.last))
+    return lower(op, specs, strides, order_of(layer.last))
 
 
 def _hint_or_one(node: Node) -> Any:

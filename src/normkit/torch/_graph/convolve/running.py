@@ -32,6 +32,7 @@ from normkit.torch._operators.aliases import Tensors
 
 # Going step by step may cost two changes of layout, so a size must lose this much to do so.
 _SLOWEST = 0.8
+_TENSORS = "input", "weight", "bias"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -103,7 +104,7 @@ class _InKernel:
     def fit(self, tensors: Tensors) -> Tensors:
         for prefix, fittings in self._fittings.items():
             tensors = dict(tensors)
-            emit.fit(tensors, fittings, self._shape(prefix, tensors), channel_axes=(1,))
+            emit.fit(tensors, fittings, self._shape(prefix, tensors), self._layer.channel_axes)
         return tensors
 
     def call_for(
@@ -117,7 +118,7 @@ class _InKernel:
 
     def _bind(
         self,
-        record: type[Convolution],
+        _record: type[Convolution],
         tensors: Tensors,
         _attributes: object,
         settings: Sequence[Any],
@@ -133,11 +134,8 @@ class _InKernel:
             p: reading.side_of(c, self._shape(p, tensors), value_of) for p, c in layer.sides.items()
         }
         try:
-            op = record.check(
+            op = self._geometry.check_with(
                 arguments.describe_all(tensors),
-                padding=layer.padding,
-                dilation=layer.dilation,
-                upsampling=layer.upsampling,
                 before=sides.get(""),
                 after=sides.get(AFTER),
                 measures=self._measures,
@@ -179,7 +177,8 @@ class _StepByStep:
         self._order = order_of(given["input"])
         # PyTorch may skip a convolution's own padding, but multiplies the zeros of `pad`. An
         # infinite weight tells the two apart.
-        self._pad_amounts, self._padding = layer.pad_amounts, operations.settled(given["padding"])
+        self._pad_amounts = layer.pad_amounts
+        self._settings = operations.settled([given[n] for n in given if n not in _TENSORS])
         self._before = _SideAlone(layer.before, "", self._order, 0) if layer.before else None
         first_setting = len(layer.before.settings) if layer.before else 0
         order = order_of(layer.convolution)
@@ -191,7 +190,7 @@ class _StepByStep:
     def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Tensor:
         parts = [
             F.interpolate(tensors[name], scale_factor=factors)
-            if max(factors) > 1
+            if max(factors, default=1) > 1
             else tensors[name]
             for name, factors in zip(self._sources, self._geometry.upsampling, strict=True)
         ]
@@ -202,7 +201,5 @@ class _StepByStep:
         weight = tensors["weight"]
         if "gain" in tensors:
             weight = self._weight_norm(weight, tensors["gain"])
-        y = self._convolve(
-            x, weight, tensors.get("bias"), 1, self._padding, self._geometry.dilation
-        )
+        y = self._convolve(x, weight, tensors.get("bias"), *self._settings)
         return y if self._after is None else self._after(y, tensors, settings)

@@ -1,0 +1,129 @@
+"""Lowers a checked convolution or linear layer to the problem that a device is told."""
+
+import math
+from collections.abc import Mapping
+
+from normkit._core import expression, layout, winograd
+from normkit._core.convolution import (
+    AFTER,
+    SOURCES,
+    ConvolutionProblem,
+    Source,
+    Steps,
+    Volume,
+    as_volume,
+)
+from normkit._core.fusion import X
+from normkit._core.layout import Order, Shape
+from normkit._core.problem import Moments, Operand
+from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, Specs
+from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.chained import Chained
+from normkit._ops.convolution import Convolution, Linear, measures_input, operands_of
+from normkit._ops.group_norm import GroupNorm
+
+
+def lower(
+    op: Convolution, arrays: Specs, strides: Mapping[str, Shape], order: Order
+) -> ConvolutionProblem:
+    """`strides` are the sources', and `order` is the one in which the result is wanted."""
+    x, y, axis = op.input_shape(arrays), op.result_shape(arrays), op.channel_axis % len(order)
+    positions = [each for each in range(1, len(order)) if each != axis]
+    last, planar = (0, *positions, axis), (0, axis, *positions)
+
+    def as_operand(shape: Shape, own_strides: Shape) -> tuple[Operand, bool]:
+        """Returns the form in which the kernel takes a tensor, and whether that is planar."""
+        if layout.is_dense(shape, own_strides, last):
+            return Operand(ELEMENTS, shape, own_strides, "float32"), False
+        # Only adjacent positions can be transposed, and a dilation takes them apart.
+        if op.dilation == 1 and layout.is_dense(shape, own_strides, planar):
+            return Operand(ELEMENTS, shape, own_strides, "float32"), True
+        return _dense(ELEMENTS, shape, last), False
+
+    inputs, sources = {}, []
+    for name, factors in zip(SOURCES, op.upsampling, strict=False):
+        inputs[name], is_planar = as_operand(arrays[name].shape, strides[name])
+        sources.append(Source(arrays[name].shape[axis], as_volume(factors, 1), is_planar))
+    result, writes_planar = as_operand(y, layout.dense_strides(y, order))
+    before = _steps(op.before, arrays, "", x[axis], last)
+    after = _steps(op.after, arrays, AFTER, y[axis], last)
+    flat = {n: _dense(CHANNELS, arrays[n].shape, last) for n in _PARAMETERS if n in arrays}
+    bias = {"bias": flat.pop("bias")} if "bias" in flat else {}
+    filter_shape = arrays["weight"].shape[2:] or (1,)
+    has_neighbours = max(*filter_shape, *op.stride, op.dilation) > 1
+    is_pointwise = not (has_neighbours or op.upsamples or any(map(any, op.padding)))
+
+    def size_of(shape: Shape) -> Volume:
+        sizes = [shape[each] for each in positions]
+        return as_volume([math.prod(sizes)] if is_pointwise else sizes, 1)
+
+    problem = ConvolutionProblem(
+        samples=y[0],
+        sources=tuple(sources),
+        input_size=size_of(x),
+        output_size=size_of(y),
+        out_channels=y[axis],
+        filter_shape=filter_shape,
+        padding=as_volume([front for front, _ in op.padding], 0),
+        stride=as_volume(op.stride, 1),
+        dilation=op.dilation,
+        before=before,
+        after=after,
+        inputs={**inputs, **bias, **before.operands, **after.operands},
+        weights=flat,
+        result=result,
+        writes_planar=writes_planar,
+        measures=op.measures or _may_be_flat(op, filter_shape),
+        is_linear=isinstance(op, Linear),
+    )
+    return _as_one_sample(problem) if is_pointwise else problem
+
+
+_PARAMETERS = "weight", "gain", "bias"
+
+
+def _may_be_flat(op: Convolution, filter_shape: Shape) -> bool:
+    """Transforms leave a ripple on a flat result, which only its moments show.
+
+    Zeros around the input keep a result from being flat.
+    """
+    if winograd.tilings_for(filter_shape, op.stride) == [winograd.DIRECT]:
+        return False
+    axes = zip(filter_shape, op.padding, strict=True)
+    return any(length > 1 and not any(zeros) for length, zeros in axes)
+
+
+def _as_one_sample(problem: ConvolutionProblem) -> ConvolutionProblem:
+    """Joins the samples where nothing tells them apart, since a strip ends with its sample."""
+    has_planes = problem.writes_planar or any(source.is_planar for source in problem.sources)
+    by_sample = any(operand.role == SAMPLE_CHANNELS for operand in problem.inputs.values())
+    if has_planes or by_sample or problem.measures or problem.before.needs_moments:
+        return problem
+    size = Volume(1, 1, problem.samples * problem.input_size.width)
+    return problem._replace(samples=1, input_size=size, output_size=size)
+
+
+def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last: Order) -> Steps:
+    if side is None:
+        return Steps(X, None, {}, {})
+    own, whole = operands_of(arrays, prefix), side.expressions.after
+    for name in *own, *side.numbers:
+        whole = expression.replace(
+            whole, expression.operand(name), expression.operand(prefix + name)
+        )
+    norm = None
+    if isinstance(side, GroupNorm | InstanceNorm):
+        groups = side.group_count(channels)
+        norm = Moments(groups, side.eps, pooled=side.pooled, frozen=not measures_input(side))
+    return Steps(
+        whole,
+        norm,
+        operands={prefix + n: _dense(side.role(n), each.shape, last) for n, each in own.items()},
+        numbers={prefix + name: number for name, number in side.numbers.items()},
+    )
+
+
+def _dense(role: str, shape: Shape, last: Order) -> Operand:
+    """`last` is the order of a tensor whose channels are adjacent."""
+    order = last if role == ELEMENTS else layout.contiguous_order(shape)
+    return Operand(role, shape, layout.dense_strides(shape, order), "float32")
