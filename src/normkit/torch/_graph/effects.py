@@ -87,7 +87,7 @@ def is_pure(node: Node) -> bool:
     return found is not None and not found.writes and not found.draws
 
 
-def _shared_with(node: Node) -> Sequence[Node]:
+def shared_with(node: Node) -> Sequence[Node]:
     """Returns the inputs whose memory the node's result may share."""
     found = _known_effects(node)
     return node.all_input_nodes if found is None else found.aliases
@@ -99,7 +99,7 @@ def _origins(nodes: Iterable[Node]) -> set[Node]:
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += _shared_with(node)
+            waiting += shared_with(node)
     return found
 
 
@@ -130,7 +130,7 @@ def _readers(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
             seen.add(node)
             for user in node.users:
                 yield node, user
-                if node in _shared_with(user):
+                if node in shared_with(user):
                     waiting.append(user)
 
 
@@ -173,7 +173,7 @@ def must_be_one_tensor(node: Node) -> bool:
     if any(is_unknown(user) for _, user in readers):
         return True
     has_view = any(
-        alias in _shared_with(user) and alias not in written(user) for alias, user in readers
+        alias in shared_with(user) and alias not in written(user) for alias, user in readers
     )
     changes = [(alias, user) for alias, user in readers if alias in written(user)]
     return any(has_view or user < max(alias.users) for alias, user in changes)

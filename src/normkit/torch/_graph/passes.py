@@ -16,6 +16,7 @@ from normkit.torch._graph import (
     fuse,
     report,
     results,
+    reusing,
 )
 from normkit.torch._graph.canonicalize import canonicalize
 from normkit.torch._graph.clipping import clip_in_place
@@ -78,7 +79,9 @@ def run(root: GraphModule, settings: Settings) -> list[report.Finding]:
             rewrite(graph)
         reason = "Inductor fuses it" if settings.for_inductor else report.SAVES_NO_PASS
         found += report.survey(graph, reason)
+        intermediates = [] if settings.for_inductor else reusing.intermediates(graph)
         emit(graph, settings.for_inductor, settings.recomputes)
+        reusing.reuse_buffers(intermediates)
         graph.lint()  # type: ignore[no-untyped-call]
         module.recompile()
     return found

@@ -15,6 +15,7 @@ from normkit._core import layout
 from normkit._core.layout import Shape
 from normkit._core.slots import ArraySpec
 from normkit.torch import _private
+from normkit.torch._kernels import scratch
 from normkit.torch._operators.arguments import DTYPES, describe
 
 # These follow the loader's order, so a runtime in LD_PRELOAD serves normkit as it does PyTorch.
@@ -43,7 +44,7 @@ class TorchMemory:
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str) -> Callable[[], Tensor]:
         if self._is_cpu:
-            return partial(_private.empty_strided_cpu, shape, strides, DTYPES[dtype])
+            return scratch.allocator(shape, strides, DTYPES[dtype])
         return partial(
             torch.empty_strided, shape, strides, dtype=DTYPES[dtype], device=self._device
         )
