@@ -1,6 +1,5 @@
-"""Builds the models of `normkit bench --models`, each with an input. Three are downloaded."""
+"""Builds the models of `normkit bench --models`, each with an input. Four are downloaded."""
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,9 @@ import transformers
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import weight_norm
+from transformers.models.dac.modeling_dac import DacDecoder
+
+from normkit._command.bench import networks
 
 Built = tuple[nn.Module, tuple[Tensor, ...]]
 ONE_SAMPLE = "inference at batch 1"
@@ -49,6 +50,16 @@ def _smollm() -> Built:
     return model, (torch.randint(40_000, (1, 256)),)
 
 
+def _minilm() -> Built:
+    # Dropout would make every training step a different function.
+    model = transformers.AutoModel.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    return model, (torch.randint(30_000, (8, 128)),)
+
+
 def _vae_decoder() -> Built:
     decoder = Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512), layers_per_block=2)
     return decoder, (torch.randn(1, 4, 32, 32),)
@@ -67,33 +78,62 @@ def _hifi_gan() -> Built:
     return model, (torch.randn(4, 32, 80),)
 
 
+def _dac_decoder() -> Built:
+    return DacDecoder(transformers.DacConfig()), (torch.randn(1, 1024, 24),)
+
+
 def _bit() -> Built:
     config = transformers.BitConfig()
     return transformers.BitForImageClassification(config), (torch.randn(8, 3, 224, 224),)
 
 
 def _alexnet() -> Built:
-    """Builds the network of Krizhevsky et al. (2012), without dropout."""
-    model = nn.Sequential(
-        *(nn.Conv2d(3, 96, 11, 4), nn.ReLU(), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)),
-        *(nn.Conv2d(96, 256, 5, padding=2, groups=2), nn.ReLU()),
-        *(nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)),
-        *(nn.Conv2d(256, 384, 3, padding=1), nn.ReLU()),
-        *(nn.Conv2d(384, 384, 3, padding=1, groups=2), nn.ReLU()),
-        *(nn.Conv2d(384, 256, 3, padding=1, groups=2), nn.ReLU(), nn.MaxPool2d(3, 2), nn.Flatten()),
-        *(nn.Linear(9216, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU()),
-        nn.Linear(4096, 1000),
+    return networks.alexnet(), (torch.randn(16, 3, 227, 227),)
+
+
+def _calibrated(model: nn.Module) -> Built:
+    """Gives the batch norms the statistics of a batch of images, and returns that batch too.
+
+    With their initial statistics, the activations would vanish or grow from layer to layer.
+    """
+    images = torch.randn(8, 3, 224, 224)
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
+    for norm in momenta:
+        norm.reset_parameters()  # EfficientNet's weights start near zero.
+        norm.momentum = 1.0
+    with torch.no_grad():
+        model.train()(images)
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
+    return model, (images,)
+
+
+def _resnet_18(groups: int | None = None) -> Built:
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
     )
-    return model, (torch.randn(16, 3, 227, 227),)
+    model = transformers.ResNetModel(config)
+    for name, module in list(model.named_modules()):
+        if groups and isinstance(module, nn.BatchNorm2d):
+            model.set_submodule(name, nn.GroupNorm(groups, module.num_features))
+    return _calibrated(model)
 
 
-def _resnet() -> Built:
-    return transformers.ResNetModel(transformers.ResNetConfig()), (torch.randn(8, 3, 224, 224),)
+def _resnet_50() -> Built:
+    return _calibrated(transformers.ResNetModel(transformers.ResNetConfig()))
 
 
 def _mobilenet() -> Built:
     config = transformers.MobileNetV2Config(tf_padding=False)
-    return transformers.MobileNetV2Model(config), (torch.randn(8, 3, 224, 224),)
+    return _calibrated(transformers.MobileNetV2Model(config))
+
+
+def _efficientnet_b0() -> Built:
+    # Dropout would make every training step a different function.
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, drop_connect_rate=0.0
+    )
+    return _calibrated(transformers.EfficientNetModel(config))
 
 
 def _convnext() -> Built:
@@ -109,73 +149,16 @@ def _convnext_v2() -> Built:
     return model, (torch.randn(4, 3, 224, 224),)
 
 
-class _StyledConvolution(nn.Module):
-    """Applies adaptive instance norm, Snake and a convolution."""
-
-    def __init__(self, channels: int, style_size: int, kernel: int, dilation: int) -> None:
-        super().__init__()
-        self.norm = nn.InstanceNorm1d(channels)
-        self.modulation = nn.Linear(style_size, 2 * channels)
-        self.alpha = nn.Parameter(torch.ones(1, channels, 1))
-        padding = dilation * (kernel // 2)
-        self.convolution = weight_norm(nn.Conv1d(channels, channels, kernel, 1, padding, dilation))
-
-    def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        scale, shift = self.modulation(style)[..., None].chunk(2, 1)
-        h = (1 + scale) * self.norm(x) + shift
-        return self.convolution(h + (1 / self.alpha) * torch.sin(self.alpha * h) ** 2)
-
-
-class _StyleTtsBlock(nn.Module):
-    """A residual block of StyleTTS 2's decoder (Li et al., 2023), of the middle kernel size."""
-
-    def __init__(self, channels: int = 128, style_size: int = 128, kernel: int = 7) -> None:
-        super().__init__()
-        layer = partial(_StyledConvolution, channels, style_size, kernel)
-        self.dilated = nn.ModuleList(layer(dilation) for dilation in (1, 3, 5))
-        self.dense = nn.ModuleList(layer(1) for _ in self.dilated)
-
-    def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        for dilated, dense in zip(self.dilated, self.dense, strict=True):
-            x = dense(dilated(x, style), style) + x
-        return x
-
-
 def _styletts2_block() -> Built:
-    return _StyleTtsBlock(), (torch.randn(1, 128, 24000), torch.randn(1, 128))
+    return networks.StyleTtsBlock(), (torch.randn(1, 128, 24000), torch.randn(1, 128))
 
 
-class _Stage(nn.Sequential):
-    def __init__(self, before: int, after: int, stride: int = 1) -> None:
-        super().__init__()
-        for convolution in nn.Conv3d(before, after, 3, stride, 1), nn.Conv3d(after, after, 3, 1, 1):
-            self.extend(
-                [convolution, nn.InstanceNorm3d(after, affine=True), nn.LeakyReLU(inplace=True)]
-            )
-
-
-class _UNet3d(nn.Module):
-    """A 3-D U-Net of four levels, as nnU-Net builds it (Isensee et al., 2021)."""
-
-    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
-        super().__init__()
-        pairs = list(itertools.pairwise(widths))
-        self.down = nn.ModuleList([_Stage(1, widths[0]), *(_Stage(a, b, 2) for a, b in pairs)])
-        self.widen = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in reversed(pairs))
-        self.up = nn.ModuleList(_Stage(2 * a, a) for a, _ in reversed(pairs))
-        self.head = nn.Conv3d(widths[0], 3, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        skips = []
-        for stage in self.down:
-            skips.append(x := stage(x))
-        for widen, stage, skip in zip(self.widen, self.up, skips[-2::-1], strict=True):
-            x = stage(torch.cat([widen(x), skip], 1))
-        return self.head(x)
+def _unet_2d() -> Built:
+    return networks.UNet(2, (32, 64, 128, 256, 512)), (torch.randn(1, 1, 256, 256),)
 
 
 def _unet_3d() -> Built:
-    return _UNet3d(), (torch.randn(1, 1, 64, 64, 64),)
+    return networks.UNet(3, (16, 32, 64, 128)), (torch.randn(1, 1, 64, 64, 64),)
 
 
 def _wan_decoder() -> Built:
@@ -210,12 +193,18 @@ MODELS = [
     Model("wav2vec2", _wav2vec2, is_pretrained=True),
     Model("ddpm", _ddpm, is_pretrained=True, block="ResnetBlock2D"),
     Model("smollm2", _smollm, is_pretrained=True),
+    Model("minilm", _minilm, is_pretrained=True),
     Model("vae-decoder", _vae_decoder, block="ResnetBlock2D"),
-    Model("hifi-gan", _hifi_gan, modes=("training",)),
+    Model("hifi-gan", _hifi_gan),
+    Model("dac-decoder", _dac_decoder),
     Model("bit", _bit),
     Model("alexnet", _alexnet, has_16_bits_on_cpu=False),
-    Model("resnet-50", _resnet, modes=_SERVED, block="ResNetBottleNeckLayer"),
+    Model("resnet-18", _resnet_18, block="ResNetBasicLayer"),
+    Model("resnet-18-gn", partial(_resnet_18, groups=32), block="ResNetBasicLayer"),
+    Model("resnet-50", _resnet_50, modes=_SERVED, block="ResNetBottleNeckLayer"),
     Model("mobilenet-v2", _mobilenet, modes=_SERVED, block="MobileNetV2InvertedResidual"),
+    Model("efficientnet-b0", _efficientnet_b0, modes=_SERVED, block="EfficientNetBlock"),
+    Model("unet-2d", _unet_2d, block="_Stage"),
     Model("unet-3d", _unet_3d, block="_Stage"),
     Model("convnext", _convnext),
     Model("wan-decoder", _wan_decoder),
