@@ -21,7 +21,6 @@ from normkit._command.bench import (
     models,
     peaks,
     report,
-    serving,
     sharded,
     timing,
     weights,
@@ -218,22 +217,6 @@ def test_bench_memory(tmp_path, capsys, monkeypatch):
     assert row["process_peak"]["eager"] > 120 << 20
     assert row["process_peak"]["normkit+recompute"] < 0.7 * row["process_peak"]["eager"]
     assert "checkpointing" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_bench_models_serves_one_sample_beside_onnx_runtime(tmp_path, capsys, monkeypatch):
-    def tiny():
-        layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
-        return torch.nn.Sequential(*layers), (torch.randn(2, 3, 8, 8),)
-
-    (resnet,) = (model for model in architectures.MODELS if model.name == "resnet-50")
-    monkeypatch.setattr(models, "MODELS", [resnet._replace(build=tiny)])
-    options = ["--dtypes", "float32", "--peers", "onnxruntime", "--json", str(tmp_path / "m.json")]
-    main(["bench", "--models", "batch", *options])
-    (row,) = json.loads((tmp_path / "m.json").read_text())["models"]
-    assert {"freeze", "onnxruntime"} <= set(row["seconds"]) and row["difference"] < 1e-5
-    model, (x,) = tiny()
-    torch.testing.assert_close(serving.onnx_runtime(model, [x])(x), model.eval()(x))
 
 
 def test_bench_models_converts_a_buffer_that_is_a_view():

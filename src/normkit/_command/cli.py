@@ -5,10 +5,14 @@ Each subcommand is imported only when it runs, so that `--help` is quick and nee
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from normkit._core.slots import FLOAT_DTYPES
+
+_PEERS = "eager", "compile", "paddle", "onnxruntime"
+_MODEL_PEERS = "channels_last", "openvino"
 
 
 def _check_convolution_options(options: argparse.Namespace) -> None:
@@ -30,6 +34,9 @@ def _check_bench_options(options: argparse.Namespace) -> None:
         raise SystemExit("normkit bench: --plot draws only workloads and --models")
     if options.convolutions:
         _check_convolution_options(options)
+    for peer in options.peers or ():
+        if peer in _MODEL_PEERS and not options.models:
+            raise SystemExit(f"normkit bench: {peer} is a peer only with --models")
     packages = ["torch"]
     if options.plot:
         packages.append("matplotlib")
@@ -73,7 +80,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         choices=FLOAT_DTYPES,
         help="default: float32, bfloat16; on a GPU float16 too",
     )
-    add("--peers", nargs="*", choices=["eager", "compile", "paddle", "onnxruntime"])
+    add("--peers", nargs="*", choices=_PEERS + _MODEL_PEERS)
     add("--full", action="store_true", help="add the slow peers and take more samples")
     add("--targets", action="store_true", help="add verdicts on the project's own targets")
     add("--threads", type=_count, help="default: PyTorch's")
@@ -104,6 +111,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _add_bench_arguments(bench)
 
     options = parser.parse_args(arguments)
+    # ONNX Runtime, a peer of `bench` and `check`, would report its use and write a device ID.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     module = options.command
     if module == "bench":
         _check_bench_options(options)

@@ -187,7 +187,11 @@ PEERS: dict[str, Callable[[Workload, Inputs], Calls]] = {
     "paddle": _paddle,
     "onnxruntime": _onnx_runtime,
 }
-_PACKAGES = {"paddle": ["paddle"], "onnxruntime": ["onnx", "onnxruntime"]}
+_PACKAGES = {
+    "paddle": ["paddle"],
+    "onnxruntime": ["onnx", "onnxruntime"],
+    "openvino": ["onnx", "openvino"],
+}
 
 
 def is_installed(peer: str) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Table
 
 from normkit._command.bench.report import judged, table_of, times, verdict
 from normkit._command.bench.results import ModelRow
+from normkit._command.bench.serving import ENGINES
 from normkit.torch._tools import timing
 
 _HEADERS = {
@@ -14,13 +16,19 @@ _HEADERS = {
     "freeze": "frozen",
     "recompute": "with recompute",
     "checkpoint": "checkpointing",
+    "channels_last": "channels-last",
     "compile": "Inductor",
     "backend+inductor": "both",
     "compile+freezing": "frozen Inductor",
     "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
     "to_static": "to_static",
     "normkit+to_static": "patch, to_static",
 }
+
+
+def _name(row: ModelRow) -> str:
+    return f"{row['model']}{'' if row['pretrained'] else '*'}, {row['mode']}, {row['dtype']}"
 
 
 def _comparison(row: ModelRow, name: str) -> str:
@@ -32,6 +40,31 @@ def _speedup(row: ModelRow, name: str) -> str:
         return ""
     speedup = times(row["seconds"]["eager"] / row["seconds"][name])
     return f"≈ {speedup}" if _comparison(row, name) == "no difference" else speedup
+
+
+def _ratio_cells(ratio: float, target: float | None) -> tuple[str, str]:
+    return times(ratio), verdict(f"{target:g}×", ratio >= target) if target else ""
+
+
+def _inference(rows: Sequence[ModelRow]) -> Table:
+    headers = "faster engine", "frozen over it", "target", "unfrozen over frozen", "target"
+    peaks = "MiB eager", "MiB back end", "MiB frozen"
+    table = table_of(
+        "Inference: speed, and the peak of a call's tensors", "model", *headers, *peaks
+    )
+    for row in rows:
+        seconds, targets, peak = row["seconds"], row.get("targets", {}), row.get("peak", {})
+        if "freeze" not in seconds:
+            continue
+        against_engine = "", "", ""
+        if engines := [engine for engine in ENGINES if engine in seconds]:
+            faster = min(engines, key=lambda engine: seconds[engine])
+            lead = seconds[faster] / seconds["freeze"]
+            against_engine = _HEADERS[faster], *_ratio_cells(lead, targets.get("over_engines"))
+        unfrozen = _ratio_cells(seconds["freeze"] / seconds["backend"], targets.get("unfrozen"))
+        sizes = (f"{peak[way] / 2**20:.1f}" for way in ("eager", "backend", "freeze") if peak)
+        table.add_row(_name(row), *against_engine, *unfrozen, *sizes)
+    return table
 
 
 def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None:
@@ -46,7 +79,7 @@ def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None
         "MiB of tensors kept for backward (and at the peak)", "model", "eager", *headers
     )
     for row in rows:
-        name = f"{row['model']}{'' if row['pretrained'] else '*'}, {row['mode']}, {row['dtype']}"
+        name = _name(row)
         eager = row["seconds"]["eager"]
         speed.add_row(
             name,
@@ -68,5 +101,6 @@ def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None
                 for way, kept in row["kept"].items()
             }
             memory.add_row(name, *(sizes.get(way, "") for way in ("eager", *ways)))
-    console.print(*(judged(table, with_targets) for table in (speed, reach, memory) if table.rows))
+    tables = speed, _inference(rows), reach, memory
+    console.print(*(judged(table, with_targets) for table in tables if table.rows))
     console.print("* seeded random weights; ≈ no difference beyond the noise")

@@ -4,9 +4,10 @@ import argparse
 import copy
 import itertools
 import re
+import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -15,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from normkit._command.bench import contenders, model_report, serving
-from normkit._command.bench.architectures import MODELS, ONE_SAMPLE, Model
+from normkit._command.bench.architectures import MODELS, ONE_SAMPLE, TARGETS, Model
 from normkit._command.bench.results import ModelRow, collect, machine
-from normkit._command.bench.serving import first_output
+from normkit._command.bench.serving import Forward, first_output
 from normkit._command.bench.workloads import matches
 from normkit._cpu import target
 from normkit.torch import backend, patch
@@ -28,9 +29,13 @@ from normkit.torch._tools.memory import allocated, quiet_profile
 PADDLE_MODELS = ("alexnet", "decoder", "vocoder")
 # No norm can change the time of the operators that match this.
 _HEAVY = re.compile(r"(aten|mkldnn|mkl|normkit)::.*(conv|mm$|linear$|matmul|attention|pool)")
+# A peer's result may differ this much from eager's, which shows an engine that computes in 16 bits.
+_TOLERANCE = 1e-3
+# In 16 bits, and in a GPU's TF32, a deep model's rounding hides all but gross errors.
+_COARSE_TOLERANCE = 0.5
 
 
-def step(model: nn.Module, inputs: Sequence[Tensor]) -> None:
+def step(model: Any, inputs: Sequence[Tensor]) -> None:
     """Runs the forward pass, and in training the backward pass too.
 
     An optimizer would cost every contender the same, so there is none.
@@ -84,7 +89,7 @@ def compiled(model: nn.Module, **keywords: Any) -> nn.Module:
 def _variants(
     native: nn.Module, model: Model, is_training: bool, options: argparse.Namespace
 ) -> dict[str, nn.Module]:
-    """Returns the contenders, by their names in the results."""
+    """Returns the contenders other than the peers, by their names in the results."""
     torch.compiler.reset()
     variants = {
         "eager": native,
@@ -97,11 +102,9 @@ def _variants(
         variants["freeze"] = compiled(native, backend=backend, options={"freeze": True})
     if is_training and model.block:
         variants["checkpoint"] = checkpointed(_twin(native), model.block)
-    if _wants("compile", options):
-        variants["compile"] = compiled(native)
-        if options.full:
-            then = {"then": "inductor"}
-            variants["backend+inductor"] = compiled(native, backend=backend, options=then)
+    if _wants("compile", options) and options.full:
+        then = {"then": "inductor"}
+        variants["backend+inductor"] = compiled(native, backend=backend, options=then)
     for variant in variants.values():
         variant.train(is_training)
     return variants
@@ -124,24 +127,49 @@ def build(model: Model, dtype: str, device: str) -> tuple[nn.Module, Sequence[Te
     return native, [convert(x) for x in inputs]
 
 
-def _serving_peers(
-    model: Model,
-    native: nn.Module,
-    inputs: Sequence[Tensor],
-    dtype: str,
-    options: argparse.Namespace,
-) -> dict[str, serving.Forward]:
+def _difference(y: Tensor, true: Tensor) -> float:
+    return float((y.detach().float() - true).abs().max() / true.abs().max())
+
+
+def _peers(
+    model: Model, native: nn.Module, inputs: Sequence[Tensor], options: argparse.Namespace
+) -> dict[str, Forward]:
+    """Returns the wanted peers that can run the model and agree with eager, and warns of others."""
+    true = first_output(native, inputs).detach()
+    is_cpu_float32 = true.is_cpu and true.dtype == torch.float32
+    tolerance = _TOLERANCE if is_cpu_float32 else _COARSE_TOLERANCE
+    makers: dict[str, Callable[[], Forward]] = {}
+    if _wants("channels_last", options) and serving.has_channels_last(native):
+        makers["channels_last"] = partial(serving.channels_last, native)
+    if _wants("compile", options):
+        makers["compile"] = partial(compiled, native)
+        has_much_to_fold = ONE_SAMPLE in model.modes
+        if not native.training and (has_much_to_fold or options.full):
+            makers["compile+freezing"] = partial(serving.frozen_inductor, _twin(native), inputs)
     peers = {}
-    has_much_to_fold = ONE_SAMPLE in model.modes
-    if _wants("compile", options) and (has_much_to_fold or options.full):
-        peers["compile+freezing"] = serving.frozen_inductor(_twin(native), inputs)
-    can_run = (options.device, dtype) == ("cpu", "float32")
-    if _wants("onnxruntime", options) and can_run and contenders.is_installed("onnxruntime"):
-        try:
-            peers["onnxruntime"] = serving.onnx_runtime(_twin(native), inputs)
-        except Exception as error:  # Not every model can be exported, and the rest still counts.
-            warnings.warn(f"ONNX Runtime is left out: {error}", stacklevel=1)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        exported = cache(lambda: serving.export(_twin(native), inputs, folder))
+        for name in serving.ENGINES if is_cpu_float32 and not native.training else ():
+            if _wants(name, options) and contenders.is_installed(name):
+                makers[name] = partial(lambda engine: engine(exported()), serving.ENGINES[name])
+        for name, make in makers.items():
+            try:
+                peer = make()
+                difference = _difference(first_output(peer, inputs), true.float())
+                if not difference <= tolerance:
+                    raise ValueError(f"its result is off by {difference:.1e}")
+                step(peer, inputs)  # A backward pass can fail too.
+                peers[name] = peer
+            except Exception as error:  # Not every peer runs every model, and the rest still count.
+                warnings.warn(f"{name} is left out of {model.name}: {error}", stacklevel=1)
     return peers
+
+
+def _inference_peaks(steps: Mapping[str, Callable[[], object]], device: str) -> dict[str, int]:
+    peaks = {name: allocated(steps[name], device).peak for name in ("eager", "backend")}
+    # The buffers that a frozen model keeps between calls count only if this call allocates them.
+    # scratch.release()  # TODO: Enable this, with `from normkit.torch._kernels import scratch`.
+    return peaks | {"freeze": allocated(steps["freeze"], device).peak}
 
 
 def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -> ModelRow:
@@ -150,25 +178,27 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
         inputs = [x[:1].clone() for x in inputs]
     is_training = mode == "training"
     variants = _variants(native, model, is_training, options)
-    outputs = {name: partial(first_output, variant, inputs) for name, variant in variants.items()}
-    steps: dict[str, Callable[[], object]] = {
-        name: partial(step, variant, inputs) for name, variant in variants.items()
-    }
-    peers = {} if is_training else _serving_peers(model, native, inputs, dtype, options)
-    steps |= {name: partial(first_output, peer, inputs) for name, peer in peers.items()}
     with torch.set_grad_enabled(is_training):
+        ways: dict[str, Forward] = {**variants, **_peers(model, native, inputs, options)}
+        outputs = {name: partial(first_output, way, inputs) for name, way in ways.items()}
+        steps = {name: partial(step, way, inputs) for name, way in ways.items()}
         with report.findings() as findings:
             true = outputs["eager"]().detach().float()
-            found = [outputs[name]().detach().float() for name in ("normkit", "backend")]
-        if not is_training:
-            found.append(outputs["freeze"]().float())
-        samples = timing.interleaved(steps, _rounds(options))
+            differences = [_difference(outputs[name](), true) for name in ("normkit", "backend")]
+        if is_training:
+            samples = timing.interleaved(steps, _rounds(options))
+            kept = {name: allocated(outputs[name], options.device).kept for name in ways}
+            peak = {name: allocated(steps[name], options.device).peak for name in ways}
+        else:
+            differences.append(_difference(outputs["freeze"](), true))
+            # The first of two calls meets the last contender's threads, which still spin.
+            samples = timing.interleaved(
+                steps, _rounds(options), before_each=lambda name: timing.seconds_of(steps[name])
+            )
+            kept, peak = {}, _inference_peaks(steps, options.device)
         norms = [site.seconds(is_training) for site in observing.observe(outputs["normkit"])]
         profiled = ("eager", "normkit", "backend") if options.device == "cpu" else ()
-        kept, peak = {}, {}
-        for name in variants if is_training else ():
-            kept[name], _ = allocated(outputs[name], options.device)
-            _, peak[name] = allocated(steps[name], options.device)
+        has_targets = not is_training and (options.device, dtype) == ("cpu", "float32")
         return {
             "model": model.name,
             "pretrained": model.is_pretrained,
@@ -182,7 +212,8 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
             "left": sum(bool(finding.problem) for finding in findings),
             "kept": kept,
             "peak": peak,
-            "difference": max(float((y - true).abs().max() / true.abs().max()) for y in found),
+            "difference": max(differences),
+            "targets": TARGETS.get(model.name, {}) if has_targets else {},
         }
 
 
@@ -196,6 +227,9 @@ def main(options: argparse.Namespace, console: Console) -> None:
     on_cpu = options.device == "cpu"
     # Without bfloat16 arithmetic, slow convolutions would hide everything.
     usual_dtypes = ["float32"] if on_cpu and not target.HAS_BFLOAT16 else ["float32", "bfloat16"]
+    for engine in serving.ENGINES:
+        if on_cpu and _wants(engine, options) and not contenders.is_installed(engine):
+            console.print(f"Not installed: {engine}.")
     measurements = {}
     for model in MODELS:
         for dtype, mode in itertools.product(options.dtypes or usual_dtypes, model.modes):

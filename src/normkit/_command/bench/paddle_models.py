@@ -44,7 +44,12 @@ def measure(name: str, mode: str, rounds: int) -> ModelRow:
         true = variants["eager"](x).detach()
         found = [variants[way](x).detach() for way in ("normkit", "normkit+to_static")]
         steps = {way: partial(_step, model, x) for way, model in variants.items()}
-        samples = timing.interleaved(seconds_of, steps, rounds)
+        if mode == "training":
+            samples = timing.interleaved(seconds_of, steps, rounds)
+        else:  # The first of two calls meets the last contender's threads, which still spin.
+            samples = timing.interleaved(
+                seconds_of, steps, rounds, before_each=lambda way: steps[way]()
+            )
     return {
         "model": f"paddle-{name}",
         "pretrained": False,

@@ -19,9 +19,11 @@ _MARKERS = "osD^v"
 _MODEL_WAYS = {
     "backend": ("normkit", "#1f5fa8"),
     "freeze": ("normkit, frozen", "#7fb2e5"),
+    "channels_last": ("eager, channels-last", "#7fb685"),
     "compile": ("Inductor", "#e08a1e"),
     "compile+freezing": ("Inductor, frozen", "#f3c98b"),
     "onnxruntime": ("ONNX Runtime", "#8c8c8c"),
+    "openvino": ("OpenVINO", "#404040"),
 }
 
 

@@ -57,7 +57,8 @@ class ModelRow(TypedDict):
     fused: NotRequired[int]  # The back end made this many calls and layers.
     left: NotRequired[int]  # The back end left this many norms to PyTorch.
     kept: NotRequired[dict[str, int]]  # These bytes are held between the two passes.
-    peak: NotRequired[dict[str, int]]
+    peak: NotRequired[dict[str, int]]  # A step's tensors take these bytes at most.
+    targets: NotRequired[dict[str, float]]  # These are the model's, if they apply to this row.
 
 
 class PeakRow(TypedDict):
