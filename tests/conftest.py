@@ -14,6 +14,7 @@ def pytest_configure():
     """Idle OpenMP threads spin on another worker's core. A test of threads asks for its own."""
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     normkit.set_num_threads(1)
 
 

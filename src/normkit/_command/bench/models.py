@@ -23,6 +23,7 @@ from normkit._command.bench.workloads import matches
 from normkit._cpu import target
 from normkit.torch import backend, patch
 from normkit.torch._graph import report
+from normkit.torch._kernels import scratch
 from normkit.torch._tools import observing, timing
 from normkit.torch._tools.memory import allocated, quiet_profile
 
@@ -168,7 +169,7 @@ def _peers(
 def _inference_peaks(steps: Mapping[str, Callable[[], object]], device: str) -> dict[str, int]:
     peaks = {name: allocated(steps[name], device).peak for name in ("eager", "backend")}
     # The buffers that a frozen model keeps between calls count only if this call allocates them.
-    # scratch.release()  # TODO: Enable this, with `from normkit.torch._kernels import scratch`.
+    scratch.release()
     return peaks | {"freeze": allocated(steps["freeze"], device).peak}
 
 

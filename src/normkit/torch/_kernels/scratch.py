@@ -62,7 +62,7 @@ _watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
-    """Returns a function that makes a dense CPU tensor, in a buffer if its caller is `using` one."""
+    """Returns a function that makes a dense CPU tensor. Within `using`, that lies in a buffer."""
     ordinary = functools.partial(_private.empty_strided_cpu, shape, strides, dtype)
     size = math.prod(shape) * dtype.itemsize
 
