@@ -8,6 +8,7 @@ pointwise convolution or a linear layer is told as a sequence of all its positio
 """
 
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import NamedTuple, Protocol, TypeVar
 
 from normkit._core.expression import Expression
@@ -15,7 +16,7 @@ from normkit._core.interfaces import Device
 from normkit._core.layout import Shape
 from normkit._core.problem import Moments, Operand
 from normkit._core.slots import GROUPS
-from normkit._core.winograd import Tiling
+from normkit._core.winograd import DIRECT, Tiling, tilings_for
 
 ScheduleT = TypeVar("ScheduleT")
 
@@ -59,11 +60,33 @@ class Steps(NamedTuple):
         return self.norm is not None and not self.norm.frozen
 
 
+class Interleaving(NamedTuple):
+    """A transposed convolution is one convolution for each *phase* of its stride.
+
+    Their results alternate along each axis. Any other convolution has one phase.
+    """
+
+    phases: Volume
+    cropped: Volume  # This many of the interleaved results are left out in front.
+    size: Volume  # This is the size of what is stored.
+
+
+class Kind(Enum):
+    """The framework's operator. A depthwise convolution has one filter for each channel."""
+
+    DENSE = "dense"
+    DEPTHWISE = "depthwise"
+    TRANSPOSED = "transposed"
+    LINEAR = "linear"
+
+
 class ConvolutionProblem(NamedTuple):
+    kind: Kind
     samples: int
     sources: tuple[Source, ...]
     input_size: Volume  # This is the size after upsampling, and before padding.
-    output_size: Volume
+    output_size: Volume  # This size and the filter's are those of one phase.
+    interleaving: Interleaving
     out_channels: int
     filter_shape: Shape
     padding: Volume  # This much lies in front. What lies behind follows from the sizes.
@@ -76,11 +99,21 @@ class ConvolutionProblem(NamedTuple):
     result: Operand
     writes_planar: bool
     measures: bool  # If this is true, "statistics" gets the result's moments.
-    is_linear: bool  # The framework would run a matrix product, and not a convolution.
 
     @property
     def channels(self) -> int:
         return sum(source.channels for source in self.sources)
+
+    @property
+    def filter_channels(self) -> int:
+        """Each result is a sum over this many channels."""
+        return 1 if self.kind is Kind.DEPTHWISE else self.channels
+
+    @property
+    def tilings(self) -> list[Tiling]:
+        """The tilings that serve this problem. The last is always `DIRECT`."""
+        has_transforms = self.kind is Kind.DENSE and max(self.stride) == 1
+        return [*(tilings_for(self.filter_shape) if has_transforms else []), DIRECT]
 
 
 class Estimate(NamedTuple):

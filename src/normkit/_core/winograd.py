@@ -96,12 +96,8 @@ DIRECT = Tiling(IDENTITY, IDENTITY, 1)
 """This serves any filter and stride. A tile is one result, whose inputs are laid side by side."""
 
 
-def tilings_for(filter_shape: Sequence[int], stride: Sequence[int]) -> list[Tiling]:
-    """Returns the tilings that serve a filter and keep the error bound. The last is `DIRECT`."""
-    return [*(_by_transforms(filter_shape) if max(stride, default=1) == 1 else []), DIRECT]
-
-
-def _by_transforms(filter_shape: Sequence[int]) -> list[Tiling]:
+def tilings_for(filter_shape: Sequence[int]) -> list[Tiling]:
+    """Returns the transforms that serve a filter and keep the error bound. There may be none."""
     match tuple(filter_shape):
         case (3, 3) | (1, 3, 3):
             return [Tiling(each, each, 1) for each in (F4_3, F2_3)]

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from normkit import _ops
 from normkit._core import expression, layout
-from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
+from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem, Kind
 from normkit._core.fusion import NORMALIZED, Fusion, X
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import ArraySpec
-from normkit._core.winograd import Tiling, tilings_for
+from normkit._core.winograd import Tiling
 from normkit._devices.samples import AFFINE, RUNNING, Sample
 from normkit._ops.chained import Chained
 from normkit._ops.convolution import Convolution, Side, same_padding
@@ -42,6 +42,7 @@ class LayerSample(NamedTuple):
     measures: bool = True
     mean: float = 0.0
     stride: int = 1
+    record: type[Convolution] = Convolution
 
     @property
     def geometry(self) -> Convolution:
@@ -49,17 +50,21 @@ class LayerSample(NamedTuple):
         padding = self.padding or same_padding(self.filter_shape, self.dilation)
         factors = [self.upsampling, 1] if self.second_channels else [self.upsampling]
         upsampling = tuple((each,) * rank for each in factors)
-        return Convolution(padding, (self.stride,) * rank, self.dilation, upsampling)
+        return self.record(padding, (self.stride,) * rank, self.dilation, upsampling)
 
     @property
     def _convolution_shapes(self) -> dict[str, Shape]:
         samples, channels, *sizes = self.shape
         first = samples, channels - self.second_channels, *(n // self.upsampling for n in sizes)
         second = {SOURCES[1]: (samples, self.second_channels, *sizes)}
+        channel_sizes = {
+            Kind.DEPTHWISE: (channels, 1),
+            Kind.TRANSPOSED: (channels, self.out_channels),
+        }.get(self.record.kind, (self.out_channels, channels))
         return {
             SOURCES[0]: first,
             **(second if self.second_channels else {}),
-            "weight": (self.out_channels, channels, *self.filter_shape),
+            "weight": (*channel_sizes, *self.filter_shape),
             **dict.fromkeys(self.parameters, (self.out_channels,)),
         }
 
@@ -80,7 +85,7 @@ class LayerSample(NamedTuple):
 
     @property
     def tilings(self) -> list[Tiling]:
-        return tilings_for(self.filter_shape, self.geometry.stride)
+        return self.lower().tilings
 
     def order(self, is_planar: bool) -> Order:
         last = layout.channels_last_order(len(self.shape))

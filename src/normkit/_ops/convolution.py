@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from normkit._core.convolution import AFTER, SOURCES
+from normkit._core.convolution import AFTER, SOURCES, Kind
 from normkit._core.fusion import X
 from normkit._core.layout import Shape
 from normkit._core.slots import ELEMENTS, POSITIONS, ArraySpec, Specs
@@ -43,6 +43,7 @@ class Convolution:
     measures: bool = False
 
     name = "convolution"
+    kind = Kind.DENSE
     channel_axis = 1
 
     @classmethod
@@ -111,16 +112,24 @@ class Convolution:
             if len(other.shape) != len(x.shape) or (other.shape[0], sizes) != _outline(joined):
                 expected = f"the batch and the sizes of {joined} once it is upsampled"
                 raise ArgumentError(SOURCES[1], f"has shape {other.shape}", expected)
-        if weight[1] != (channels := joined[self.channel_axis]):
-            raise ArgumentError("weight", f"has shape {weight}", f"{channels} input channels")
-        if min(self.result_shape(arrays)) < 1:
+        self._check_weight(arrays, joined[self.channel_axis])
+        if min(y := self.result_shape(arrays)) < 1:
             raise ArgumentError("x", f"has shape {x.shape}", "room for the filter, with padding")
         if "bias" in arrays:
-            checks.beside("bias", arrays["bias"], x, weight[:1])
+            checks.beside("bias", arrays["bias"], x, (y[self.channel_axis],))
         if "gain" in arrays:
             checks.beside(
                 "gain", arrays["gain"], x, weight[:1], (weight[0], *[1] * len(weight[1:]))
             )
+
+    def _check_weight(self, arrays: Specs, channels: int) -> None:
+        if (weight := arrays["weight"].shape)[1] != channels:
+            raise ArgumentError("weight", f"has shape {weight}", f"{channels} input channels")
+
+    @property
+    def skips_positions(self) -> bool:
+        """Whether the kernel walks along a row in steps. It can then transpose nothing."""
+        return self.dilation > 1
 
     def _check_roles(self) -> None:
         """Refuses steps that need more than the kernel knows where it evaluates them."""
@@ -129,8 +138,9 @@ class Convolution:
             expected = "operands by sample and channel, beside upsampling or a second source"
             raise ArgumentError("before", "has an operand that varies by position", expected)
         for name, side in ("before", self.before), ("after", self.after):
-            if side is not None and self.dilation > 1 and POSITIONS in side.tensor_roles:
-                raise ArgumentError(name, "has an operand by position", "none beside a dilation")
+            if side is not None and self.skips_positions and POSITIONS in side.tensor_roles:
+                expected = "none in a dilated or transposed convolution"
+                raise ArgumentError(name, "has an operand by position", expected)
         if self.after is not None and measures_input(self.after):
             raise ArgumentError("after", f"is {self.after.name}", "a map or a frozen norm")
 
@@ -156,13 +166,47 @@ class Convolution:
         return self.before is not None and measures_input(self.before)
 
 
+class Depthwise(Convolution):
+    """Each channel has a filter of its own, and gives one channel of the result."""
+
+    kind = Kind.DEPTHWISE
+
+    def _check_weight(self, arrays: Specs, channels: int) -> None:
+        if (weight := arrays["weight"].shape)[:2] != (channels, 1):
+            raise ArgumentError("weight", f"has shape {weight}", f"{channels} filters of 1 channel")
+
+
+class Transposed(Convolution):
+    """The weight has the input's channels first, and the padding is cut off the result."""
+
+    kind = Kind.TRANSPOSED
+    skips_positions = True
+
+    def _check_weight(self, arrays: Specs, channels: int) -> None:
+        weight = arrays["weight"].shape
+        has_remainder = any(k % s for k, s in zip(weight[2:], self.stride, strict=True))
+        if weight[0] != channels or has_remainder:
+            expected = f"{channels} input channels, and a multiple of the stride {self.stride}"
+            raise ArgumentError("weight", f"has shape {weight}", expected)
+        if self.dilation > 1:
+            raise ArgumentError("dilation", f"is {self.dilation}", "1 in a transposed convolution")
+        if "gain" in arrays:
+            raise ArgumentError("gain", "is given", "none in a transposed convolution")
+
+    def result_shape(self, arrays: Specs) -> Shape:
+        samples, _, *sizes = self.input_shape(arrays)
+        _, out_channels, *lengths = arrays["weight"].shape
+        axes = zip(sizes, self.padding, lengths, self.stride, strict=True)
+        return samples, out_channels, *((n - 1) * s + k - sum(p) for n, p, k, s in axes)
+
+
 class Linear(Convolution):
     """A linear layer is a pointwise convolution whose channels are the last axis.
 
     Its filter has no axes, and so its padding, stride and upsampling have no entries.
     """
 
-    name = "linear"
+    kind = Kind.LINEAR
     channel_axis = -1
 
     @staticmethod

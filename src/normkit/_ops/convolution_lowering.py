@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from normkit._core import expression, layout, winograd
+from normkit._core import expression, layout
 from normkit._core.convolution import (
     AFTER,
     SOURCES,
     ConvolutionProblem,
+    Interleaving,
+    Kind,
     Source,
     Steps,
     Volume,
@@ -17,9 +19,10 @@ from normkit._core.fusion import X
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Moments, Operand
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, Specs
+from normkit._core.winograd import DIRECT
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.chained import Chained
-from normkit._ops.convolution import Convolution, Linear, measures_input, operands_of
+from normkit._ops.convolution import Convolution, measures_input, operands_of
 from normkit._ops.group_norm import GroupNorm
 
 
@@ -31,20 +34,19 @@ def lower(
     positions = [each for each in range(1, len(order)) if each != axis]
     last, planar = (0, *positions, axis), (0, axis, *positions)
 
-    def as_operand(shape: Shape, own_strides: Shape) -> tuple[Operand, bool]:
+    def as_operand(shape: Shape, own_strides: Shape, may_transpose: bool) -> tuple[Operand, bool]:
         """Returns the form in which the kernel takes a tensor, and whether that is planar."""
         if layout.is_dense(shape, own_strides, last):
             return Operand(ELEMENTS, shape, own_strides, "float32"), False
-        # Only adjacent positions can be transposed, and a dilation takes them apart.
-        if op.dilation == 1 and layout.is_dense(shape, own_strides, planar):
+        if may_transpose and layout.is_dense(shape, own_strides, planar):
             return Operand(ELEMENTS, shape, own_strides, "float32"), True
         return _dense(ELEMENTS, shape, last), False
 
     inputs, sources = {}, []
     for name, factors in zip(SOURCES, op.upsampling, strict=False):
-        inputs[name], is_planar = as_operand(arrays[name].shape, strides[name])
+        inputs[name], is_planar = as_operand(arrays[name].shape, strides[name], op.dilation == 1)
         sources.append(Source(arrays[name].shape[axis], as_volume(factors, 1), is_planar))
-    result, writes_planar = as_operand(y, layout.dense_strides(y, order))
+    result, writes_planar = as_operand(y, layout.dense_strides(y, order), not op.skips_positions)
     before = _steps(op.before, arrays, "", x[axis], last)
     after = _steps(op.after, arrays, AFTER, y[axis], last)
     flat = {n: _dense(CHANNELS, arrays[n].shape, last) for n in _PARAMETERS if n in arrays}
@@ -58,10 +60,12 @@ def lower(
         return as_volume([math.prod(sizes)] if is_pointwise else sizes, 1)
 
     problem = ConvolutionProblem(
+        kind=op.kind,
         samples=y[0],
         sources=tuple(sources),
         input_size=size_of(x),
         output_size=size_of(y),
+        interleaving=_one_phase(size_of(y)),
         out_channels=y[axis],
         filter_shape=filter_shape,
         padding=as_volume([front for front, _ in op.padding], 0),
@@ -73,9 +77,12 @@ def lower(
         weights=flat,
         result=result,
         writes_planar=writes_planar,
-        measures=op.measures or _may_be_flat(op, filter_shape),
-        is_linear=isinstance(op, Linear),
+        measures=op.measures,
     )
+    if op.kind is Kind.TRANSPOSED:
+        return _in_phases(problem)
+    if problem.tilings != [DIRECT] and _may_be_flat(op, filter_shape):
+        return problem._replace(measures=True)
     return _as_one_sample(problem) if is_pointwise else problem
 
 
@@ -87,10 +94,30 @@ def _may_be_flat(op: Convolution, filter_shape: Shape) -> bool:
 
     Zeros around the input keep a result from being flat.
     """
-    if winograd.tilings_for(filter_shape, op.stride) == [winograd.DIRECT]:
-        return False
     axes = zip(filter_shape, op.padding, strict=True)
     return any(length > 1 and not any(zeros) for length, zeros in axes)
+
+
+def _one_phase(size: Volume) -> Interleaving:
+    return Interleaving(Volume(1, 1, 1), Volume(0, 0, 0), size)
+
+
+def _in_phases(problem: ConvolutionProblem) -> ConvolutionProblem:
+    """Restates a transposed convolution, whose stride and padding are those of its result.
+
+    With the stride s, y[q · s + r − padding] is the sum over j of x[q − j] · weight[j · s + r].
+    """
+    phases, size, rank = problem.stride, problem.output_size, len(problem.filter_shape)
+    lengths = [k // s for k, s in zip(as_volume(problem.filter_shape, 1), phases, strict=True)]
+    firsts, cropped = zip(*map(divmod, problem.padding, phases), strict=True)
+    counts = [-(-(n + c) // s) for n, c, s in zip(size, cropped, phases, strict=True)]
+    return problem._replace(
+        output_size=Volume(*counts),
+        interleaving=Interleaving(phases, Volume(*cropped), size),
+        filter_shape=tuple(lengths[-rank:]),
+        padding=Volume(*(k - 1 - first for k, first in zip(lengths, firsts, strict=True))),
+        stride=Volume(1, 1, 1),
+    )
 
 
 def _as_one_sample(problem: ConvolutionProblem) -> ConvolutionProblem:
@@ -100,7 +127,9 @@ def _as_one_sample(problem: ConvolutionProblem) -> ConvolutionProblem:
     if has_planes or by_sample or problem.measures or problem.before.needs_moments:
         return problem
     size = Volume(1, 1, problem.samples * problem.input_size.width)
-    return problem._replace(samples=1, input_size=size, output_size=size)
+    return problem._replace(
+        samples=1, input_size=size, output_size=size, interleaving=_one_phase(size)
+    )
 
 
 def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last: Order) -> Steps:

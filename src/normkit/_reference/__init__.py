@@ -4,7 +4,11 @@ Each norm takes the arguments of its `normkit.numpy` namesake and returns the re
 pullback, as the `_vjp` there does.
 """
 
-from normkit._reference.convolution import CONVOLUTION_TOLERANCE, convolution
+from normkit._reference.convolution import (
+    CONVOLUTION_TOLERANCE,
+    convolution,
+    transposed_convolution,
+)
 from normkit._reference.local_response_norm import local_response_norm
 from normkit._reference.moments import batch_norm, group_norm, instance_norm
 from normkit._reference.rows import add_layer_norm, add_rms_norm, layer_norm, normalize, rms_norm
@@ -28,5 +32,6 @@ __all__ = [
     "renorm",
     "rms_norm",
     "spectral_norm",
+    "transposed_convolution",
     "weight_norm",
 ]

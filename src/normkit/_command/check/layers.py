@@ -12,6 +12,7 @@ from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.winograd import Tiling
 from normkit._devices.layer_samples import BEFORE, LayerSample
 from normkit._devices.samples import Sample
+from normkit._ops.convolution import Transposed
 from normkit._ops.convolution_call import ConvolutionCall, Convolved
 from normkit.numpy._memory import NumpyMemory
 
@@ -61,10 +62,11 @@ def expected(sample: LayerSample, arrays: Arrays) -> Floats:
         x = _apply(sides[BEFORE], x, arrays, BEFORE)
     if "gain" in arrays:
         weight, _ = _reference.weight_norm(weight, arrays["gain"], axis=0)
-    padding = sample.geometry.padding
-    y = _reference.convolution(
-        x, weight, arrays.get("bias"), padding, sample.dilation, sample.stride
-    )
+    padding, bias = sample.geometry.padding, arrays.get("bias")
+    if sample.record is Transposed:
+        y = _reference.transposed_convolution(x, weight, bias, padding, sample.stride)
+    else:
+        y = _reference.convolution(x, weight, bias, padding, sample.dilation, sample.stride)
     return _apply(sides[AFTER], y, arrays, AFTER) if AFTER in sides else y
 
 

@@ -1,15 +1,25 @@
 """Schedules a convolution, and the transform of its weights."""
 
+import itertools
 import math
+import operator
 
 from normkit._core.contraction import round_each_step
-from normkit._core.convolution import MOMENTS, ConvolutionProblem, Steps, Volume, moments_operand
+from normkit._core.convolution import (
+    MOMENTS,
+    ConvolutionProblem,
+    Kind,
+    Steps,
+    Volume,
+    as_volume,
+    moments_operand,
+)
 from normkit._core.expression import Expression
 from normkit._core.fusion import Fusion
 from normkit._core.hoisting import Hoisted, hoist
 from normkit._core.problem import Operand
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS
-from normkit._core.winograd import Tiling
+from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu.kernels.convolution import (
     filters,
     forward,
@@ -22,8 +32,9 @@ from normkit._cpu.kernels.convolution.product import FEWER_TILES
 from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
 from normkit._cpu.schedules.convolution_blocks import Cut
+from normkit._cpu.schedules.convolution_direct import cut_for
 from normkit._cpu.schedules.grid import divide_up
-from normkit._cpu.simd.generated import LANES, odd_lines
+from normkit._cpu.simd.generated import LANES
 from normkit._cpu.simd.squares import side_for
 from normkit._cpu.simd.sweeps import is_tiny
 from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
@@ -35,29 +46,43 @@ _WEIGHTS_PER_PIECE = 288
 
 
 def transformed_filters(problem: ConvolutionProblem, tiling: Tiling) -> Operand:
-    cut = Cut(problem, tiling)
-    return Operand(ELEMENTS, (cut.bands * tiling.points * cut.panel_pitch,), (1,), "float32")
+    return Operand(ELEMENTS, (cut_for(problem, tiling).weights,), (1,), "float32")
 
 
 def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
-    cut, size = Cut(problem, tiling), math.prod(problem.filter_shape)
+    cut, phases = cut_for(problem, tiling), problem.interleaving.phases
+    whole = Volume(*map(operator.mul, as_volume(problem.filter_shape, 1), phases))
     y, has_gain = transformed_filters(problem, tiling), "gain" in problem.weights
-    launches = [Launch(PREPARE, cut.bands)] if has_gain else []
+    size, is_direct = math.prod(whole), tiling == DIRECT
     piece = max(_WEIGHTS_PER_PIECE // size, 1)
-    channels = problem.channels if cut.is_direct else cut.terms
-    launches.append(Launch(CONVOLVE, cut.bands * divide_up(channels, piece)))
     settings = filters.Settings(
-        channels=problem.channels,
-        padded_channels=channels,
+        channels=problem.filter_channels,
+        padded_channels=problem.filter_channels if is_direct else cut.terms,
         piece=piece,
         out_channels=problem.out_channels,
+        bands=cut.bands,
         band_width=cut.band,
         filter_size=size,
+        filter_height=whole.height,
+        filter_width=whole.width,
+        places=cut.places,
         terms=cut.terms,
         panel_pitch=cut.panel_pitch,
+        band_pitch=tiling.points * cut.panel_pitch,
     )
-    unrolled = 0 if cut.is_direct else size
-    side = side_for(cut.band, problem.out_channels)
+    is_transposed = problem.kind is Kind.TRANSPOSED
+    adjacent = size if is_transposed else size * problem.filter_channels
+    constants = filters.Constants(
+        tiling=tiling,
+        band=cut.band,
+        weights_per_filter=1 if is_direct else size,
+        is_direct=is_direct,
+        is_transposed=is_transposed,
+        has_gain=has_gain,
+        square_side=side_for(min(cut.band, problem.out_channels), adjacent),
+    )
+    launches = [Launch(PREPARE, cut.bands)] if has_gain else []
+    launches.append(Launch(CONVOLVE, cut.bands * divide_up(settings.padded_channels, piece)))
     run = Run(
         filters.KERNEL,
         launches,
@@ -65,15 +90,15 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         compute_dtype="float32",
         arrays={"y": y, "weight": problem.weights["weight"]._replace(role=ELEMENTS)}
         | ({"gain": problem.weights["gain"]} if has_gain else {}),
-        settings=fields_of(settings),
-        constants=fields_of(filters.Constants(tiling, cut.band, unrolled, has_gain, side)),
+        settings=fields_of(settings, _phases(problem)),
+        constants=fields_of(constants),
         lengths=fields_of(filters.Lengths(piece * size * cut.band, cut.bands * cut.band)),
     )
     return (run,)
 
 
 def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: int) -> Schedule:
-    cut = Cut(problem, tiling)
+    cut = cut_for(problem, tiling)
     blocks, norms = cut.blocks(threads), _norm_settings(problem, cut)
     launches = [Launch(CONVOLVE, blocks.tile_parts * blocks.plane_parts * blocks.band_parts)]
     if problem.before.norm or problem.after.norm:
@@ -85,14 +110,16 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
     if problem.measures:
         arrays["statistics"] = moments_operand(problem.samples, problem.out_channels)
         launches.append(Launch(MERGE, problem.samples))
-    pitches = _pitches(cut, blocks)
+    pitches = cut.pitches(blocks)
     run = Run(
         forward.KERNEL,
         launches,
         size=cut.products // _PRODUCTS_PER_ELEMENT + math.prod(problem.result.shape),
         compute_dtype="float32",
         arrays=arrays | dict(problem.inputs),
-        settings=fields_of(_sizes(problem), _sources(problem), cut.tiles, blocks, pitches, norms),
+        settings=fields_of(
+            _sizes(problem), _phases(problem), _sources(problem), cut.tiles, blocks, pitches, norms
+        ),
         constants=_constants(problem, cut),
         lengths=fields_of(_lengths(problem, cut, blocks, pitches)),
         numbers={**problem.before.numbers, **problem.after.numbers},
@@ -104,6 +131,10 @@ def _sizes(problem: ConvolutionProblem) -> strips.Sizes:
     counts = problem.samples, problem.channels, problem.out_channels
     volumes = *problem.input_size, *problem.output_size, *problem.padding, *problem.stride
     return strips.Sizes(*counts, *volumes, problem.dilation)
+
+
+def _phases(problem: ConvolutionProblem) -> strips.Phases:
+    return strips.Phases(*itertools.chain(*problem.interleaving))
 
 
 def _sources(problem: ConvolutionProblem) -> strips.Sources:
@@ -124,39 +155,18 @@ def _norm_settings(problem: ConvolutionProblem, cut: Cut) -> statistics.Settings
     )
 
 
-def _pitches(cut: Cut, blocks: strips.Blocks) -> strips.Pitches:
-    tiles = cut.tiles
-    step = tiles.tile_width * cut.problem.stride.width
-    columns = (blocks.strip_tiles - 1) * step + tiles.inputs_across
-    # The last group of the product may read a few slots past the block's own.
-    slots = (blocks.block_planes + tiles.extra_planes) * blocks.block_tiles
-    slots += tiles.extra_tiles + FEWER_TILES
-    return strips.Pitches(
-        terms=cut.terms,
-        pixel_pitch=cut.pixel_pitch,
-        slot_pitch=cut.slot_pitch,
-        staged_pitch=odd_lines(columns * cut.pixel_pitch),
-        computed_pitch=odd_lines(blocks.strip_tiles * tiles.tile_width * cut.chunk),
-        chunk_pitch=cut.chunk,
-        point_pitch=odd_lines(slots * cut.slot_pitch),
-        panel_pitch=cut.panel_pitch,
-    )
-
-
 def _lengths(
     problem: ConvolutionProblem, cut: Cut, blocks: strips.Blocks, pitches: strips.Pitches
 ) -> forward.Lengths:
-    block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
-    products = block * product_pitch(cut.tiling, cut.chunk)
-    strip = cut.tiles.tile_height * pitches.computed_pitch
     partial_rows = (blocks.tile_cells + problem.samples) * blocks.plane_cells
+    block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
+    results, is_direct = cut.tiles.tile_height * pitches.computed_pitch, cut.tiling == DIRECT
     return forward.Lengths(
         staged_length=cut.staged_rows * pitches.staged_pitch + LANES,  # Whole registers are read.
         transposed_length=pitches.staged_pitch,
         transformed_length=cut.tiling.points * pitches.point_pitch,
-        products_length=0 if cut.is_direct else products,
-        computed_length=products if cut.is_direct else strip,
-        finished_length=strip,
+        products_length=0 if is_direct else block * product_pitch(cut.tiling, cut.chunk),
+        computed_length=results,
         channels_length=problem.channels,
         coefficients_length=problem.samples * problem.channels if problem.before.norm else 0,
         out_channels_length=problem.out_channels,
@@ -174,7 +184,13 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
     written = min(cut.chunk, problem.out_channels)
     return fields_of(
-        forward.Constants(cut.tiling, cut.band, cut.chunk, cut.is_direct),
+        forward.Constants(
+            tiling=cut.tiling,
+            band=cut.band,
+            chunk=0 if cut.tiling == DIRECT else cut.chunk,
+            is_direct=cut.tiling == DIRECT,
+            is_depthwise=problem.kind is Kind.DEPTHWISE,
+        ),
         gathering.Constants(
             before=_rounded(fusion.after, before),
             x_side=sides[0],

@@ -10,21 +10,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from normkit._core.convolution import ConvolutionProblem, Volume, as_volume
-from normkit._core.winograd import DIRECT, IDENTITY, Tiling
+from normkit._core.winograd import IDENTITY, Tiling
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, MOST_REGISTERS, TILES, UNROLL
-from normkit._cpu.kernels.convolution.strips import Blocks, Tiles
+from normkit._cpu.kernels.convolution.strips import Blocks, Pitches, Tiles
 from normkit._cpu.schedules.grid import divide_up, even_step, round_up
 from normkit._cpu.simd.generated import LANES, LINE, odd_lines
 
 # This many output channels are scattered together, so that a pixel's stores fill whole lines.
-# Without a transform, a chunk's products are so few that it can have whole rows of most results.
-_CHUNK, _DIRECT_CHUNK = 64, 256
+_CHUNK = 64
 # A block has up to this many tiles. Weights that do not stay in a core's cache need the larger
 # block, or the product waits for them.
 _BLOCK, _WIDE_BLOCK = 24, 48
 _WEIGHTS_IN_CORE_CACHE = 1 << 20
-# Without a transform a tile is one pixel. A block has up to this many, and this many values.
-_DIRECT_BLOCK, _MOST_DIRECT = 192, 1 << 17
 # A thread's transformed tiles, and its staged strip, hold up to this many values.
 _MOST_TRANSFORMED, _MOST_STAGED = 1 << 20, 1 << 16
 _SHORTEST_STRIP, _LONGEST_STRIP = 4, 64
@@ -45,6 +42,18 @@ class _Parts(NamedTuple):
     planes: int
 
 
+class TileSizes(NamedTuple):
+    height: int
+    width: int
+    inputs: Volume
+
+
+def pitch_for(values: int) -> int:
+    """Returns room for whole registers, whose multiples do not crowd into a few cache sets."""
+    pitch = round_up(values, LANES)
+    return odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
+
+
 def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
@@ -58,46 +67,62 @@ def _sums_per_tile(registers: int) -> float:
 
 
 class Cut:
-    """The sizes that follow from a problem and a tiling."""
+    """The sizes that follow from a problem and a tiling with transforms."""
+
+    widest_chunk = _CHUNK
+    longest_strip = _LONGEST_STRIP
 
     def __init__(self, problem: ConvolutionProblem, tiling: Tiling) -> None:
         self.problem, self.tiling = problem, tiling
-        registers = divide_up(problem.out_channels, LANES)
-        widest_first = range(MOST_REGISTERS, 0, -1)
-        self.band = LANES * min(
-            widest_first, key=lambda each: divide_up(registers, each) * _sums_per_tile(each)
-        )
+        self.phases = math.prod(problem.interleaving.phases)
         self.bands = divide_up(problem.out_channels, self.band)
-        self.is_direct = tiling == DIRECT
-        places = math.prod(problem.filter_shape) if self.is_direct else 1
-        self.terms = round_up(places * problem.channels, UNROLL)
-        pitch = round_up(self.terms, LANES)
-        self.slot_pitch = odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
-        self.pixel_pitch = problem.channels if self.is_direct else self.slot_pitch
+        self.chunk = self.band * min(max(self.widest_chunk // self.band, 1), self.bands)
+        self.terms = round_up(self.places * problem.filter_channels, UNROLL)
+        self.slot_pitch = pitch_for(self.terms)
         self.panel_pitch = odd_lines(tiling.taps * self.terms * self.band)
-        chunk = _DIRECT_CHUNK if self.is_direct else _CHUNK
-        self.chunk = self.band * min(max(chunk // self.band, 1), self.bands)
+        self.weights = self.phases * self.bands * tiling.points * self.panel_pitch
+        """This is the count of transformed weights."""
         self.tiles = self._tiles()
         self.staged_rows = self.tiles.inputs_deep * self.tiles.inputs_down
         is_one_plane = problem.input_size.depth == problem.output_size.depth == 1
         self.used_taps = 1 if is_one_plane and self.tiles.extra_planes else tiling.taps
         """A volume of one plane has only padding under its other taps."""
 
+    @cached_property
+    def band(self) -> int:
+        registers = divide_up(self.problem.out_channels, LANES)
+        widest_first = range(MOST_REGISTERS, 0, -1)
+        return LANES * min(
+            widest_first, key=lambda each: divide_up(registers, each) * _sums_per_tile(each)
+        )
+
+    @property
+    def places(self) -> int:
+        """A transformed tile has this many values for each channel, at each point."""
+        return 1
+
+    @property
+    def pixel_pitch(self) -> int:
+        return pitch_for(self.problem.channels)
+
+    @property
+    def tile_sizes(self) -> TileSizes:
+        down, across, _ = self.tiling
+        return TileSizes(down.outputs, across.outputs, Volume(1, down.points, across.points))
+
     def _tiles(self) -> Tiles:
-        problem, (down, across, taps) = self.problem, self.tiling
-        size, is_sequence = problem.output_size, down == IDENTITY
+        problem, taps, (height, width, inputs) = self.problem, self.tiling.taps, self.tile_sizes
+        size, is_sequence = problem.output_size, self.tiling.down == IDENTITY
         extra_tiles = taps - 1 if is_sequence else 0
-        per_line = divide_up(size.width, problem.dilation * across.outputs) + extra_tiles
-        lines = divide_up(size.height, down.outputs) * problem.dilation
-        inputs = Volume(1, down.points, across.points)
-        if self.is_direct:
-            inputs = as_volume(problem.filter_shape, 1)
+        per_line = divide_up(size.width, problem.dilation * width) + extra_tiles
+        lines = divide_up(size.height, height) * problem.dilation
         return Tiles(
-            tile_height=down.outputs,
-            tile_width=across.outputs,
+            tile_height=height,
+            tile_width=width,
             inputs_deep=inputs.depth,
             inputs_down=inputs.height,
             inputs_across=inputs.width,
+            filter_height=as_volume(problem.filter_shape, 1).height,
             taps=taps,
             extra_planes=0 if is_sequence else taps - 1,
             extra_tiles=extra_tiles,
@@ -107,18 +132,35 @@ class Cut:
         )
 
     @property
-    def staged_per_tile(self) -> int:
-        step = self.tiles.tile_width * self.problem.stride.width
-        return self.staged_rows * step * self.pixel_pitch
-
-    @property
-    def weights(self) -> int:
-        """The count of transformed weights."""
-        return self.bands * self.tiling.points * self.panel_pitch
-
-    @property
     def products(self) -> int:
         return self.tiles.tiles * self.problem.output_size.depth * self.weights
+
+    def pitches(self, blocks: Blocks) -> Pitches:
+        # The last group of the product may read a few slots past the block's own.
+        slots = (blocks.block_planes + self.tiles.extra_planes) * blocks.block_tiles
+        slots += self.tiles.extra_tiles + FEWER_TILES
+        return Pitches(
+            terms=self.terms,
+            pixel_pitch=self.pixel_pitch,
+            slot_pitch=self.slot_pitch,
+            staged_pitch=self._staged_pitch(blocks.strip_tiles),
+            computed_pitch=odd_lines(blocks.strip_tiles * self.tiles.tile_width * self.chunk),
+            chunk_pitch=self.chunk,
+            point_pitch=odd_lines(slots * self.slot_pitch),
+            panel_pitch=self.panel_pitch,
+        )
+
+    def _staged_pitch(self, tiles: int) -> int:
+        step = self.tiles.tile_width * self.problem.stride.width
+        return odd_lines(((tiles - 1) * step + self.tiles.inputs_across) * self.pixel_pitch)
+
+    @property
+    def staged_per_tile(self) -> int:
+        """The count of pixels that a strip stages for each of its tiles."""
+        return self.staged_rows * self.tiles.tile_width * self.problem.stride.width
+
+    def _most_band_parts(self, threads: int) -> int:
+        return min(self.bands, threads)
 
     def blocks(self, threads: int) -> Blocks:
         """Returns the blocks with the parts that finish first on these threads."""
@@ -127,15 +169,12 @@ class Cut:
             self._blocks_of(_Parts(tile_parts, plane_parts))._replace(band_parts=band_parts)
             for tile_parts in _doublings(fewest.tiles, min(cells.tiles, fewest.tiles * threads))
             for plane_parts in _doublings(fewest.planes, min(cells.planes, fewest.planes * threads))
-            for band_parts in range(1, min(self.bands, threads) + 1)
+            for band_parts in range(1, self._most_band_parts(threads) + 1)
         ]
         return min(choices, key=lambda blocks: self.duration(blocks, threads, PER_FETCHED_WEIGHT))
 
     @cached_property
     def _block_size(self) -> int:
-        if self.is_direct:
-            size = min(_DIRECT_BLOCK, _MOST_DIRECT // self.slot_pitch)
-            return max(size // TILES * TILES, _BLOCK)
         size = _BLOCK if self.weights <= _WEIGHTS_IN_CORE_CACHE else _WIDE_BLOCK
         if self.tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
             size *= 2
@@ -169,7 +208,9 @@ class Cut:
         count = min(2 * divide_up(tiles.tiles, 2 * parts.tiles), tiles.tiles)
         block_tiles = even_step(count, self._block.tiles, 2)
         planes = max(self._block.planes, self._block_size * 3 // 4 // block_tiles)
-        strip_tiles = max(_MOST_STAGED // self.staged_per_tile, _SHORTEST_STRIP)
+        strip_tiles = max(
+            _MOST_STAGED // (self.staged_per_tile * self.pixel_pitch), _SHORTEST_STRIP
+        )
         return Blocks(
             tile_parts=parts.tiles,
             plane_parts=parts.planes,
@@ -181,7 +222,7 @@ class Cut:
             chunk_bands=self.chunk // self.band,
             block_tiles=block_tiles,
             block_planes=even_step(depth, planes),
-            strip_tiles=min(strip_tiles, block_tiles if self.is_direct else _LONGEST_STRIP),
+            strip_tiles=min(strip_tiles, block_tiles + tiles.extra_tiles, self.longest_strip),
         )
 
     def duration(self, blocks: Blocks, threads: int, per_fetched_weight: float) -> float:
@@ -196,7 +237,7 @@ class Cut:
         per_band += per_fetched_weight * self.used_taps * self.terms * self.band / block
         input_planes = planes + min(tiles.extra_planes, self.used_taps - 1)
         gathered = input_planes * round_up(self.terms, LANES)
-        per_point = planes * divide_up(self.bands, blocks.band_parts) * per_band
+        per_point = planes * self.phases * divide_up(self.bands, blocks.band_parts) * per_band
         per_point += _PER_GATHERED_VALUE * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts
         return divide_up(tasks, threads) * count * points * per_point

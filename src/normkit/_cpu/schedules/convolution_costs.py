@@ -8,10 +8,11 @@ ignores the thread count, which therefore never changes a result.
 
 import math
 
-from normkit._core.convolution import ConvolutionProblem, Estimate
-from normkit._core.winograd import tilings_for
+from normkit._core.convolution import ConvolutionProblem, Estimate, Kind
+from normkit._core.winograd import DIRECT
 from normkit._cpu import target
 from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut
+from normkit._cpu.schedules.convolution_direct import cut_for
 from normkit._cpu.schedules.grid import round_up
 from normkit._cpu.simd.generated import LANES
 
@@ -37,21 +38,28 @@ _LINEAR_PER_PRODUCT = 2.0 if target.CPU in _HALF_USED_BY_MKL and target.HAS_AVX5
 
 
 def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
-    cuts = [Cut(problem, tiling) for tiling in tilings_for(problem.filter_shape, problem.stride)]
+    cuts = [cut_for(problem, tiling) for tiling in problem.tilings]
     costs = {cut.tiling: _own_cost(cut, keeps_filters) for cut in cuts}
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
         return Estimate(tiling, 0.0)
-    native = _linear_cost(problem) if problem.is_linear else _native_cost(cuts[0], keeps_filters)
+    native = (
+        _linear_cost(problem)
+        if problem.kind is Kind.LINEAR
+        else _native_cost(cuts[0], keeps_filters)
+    )
     return Estimate(tiling, native / costs[tiling])
 
 
 def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     problem = cut.problem
-    staged_pixels = cut.staged_rows * problem.stride.width if cut.is_direct else 1
-    narrow_pixels = staged_pixels * (problem.channels < LANES) + (problem.out_channels < LANES)
+    is_direct = cut.tiling == DIRECT
+    staged_pixels = cut.staged_per_tile / cut.tiles.tile_height if is_direct else 1
+    narrow_pixels = staged_pixels * (problem.channels < LANES) + cut.phases * (
+        problem.out_channels < LANES
+    )
     # Without a transform, the result is not staged.
-    values = staged_pixels * problem.channels + (0 if cut.is_direct else problem.out_channels)
+    values = staged_pixels * problem.channels + (0 if is_direct else problem.out_channels)
     per_pixel = _PER_VALUE * values + _PER_NARROW_PIXEL * narrow_pixels
     per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _WEIGHTS_IN_SHARED_CACHE else 0.0
     cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
@@ -63,12 +71,12 @@ def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     """Leaves out the passes that the steps around the convolution would make."""
     problem = cut.problem
     channels, out_channels = (round_up(n, LANES) for n in (problem.channels, problem.out_channels))
-    weights = problem.channels * out_channels * math.prod(problem.filter_shape)
+    weights = cut.phases * problem.filter_channels * out_channels * math.prod(problem.filter_shape)
     is_sequence = len(problem.filter_shape) == 1
     per_product = _NATIVE_PER_PRODUCT_IN_SEQUENCE if is_sequence else _NATIVE_PER_PRODUCT
     per_pixel = per_product * weights / LANES * cut.used_taps / cut.tiling.taps
     per_input = _NATIVE_PER_INPUT_IN_SEQUENCE if is_sequence else _NATIVE_PER_INPUT
-    per_pixel += per_input * channels + _NATIVE_PER_OUTPUT * out_channels
+    per_pixel += per_input * channels + _NATIVE_PER_OUTPUT * cut.phases * out_channels
     per_weight = _NATIVE_PER_PACKED_WEIGHT if keeps_filters else _NATIVE_PER_PLAIN_WEIGHT
     return _NATIVE_PER_CALL + per_pixel * _pixels(problem) + per_weight * weights
 

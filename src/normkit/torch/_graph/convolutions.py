@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     stride: Any
     padding: Any
     dilation: Any
+    output_padding: Any
 
 
 def settings_of(product: Node) -> Settings:
@@ -42,7 +43,7 @@ def screened_geometry(convolution: Node) -> Geometry | None:
     """Returns the geometry in the first call, or None if that call has not been screened."""
     given = arguments_of(convolution)
     x, weight = given["input"], given["weight"]
-    groups, *steps = numbers = hint(settings_of(convolution))
+    groups, *steps, _ = numbers = hint(settings_of(convolution))
     if not (has_known_sizes(x) and has_known_sizes(weight)) or not _are_constants(numbers):
         return None
     is_transposed = "transpose" in operations.read(convolution).name

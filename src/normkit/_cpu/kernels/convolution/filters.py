@@ -1,4 +1,4 @@
-"""Transforms a convolution's weights into `y[band][point][tap][channel][k]`, with weight norm.
+"""Transforms a convolution's weights into `y[phase][band][point][tap][channel][k]`.
 
 A task takes some input channels of one band. The weights of channels past the last are zero.
 Without a transform, each place of the filter is a tap, and only the last tap is followed by zeros.
@@ -6,11 +6,9 @@ Without a transform, each place of the filter is a tap, and only the last tap is
 
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from normkit._core.float_range import LARGEST_SPREAD, SMALLEST_SPREAD
 from normkit._core.slots import CHANNELS, ELEMENTS
-from normkit._core.winograd import DIRECT, Tiling
+from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept, tabulated
@@ -30,18 +28,23 @@ class Settings(NamedTuple):
     padded_channels: int
     piece: int  # A task takes this many input channels.
     out_channels: int
+    bands: int
     band_width: int
-    filter_size: int
+    filter_size: int  # This size, height and width are those of all phases together.
+    filter_height: int
+    filter_width: int
+    places: int  # Without a transform, the terms are the channels at this many places of a filter.
     terms: int
     panel_pitch: int
+    band_pitch: int
 
 
 class Constants(NamedTuple):
     tiling: Tiling
     band: int
-    weights_per_filter: (
-        int  # Without a transform this is 0, so that one variant serves all filters.
-    )
+    weights_per_filter: int  # The transform reads this many at once.
+    is_direct: bool
+    is_transposed: bool
     has_gain: bool
     square_side: int
     planar: bool = True  # The rows of a formula's tile are output channels.
@@ -55,11 +58,13 @@ class Lengths(NamedTuple):
 
 class _Band(NamedTuple):
     first_channel: int
+    table_start: int
 
 
 class _Piece(NamedTuple):
-    band_index: int
-    first: int
+    first_channel: int
+    place: int  # The piece has the weights from this place of each filter on.
+    start: int  # It lies here in y.
     length: int
 
 
@@ -78,7 +83,7 @@ def _find_factors(job: Job, at: At) -> Outputs:
 
 
 def _place_of_piece(frame: Frame) -> Placement:
-    tile, transposed = frame.tile, Matrix(I64(0), frame.value("band_width"))
+    tile, transposed = frame.tile, Matrix(frame.value("table_start"), frame.value("band_width"))
     return Placement(tile.rows, tile.width, Matrix(tile.offset, tile.stride), transposed)
 
 
@@ -87,81 +92,107 @@ def _transform_piece(
 ) -> None:
     builder, (down, across, taps) = frame.builder, tiling
     lanes = LINE if band % LINE == 0 else LANES  # A store that fills a line visits it only once.
-    band_index, panel = frame.value("band_index"), frame.value("panel_pitch")
-    size, channels = frame.value("filter_size"), frame.value("padded_channels")
-    first_panel = Place.of(frame, "y").plus(band_index, tiling.points, panel)
+    panel = frame.value("panel_pitch")
     with (
         expecting_finite(frame, lanes) as watch,  # The product skips taps that read only padding.
         loop(builder, I64(0), frame.value("length")) as channel,
         loop(builder, I64(0), I64(band), lanes) as column,
     ):
-        source = Place.of(frame, "transposed").plus(channel, size, band).plus(column)
-        target = first_panel.plus(builder.add(frame.value("first"), channel), band).plus(column)
-        factors = Place.of(frame, "factors").plus(band_index, band).plus(column)
-
-        def weight_at(index: ir.Value | int) -> Vector:
-            weight = source.plus(index, band).load(lanes)
-            weight = functions.barrier(weight * factors.load(lanes)) if has_gain else weight
-            watch(weight)
-            return weight
-
-        if tiling == DIRECT:
-            with loop(builder, I64(0), size) as tap:
-                target.plus(tap, channels, band).store(weight_at(tap))
-            return
+        source = Place.of(frame, "transposed").plus(channel, frame.value("filter_size"), band)
+        source = source.plus(frame.value("place"), band).plus(column)
+        target = Place.of(frame, "y").plus(frame.value("start")).plus(channel, band).plus(column)
+        factors = Place.of(frame, "factors").plus(frame.value("first_channel")).plus(column)
         for tap in range(taps):
 
             def read(row: int, place: int, tap: int = tap) -> Vector:
                 index = (tap * down.length + row) * across.length + place
-                is_there = index < weights_per_filter  # A sequence's last tap may not be full.
-                return weight_at(index) if is_there else zeros(builder, F32, lanes)
+                if index >= weights_per_filter:  # A sequence's last tap may not be full.
+                    return zeros(builder, F32, lanes)
+                weight = source.plus(index * band).load(lanes)
+                weight = functions.barrier(weight * factors.load(lanes)) if has_gain else weight
+                watch(weight)
+                return weight
 
-            in_tap = target.plus(tap, channels, band)
+            in_tap = target.plus(tap, frame.value("padded_channels"), band)
             for row, place, value in along_both_axes(down.for_filters, across.for_filters, read):
                 in_tap.plus(row * across.points + place, panel).store(value)
 
 
-def _clear_terms(frame: Frame, tiling: Tiling, band: int) -> None:
-    """Writes zeros behind the weights of a band, up to a whole round of the product's terms."""
-    if tiling == DIRECT:
-        builder, terms = frame.builder, frame.value("terms")
-        panel = Place.of(frame, "y").plus(frame.value("band_index"), frame.value("panel_pitch"))
-        written = builder.mul(frame.value("channels"), frame.value("filter_size"))
-        start, stop = (builder.mul(each, I64(band)) for each in (written, terms))
-        with loop(builder, start, stop, LANES) as index:
-            panel.plus(index).store(zeros(builder, F32))
+def _clear_weights(frame: Frame) -> None:
+    with loop(frame.builder, I64(0), frame.value("length"), LANES) as index:
+        Place.of(frame, "y").plus(frame.value("start")).plus(index).store(zeros(frame.builder, F32))
 
 
-_clear_last_terms = callable_from_control(Generated(_clear_terms, _Piece, arrays=("y",)))
 _transpose = callable_from_control(
     Transposing("transpose", "weight", "transposed", _place_of_piece)
 )
 _transform = callable_from_control(Generated(_transform_piece, _Piece, arrays=("y",)))
+_clear = callable_from_control(Generated(_clear_weights, _Piece, arrays=("y",)))
+
+
+@inline
+def _find_band_factors(job: Job, first_channel: int) -> None:
+    rows = least(job.band_width, job.out_channels - first_channel)
+    for k in range(rows, job.band_width):
+        job.factors[first_channel + k] = 0.0
+    stride, band = job.channels * job.filter_size, _Band(first_channel, 0)
+    _sum_squares(job, Tile(rows, stride, first_channel * stride, stride), band)
+    _find_factors(job, Tile(1, rows, 0, 0), band)
+
+
+@inline
+def _read_piece(job: Job, first_channel: int, first: int, count: int) -> None:
+    """Fills `transposed[channel][place][k]` with a band's weights for some input channels."""
+    rows, size = least(job.band_width, job.out_channels - first_channel), job.filter_size
+    present = least(count, job.channels - first)
+    if (present < count) | (rows < job.band_width):
+        transposed = job.transposed
+        for index in range(count * size * job.band_width):
+            transposed[index] = 0.0
+    if job.is_transposed:  # Its weight has the input's channels first.
+        for index in range(present):
+            tile = Tile(
+                rows, size, ((first + index) * job.out_channels + first_channel) * size, size
+            )
+            _transpose(job, tile, _Band(first_channel, index * size * job.band_width))
+    else:
+        stride = job.channels * size
+        tile = Tile(rows, present * size, first_channel * stride + first * size, stride)
+        _transpose(job, tile, _Band(first_channel, 0))
+
+
+@inline
+def _phase_and_tap(job: Job, place: int) -> tuple[int, int]:
+    """A transposed convolution deals its filter out to the phases, and meets it back to front."""
+    if not job.is_transposed:
+        return 0, place
+    row, column = place // job.filter_width, place % job.filter_width
+    plane, row = row // job.filter_height, row % job.filter_height
+    phase = plane % job.phases_deep * job.phases_down + row % job.phases_down
+    tap = plane // job.phases_deep * (job.filter_height // job.phases_down) + row // job.phases_down
+    tap = tap * (job.filter_width // job.phases_across) + column // job.phases_across
+    return phase * job.phases_across + column % job.phases_across, job.places - 1 - tap
 
 
 @inline
 def _control(job: Job, steps: int, task: int) -> None:
-    pieces = 1 if steps == PREPARE else (job.padded_channels + job.piece - 1) // job.piece
-    band, first = _Band(task // pieces * job.band_width), task % pieces * job.piece
-    rows = least(job.band_width, job.out_channels - band.first_channel)
-    stride = job.channels * job.filter_size
     if steps == PREPARE:
-        for k in range(rows, job.band_width):
-            job.factors[band.first_channel + k] = 0.0
-        _sum_squares(job, Tile(rows, stride, band.first_channel * stride, stride), band)
-        _find_factors(job, Tile(1, rows, 0, 0), band)
+        _find_band_factors(job, task * job.band_width)
         return
-    if first == 0:
-        _clear_last_terms(job, _Piece(task // pieces, 0, 0))
-    count = least(job.piece, job.padded_channels - first)
-    present = least(job.piece, job.channels - first)
-    if (present < count) | (rows < job.band_width):
-        transposed = job.transposed
-        for index in range(count * job.filter_size * job.band_width):
-            transposed[index] = 0.0
-    offset = band.first_channel * stride + first * job.filter_size
-    _transpose(job, Tile(rows, present * job.filter_size, offset, stride), band)
-    _transform(job, _Piece(task // pieces, first, count))
+    pieces = (job.padded_channels + job.piece - 1) // job.piece
+    band, first = task // pieces, task % pieces * job.piece
+    first_channel, count = band * job.band_width, least(job.piece, job.padded_channels - first)
+    _read_piece(job, first_channel, first, count)
+    # A transform takes a whole filter at once.
+    for place in range(job.filter_size if job.is_direct else 1):
+        phase, tap = _phase_and_tap(job, place)
+        start = (phase * job.bands + band) * job.band_pitch
+        start += (tap * job.padded_channels + first) * job.band_width
+        _transform(job, _Piece(first_channel, place, start, count))
+        end = tap * job.padded_channels + first + count
+        if end == job.places * job.padded_channels:
+            missing = (job.terms - end) * job.band_width
+            _clear(job, _Piece(first_channel, place, start + count * job.band_width, missing))
 
 
 _TABLES = {
@@ -169,5 +200,5 @@ _TABLES = {
     "squares": Table(CHANNELS, "factors_length"),
     "factors": Table(CHANNELS, "factors_length", COMPUTE, Sharing.SHARED, start="first_channel"),
 }
-_SWEEPS = _sum_squares, _find_factors, _transpose, _transform, _clear_last_terms
+_SWEEPS = _sum_squares, _find_factors, _transpose, _transform, _clear
 KERNEL = Kernel("convolution.filters", _control, _SWEEPS, _TABLES, _Band, widens=False)

@@ -25,8 +25,9 @@ _WEIGHTS_PER_PREFETCH = 64
 class Constants(NamedTuple):
     tiling: Tiling
     band: int
-    chunk: int
+    chunk: int  # Only the transforms are compiled for it.
     is_direct: bool
+    is_depthwise: bool
     planar: bool = False  # The rows of every formula's tile are pixels.
 
 
@@ -36,7 +37,6 @@ class Lengths(NamedTuple):
     transformed_length: int
     products_length: int
     computed_length: int
-    finished_length: int
     channels_length: int
     coefficients_length: int
     out_channels_length: int
@@ -55,7 +55,7 @@ _TABLES = {
         ELEMENTS, "computed_length", COMPUTE, start="computed_start", stride="chunk_pitch"
     ),
     "finished": Table(
-        ELEMENTS, "finished_length", COMPUTE, start="table_start", stride="table_stride"
+        ELEMENTS, "computed_length", COMPUTE, start="table_start", stride="table_stride"
     ),
     **dict.fromkeys(
         ("pool_mean", "mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")
@@ -91,7 +91,7 @@ class _Block(NamedTuple):
 
 
 @inline
-def _finish_block(job: Job, part: _Part, block: _Block) -> None:
+def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
     """Multiplies and scatters a block that has been gathered, a chunk of bands at a time."""
     count = block.tiles * block.planes
     # Two groups of fewer tiles are quicker than a full one and one that is half empty.
@@ -112,14 +112,15 @@ def _finish_block(job: Job, part: _Part, block: _Block) -> None:
             tap_step=tap_step,
             first_tap=part.first_tap,
             end_tap=part.end_tap,
-            first_band=band,
-            end_band=end,
+            first_band=phase * job.bands + band,
+            end_band=phase * job.bands + end,
             ahead_step=ahead_step,
         )
-        multiply(job, product)
+        if not job.is_depthwise:
+            multiply(job, product)
         first_channel = band * job.band_width
         channels = least(end * job.band_width, job.out_channels) - first_channel
-        chunk = Chunk(first_channel, channels)
+        chunk = Chunk(first_channel, channels, phase)
         for index in range(block.planes):
             tile, plane = block.tile, block.plane + index
             scattering.scatter(job, tile, tile + block.tiles, plane, index * block.tiles, chunk)
@@ -139,7 +140,9 @@ def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
             gathering.gather(job, tile, end_of_inputs, input_plane, slot)
             gathered += 1
         first_slot = (plane - first) % ring_planes * tiles
-        _finish_block(job, part, _Block(tile, tiles, plane, planes, first_slot, slots))
+        block = _Block(tile, tiles, plane, planes, first_slot, slots)
+        for phase in range(job.phases_deep * job.phases_down * job.phases_across):
+            _finish_block(job, part, block, phase)
 
 
 @inline
@@ -181,7 +184,7 @@ def _convolve(job: Job, task: int) -> None:
         _clear_partials(job, part)
     if job.pixel_pitch > job.channels and job.channels % LANES != 0:
         # The transform reads whole registers.
-        gathering.clear_staged(job, 0, job.inputs_down * job.staged_pitch)
+        gathering.clear_staged(job, 0, job.inputs_deep * job.inputs_down * job.staged_pitch)
     end = first_tile(job, part.end_cell)
     for tile in steps_of(first_tile(job, part.first_cell), end, job.block_tiles):
         if job.out_of_range[0] == 0:

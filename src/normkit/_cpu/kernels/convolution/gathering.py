@@ -14,6 +14,7 @@ from normkit._core.slots import ELEMENTS
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept
+from normkit._cpu.kernels.convolution import depthwise
 from normkit._cpu.kernels.convolution.strips import Site, Strip, pixels_before, strip_at
 from normkit._cpu.kernels.convolution.transforms import Span, transform_inputs
 from normkit._cpu.simd.formulas import At, Outputs
@@ -61,7 +62,14 @@ def _sweeps_for(source: str) -> tuple[Any, Any]:
 
 _transpose_first, _stage_first = _sweeps_for(SOURCES[0])
 _transpose_second, _stage_second = _sweeps_for(SOURCES[1])
-SWEEPS = _transpose_first, _stage_first, _transpose_second, _stage_second, transform_inputs
+SWEEPS = (
+    _transpose_first,
+    _stage_first,
+    _transpose_second,
+    _stage_second,
+    transform_inputs,
+    depthwise.convolve,
+)
 
 
 class _Pixels(NamedTuple):
@@ -122,8 +130,8 @@ def _stage(job: Job, strip: Strip, first_plane: int) -> None:
     top = strip.top * job.stride_height - job.pad_height
     left, pitch = strip.left * job.stride_width - job.pad_width, job.pixel_pitch
     columns = (strip.tiles - 1) * job.tile_width * job.stride_width + job.inputs_across
-    first = pixels_before(job, 0, left, columns)
-    end = most(pixels_before(job, job.in_width, left, columns), first)
+    first = pixels_before(0, left, job.dilation, columns)
+    end = most(pixels_before(job.in_width, left, job.dilation, columns), first)
     for index in range(job.inputs_deep * job.inputs_down):
         plane, row = first_plane + index // job.inputs_down, top + index % job.inputs_down
         start = index * job.staged_pitch
@@ -139,10 +147,17 @@ def _stage(job: Job, strip: Strip, first_plane: int) -> None:
 
 @inline
 def gather(job: Job, tile: int, end: int, plane: int, slot: int) -> None:
-    """Transforms the tiles from `tile` to `end` of one plane, into the slots from `slot` on."""
+    """Transforms the tiles from `tile` to `end` of one plane, into the slots from `slot` on.
+
+    A depthwise filter is applied at once, and so leaves no work for the product.
+    """
     while tile < end:
         strip = strip_at(job, tile, end)
         _stage(job, strip, plane)
-        transform_inputs(job, Span(slot, strip.tiles, job.terms))
+        if job.is_depthwise:
+            rows = least(job.tile_height, job.out_height - strip.top)
+            depthwise.convolve(job, depthwise.Pixels(slot, rows, strip.tiles))
+        else:
+            transform_inputs(job, Span(slot, strip.tiles, job.terms))
         tile += strip.tiles
         slot += strip.tiles

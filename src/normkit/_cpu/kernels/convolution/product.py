@@ -70,7 +70,9 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
             products=Place.of(frame, "computed" if tiling == DIRECT else "products")
             .plus(point, chunk)
             .plus(builder.sub(band_index, first_band), band),
-            product_pitch=product_pitch(tiling, chunk),
+            product_pitch=frame.value("chunk_pitch")
+            if tiling == DIRECT
+            else product_pitch(tiling, chunk),
             ahead=ahead,
         )
         middle, count = frame.value("in_full_groups"), frame.value("length")
@@ -86,7 +88,7 @@ class _Places(NamedTuple):
     inputs: Place
     weights: Place
     products: Place
-    product_pitch: int
+    product_pitch: ir.Value | int
     ahead: ir.Value  # This variable holds the next address to prefetch.
 
 

@@ -34,6 +34,7 @@ class Chunk(NamedTuple):
 
     first_channel: int
     channels: int
+    phase: int
 
 
 @swept(tiny="y_tiny")
@@ -60,49 +61,79 @@ _transpose = callable_from_control(
 SWEEPS = transform_outputs, _finish, _transpose
 
 
+class _Pixels(NamedTuple):
+    """The part of a strip that lies inside the stored result, and its place in `computed`."""
+
+    sample: int
+    plane: int
+    top: int
+    left: int
+    height: int
+    length: int
+    start: int
+
+
 @inline
-def _store(
-    job: Job, strip: Strip, plane: int, chunk: Chunk, columns: int, cell: int, slot: int
-) -> None:
-    """Finishes the rows of a strip that lie inside the result."""
-    rows = least(job.tile_height, job.out_height - strip.top)
-    positions = job.out_depth * job.out_height * job.out_width
-    sample_channel = strip.sample * job.out_channels + chunk.first_channel
-    for row in range(rows):
-        position = (plane * job.out_height + strip.top + row) * job.out_width + strip.left
-        index = strip.sample * positions + position
+def _pixels_of(job: Job, strip: Strip, plane: int, slot: int, phase: int) -> _Pixels:
+    rows = phase // job.phases_across
+    plane = plane * job.phases_deep + rows // job.phases_down - job.cropped_depth
+    top = strip.top * job.phases_down + rows % job.phases_down - job.cropped_height
+    left = strip.left * job.phases_across + phase % job.phases_across - job.cropped_width
+    step, skipped = job.dilation * job.phases_across, 1 if left < 0 else 0
+    end = pixels_before(job.stored_width, left, step, strip.tiles * job.tile_width)
+    is_inside = (plane >= 0) & (plane < job.stored_depth) & (top >= 0) & (top < job.stored_height)
+    return _Pixels(
+        sample=strip.sample,
+        plane=plane,
+        top=top,
+        left=left + skipped * step,
+        height=least(job.tile_height, job.stored_height - top),
+        length=end - skipped if is_inside else 0,
+        # A transform writes each strip to the table's start.
+        start=((slot if job.is_direct else 0) + skipped) * job.chunk_pitch,
+    )
+
+
+@inline
+def _store(job: Job, pixels: _Pixels, chunk: Chunk) -> None:
+    positions = job.stored_depth * job.stored_height * job.stored_width
+    sample_channel = pixels.sample * job.out_channels + chunk.first_channel
+    stride = job.dilation * job.phases_across * job.out_channels
+    for row in range(pixels.height):
+        line = pixels.plane * job.stored_height + pixels.top + row
+        position = line * job.stored_width + pixels.left
+        index = pixels.sample * positions + position
         offset = index * job.out_channels + chunk.first_channel
-        tile = Tile(columns, chunk.channels, offset, job.dilation * job.out_channels)
+        tile = Tile(pixels.length, chunk.channels, offset, stride)
         site = Site(
             first_channel=chunk.first_channel,
             sample_channel_index=sample_channel,
             sample_position_index=index,
-            table_start=row * columns * job.chunk_pitch,
+            table_start=row * pixels.length * job.chunk_pitch,
             table_stride=job.chunk_pitch,
-            computed_start=slot * job.chunk_pitch if job.is_direct else row * job.computed_pitch,
+            computed_start=pixels.start + row * job.computed_pitch,
             planar_start=sample_channel * positions + position,
             planar_stride=positions,
         )
         _finish(job, tile, site)
         _transpose(job, tile, site)
-    if job.measures:
-        plane_cell = cell_of(plane, job.out_depth, job.plane_cells)
-        start = statistics.partial_start(job, cell, plane_cell, strip.sample)
-        statistics.add_pixels(
-            job, Span(start + chunk.first_channel, rows * columns, chunk.channels)
-        )
 
 
 @inline
 def scatter(job: Job, tile: int, end: int, plane: int, slot: int, chunk: Chunk) -> None:
     """Stores the tiles from `tile` to `end` of one plane, whose products start at `slot`."""
     while tile < end:
-        cell = cell_of(tile // 2, (job.tiles + 1) // 2, job.tile_cells)
+        cell = cell_of(tile // 2, (job.tiles + 1) // 2, job.tile_cells) if job.measures else 0
         strip = strip_at(job, tile, least(end, first_tile(job, cell + 1)) if job.measures else end)
-        columns = pixels_before(job, job.out_width, strip.left, strip.tiles * job.tile_width)
-        if columns > 0:
-            tiles = (columns + job.tile_width - 1) // job.tile_width
+        pixels = _pixels_of(job, strip, plane, slot, chunk.phase)
+        if pixels.length > 0:
+            tiles = (pixels.length + job.tile_width - 1) // job.tile_width
             transform_outputs(job, Span(slot, tiles, chunk.channels))
-            _store(job, strip, plane, chunk, columns, cell, slot)
+            _store(job, pixels, chunk)
+            if job.measures:
+                plane_cell = cell_of(plane, job.out_depth, job.plane_cells)
+                first = statistics.partial_start(job, cell, plane_cell, strip.sample)
+                count = pixels.height * pixels.length
+                statistics.add_pixels(job, Span(first + chunk.first_channel, count, chunk.channels))
         tile += strip.tiles
         slot += strip.tiles

@@ -119,7 +119,7 @@ def clear_partials(job: Job, tile_cell: int, plane_cell: int, first: int, end: i
                 job.partials[start + c] = 0.0
 
 
-def _add_pixels(frame: Frame, band: int, chunk: int) -> None:
+def _add_pixels(frame: Frame, band: int) -> None:
     """Merges the pixels of `finished` into a row of `partials`.
 
     They are summed in float64, around the first of them, so that a large mean costs no digits.
@@ -132,7 +132,9 @@ def _add_pixels(frame: Frame, band: int, chunk: int) -> None:
         anchor = source.load(lanes).to_float(F64)
         distances, squares = (Variable(zeros(builder, F64, lanes)) for _ in range(2))
         with loop(builder, I64(1), count) as pixel:
-            distance = source.plus(pixel, chunk).load(lanes).to_float(F64) - anchor
+            distance = (
+                source.plus(pixel, frame.value("chunk_pitch")).load(lanes).to_float(F64) - anchor
+            )
             distances.set(distances.get() + distance)
             squares.set(squares.get() + distance * distance)
         own = moment_formulas.mean_and_variance(anchor, distances.get(), squares.get(), 1 / pixels)

@@ -29,6 +29,20 @@ class Sizes(NamedTuple):
     dilation: int
 
 
+class Phases(NamedTuple):
+    """The fields of the problem's `Interleaving`."""
+
+    phases_deep: int
+    phases_down: int
+    phases_across: int
+    cropped_depth: int
+    cropped_height: int
+    cropped_width: int
+    stored_depth: int
+    stored_height: int
+    stored_width: int
+
+
 class Sources(NamedTuple):
     """The first source's channels, and how often each source repeats along each axis."""
 
@@ -47,6 +61,7 @@ class Tiles(NamedTuple):
     inputs_deep: int  # A tile reads this many planes, rows and columns at once.
     inputs_down: int
     inputs_across: int
+    filter_height: int
     taps: int
     extra_planes: int  # A volume's taps read this many planes past a result's own.
     extra_tiles: int  # A sequence's taps read this many tiles past a result's own.
@@ -123,9 +138,9 @@ def strip_at(job: Job, tile: int, end: int) -> Strip:
 
 
 @inline
-def pixels_before(job: Job, limit: int, left: int, count: int) -> int:
+def pixels_before(limit: int, left: int, step: int, count: int) -> int:
     """Returns how many of `count` pixels, from the column `left` on, lie before the limit."""
-    return least((most(limit - left, 0) + job.dilation - 1) // job.dilation, count)
+    return least((most(limit - left, 0) + step - 1) // step, count)
 
 
 @inline

@@ -38,7 +38,7 @@ def along_both_axes(
 
 def product_pitch(tiling: Tiling, chunk: int) -> int:
     """Returns the distance between two tiles' products."""
-    return chunk if tiling == DIRECT else odd_lines(tiling.points * chunk)
+    return odd_lines(tiling.points * chunk)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch.fx import Graph, Node
 
+from normkit._core.convolution import Kind
 from normkit._core.winograd import DIRECT
-from normkit._ops.convolution import Linear
 from normkit.torch._graph import effects, freeze, operations, report
 from normkit.torch._graph.calls import Refused
 from normkit.torch._graph.convolve import growing, reading, running
@@ -27,7 +27,6 @@ from normkit.torch._graph.values import (
 )
 
 CHOICES = "auto", "native", "fused"
-_CONVOLUTIONS = "conv1d", "conv2d", "conv3d", "linear"
 # The estimate must promise this speed-up, since it can be off by about as much.
 _MARGIN = 1.1
 # Without transforms a convolution has oneDNN's arithmetic. It gains from the steps that it takes
@@ -40,7 +39,7 @@ _GROWTH = 16
 def fuse_convolutions(graph: Graph, choice: str) -> None:
     """With "auto" it takes the convolutions that should gain, and with "fused" all that it can."""
     layers = []
-    for node in [n for n in graph.nodes if operations.read(n).name in _CONVOLUTIONS]:
+    for node in [n for n in graph.nodes if operations.read(n).name in operations.MATRIX_PRODUCTS]:
         try:
             layer = reading.layer_of(node)
         except Refused as reason:
@@ -68,7 +67,7 @@ def _pays(layer: Layer) -> bool:
     if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
         problem = problem._replace(samples=problem.samples * _GROWTH)
     estimate = running.device().estimate_convolution(problem, _keeps_filters(layer))
-    if problem.is_linear:  # The estimate knows no other library.
+    if problem.kind is Kind.LINEAR:  # The estimate knows no other library.
         return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
     return estimate.speedup >= (_DIRECT_MARGIN if estimate.tiling == DIRECT else _MARGIN)
 
@@ -134,7 +133,7 @@ def _replace(
     """Makes the layer's last node run it. Other layers may name that node, so it stays the same."""
     node = layer.last
     function = running.function_for(layer, measures=own is not None, insists=insists)
-    is_linear = isinstance(layer.geometry, Linear)
+    is_linear = layer.geometry.kind is Kind.LINEAR
     name, stack = layer.describe(), layer.convolution.meta.get("nn_module_stack", {})
     for query in growing.size_queries(layer.convolution) if node is not layer.convolution else ():
         query.replace_input_with(layer.convolution, node)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from normkit import _ops
 from normkit._core.convolution import SOURCES
 from normkit._core.layout import Shape
+from normkit._ops.convolution import Transposed
 from normkit._ops.moments import OverPositions
 from normkit.torch._graph import calls, effects, elementwise, fuse, operations, regions
 from normkit.torch._graph.calls import Call, Refused
@@ -133,6 +134,8 @@ def _with_weight_norm(layer: Layer) -> Iterator[Layer]:
 def _with_padding(layer: Layer) -> Iterator[Layer]:
     (x,) = layer.sources.values()
     name, given, _ = operations.read(x)
+    if layer.record is Transposed:  # Its padding is cut off the result.
+        return
     if name != "pad" or given["mode"] != "constant" or operations.settled(given.get("value", 0)):
         return
     amounts, count = operations.settled(given["pad"]), 2 * len(layer.padding)

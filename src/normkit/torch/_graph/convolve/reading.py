@@ -12,7 +12,7 @@ from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
 from normkit._core.layout import Shape
 from normkit._core.slots import ArraySpec
 from normkit._ops.checks import ArgumentError
-from normkit._ops.convolution import Convolution, Linear, Side, same_padding
+from normkit._ops.convolution import Convolution, Depthwise, Linear, Side, Transposed, same_padding
 from normkit._ops.convolution_lowering import lower
 from normkit._ops.maps import Map
 from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
@@ -39,6 +39,7 @@ _PASSING_ON = "weight_norm", "reshape", "permute", "contiguous", "cat", "pad"
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     convolution: Node
+    record: type[Convolution]
     nodes: frozenset[Node]
     """The layer computes all of these. One that others read too stays in the graph."""
     sources: Mapping[str, Node]
@@ -93,8 +94,7 @@ class Layer:
     @property
     def geometry(self) -> Convolution:
         """The record without its sides, which knows the shapes."""
-        record = Linear if operations.read(self.convolution).name == "linear" else Convolution
-        return record(self.padding, self.stride, self.dilation, self.upsampling)
+        return self.record(self.padding, self.stride, self.dilation, self.upsampling)
 
     @property
     def channel_axes(self) -> tuple[int]:
@@ -136,17 +136,21 @@ def layer_of(convolution: Node) -> Layer:
     settings = convolutions.settings_of(convolution)
     stride = _for_each_axis(settings.stride, len(lengths))
     dilation = max(_for_each_axis(settings.dilation, len(lengths)), default=1)
-    if operations.settled(settings.groups) != 1:
-        raise Refused("it has groups")
+    record = _record_for(convolution, operations.settled(settings.groups), shape_of(weight))
+    padding = _padding(settings.padding, lengths, dilation)
+    if record is Transposed:
+        extras = zip(padding, _for_each_axis(settings.output_padding, len(lengths)), strict=True)
+        padding = tuple((front, back - more) for (front, back), more in extras)
     if not _comes_from_a_parameter(weight):
         # A filter of constants often counts, or finds exact zeros, and transforms keep neither.
         raise Refused("its filter is not computed from a parameter")
     layer = Layer(
         convolution=convolution,
+        record=record,
         nodes=frozenset([convolution]),
         sources={SOURCES[0]: x},
         upsampling=((1,) * len(lengths),),
-        padding=_padding(settings.padding, lengths, dilation),
+        padding=padding,
         stride=stride,
         dilation=dilation,
         weights={"weight": weight},
@@ -154,6 +158,15 @@ def layer_of(convolution: Node) -> Layer:
     )
     check(layer)
     return layer
+
+
+def _record_for(convolution: Node, groups: int, weight: Shape) -> type[Convolution]:
+    name = operations.read(convolution).name
+    if groups == 1:
+        return Linear if name == "linear" else Transposed if "transpose" in name else Convolution
+    if "transpose" in name or weight[:2] != (groups, 1):
+        raise Refused("it has groups, and is not depthwise")
+    return Depthwise
 
 
 def _for_each_axis(argument: object, rank: int) -> Shape:
