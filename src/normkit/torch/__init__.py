@@ -2,6 +2,7 @@
 
 from normkit.torch import functional, parametrizations
 from normkit.torch._graph import backend
+from normkit.torch._graph.exported import optimize
 from normkit.torch._kernels.recompute import recompute
 from normkit.torch._layers.modules import (
     BatchNorm1d,
@@ -34,6 +35,7 @@ __all__ = [
     "backend",
     "explain",
     "functional",
+    "optimize",
     "parametrizations",
     "patch",
     "recompute",

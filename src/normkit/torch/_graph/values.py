@@ -24,6 +24,8 @@ NAME = "normkit_name"
 """This names a node that a pass has made. Such a node changes nothing, and returns new memory."""
 MAY_BE_AN_INPUT = "normkit_may_be_an_input"
 """This marks a node with a `NAME` that may return one of its inputs after all."""
+STATE = "normkit_state"
+"""This marks an input that is a parameter, a buffer or a constant of an exported program."""
 
 _FLOATS = frozenset(DTYPES.values())
 

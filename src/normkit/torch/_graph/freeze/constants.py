@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from normkit.torch import _private
 from normkit.torch._graph import effects, operations, report
-from normkit.torch._graph.values import NAME, is_plain, needs_gradient, sizes_of, value
+from normkit.torch._graph.values import NAME, STATE, is_plain, needs_gradient, sizes_of, value
 from normkit.torch._kernels import routes
 
 _WEIGHT = "normkit_weight"
@@ -26,11 +26,12 @@ def mark_weights(graph: Graph, example_inputs: Sequence[object]) -> list[report.
     for node, given in zip(graph.find_nodes(op="placeholder"), example_inputs, strict=True):
         if not isinstance(given, Tensor) or not _has_fixed_sizes(node) or given.is_meta:
             continue
-        if not (isinstance(given, nn.Parameter) or _private.is_buffer(node)):
+        is_exported = STATE in node.meta
+        if not (is_exported or isinstance(given, nn.Parameter) or _private.is_buffer(node)):
             continue
         if given.is_inference() or _private.version(given) is None:
             left.append(report.Finding(node.name, "unfrozen weight", _NO_VERSIONS))
-        elif _private.is_gathered_by_fsdp(node):
+        elif not is_exported and _private.is_gathered_by_fsdp(node):
             left.append(report.Finding(node.name, "unfrozen weight", _REFILLED))
         elif routes.are_plain([given]):
             node.meta[_WEIGHT] = True
