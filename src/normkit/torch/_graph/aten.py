@@ -189,7 +189,7 @@ def respell(graph: Graph) -> None:
             graph.erase_node(node)
         elif (spelling := _spelling_of(node, rows.get(name))) is not None:
             _rewrite(node, spelling)
-        elif "native" in name and "_norm" in name:
+        elif "native" in name and "norm" in name:
             report.note_own(node, name.partition(".")[0].strip("_"), _DECOMPOSED)
 
 
