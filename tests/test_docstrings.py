@@ -18,7 +18,7 @@ PUBLIC = {
     for name in module.__all__
     if callable(getattr(module, name)) and name != "GroupStatistics"  # Users only receive those.
 }
-TOOL_NAMES = {"patch", "unpatch", "explain", "backend", "recompute"}
+TOOL_NAMES = {"patch", "unpatch", "explain", "backend", "optimize", "recompute"}
 OPERATORS = [name for name, public in PUBLIC.items() if public.__name__ not in TOOL_NAMES]
 TOOLS = [name for name in PUBLIC if name not in OPERATORS and name.startswith("paddle")]
 

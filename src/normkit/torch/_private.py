@@ -4,6 +4,7 @@ A name is private if it starts with an underscore. Most have a public, slower wa
 Elsewhere, only a subclass of one of PyTorch's modules uses such a name, on `self`.
 """
 
+import contextlib
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -168,6 +169,14 @@ CHECKPOINT_NODE, CHECKPOINT_CONTEXT = "tag_activation_checkpoint", "_checkpoint_
 
 If the first goes, PyTorch runs the region its own way. If the second does, all of it is recomputed.
 """
+
+python_dispatcher = _find("torch", "_C._EnablePythonDispatcher") or contextlib.nullcontext
+"""Without this context, some operators fix their symbolic sizes, and each size needs a graph."""
+
+ATEN_WEIGHT_NORM, ATEN_FROZEN_BATCH_NORM = "_weight_norm", "_native_batch_norm_legit_no_training"
+ATEN_CAST, ATEN_ASSERT_FORM = "_to_copy", "_assert_tensor_metadata"
+ATEN_NEAREST_EXACT = "_upsample_nearest_exact"
+"""These name operators in an exported graph. One that has another name is not fused."""
 
 
 # Modes.

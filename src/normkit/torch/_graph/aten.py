@@ -107,7 +107,7 @@ _ROWS: dict[str, Row] = {
     },
     **{f"{name}.Scalar": _with_alpha(getattr(torch, name)) for name in ("add", "sub", "rsub")},
     **{f"upsample_nearest{rank}d.vec": _nearest("nearest") for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d.vec": _nearest("nearest-exact") for rank in (1, 2, 3)},
+    **{f"{_private.ATEN_NEAREST_EXACT}{n}d.vec": _nearest("nearest-exact") for n in (1, 2, 3)},
     **{
         f"upsample_{mode}{rank}d.vec": _smooth(mode)
         for mode, rank in [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
@@ -118,7 +118,7 @@ _ROWS: dict[str, Row] = {
     "elu": lambda x, alpha=1.0: _call(F.elu, x, alpha),
     "pad": partial(_call, _private.captured_pad),
     "linalg_vector_norm": partial(_call, torch.linalg.vector_norm),
-    "_weight_norm": lambda v, g, dim=0: _call(_private.fused_weight_norm, v, g, dim),
+    _private.ATEN_WEIGHT_NORM: lambda v, g, dim=0: _call(_private.fused_weight_norm, v, g, dim),
     "to.dtype": lambda x, dtype: _cast(x, dtype),
     "to.device": lambda x, device, dtype: _cast(x, dtype, device=device),
     "to.dtype_layout": _cast,
@@ -158,13 +158,13 @@ _CORE_ROWS: dict[str, Row] = {
     "native_group_norm": lambda x, weight, bias, samples, channels, positions, groups, eps: _call(
         torch.group_norm, x, groups, weight, bias, eps
     ),
-    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, momentum, eps: _call(
+    _private.ATEN_FROZEN_BATCH_NORM: lambda x, weight, bias, mean, var, momentum, eps: _call(
         torch.batch_norm, x, weight, bias, mean, var, False, momentum, eps, False
     ),
     "max_pool2d_with_indices": partial(_call, torch.max_pool2d),
     "max_pool3d_with_indices": partial(_call, torch.max_pool3d),
     "constant_pad_nd": _pad,
-    "_to_copy": partial(_cast, copy=True),
+    _private.ATEN_CAST: partial(_cast, copy=True),
 }
 """These undo `run_decompositions()`. Where an operator has several results, a row gives the first.
 
@@ -182,7 +182,7 @@ def respell(graph: Graph) -> None:
     rows = _ROWS if may_autocast else _ROWS | _CORE_ROWS
     for node in graph.nodes:
         name = _name_of(node)
-        if name == "_assert_tensor_metadata" and _asserts_no_sizes(*node.args, **node.kwargs):
+        if name == _private.ATEN_ASSERT_FORM and _asserts_no_sizes(*node.args, **node.kwargs):
             graph.erase_node(node)  # It has held for the fake tensor, and so holds in every call.
         elif name == "detach_" and _name_of(literal := node.all_input_nodes[0]) == _LITERAL:
             node.replace_all_uses_with(literal)

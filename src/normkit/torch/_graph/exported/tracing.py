@@ -17,9 +17,6 @@ from normkit.torch import _private
 from normkit.torch._graph import operations
 from normkit.torch._graph.values import VALUE, hint, tensors_in
 
-python_dispatcher = _private._find("torch", "_C._EnablePythonDispatcher") or contextlib.nullcontext
-"""Without this context, some operators fix their symbolic sizes, and each size needs a graph."""
-
 
 class Trace(torch.fx.Interpreter):
     """A copy of a graph that has run on fakes of some arguments. It raises what the run raises."""
@@ -36,7 +33,7 @@ class Trace(torch.fx.Interpreter):
         self._shapes: Any = symbolic_shapes.ShapeEnv()
         self._mode = _private.FakeTensorMode(shape_env=self._shapes)
         self._fakes = list(map(self._fake, module.graph.find_nodes(op="placeholder"), arguments))
-        with self._mode, python_dispatcher():
+        with self._mode, _private.python_dispatcher():
             self.run(*self._fakes)
 
     def _fake(self, placeholder: Node, given: object) -> object:
