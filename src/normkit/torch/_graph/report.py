@@ -1,15 +1,18 @@
 """Says what the back end has fused, and which norms it has left and why."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from normkit.torch._graph import calls, elementwise, operations, patterns
 from normkit.torch._graph.values import shape_of
+from normkit.torch._kernels.routes import PLAIN
 
 _log = logging.getLogger("normkit")
 _REASON, _FINDINGS = "normkit_reason", "normkit_findings"
@@ -20,6 +23,8 @@ SAVES_NO_PASS = "a call would save no pass"
 NATIVE_IS_FUSED = "PyTorch's own kernel is as fast"
 # A norm that is left for one of these reasons loses nothing, so it deserves no warning.
 _HARMLESS = None, SAVES_NO_PASS, NATIVE_IS_FUSED
+# A finding of this name is about the whole model, and its place is the name of a class.
+_SUBCLASS = "tensor subclass"
 
 
 class Finding(NamedTuple):
@@ -76,6 +81,7 @@ def note_own(node: Node, name: str, problem: str | None = None) -> None:
 
 
 def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
+    yield from _subclasses_that_break(graph)
     for node in graph.nodes:
         name, reason = operations.read(node).name, node.meta.get(_REASON, usual_reason)
         yield from node.meta.get(_FINDINGS, ())
@@ -91,6 +97,25 @@ def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
 
 
 _UNREAD = "it takes a tensor that is not a plain one, or writes to a given one"
+
+
+def _subclasses_that_break(graph: Graph) -> Iterator[Finding]:
+    """Yields the classes among the inputs, if the graph ends inside a `__torch_function__`.
+
+    Dynamo then leaves many norms out of all graphs, where no other finding can name them.
+    """
+    ending = getattr(graph.owning_module, "compile_subgraph_reason", None)
+    if any("__torch_function__" in frame.name for frame in getattr(ending, "user_stack", ())):
+        for cls in {node.type for node in graph.find_nodes(op="placeholder")}:
+            if isinstance(cls, type) and issubclass(cls, Tensor) and cls not in PLAIN:
+                yield Finding(cls.__name__, _SUBCLASS, _BREAKS.format(cls.__name__))
+
+
+_BREAKS = (
+    "Dynamo cannot trace {0}.__torch_function__, so the graph breaks and the back end misses "
+    "norms. Pass a plain tensor, as in model(x.as_subclass(torch.Tensor)), or use "
+    "normkit.torch.patch without the back end to keep the {0}."
+)
 
 
 def _applies_a_root(node: Node) -> bool:
@@ -124,7 +149,8 @@ def sentences(found: Sequence[Finding]) -> Iterator[str]:
         if problem is not None:
             left.setdefault((name, problem), []).append(place)
     for (name, problem), places in left.items():
-        yield f"The back end leaves {len(places)} × {name}, first in {places[0]}: {problem}."
+        leaves = f"The back end leaves {len(places)} × {name}, first in {places[0]}: {problem}."
+        yield problem if name == _SUBCLASS else leaves
 
 
 def tell(found: Sequence[Finding], warns: bool) -> None:
@@ -132,7 +158,15 @@ def tell(found: Sequence[Finding], warns: bool) -> None:
     for finding in found:
         for listener in listeners:
             listener(finding)
-    if found:
+    for finding in found:
+        if finding.name == _SUBCLASS:
+            _warn_once(finding.problem)
+    if found := [each for each in found if each.name != _SUBCLASS]:
         norms = [each for each in found if each.name not in operations.MATRIX_PRODUCTS]
         is_warning = warns and any(each.problem not in _HARMLESS for each in norms)
         _log.log(logging.WARNING if is_warning else logging.INFO, "%s", " ".join(sentences(found)))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
