@@ -52,7 +52,9 @@ class Footprint(NamedTuple):
 def show(parts: Iterable[object]) -> str:
     """Prints the parts of a report, and returns the text."""
     file = io.StringIO()
-    Console(file=file, width=160, highlight=False, markup=False).print(*parts, sep="\n")
+    console = Console(file=file, width=160, highlight=False, markup=False, emoji=False)
+    for part in parts:  # A line of code must stay in one piece.
+        console.print(part, soft_wrap=isinstance(part, str))
     text = "\n".join(line.rstrip() for line in file.getvalue().splitlines())
     print(text)
     return text
@@ -70,18 +72,21 @@ def whole_model(
     samples: Mapping[str, Sequence[float]],
     has_backward: bool,
     kinds: Sequence[Kind] | None = None,
+    first_calls: Mapping[str, float] | None = None,
 ) -> Iterator[RenderableType]:
     """Yields the table of each way's time.
 
     `kinds` may have all the norms that `patch` changes, whose time then bounds its gain.
+    `first_calls` may have the seconds of the first call in some ways.
     """
     yield f"The whole model, {'forward and backward' if has_backward else 'forward'}:"
-    table = _table("way", numbers=["ms", "against eager"])
+    first = {way: [f"{seconds:.2f}"] for way, seconds in (first_calls or {}).items()}
+    table = _table("way", numbers=["ms", "against eager", *(["first call, s"] if first else [])])
     for way, seconds in timing.medians(samples).items():
         compared = "" if way == EAGER else timing.verdict(samples[EAGER], samples[way])
         if way == PATCH and kinds is not None and _is_beyond_the_norms(samples, kinds):
             compared = "noise: more than the norms take"
-        table.add_row(way, f"{seconds * 1e3:.2f}", compared)
+        table.add_row(way, f"{seconds * 1e3:.2f}", compared, *first.get(way, ()))
     yield table
 
 

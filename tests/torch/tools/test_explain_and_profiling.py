@@ -86,19 +86,19 @@ def test_explain_leaves_a_weight_hook_as_it_was(is_patched, x):
 
 
 @pytest.mark.parametrize(
-    ("patched", "compiled", "frozen", "ending"),
+    ("patched", "compiled", "frozen", "best"),
     [
-        (1, 1.2, 0.99, "no line to write."),
-        (0.8, 0.79, 0.9, "patch(model)"),
-        (0.8, 0.6, 0.59, 'backend="normkit")'),
-        (1.2, 1, 0.5, 'options={"freeze": True})'),
+        (1, 1.2, 0.99, "eager"),
+        (0.8, 0.79, 0.9, "patch"),
+        (0.8, 0.6, 0.59, 'backend="normkit"'),
+        (1.2, 1, 0.5, "and freeze"),
     ],
 )
-def test_the_line_to_write_is_the_simplest_of_the_fastest(patched, compiled, frozen, ending):
-    from normkit.torch._tools.explain import _advice
+def test_the_line_to_write_is_the_simplest_of_the_fastest(patched, compiled, frozen, best):
+    from normkit.torch._tools.explain import _best
 
     seconds = {"eager": 1, "patch": patched, 'backend="normkit"': compiled, "and freeze": frozen}
-    assert _advice({way: [each] * 4 for way, each in seconds.items()}).endswith(ending)
+    assert _best({way: [each] * 4 for way, each in seconds.items()}) == best
 
 
 def test_a_difference_inside_the_noise_is_none():

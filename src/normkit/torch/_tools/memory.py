@@ -5,20 +5,32 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import profiler
+from torch import autograd, profiler
 
 from normkit.torch._kernels.recompute import buffers, heap
 
 _SECONDS_PER_SAMPLE = 1e-3
 
 
-def quiet_profile(profile_memory: bool = False) -> profiler.profile:
+def _silence_kineto() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log every start and stop.
+
+
+def quiet_profile(profile_memory: bool = False) -> profiler.profile:
+    _silence_kineto()
     return profiler.profile(
         activities=[profiler.ProfilerActivity.CPU], acc_events=True, profile_memory=profile_memory
     )
+
+
+def events_of(call: Callable[[], object]) -> list[Any]:
+    """Returns a call's raw events with their shapes. A long call's would be slow to parse."""
+    _silence_kineto()
+    with autograd.profiler.profile(use_kineto=True, record_shapes=True) as record:
+        call()
+    return record.kineto_results.events()
 
 
 class Allocated(NamedTuple):
