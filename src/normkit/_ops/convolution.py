@@ -17,6 +17,8 @@ from normkit._ops.maps import Map
 
 # The pixels that a stride skips take room in the kernel's workspace.
 _LONGEST_STRIDE = 32
+# The kernel's code grows with a depthwise filter's row.
+_LONGEST_DEPTHWISE_ROW = 32
 
 
 class Side(NamedTuple):
@@ -174,6 +176,9 @@ class Depthwise(Convolution):
     def _check_weight(self, arrays: Specs, channels: int) -> None:
         if (weight := arrays["weight"].shape)[:2] != (channels, 1):
             raise ArgumentError("weight", f"has shape {weight}", f"{channels} filters of 1 channel")
+        if weight[-1] > _LONGEST_DEPTHWISE_ROW:
+            expected = f"rows of at most {_LONGEST_DEPTHWISE_ROW} weights"
+            raise ArgumentError("weight", f"has shape {weight}", expected)
 
 
 class Transposed(Convolution):

@@ -28,6 +28,7 @@ from normkit._cpu.kernels.convolution import (
     statistics,
     strips,
 )
+from normkit._cpu.kernels.convolution.depthwise import Window
 from normkit._cpu.kernels.convolution.product import FEWER_TILES
 from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
@@ -182,6 +183,7 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     hoisted = Hoisted(*(_rounded(each, before) for each in hoisted))
     first, second = problem.sources[0], problem.sources[-1]
     sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
+    is_depthwise = problem.kind is Kind.DEPTHWISE
     written = min(cut.chunk, problem.out_channels)
     return fields_of(
         forward.Constants(
@@ -189,7 +191,8 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
             band=cut.band,
             chunk=0 if cut.tiling == DIRECT else cut.chunk,
             is_direct=cut.tiling == DIRECT,
-            is_depthwise=problem.kind is Kind.DEPTHWISE,
+            is_depthwise=is_depthwise,
+            window=Window(problem.filter_shape[-1], problem.stride.width) if is_depthwise else None,
         ),
         gathering.Constants(
             before=_rounded(fusion.after, before),

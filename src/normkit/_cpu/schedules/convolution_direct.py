@@ -9,14 +9,14 @@ from normkit._cpu.kernels.convolution.depthwise import COLUMNS
 from normkit._cpu.kernels.convolution.product import TILES
 from normkit._cpu.kernels.convolution.strips import Blocks, Pitches
 from normkit._cpu.schedules.convolution_blocks import Cut, TileSizes, pitch_for
-from normkit._cpu.schedules.grid import round_up
+from normkit._cpu.schedules.grid import even_step, round_up
 from normkit._cpu.simd.generated import LANES, odd_lines
 
 # A block has as many pixels as stay in a core's cache, within these limits.
 _FEWEST_PIXELS, _MOST_PIXELS, _VALUES_IN_CORE_CACHE = 24, 192, 1 << 17
 # A depthwise tile has this many rows, which share most of what is staged for them.
-_DEPTHWISE_ROWS = 4
-_DEPTHWISE_VALUES = 1 << 15
+_DEPTHWISE_ROWS = 8
+_DEPTHWISE_VALUES = 1 << 16
 
 
 class DirectCut(Cut):
@@ -59,7 +59,9 @@ class DepthwiseCut(DirectCut):
 
     @property
     def tile_sizes(self) -> TileSizes:
-        rows = min(_DEPTHWISE_ROWS, self.problem.output_size.height)
+        rows = even_step(
+            self.problem.output_size.height, max(_DEPTHWISE_ROWS // self.problem.stride.height, 1)
+        )
         inputs = as_volume(self.problem.filter_shape, 1)
         height = (rows - 1) * self.problem.stride.height + inputs.height
         return TileSizes(rows, 1, inputs._replace(height=height))

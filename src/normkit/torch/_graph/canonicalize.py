@@ -4,7 +4,14 @@ from torch.fx import Graph, Node
 
 from normkit.torch import _private
 from normkit.torch._graph import effects, elementwise, operations, patterns
-from normkit.torch._graph.values import has_known_sizes, is_plain, sizes_of, value
+from normkit.torch._graph.values import (
+    has_known_sizes,
+    is_plain,
+    needs_gradient,
+    sizes_of,
+    strides_of,
+    value,
+)
 
 
 def canonicalize(graph: Graph) -> None:
@@ -21,7 +28,8 @@ def canonicalize(graph: Graph) -> None:
                     _name_the_new_value(target, node)
         elif isinstance(source, Node) and is_plain(value(node)):
             is_same = value(node) is value(source)
-            if _is_dropout_at_rest(operation) or (is_same and operation.name == "to"):
+            is_idle_cast = is_same and operation.name == "to"
+            if is_idle_cast or _is_dropout_at_rest(operation) or _is_idle_reshape(node, source):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
 
@@ -35,6 +43,14 @@ def _is_dropout_at_rest(operation: operations.Operation) -> bool:
     """Returns whether this is a dropout that returns its input, although its fake is a copy."""
     given = operation.arguments
     return operation.name == "dropout" and (given["training"] is False or given["p"] == 0)
+
+
+def _is_idle_reshape(node: Node, source: Node) -> bool:
+    """Returns whether the node is a view just like its input, which only known operators read."""
+    if operations.read(node).name != "reshape" or not all(map(has_known_sizes, (node, source))):
+        return False
+    is_alike = sizes_of(node) == sizes_of(source) and strides_of(node) == strides_of(source)
+    return is_alike and not needs_gradient(node) and not effects.must_be_one_tensor(node)
 
 
 def _name_the_new_value(target: Node, change: Node) -> None:

@@ -11,6 +11,7 @@ from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job
 from normkit._cpu.kernels.convolution import gathering, scattering, statistics
+from normkit._cpu.kernels.convolution.depthwise import Window
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product, multiply
 from normkit._cpu.kernels.convolution.scattering import Chunk
 from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
@@ -28,6 +29,7 @@ class Constants(NamedTuple):
     chunk: int  # Only the transforms are compiled for it.
     is_direct: bool
     is_depthwise: bool
+    window: Window | None
     planar: bool = False  # The rows of every formula's tile are pixels.
 
 

@@ -102,7 +102,11 @@ def _multiply_group(
 ) -> None:
     """Adds the terms of the channels from `start` to `stop` to the products of a few tiles."""
     builder, columns = frame.builder, range(0, band, LANES)
-    sums = [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
+    # One register of channels has too few sums to hide their latency, so odd terms get their own.
+    sets = [
+        [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
+        for _ in range(2 if band == LANES else 1)
+    ]
     with loop(builder, frame.value("first_tap"), frame.value("end_tap")) as tap:
         rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
         weights = places.weights.plus(tap, frame.value("terms"), band)
@@ -115,10 +119,14 @@ def _multiply_group(
             for step in range(UNROLL):
                 first = weights.plus(channel, band).plus(step * band)
                 factors = [first.plus(column).load() for column in columns]
-                for row, totals in zip(rows, sums, strict=True):
+                for row, totals in zip(rows, sets[step % len(sets)], strict=True):
                     value = _broadcast(row.plus(channel), step)
                     for total, factor in zip(totals, factors, strict=True):
                         total.set(multiply_add(value, factor, total.get()))
+    sums, *others = sets
+    for other in others:
+        for (total,), (part,) in zip(sums, other, strict=True):
+            total.set(total.get() + part.get())
     results = [
         (places.products.plus(tile, places.product_pitch).plus(column), total)
         for tile, totals in zip(tiles, sums, strict=True)
