@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import normkit.torch as nk
 from normkit._cpu.snapshots import Snapshot
 from normkit.torch import _private
-from normkit.torch._kernels import frozen, packed, samples, screened
+from normkit.torch._kernels import frozen, samples, screened
 
 X = torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -290,22 +290,6 @@ def test_a_dead_shortcut_is_written_over(monkeypatch):
     )
     assert_alike(Around(GRAPHS["dead shortcut"][0]), X)
     assert len(targets) == 1
-
-
-@pytest.mark.parametrize(("room", "batches"), [(2, [2, 2, 2, 2, 1, 1]), breadth.slow(5, [5, 5])])
-def test_a_wide_block_runs_a_few_samples_at_a_time(room, batches, monkeypatch):
-    seen, convolve = [], packed.packed_convolution
-    model = Around(lambda m, x: m.b(m.a(x)) + x)
-    model.a, model.b = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 4, 3, padding=1)
-    x = torch.randn(5, 4, 6, 6)
-    monkeypatch.setattr(packed, "_BYTES_PER_THREAD", room * 4 * x[0].nbytes)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    fast = assert_alike(model, x)
-    monkeypatch.setattr(
-        packed, "packed_convolution", lambda y, *rest: seen.append(len(y)) or convolve(y, *rest)
-    )
-    assert_alike(model, x, fast=fast)
-    assert seen == batches
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

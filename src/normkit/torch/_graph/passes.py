@@ -56,7 +56,6 @@ def rewriting_passes(settings: Settings) -> list[Pass]:
         fuse.fuse_maps,
         results.narrow_for_autocast,
         choose_layouts,
-        freeze.run_blocks_in_parts,
         freeze.add_in_place,
         clip_in_place,
         results.write_in_place,

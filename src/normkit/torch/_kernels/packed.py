@@ -12,7 +12,6 @@ from normkit.torch._kernels import screened
 from normkit.torch._kernels.screened import Geometry
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_BYTES_PER_THREAD = 2**21  # This is about a core's own cache.
 # PyTorch's operators end in these arguments. Their activations lose NaNs, so none is asked for.
 _ALONE, _WITH_SUM = ("none", (), ""), ("add", None, None, (), None)
 
@@ -31,10 +30,6 @@ class Packed(NamedTuple):
     activation: InPlace | None
     settings: tuple[object, ...]
     """This is the geometry again, as the arguments of oneDNN's operators."""
-
-
-Layer = tuple[Packed] | tuple[Packed, Tensor]
-"""A layer is a convolution, and its shortcut if it has one."""
 
 
 def is_available(dtype: torch.dtype) -> bool:
@@ -123,29 +118,3 @@ def _planar_convolution(x: Tensor, packed: Packed) -> Tensor:
         geometry.dilation,
         geometry.groups,
     )
-
-
-def packed_block(x: Tensor, layers: Sequence[Layer], growth: float) -> Tensor:
-    """Runs convolutions in a row, on as many samples at a time as fit in the cache.
-
-    The largest of their results is about `growth` times as large as x.
-    """
-    first, *_ = layers[0]
-    count, dtype = len(x), first.weight.dtype
-    sample_bytes = growth * x.numel() / count * dtype.itemsize
-    step = max(1, int(_BYTES_PER_THREAD * torch.get_num_threads() / sample_bytes))
-    if step >= count or _private.has_tangents([x]):
-        return _on_samples(x, layers, None)
-    parts = [_on_samples(x, layers, slice(start, start + step)) for start in range(0, count, step)]
-    shape = count, *parts[0].shape[1:]
-    y = torch.empty(shape, dtype=dtype, device=x.device, memory_format=_CHANNELS_LAST[x.ndim])
-    for whole, part in zip(y.split(step), parts, strict=True):
-        whole.copy_(part)
-    return y
-
-
-def _on_samples(x: Tensor, layers: Sequence[Layer], samples: slice | None) -> Tensor:
-    y = x if samples is None else x[samples]
-    for packed, *shortcut in layers:
-        y = packed_convolution(y, packed, *(s if samples is None else s[samples] for s in shortcut))
-    return y

@@ -3,17 +3,10 @@
 from torch.fx import Graph
 
 from normkit.torch._graph.freeze import constants, folding, keeping, packing
-from normkit.torch._graph.freeze.batching import run_blocks_in_parts
 from normkit.torch._graph.freeze.constants import depends_only_on_weights, mark_weights
 from normkit.torch._graph.freeze.packing import add_in_place
 
-__all__ = [
-    "add_in_place",
-    "depends_only_on_weights",
-    "freeze",
-    "mark_weights",
-    "run_blocks_in_parts",
-]
+__all__ = ["add_in_place", "depends_only_on_weights", "freeze", "mark_weights"]
 
 
 def freeze(graph: Graph) -> None:
