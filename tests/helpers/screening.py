@@ -128,8 +128,9 @@ def _passes(case, is_planar, tensors, dy):
 
 def _frozen(case, tensors, shortcut):
     """Returns the packed convolution's result, alone and with each way to add a shortcut."""
-    layer = packed.pack(tensors["weight"], tensors.get("bias"), case.geometry, case.packed_for)
+    layer = packed.pack(tensors["weight"], tensors.get("bias"), case.geometry)
     x = tensors["input"]
+    layer.weight.for_input(torch.empty(case.packed_for, device="meta"))
     return {
         "packed": packed.packed_convolution(x, layer),
         "packed sum": packed.packed_convolution(x, layer, shortcut),

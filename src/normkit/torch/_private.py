@@ -149,8 +149,9 @@ class _OneDnn:
         self.convolve: Any = getattr(convolve, "default", None)
         self.convolve_and_add: Any = getattr(convolve, "binary", None)
         self.convolve_into: Any = getattr(convolve_into, "binary", None)
-        operators = pack, self.convolve, self.convolve_and_add, self.convolve_into
-        self.is_complete = None not in operators and torch.backends.mkldnn.is_available()
+        self.address_of: Callable[[Tensor], int] = _find("torch", "ops.mkldnn.data_ptr")
+        self.bytes_in: Callable[[Tensor], int] = _find("torch", "ops.mkldnn._nbytes")
+        self.is_complete = None not in vars(self).values() and torch.backends.mkldnn.is_available()
         self._has_bfloat16 = _find("torch", "ops.mkldnn._is_mkldnn_bf16_supported")
 
     def computes_in(self, dtype: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,12 +20,12 @@ from normkit.torch._graph.values import (
     lies_exactly_in,
     needs_gradient,
     order_of,
-    shape_of,
     sizes_of,
     value,
 )
 from normkit.torch._kernels import packed
 from normkit.torch._kernels.packed import InPlace, Packed
+from normkit.torch._kernels.screened import Geometry
 
 _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "relu": Tensor.relu_,
@@ -43,6 +44,13 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
 """A convolution applies these activations to its own result. Each takes its numbers by name."""
 
 
+class _Activation(NamedTuple):
+    """An activation as data, which can be compared with another graph's."""
+
+    name: str
+    numbers: dict[str, float]
+
+
 def pack(convolution: Node, span: Span, unfolded: Node | None) -> bool:
     """Packs the convolution if it can, and returns whether it did. It then runs `unfolded` too."""
     if not _can_be_packed(convolution):
@@ -53,16 +61,22 @@ def pack(convolution: Node, span: Span, unfolded: Node | None) -> bool:
     report.note_frozen(convolution)
     shortcut = _take_shortcut(convolution, span)
     activation = _take_activation(convolution, span)
-    shape = shape_of(given["input"])
-
-    def pack_weight(weight: Tensor, bias: Tensor | None, steps: InPlace | None) -> Packed:
-        return packed.pack(weight, bias, geometry, shape, steps, activation)
-
-    weight = span.add(pack_weight, given["weight"], given["bias"], unfolded)
+    weight = span.add(_packed, given["weight"], given["bias"], geometry, unfolded, activation)
     convolution.target = packed.packed_convolution
     convolution.args = given["input"], weight, *([] if shortcut is None else [shortcut])
     convolution.meta |= {NAME: "packed", PACKED: True}
     return True
+
+
+def _packed(
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    unfolded: InPlace | None,
+    activation: _Activation | None,
+) -> Packed:
+    function = partial(_IN_PLACE[activation.name], **activation.numbers) if activation else None
+    return packed.pack(weight, bias, geometry, unfolded, function)
 
 
 def _can_be_packed(node: Node) -> bool:
@@ -109,8 +123,8 @@ def _take_shortcut(convolution: Node, span: Span) -> Node | None:
     return shortcut
 
 
-def _take_activation(convolution: Node, span: Span) -> InPlace | None:
-    """Takes in the activation after the convolution, and returns its in-place form, if any."""
+def _take_activation(convolution: Node, span: Span) -> _Activation | None:
+    """Takes in the activation after the convolution, and returns it, if there is one."""
     name, arguments, _ = operations.read(step := _next_step(convolution, span))
     numbers = {key: number for key, number in arguments.items() if key != "input"}
     if (
@@ -120,7 +134,7 @@ def _take_activation(convolution: Node, span: Span) -> InPlace | None:
     ):
         return None
     folding.take_in(convolution, step, name)
-    return partial(_IN_PLACE[name], **{key: operations.settled(n) for key, n in numbers.items()})
+    return _Activation(name, {key: operations.settled(n) for key, n in numbers.items()})
 
 
 def add_in_place(graph: Graph) -> None:
