@@ -7,6 +7,7 @@ Elsewhere, only a subclass of one of PyTorch's modules uses such a name, on `sel
 import contextlib
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -87,7 +88,7 @@ def constant(function: _Function) -> _Function:
 
 
 _has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
-_AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "mtia": "MTIA"}
+AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "mtia": "MTIA"}
 
 
 @constant
@@ -96,11 +97,11 @@ def autocast_widens(operators: tuple[str, ...], device: str) -> bool:
 
     For all the operators that norms use, such a rule means float32.
     """
-    if not _has_kernel or device not in _AUTOCAST_KEYS:
+    if not _has_kernel or device not in AUTOCAST_KEYS:
         if device == "cpu":
             return "avg_pool3d" in operators
         return any(name != "batch_norm" for name in operators)
-    key = f"Autocast{_AUTOCAST_KEYS[device]}"
+    key = f"Autocast{AUTOCAST_KEYS[device]}"
     return any(_has_kernel(f"aten::{name}", key) for name in operators)
 
 
@@ -282,9 +283,10 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     return _top_hooks(False) if _top_hooks else None
 
 
-def version(tensor: Tensor) -> int | None:
-    """Returns the tensor's count of changes in place, or None if PyTorch does not tell."""
-    return tensor._version if _knows_views else None
+version: Callable[[Tensor], int | None] = (
+    attrgetter("_version") if _knows_views else lambda tensor: None
+)
+"""This gives a tensor's count of changes in place, or None if PyTorch does not tell."""
 
 
 def base(tensor: Tensor) -> Tensor | None:

@@ -32,15 +32,15 @@ def without_gradients():
 @pytest.fixture
 def renewals(monkeypatch):
     """A weak reference to one tensor of each group of constants that has been computed."""
-    seen, renew = [], frozen.Frozen._renew
+    seen, renew = [], frozen._computed
 
-    def record(self, *arguments):
-        entry = renew(self, *arguments)
+    def record(*arguments):
+        entry = renew(*arguments)
         first = entry.values[0]
         seen.append(weakref.ref(first if isinstance(first, torch.Tensor) else first.weight))
         return entry
 
-    monkeypatch.setattr(frozen.Frozen, "_renew", record)
+    monkeypatch.setattr(frozen, "_computed", record)
     return seen
 
 
@@ -477,12 +477,12 @@ def test_an_input_gets_its_gradient_through_fixed_weights():
     assert_close(*(torch.autograd.grad(y, x) for y in results), rtol=1e-5, atol=1e-4)
 
 
-def test_sizes_may_change_and_little_is_kept(renewals):
+def test_sizes_may_change_and_little_is_kept(renewals, findings):
     model = Around(lambda m, x: (m.a(x) + x).relu())
     fast = compiled(model, freeze=True)
     for batch, side in (2, 5), (3, 6), (4, 9), (2, 17), (5, 3), (7, 40):
         assert_alike(model, torch.randn(batch, 4, side, side + 1), fast=fast)
-    assert len(renewals) == 2  # One graph for the first sizes, and one for any.
+    assert len(findings) == 2 and len(renewals) == 1  # A second graph serves any size.
 
 
 @pytest.mark.parametrize("way", ["weights", breadth.slow("autocast")])

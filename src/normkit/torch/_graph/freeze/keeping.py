@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from normkit.torch._graph import calls, effects, report
 from normkit.torch._graph.emit import emit
 from normkit.torch._graph.freeze.constants import Span
+from normkit.torch._graph.freeze.recipes import recipe_of
 from normkit.torch._graph.values import MAY_BE_AN_INPUT, NAME, STRIDES, VALUE
 from normkit.torch._kernels.frozen import Frozen, Group, Values
 
@@ -68,7 +69,9 @@ def _replace(groups: list[set[Node]], results: set[Node], span: Span) -> None:
 
 
 def _weights_of(nodes: set[Node]) -> list[Node]:
-    return sorted({source for node in nodes for source in node.all_input_nodes} - nodes)
+    """Lists them as they are first read, since each graph has its own order of inputs."""
+    sources = (source for node in sorted(nodes) for source in node.all_input_nodes)
+    return list(dict.fromkeys(source for source in sources if source not in nodes))
 
 
 def _about(node: Node) -> dict[str, object]:
@@ -85,6 +88,7 @@ def _as_group(nodes: set[Node], all_weights: list[Node], results: set[Node]) -> 
     for node in sorted(nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[result] for result in sorted(results & nodes)))
+    recipe = recipe_of(graph)
     emit(graph)
     compute = GraphModule(torch.nn.Module(), graph).forward
-    return Group(compute, places=[all_weights.index(weight) for weight in weights])
+    return Group(compute, recipe, places=[all_weights.index(weight) for weight in weights])
