@@ -166,7 +166,7 @@ def _stamp(weights: Sequence[Tensor]) -> _Stamp:
 def _modes() -> Hashable:
     """Returns the settings that decide in which precision the constants are computed."""
     casts = _autocast_dtypes() if _private.may_autocast() else ()
-    products = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+    products = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return casts, torch.get_default_dtype(), *(each.fp32_precision for each in products)
 
 

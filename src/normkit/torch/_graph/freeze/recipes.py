@@ -36,5 +36,5 @@ def _as_key(given: object, places: Mapping[Node, int]) -> Hashable:
     if isinstance(given, tuple | list):
         return type(given), *(_as_key(each, places) for each in given)
     if isinstance(given, float | complex):
-        return type(given), repr(given)
+        return float, repr(given)
     return (type(given), given) if isinstance(given, Hashable) else object()
