@@ -30,7 +30,7 @@ class Case(NamedTuple):
     output_padding: tuple[int, ...]
     has_bias: bool
     threads: int
-    packed_for: tuple[int, ...]  # the shape of the first input, where sizes are dynamic
+    packed_for: tuple[int, ...]  # the shape of an earlier input, whose packed weight is unpacked
 
 
 def _between(draws, least, most):
