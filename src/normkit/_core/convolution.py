@@ -116,6 +116,14 @@ class ConvolutionProblem(NamedTuple):
         return [*(tilings_for(self.filter_shape) if has_transforms else []), DIRECT]
 
 
+class FilterForm(NamedTuple):
+    """Transformed weights depend on nothing else, beside the weights themselves."""
+
+    tiling: Tiling
+    kind: Kind
+    phases: Volume
+
+
 class Estimate(NamedTuple):
     """The quickest tiling, and how many times as fast as the framework it should be."""
 

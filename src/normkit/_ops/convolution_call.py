@@ -7,7 +7,13 @@ from typing import Any, Generic, NamedTuple
 from normkit._core import layout
 from normkit._core.arrays import ArrayT
 from normkit._core.conforming import Conformer
-from normkit._core.convolution import MOMENTS, SOURCES, ConvolvingDevice, moments_operand
+from normkit._core.convolution import (
+    MOMENTS,
+    SOURCES,
+    ConvolvingDevice,
+    FilterForm,
+    moments_operand,
+)
 from normkit._core.interfaces import Memory, OutOfRange, Program
 from normkit._core.layout import Order
 from normkit._core.winograd import Tiling
@@ -49,6 +55,7 @@ class ConvolutionCall(Generic[ArrayT]):
         self.problem = problem = lower(op, specs, strides, order)
         self.estimate = device.estimate_convolution(problem, keeps_filters)
         self.tiling = tiling or self.estimate.tiling
+        self._form = FilterForm(self.tiling, problem.kind, problem.interleaving.phases)
         y = problem.result
         wanted = y._replace(strides=layout.dense_strides(y.shape, order))
         self._as_returned = None if wanted == y else wanted
@@ -76,7 +83,7 @@ class ConvolutionCall(Generic[ArrayT]):
         self,
         arrays: Mapping[str, ArrayT],
         moments: Mapping[str, ArrayT] | None = None,
-        kept: dict[Tiling, ArrayT] | None = None,
+        kept: dict[FilterForm, ArrayT] | None = None,
     ) -> Convolved[ArrayT] | None:
         """Returns the result, or None if the caller must convolve in another way.
 
@@ -106,14 +113,14 @@ class ConvolutionCall(Generic[ArrayT]):
         return Convolved(y, named.get("statistics"))
 
     def _filters_for(
-        self, arrays: Mapping[str, ArrayT], kept: dict[Tiling, ArrayT] | None
+        self, arrays: Mapping[str, ArrayT], kept: dict[FilterForm, ArrayT] | None
     ) -> ArrayT:
         if kept is None:
             return self._transformed(arrays, self._new_filters())
-        if (found := kept.get(self.tiling)) is None:
+        if (found := kept.get(self._form)) is None:
             # An allocator may lend memory that is meant to be reused within the call.
             own = self._memory.full(self._filters.shape, 0.0, self._filters.dtype)
-            found = kept.setdefault(self.tiling, self._transformed(arrays, own))
+            found = kept.setdefault(self._form, self._transformed(arrays, own))
         return found
 
     def _transformed(self, arrays: Mapping[str, ArrayT], filters: ArrayT) -> ArrayT:

@@ -30,9 +30,6 @@ _MOST_CELLS, _ENOUGH_TASKS = 256, 128
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
-# Gathering and scattering one transformed value take as long as this many multiply-adds of whole
-# registers, which are the unit of all costs.
-_PER_GATHERED_VALUE, _PER_SCATTERED_VALUE = 1.1, 0.8
 PER_FETCHED_WEIGHT = 0.6
 """Each block fetches its weights again. That takes time if many threads do, or from memory."""
 
@@ -71,6 +68,10 @@ class Cut:
 
     widest_chunk = _CHUNK
     longest_strip = _LONGEST_STRIP
+    # Gathering and scattering one transformed value take as long as this many multiply-adds of
+    # whole registers, which are the unit of all costs.
+    per_gathered_value, per_scattered_value = 1.1, 0.8
+    per_moved_value = 0.8  # A value of the input or of the result passes through a table.
 
     def __init__(self, problem: ConvolutionProblem, tiling: Tiling) -> None:
         self.problem, self.tiling = problem, tiling
@@ -159,6 +160,11 @@ class Cut:
         """The count of pixels that a strip stages for each of its tiles."""
         return self.staged_rows * self.tiles.tile_width * self.problem.stride.width
 
+    @property
+    def pixels_per_result(self) -> tuple[float, float]:
+        """The pixels of the input, and of the result, that pass through tables for each result."""
+        return 1, 1
+
     def _most_band_parts(self, threads: int) -> int:
         return min(self.bands, threads)
 
@@ -181,6 +187,11 @@ class Cut:
         return max(
             min(size, _MOST_TRANSFORMED // (self.tiling.points * self.slot_pitch)), 2 * TILES
         )
+
+    @property
+    def _strip_tiles(self) -> int:
+        fitting = _MOST_STAGED // (self.staged_per_tile * self.pixel_pitch)
+        return min(max(fitting, _SHORTEST_STRIP), self.longest_strip)
 
     @cached_property
     def _block(self) -> _Parts:
@@ -208,9 +219,6 @@ class Cut:
         count = min(2 * divide_up(tiles.tiles, 2 * parts.tiles), tiles.tiles)
         block_tiles = even_step(count, self._block.tiles, 2)
         planes = max(self._block.planes, self._block_size * 3 // 4 // block_tiles)
-        strip_tiles = max(
-            _MOST_STAGED // (self.staged_per_tile * self.pixel_pitch), _SHORTEST_STRIP
-        )
         return Blocks(
             tile_parts=parts.tiles,
             plane_parts=parts.planes,
@@ -222,22 +230,26 @@ class Cut:
             chunk_bands=self.chunk // self.band,
             block_tiles=block_tiles,
             block_planes=even_step(depth, planes),
-            strip_tiles=min(strip_tiles, block_tiles + tiles.extra_tiles, self.longest_strip),
+            strip_tiles=min(self._strip_tiles, block_tiles + tiles.extra_tiles),
         )
+
+    @property
+    def _per_band(self) -> float:
+        """The cost of multiplying and scattering one band of a tile, at one point."""
+        products = self.used_taps * self.terms * _sums_per_tile(self.band // LANES)
+        return products + self.per_scattered_value * self.band
 
     def duration(self, blocks: Blocks, threads: int, per_fetched_weight: float) -> float:
         """Returns the cost of the thread with the most tasks, if each task were the largest."""
         tiles, points = self.tiles, self.tiling.points
         count = 2 * divide_up(tiles.tiles, 2 * blocks.tile_parts)
         planes = divide_up(self.problem.output_size.depth, blocks.plane_parts)
-        registers = self.band // LANES
-        per_band = self.used_taps * self.terms * _sums_per_tile(registers)
-        per_band += _PER_SCATTERED_VALUE * self.band
+        per_band = self._per_band
         block = blocks.block_tiles * blocks.block_planes
         per_band += per_fetched_weight * self.used_taps * self.terms * self.band / block
         input_planes = planes + min(tiles.extra_planes, self.used_taps - 1)
         gathered = input_planes * round_up(self.terms, LANES)
         per_point = planes * self.phases * divide_up(self.bands, blocks.band_parts) * per_band
-        per_point += _PER_GATHERED_VALUE * gathered
+        per_point += self.per_gathered_value * gathered
         tasks = blocks.tile_parts * blocks.plane_parts * blocks.band_parts
         return divide_up(tasks, threads) * count * points * per_point

@@ -1,9 +1,9 @@
 """The rule on the shape that says whether the convolution's kernel beats the framework's.
 
-Costs are counted in multiply-adds of whole registers. They were fitted to 2,100 drawn layers of
-every rank on two cores of Zen 5, with AVX-512 and with AVX2, beside oneDNN. The costs of a call and
-of a weight lean against the kernel, since a model's caches are colder than a benchmark's. The rule
-ignores the thread count, which therefore never changes a result.
+Costs are counted in multiply-adds of whole registers. They were fitted to drawn layers of every
+rank and kind on two cores of Zen 5, beside oneDNN and MKL. The costs of a call and of a weight lean
+against the kernel, since a model's caches are colder than a benchmark's. The rule ignores the
+thread count, which therefore never changes a result.
 """
 
 import math
@@ -17,23 +17,30 @@ from normkit._cpu.schedules.grid import round_up
 from normkit._cpu.simd.generated import LANES
 
 # The Python code and the launches of one call, and those of the weights' transform.
-_PER_CALL, _PER_TRANSFORM = 400_000, 270_000
+_PER_CALL, _PER_TRANSFORM = 300_000, 150_000
 # A transformed weight must be read, and without `freeze` first written.
 _PER_READ_WEIGHT, _PER_WRITTEN_WEIGHT = 0.5, 2.4
+# A transposed convolution's weights are turned in much smaller pieces.
+_PER_WRITTEN_TRANSPOSED_WEIGHT = 6.0
 # More transformed weights than this do not stay in the cache that the cores share.
 _WEIGHTS_IN_SHARED_CACHE = 6 << 20
 # Pixels with fewer channels than a register holds are staged or stored piece by piece.
-_PER_VALUE, _PER_NARROW_PIXEL = 0.8, 24
+_PER_NARROW_PIXEL = 24
 
-_NATIVE_PER_CALL = 500_000
+# Without packed weights, PyTorch runs a small convolution in a kernel that needs no set-up.
+_NATIVE_PER_PACKED_CALL, _NATIVE_PER_PLAIN_CALL = 400_000, 150_000
 _NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.94, 1.06
 _NATIVE_PER_INPUT, _NATIVE_PER_INPUT_IN_SEQUENCE, _NATIVE_PER_OUTPUT = 1.2, 0.25, 0.7
 _NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 4.5
+# The filters that no transform serves are mostly those that oneDNN reorders quickly.
+_NATIVE_PER_PLAIN_DIRECT_WEIGHT = 1.5
+# From this many elements the C library maps fresh pages for each result.
+_ALWAYS_FRESH, _PER_FRESH_OUTPUT = 8 << 20, 2.0
 
 # PyTorch's linear layer is MKL's product, which is as fast as ours where it uses whole registers.
 # On these processors it uses half of each.
 _HALF_USED_BY_MKL = {"znver5"}
-_LINEAR_PER_CALL, _LINEAR_PER_WEIGHT = 50_000, 0.6
+_LINEAR_PER_CALL, _LINEAR_PER_WEIGHT = 50_000, 0.4
 _LINEAR_PER_PRODUCT = 2.0 if target.CPU in _HALF_USED_BY_MKL and target.HAS_AVX512 else 0.94
 
 
@@ -43,42 +50,46 @@ def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Es
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
         return Estimate(tiling, 0.0)
-    native = (
-        _linear_cost(problem)
-        if problem.kind is Kind.LINEAR
-        else _native_cost(cuts[0], keeps_filters)
-    )
-    return Estimate(tiling, native / costs[tiling])
+    if problem.kind is Kind.LINEAR:
+        return Estimate(tiling, _linear_cost(problem) / costs[tiling])
+    return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
 
 
 def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     problem = cut.problem
-    is_direct = cut.tiling == DIRECT
-    staged_pixels = cut.staged_per_tile / cut.tiles.tile_height if is_direct else 1
-    narrow_pixels = staged_pixels * (problem.channels < LANES) + cut.phases * (
-        problem.out_channels < LANES
-    )
-    # Without a transform, the result is not staged.
-    values = staged_pixels * problem.channels + (0 if is_direct else problem.out_channels)
-    per_pixel = _PER_VALUE * values + _PER_NARROW_PIXEL * narrow_pixels
+    read, written = cut.pixels_per_result
+    per_pixel = cut.per_moved_value * (read * problem.channels + written * problem.out_channels)
+    per_pixel += _PER_NARROW_PIXEL * read * (problem.channels < LANES)
+    per_pixel += _PER_NARROW_PIXEL * cut.phases * (problem.out_channels < LANES)
     per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _WEIGHTS_IN_SHARED_CACHE else 0.0
     cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
     cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
-    return cost if keeps_filters else cost + _PER_TRANSFORM + _PER_WRITTEN_WEIGHT * cut.weights
+    if keeps_filters:
+        return cost
+    is_transposed = problem.kind is Kind.TRANSPOSED
+    per_weight = _PER_WRITTEN_TRANSPOSED_WEIGHT if is_transposed else _PER_WRITTEN_WEIGHT
+    return cost + _PER_TRANSFORM + per_weight * cut.weights
 
 
 def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     """Leaves out the passes that the steps around the convolution would make."""
-    problem = cut.problem
-    channels, out_channels = (round_up(n, LANES) for n in (problem.channels, problem.out_channels))
-    weights = cut.phases * problem.filter_channels * out_channels * math.prod(problem.filter_shape)
+    problem, places = cut.problem, math.prod(cut.problem.filter_shape)
+    inputs = round_up(problem.channels, LANES) * min(math.prod(problem.stride), places)
+    outputs = round_up(problem.out_channels, LANES) * cut.phases
+    weights = problem.filter_channels * outputs * places
     is_sequence = len(problem.filter_shape) == 1
     per_product = _NATIVE_PER_PRODUCT_IN_SEQUENCE if is_sequence else _NATIVE_PER_PRODUCT
     per_pixel = per_product * weights / LANES * cut.used_taps / cut.tiling.taps
     per_input = _NATIVE_PER_INPUT_IN_SEQUENCE if is_sequence else _NATIVE_PER_INPUT
-    per_pixel += per_input * channels + _NATIVE_PER_OUTPUT * cut.phases * out_channels
-    per_weight = _NATIVE_PER_PACKED_WEIGHT if keeps_filters else _NATIVE_PER_PLAIN_WEIGHT
-    return _NATIVE_PER_CALL + per_pixel * _pixels(problem) + per_weight * weights
+    per_pixel += per_input * inputs + _NATIVE_PER_OUTPUT * outputs
+    cost = per_pixel * _pixels(problem)
+    if (size := math.prod(problem.result.shape)) >= _ALWAYS_FRESH:
+        cost += _PER_FRESH_OUTPUT * size
+    if keeps_filters:
+        return cost + _NATIVE_PER_PACKED_CALL + _NATIVE_PER_PACKED_WEIGHT * weights
+    is_direct = cut.tiling == DIRECT
+    per_weight = _NATIVE_PER_PLAIN_DIRECT_WEIGHT if is_direct else _NATIVE_PER_PLAIN_WEIGHT
+    return cost + _NATIVE_PER_PLAIN_CALL + per_weight * weights
 
 
 def _linear_cost(problem: ConvolutionProblem) -> float:

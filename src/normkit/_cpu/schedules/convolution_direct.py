@@ -1,6 +1,7 @@
 """Cuts a convolution that has no transform. Its tiles are single pixels, or short columns."""
 
 import math
+import sys
 from functools import cached_property
 
 from normkit._core.convolution import ConvolutionProblem, Kind, as_volume
@@ -14,14 +15,15 @@ from normkit._cpu.simd.generated import LANES, odd_lines
 
 # A block has as many pixels as stay in a core's cache, within these limits.
 _FEWEST_PIXELS, _MOST_PIXELS, _VALUES_IN_CORE_CACHE = 24, 192, 1 << 17
-# A depthwise tile has this many rows, which share most of what is staged for them.
-_DEPTHWISE_ROWS = 8
-_DEPTHWISE_VALUES = 1 << 16
+# The rows of a depthwise tile share most of what is staged. Its block has about this many results.
+_DEPTHWISE_ROWS, _DEPTHWISE_VALUES = 8, 1 << 16
 
 
 class DirectCut(Cut):
     widest_chunk = 256  # Most results are then written in whole rows.
     longest_strip = _MOST_PIXELS
+    per_gathered_value, per_scattered_value = 0.25, 0.6
+    per_moved_value = 0.5
 
     @property
     def places(self) -> int:
@@ -35,6 +37,10 @@ class DirectCut(Cut):
     @property
     def tile_sizes(self) -> TileSizes:
         return TileSizes(1, 1, as_volume(self.problem.filter_shape, 1))
+
+    @property
+    def pixels_per_result(self) -> tuple[float, float]:
+        return self.staged_per_tile / self.tiles.tile_height, 0
 
     @cached_property
     def _block_size(self) -> int:
@@ -51,7 +57,8 @@ class DepthwiseCut(DirectCut):
     """A task has all channels, since its staging is most of its work."""
 
     band = LANES
-    widest_chunk = 1 << 62
+    widest_chunk = sys.maxsize
+    per_moved_value = 0.7  # No long product hides the wait for memory.
 
     @property
     def pixel_pitch(self) -> int:
@@ -59,11 +66,12 @@ class DepthwiseCut(DirectCut):
 
     @property
     def tile_sizes(self) -> TileSizes:
-        rows = even_step(
-            self.problem.output_size.height, max(_DEPTHWISE_ROWS // self.problem.stride.height, 1)
-        )
-        inputs = as_volume(self.problem.filter_shape, 1)
-        height = (rows - 1) * self.problem.stride.height + inputs.height
+        inputs, stride = as_volume(self.problem.filter_shape, 1), self.problem.stride
+        per_row = inputs.depth * (COLUMNS * stride.width + inputs.width) * self.pixel_pitch
+        fitting = (_VALUES_IN_CORE_CACHE // per_row - inputs.height) // stride.height + 1
+        most = max(min(fitting, _DEPTHWISE_ROWS // stride.height), 1)
+        rows = even_step(self.problem.output_size.height, most)
+        height = (rows - 1) * stride.height + inputs.height
         return TileSizes(rows, 1, inputs._replace(height=height))
 
     @property
@@ -75,6 +83,14 @@ class DepthwiseCut(DirectCut):
     def _block_size(self) -> int:
         size = _DEPTHWISE_VALUES // (self.tiles.tile_height * self.chunk)
         return min(max(size // COLUMNS, 1) * COLUMNS, _MOST_PIXELS)
+
+    @property
+    def _per_band(self) -> float:
+        return self.tiles.tile_height * (self.places + self.per_scattered_value * self.band)
+
+    @property
+    def _strip_tiles(self) -> int:
+        return round_up(super()._strip_tiles, COLUMNS)
 
     def _staged_pitch(self, tiles: int) -> int:
         return super()._staged_pitch(round_up(tiles, COLUMNS))

@@ -62,13 +62,6 @@ def note_frozen(product: Node, *steps: str) -> None:
     product.meta[_FINDINGS] = [so_far._replace(name=" + ".join([so_far.name, *steps]))]
 
 
-def note_joined(products: Sequence[Node]) -> None:
-    """Notes that the last product now stands for all of them."""
-    products[-1].meta[_FINDINGS] = [
-        finding for each in products for finding in each.meta[_FINDINGS]
-    ]
-
-
 def note_kept(kept: Node, norms: Iterable[Node]) -> None:
     """Notes that these calls run once, and that their results are kept."""
     names = {norm: calls.read(norm).operator.name for norm in norms}

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit._core.convolution import AFTER, ConvolvingDevice
+from normkit._core.convolution import AFTER, ConvolvingDevice, FilterForm, Kind
 from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.layout import Order, Shape
 from normkit._core.picking import picker
-from normkit._core.winograd import Tiling
+from normkit._core.winograd import DIRECT
 from normkit._ops.checks import ArgumentError
 from normkit._ops.convolution import Convolution
 from normkit._ops.convolution_call import ConvolutionCall
@@ -62,7 +62,7 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
         settings: Sequence[Any],
         measured: Mapping[str, Mailbox],
         own: Mailbox | None,
-        kept: dict[Tiling, Tensor] | None,
+        kept: dict[FilterForm, Tensor] | None,
         *,
         order: Order,
     ) -> Tensor:
@@ -146,7 +146,9 @@ class _InKernel:
         call = ConvolutionCall(
             op, tensors, memory, device(), order=order, keeps_filters=keeps_filters
         )
-        is_taken = self._insists or call.estimate.speedup >= _SLOWEST
+        # Without transforms, a convolution loses less than its steps would cost by themselves.
+        is_safe = call.tiling == DIRECT and op.kind is not Kind.LINEAR
+        is_taken = self._insists or is_safe or call.estimate.speedup >= _SLOWEST
         return BoundCall(
             lambda _: call if is_taken else None, picker(list(tensors)), guard_for(given)
         )
