@@ -66,7 +66,7 @@ def _parts(count, parts):
 def shares_of(sample, threads):
     run = run_for(sample, threads)
     job = SimpleNamespace(**run.settings)
-    points = job.points_down * job.points_across
+    points = job.inputs_down * job.inputs_across
     per_band = points * job.taps * job.channels * job.band_width
     tasks = list(
         itertools.product(
@@ -86,7 +86,7 @@ def shares_of(sample, threads):
         for bands, planes, pairs in own:
             tiles = 2 * len(pairs)
             products[-1] += tiles * len(planes) * len(bands) * per_band
-            inputs = (len(planes) + job.extra_planes) * job.points_down * job.channels
+            inputs = (len(planes) + job.extra_planes) * job.inputs_down * job.channels
             outputs = len(planes) * job.tile_height * len(bands) * job.band_width
             values += tiles * job.tile_width * (inputs + outputs)
             blocks = math.ceil(tiles / job.block_tiles) * math.ceil(len(planes) / job.block_planes)

@@ -66,11 +66,16 @@ def program(source):
     """Returns a model whose statements are these. `t` is a tensor that the graph has made."""
     names = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
     exec(f"def function(m, x, z): t = x.flip(2); {source}", names)
-    return block(names["function"], wide=convolution(channels=2 * CHANNELS))
+    weights = {
+        "point": convolution(length=1).weight,
+        "depth": convolution(groups=CHANNELS).weight,
+        "up": convolution(length=2).weight,
+    }
+    return block(names["function"], wide=convolution(channels=2 * CHANNELS), **weights)
 
 
 def count_of_layers(source):
-    return sum(map(source.count, ["m.a(", "m.b(", "m.wide(", "conv2d("]))
+    return sum(map(source.count, ["m.a(", "m.b(", "m.wide(", "conv2d(", "transpose2d(", "linear("]))
 
 
 def sample(*sizes, samples=2, channels=CHANNELS, channels_last=False):

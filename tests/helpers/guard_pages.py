@@ -151,7 +151,8 @@ def run_convolutions(count, with_steps):
         _cpu.schedule_convolution = lambda *given, n=threads: schedule(*given[:2], n)
         guard_allocations(at_end)
         guard_workspace(at_end, alive := [])
-        layer_cases.assert_accurate(layer_cases.drawn(seed, with_steps))
+        for draw in layer_cases.drawn, layer_cases.drawn_direct:
+            layer_cases.assert_accurate(draw(seed, with_steps))
         assert alive
     return count
 

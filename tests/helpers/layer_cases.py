@@ -10,6 +10,7 @@ from normkit._devices.layer_samples import (
     instance_norm,
     steps,
 )
+from normkit._ops.convolution import Convolution, Depthwise, Transposed
 from normkit._reference import CONVOLUTION_TOLERANCE
 
 SILU = group_norm(groups=1, activation="silu")
@@ -27,6 +28,55 @@ AFTER = None, steps("shortcut"), steps("offset", activation="gelu"), batch_norm(
 
 def assert_accurate(sample):
     assert layers.error(sample) <= CONVOLUTION_TOLERANCE, sample
+
+
+def drawn_direct(seed, with_steps=True):
+    """Any filter and stride, in a dense, depthwise or transposed convolution."""
+    draw = random.Random(seed)
+    record = draw.choice([Convolution, Convolution, Depthwise, Transposed])
+    rank, stride = draw.choice([1, 2, 2, 3]), draw.choice([1, 1, 2, 2, 3])
+    if record is Transposed:
+        lengths = tuple(stride * draw.choice([1, 1, 2, 3]) for _ in range(rank))
+    elif draw.random() < 0.3:
+        lengths = (1,) * rank
+    else:
+        lengths = tuple(draw.choice([1, 2, 3, 5]) for _ in range(rank))
+    is_plain = rank == stride == 1 and record is not Transposed
+    dilation = draw.choice([1, 1, 3]) if is_plain else 1
+    upsampling = draw.choice([1, 1, 1, 2]) if dilation == 1 else 1
+    amounts = [0, 0, 1, 1, 4] if max(lengths) > 1 or draw.random() < 0.2 else [0]
+    padding = tuple((draw.choice(amounts), draw.choice(amounts)) for _ in range(rank))
+    sizes = []
+    for length, zeros in zip(lengths, padding, strict=True):
+        least = max(dilation * (length - 1) + 1 - sum(zeros), 1)
+        least = sum(zeros) + 1 if record is Transposed else least
+        size = least + draw.choice([0, 1, draw.randrange({1: 700, 2: 30, 3: 7}[rank])])
+        sizes.append(-(-size // upsampling) * upsampling)
+    widest = {1: 400, 2: 140, 3: 40}[rank]
+    channels, out_channels = (draw.choice([1, 3, 16, draw.randrange(1, widest)]) for _ in range(2))
+    # The largest of a few results may be tiny, and a norm of a few values magnifies rounding.
+    if max(sizes) < 8 * stride * dilation:
+        channels, out_channels = max(channels, 16), max(out_channels, 16)
+    has_many_values = with_steps and max(sizes) >= 8 * upsampling
+    return LayerSample(
+        (draw.choice([1, 2, 5]), channels, *sizes),
+        channels if record is Depthwise else out_channels,
+        lengths,
+        before=draw.choice(BEFORE) if has_many_values else None,
+        after=draw.choice(AFTER) if with_steps else None,
+        parameters=("bias",)
+        if record is Transposed
+        else draw.choice([("bias",), ("bias", "gain")]),
+        padding=padding,
+        dilation=dilation,
+        upsampling=upsampling,
+        second_channels=draw.choice([0, 0, draw.randrange(channels)]),
+        reads_planar=draw.random() < 0.3,
+        writes_planar=draw.random() < 0.3,
+        measures=draw.random() < 0.5,
+        stride=stride,
+        record=record,
+    )
 
 
 def drawn(seed, with_steps=True):

@@ -14,7 +14,7 @@ from normkit._core import winograd
 from normkit._core.slots import ArraySpec
 from normkit._devices.layer_samples import LAYER_SAMPLES, LayerSample, batch_norm, steps
 from normkit._ops.checks import ArgumentError
-from normkit._ops.convolution import Convolution, Side
+from normkit._ops.convolution import Convolution, Depthwise, Linear, Side, Transposed
 
 PLANE = LayerSample((2, 20, 13, 18), 24, (3, 3), SILU, steps("shortcut"))
 VOLUME = PLANE._replace(shape=(1, 20, 7, 9, 10), filter_shape=(3, 3, 3))
@@ -29,7 +29,7 @@ def kernels(launches):
 TRANSFORMS = {
     transform
     for filter_shape in layer_cases.FILTERS
-    for tiling in winograd.tilings_for(filter_shape)
+    for tiling in [*winograd.tilings_for(filter_shape), winograd.DIRECT]
     for transform in (tiling.down, tiling.across)
 }
 
@@ -50,12 +50,18 @@ def test_the_reference_agrees_with_pytorch():
     true = torch.conv2d(torch.nn.functional.pad(x, (0, 3, 2, 1)), weight, bias, dilation=2)
     arrays = (tensor.numpy() for tensor in (x, weight, bias))
     assert np.allclose(normkit._reference.convolution(*arrays, [(2, 1), (0, 3)], 2), true.numpy())
+    depthwise = torch.conv2d(x, weight[:3, :1], stride=2, groups=3)
+    found = normkit._reference.convolution(x, weight[:3, :1], None, [(0, 0)] * 2, 1, stride=2)
+    assert np.allclose(found, depthwise.numpy())
+    transposed = torch.conv_transpose2d(true, weight, bias[:3], stride=2, padding=(1, 2))
+    found = normkit._reference.transposed_convolution(true, weight, bias[:3], [(1, 1), (2, 2)], 2)
+    assert np.allclose(found, transposed.numpy())
 
 
 @pytest.mark.parametrize("sample", LAYER_SAMPLES, ids=layers.label)
 def test_samples_match_the_reference(sample, launches):
     assert_accurate(sample)
-    tilings = winograd.tilings_for(sample.filter_shape)
+    tilings = sample.tilings
     assert kernels(launches).count("convolution.forward") == len(tilings)
 
 
@@ -63,6 +69,12 @@ def test_samples_match_the_reference(sample, launches):
 def test_drawn_shapes_match_the_reference(first):
     for seed in range(first, first + 100):
         assert_accurate(layer_cases.drawn(seed, with_steps=first > 0))
+
+
+@pytest.mark.parametrize("first", breadth.slow_after(1, range(0, 500, 100)))
+def test_drawn_layers_without_a_transform_match_the_reference(first):
+    for seed in range(first, first + 100):
+        assert_accurate(layer_cases.drawn_direct(seed, with_steps=first > 0))
 
 
 @pytest.mark.parametrize("length", range(3, 17))
@@ -132,6 +144,13 @@ def test_the_moments_of_a_result_with_a_large_mean_keep_their_digits(sample):
         VOLUME._replace(shape=(2, 72, 3, 8, 8), out_channels=72, padding=((5, 4), (1, 1), (1, 1))),
         VOLUME._replace(shape=(1, 40, 11, 24, 24), out_channels=72, filter_shape=(1, 3, 3)),
         SEQUENCE._replace(shape=(2, 72, 1500), out_channels=136),
+        PLANE._replace(shape=(3, 200, 24, 24), out_channels=300, filter_shape=(1, 1)),
+        VOLUME._replace(shape=(1, 40, 19, 22, 22), out_channels=72, stride=2),
+        VOLUME._replace(
+            shape=(1, 40, 40, 6, 6), filter_shape=(2, 4, 2), stride=2, record=Transposed
+        ),
+        PLANE._replace(shape=(3, 40, 45, 50), out_channels=40, record=Depthwise),
+        VOLUME._replace(shape=(1, 24, 19, 12, 12), record=Depthwise),
     ],
     ids=layers.label,
 )
@@ -165,7 +184,27 @@ def test_a_value_that_a_transform_would_spread_gives_no_result(sample, value, na
     arrays = layers.make_arrays(plain)
     arrays["x" if name == "weight" else "weight"] *= 1e3
     arrays[name][(place,) * arrays[name].ndim] = value
-    assert layers.run(plain, arrays) is None
+    for tiling in winograd.tilings_for(plain.filter_shape):
+        assert layers.run(plain, arrays, tiling) is None
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        LayerSample((2, 19, 9, 10), 24, (1, 1)),
+        LayerSample((2, 19, 9, 10), 24, (3, 3), stride=2),
+        LayerSample((2, 19, 9, 10), 24, (4, 4), stride=2, record=Transposed),
+        LayerSample((2, 1, 9, 10), 1, (3, 3), record=Depthwise),
+    ],
+    ids=layers.label,
+)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_without_a_transform_such_an_input_reaches_only_its_own_results(sample, value):
+    arrays = layers.make_arrays(sample)
+    arrays["x"][0, 0, 4, 6] = arrays["x"][1, -1, -1, -1] = value
+    found, true = layers.run(sample, arrays).y, layers.expected(sample, arrays)
+    assert 0 < np.isfinite(true).mean() < 1
+    assert np.allclose(found, true, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -189,10 +228,11 @@ def test_a_flat_sample_gives_no_result_with_a_ripple(sample, measures):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_inputs_whose_squares_leave_float32_give_the_right_result_or_none(scale):
+@pytest.mark.parametrize("tiling", [None, winograd.DIRECT])
+def test_inputs_whose_squares_leave_float32_give_the_right_result_or_none(scale, tiling):
     arrays = layers.make_arrays(PLANE)
     arrays["x"] *= np.float32(scale)
-    found, true = layers.run(PLANE, arrays), layers.expected(PLANE, arrays)
+    found, true = layers.run(PLANE, arrays, tiling), layers.expected(PLANE, arrays)
     assert found is None or abs(found.y - true).max() <= 5e-6 * abs(true).max()
 
 
@@ -247,7 +287,9 @@ _TRAINING = {"training": True, "momentum": 0.1, "eps": 1e-5}
         (_specs(x=(0, 4, 9, 9)), {}, "x"),
         (_specs(x=(2, 4, 2, 9)), {"padding": [(0, 0), (0, 0)]}, "x"),
         (_specs() | {"x": ArraySpec((2, 4, 9, 9), "float64", "cpu")}, {}, "x"),
-        (_specs(weight=(6, 4, 5, 5)), {}, "weight"),
+        (_specs(), {"stride": (1, 0)}, "stride"),
+        (_specs(), {"stride": (1, 33)}, "stride"),
+        (_specs(), {"stride": (2,)}, "stride"),
         (_specs(weight=(6, 4, 3)), {}, "weight"),
         (_specs(weight=(6, 5, 3, 3)), {}, "weight"),
         (_specs(bias=(4,)), {}, "bias"),
@@ -271,3 +313,23 @@ def test_the_check_names_a_bad_argument(arrays, attributes, name):
     with pytest.raises(ArgumentError) as caught:
         Convolution.check(arrays, **{"padding": [(1, 1), (1, 1)]} | attributes)
     assert caught.value.message(Convolution.name, {}).startswith(f"convolution: {name} ")
+
+
+@pytest.mark.parametrize(
+    ("record", "arrays", "attributes", "name"),
+    [
+        (Depthwise, _specs(weight=(8, 1, 3, 3)), {}, "weight"),
+        (Depthwise, _specs(x=(2, 4, 9, 99), weight=(4, 1, 3, 33)), {}, "weight"),
+        (Transposed, _specs(), {}, "weight"),
+        (Transposed, _specs(weight=(4, 6, 3, 3)), {"stride": (2, 2)}, "weight"),
+        (Transposed, _specs(weight=(4, 6, 3, 3), bias=(4,)), {}, "bias"),
+        (Transposed, _specs(weight=(4, 6, 3, 3), gain=(4,)), {}, "gain"),
+        (Transposed, _specs(weight=(4, 6, 3, 3)), {"padding": [(6, 5), (0, 0)]}, "x"),
+        (Linear, _specs(), {"padding": []}, "weight"),
+        (Linear, _specs(weight=(6, 4)), {"padding": []}, "weight"),
+    ],
+)
+def test_the_other_kinds_name_a_bad_argument(record, arrays, attributes, name):
+    with pytest.raises(ArgumentError) as caught:
+        record.check(arrays, **{"padding": [(1, 1), (1, 1)]} | attributes)
+    assert caught.value.message(record.name, {}).startswith(f"convolution: {name} ")

@@ -11,7 +11,7 @@ from normkit._core.slots import ArraySpec
 from normkit._core.winograd import Tiling
 from normkit._devices.samples import AFFINE, RUNNING, Sample
 from normkit._ops.chained import Chained
-from normkit._ops.convolution import Convolution, Side, same_padding
+from normkit._ops.convolution import Convolution, Depthwise, Side, Transposed, same_padding
 from normkit._ops.convolution_lowering import lower
 
 BEFORE = "before_"
@@ -144,7 +144,10 @@ _LEAKY, _NORMED = ("leaky_relu", 0.1), ("bias", "gain")
 _SILU, _RELU = group_norm(activation="silu"), batch_norm(activation="relu")
 _SHORTCUT = steps("shortcut")
 
-# These are the layers of diffusion models, ResNets, U-Nets for volumes, and vocoders.
+_RELU6 = batch_norm(activation="relu6")
+_UPSAMPLING: dict[str, Any] = {"record": Transposed, "stride": 2, "padding": ((0, 0),) * 3}
+
+# These are the layers of diffusion models, ResNets, U-Nets for volumes, vocoders and MobileNets.
 LAYER_SAMPLES = [
     LayerSample((2, 32, 19, 22), 70, (3, 3), _SILU, _SHORTCUT),
     LayerSample((2, 20, 13, 18), 16, (3, 3), _SILU, steps("offset"), reads_planar=True, mean=1e4),
@@ -159,4 +162,9 @@ LAYER_SAMPLES = [
     LayerSample((2, 16, 99), 24, (5,), instance_norm(activation=_LEAKY), None, _NORMED),
     LayerSample((1, 32, 203), 32, (11,), None, steps(activation=_LEAKY), _NORMED, dilation=5),
     LayerSample((1, 32, 203), 32, (7,), steps(activation=_LEAKY), None, _NORMED, dilation=3),
+    LayerSample((3, 24, 7, 7), 64, (1, 1), None, _RELU, (), measures=False),
+    LayerSample((1, 70, 45), 64, (1,), None, steps(activation="gelu"), measures=False),
+    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), instance_norm(activation=_LEAKY), stride=2),
+    LayerSample((1, 32, 3, 4, 5), 16, (2, 2, 2), instance_norm(activation=_LEAKY), **_UPSAMPLING),
+    LayerSample((2, 40, 13, 18), 40, (3, 3), None, _RELU6, (), measures=False, record=Depthwise),
 ]

@@ -307,10 +307,12 @@ def with_constant_filter():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: convolution(stride=2), "it has groups or a stride"),
-        (lambda: convolution(groups=2), "it has groups or a stride"),
-        (lambda: convolution(dilation=2), "only a sequence may have a dilation"),
-        (lambda: convolution(length=5), "expected a filter of 3 to 16, of 3×3"),
+        (lambda: convolution(groups=2), "it has groups, and is not depthwise"),
+        (lambda: nn.Conv2d(CHANNELS, 2 * CHANNELS, 3, groups=CHANNELS), "is not depthwise"),
+        (lambda: nn.ConvTranspose2d(CHANNELS, CHANNELS, 2, groups=CHANNELS), "is not depthwise"),
+        (lambda: nn.ConvTranspose2d(CHANNELS, CHANNELS, 3, 2), "a multiple of the stride"),
+        (lambda: nn.ConvTranspose2d(CHANNELS, CHANNELS, 2, 2, 0, 1), "padding is -1"),
+        (lambda: convolution(dilation=2), "dilation is 2, expected 1, except for a sequence"),
         (lambda: convolution().double(), "it is not in float32"),
         (lambda: convolution().bfloat16(), "it is not in float32"),
         (with_constant_filter, "its filter is not computed from a parameter"),
@@ -379,13 +381,13 @@ def test_a_bad_option_is_named(options, message):
 
 
 def test_the_log_names_the_layers_and_warns_of_none(caplog):
-    model = nn.Sequential(two_layers(), convolution(stride=2))
+    model = nn.Sequential(two_layers(), convolution(groups=2))
     with torch.no_grad(), caplog.at_level(logging.INFO, "normkit"):
         compiled(model, convolutions="fused")(sample())
     (record,) = [each for each in caplog.records if each.name == "normkit"]
     assert record.levelno == logging.INFO
     assert "1 × conv2d, 1 × group_norm + silu + conv2d." in record.message
-    assert "leaves 1 × conv2d, first in 1: it has groups or a stride." in record.message
+    assert "leaves 1 × conv2d, first in 1: it has groups, and is not depthwise." in record.message
 
 
 @needs_wide_vectors

@@ -116,13 +116,13 @@ def test_a_layer_may_read_a_parameter(launches):
 
 
 def test_kept_weights_are_freed_with_the_model(monkeypatch):
-    kept, transform = [], ConvolutionCall._filters
+    kept, transform = [], ConvolutionCall._transformed
 
-    def watched(call, arrays):
-        kept.append(weakref.ref(filters := transform(call, arrays)))
+    def watched(*given):
+        kept.append(weakref.ref(filters := transform(*given)))
         return filters
 
-    monkeypatch.setattr(ConvolutionCall, "_filters", watched)
+    monkeypatch.setattr(ConvolutionCall, "_transformed", watched)
     model = block(linked)
     with torch.no_grad():
         compiled(model, convolutions="fused", freeze=True)(sample())

@@ -245,8 +245,9 @@ def test_by_default_each_size_decides_for_itself(launches):
     wide = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)]
     model = block(linked, a=wide[0], b=wide[1], norm=nn.GroupNorm(4, 64))
     run = compiled(model, dynamic=True)
-    for size, layers in (48, 2), (2, 0), (40, 2):
-        check(model, sample(size, size, channels=64), launches=launches, layers=layers, run=run)
+    for size, is_direct in (48, False), (2, True), (40, False):
+        check(model, sample(size, size, channels=64), launches=launches, layers=2, run=run)
+        assert launches[-1].run.constants["is_direct"] == is_direct
 
 
 def test_a_number_may_change_from_call_to_call(launches):

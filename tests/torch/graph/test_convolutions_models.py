@@ -68,6 +68,9 @@ LAYERS = [
     "m.wide(torch.cat([{a}, {b}], 1))",
     "m.a(F.interpolate({a}, scale_factor=2))[..., ::2, 1::2]",
     "F.conv2d(F.pad({a}, (2, 0, 1, 1)), m.a.weight, m.a.bias)",
+    "F.conv2d({a}, m.point, m.a.bias) + {b}",
+    "F.conv_transpose2d({a}, m.a.weight, padding=1)",
+    "F.linear({a}.movedim(1, -1), m.point.flatten(1)).movedim(-1, 1)",
 ]
 # Each of these costs more kernels.
 RARE_LAYERS = [
@@ -77,6 +80,10 @@ RARE_LAYERS = [
     "m.b(F.elu({a}, inplace=True)) * {b}[:, :, :1, :1]",
     "m.wide(F.silu(F.group_norm(torch.cat([{b}, {a}], 1), 2)))",
     "m.a(F.interpolate(F.silu(m.norm({a})), scale_factor=2))[..., 1::2, ::2]",
+    "F.conv2d(F.silu(m.norm({a})), m.depth, padding=1, groups=16).add_({b})",
+    "F.conv2d(F.interpolate({a}, scale_factor=2), m.b.weight, stride=2, padding=1)",
+    "F.conv_transpose2d(F.silu(m.norm({a})), m.up, m.a.bias, 2)[..., ::2, 1::2]",
+    "(F.linear({a}.movedim(1, -1).relu(), m.point.flatten(1)) * {b}.movedim(1, -1)).movedim(-1, 1)",
 ]
 OTHERS = [
     "F.silu(m.norm({a}))",
@@ -89,7 +96,7 @@ OTHERS = [
     "{a}.flatten(2).mT.contiguous().mT.reshape({a}.shape)",
     "F.max_pool2d({a}, 3, 1, 1)",
     "F.pad({a}, (1, 1, 1, 1))[..., 1:-1, 2:]",
-    "F.conv_transpose2d({a}, m.a.weight, padding=1)",
+    "F.avg_pool2d({a}, 3, 1, 1)",
 ]
 EDITS = ["{b}.neg_()", "{b}[:, 1] = 0.5", "m.a.weight.neg_()", "m.norm.weight.neg_()"]
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import normkit.torch as nk
-from normkit._command.bench import architectures
+from normkit._command.bench import architectures, networks
 from normkit.torch._graph import aten, report
 from normkit.torch._graph.values import tensors_in
 
@@ -55,7 +55,7 @@ def text_model(model, config):
 MODELS = {
     "resnet": (resnet, (2, 3, 32, 32), (17, 3, 45, 70)),
     "vae decoder": (vae_decoder, (2, 4, 6, 8), (3, 4, 19, 14)),
-    "3-D U-Net": (lambda: architectures._UNet3d((16, 32)), (2, 1, 8, 8, 8), (3, 1, 8, 12, 20)),
+    "3-D U-Net": (lambda: networks.UNet(3, (16, 32)), (2, 1, 8, 8, 8), (3, 1, 8, 12, 20)),
     "hifi-gan": (hifi_gan, (2, 20, 8), (3, 77, 8)),
     "bert": (lambda: text_model(transformers.BertModel, transformers.BertConfig), (2, 9), (3, 40)),
     "llama's hand-written norm": (

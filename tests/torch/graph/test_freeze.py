@@ -1,14 +1,16 @@
 """`options={"freeze": True}` gives eager's results, and notices when the weights change."""
 
 import copy
+import functools
 import gc
 import weakref
 
 import breadth
+import graphs
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import compiled, fused
+from graphs import fused
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations
@@ -20,6 +22,8 @@ from normkit._cpu.snapshots import Snapshot
 from normkit.torch import _private
 from normkit.torch._kernels import frozen, samples, screened
 
+# These tests are of folding and packing. The kernel's own weights have theirs.
+compiled = functools.partial(graphs.compiled, convolutions="native")
 X = torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 
 

@@ -219,6 +219,8 @@ class Cut:
         count = min(2 * divide_up(tiles.tiles, 2 * parts.tiles), tiles.tiles)
         block_tiles = even_step(count, self._block.tiles, 2)
         planes = max(self._block.planes, self._block_size * 3 // 4 // block_tiles)
+        if self.phases > 1:  # The order of a cell's sums would follow the block's planes.
+            planes = 1
         return Blocks(
             tile_parts=parts.tiles,
             plane_parts=parts.planes,

@@ -184,7 +184,8 @@ def merge(job: Job, sample: int) -> None:
                 pairs[2 * c], pairs[2 * c + 1] = _with_part(
                     pairs[2 * c], pairs[2 * c + 1], means[c], variances[c], share
                 )
-    _refuse_if_flat(job, sample)
+    if not job.is_direct:
+        _refuse_if_flat(job, sample)
 
 
 SWEEPS = _read_running, _read_running_after, coefficients, add_pixels
