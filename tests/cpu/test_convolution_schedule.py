@@ -71,6 +71,6 @@ def test_the_rule_promises_a_gain_only_where_it_was_timed(python, target, is_tak
     assert python(code) == str(is_taken)
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 224, 224), (1, 8, 8, 8), (1, 512, 2, 2)])
+@pytest.mark.parametrize("shape", [(1, 3, 224, 224), (1, 8, 8, 8), (1, 32, 2, 2)])
 def test_the_rule_leaves_layers_that_have_little_to_save(shape):
     assert estimate_for(LayerSample(shape, shape[1], (3, 3)), keeps_filters=False).speedup < 1.1

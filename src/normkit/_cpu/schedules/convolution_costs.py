@@ -27,8 +27,8 @@ _WEIGHTS_IN_SHARED_CACHE = 6 << 20
 # Pixels with fewer channels than a register holds are staged or stored piece by piece.
 _PER_NARROW_PIXEL = 24
 
-# Without packed weights, PyTorch runs a small convolution in a kernel that needs no set-up.
-_NATIVE_PER_PACKED_CALL, _NATIVE_PER_PLAIN_CALL = 400_000, 150_000
+# oneDNN sets up each call. Without packed weights, PyTorch runs a tiny convolution itself instead.
+_NATIVE_PER_CALL, _NATIVE_PER_TINY_CALL = 450_000, 150_000
 _NATIVE_PER_PRODUCT, _NATIVE_PER_PRODUCT_IN_SEQUENCE = 0.94, 1.06
 _NATIVE_PER_INPUT, _NATIVE_PER_INPUT_IN_SEQUENCE, _NATIVE_PER_OUTPUT = 1.2, 0.25, 0.7
 _NATIVE_PER_PACKED_WEIGHT, _NATIVE_PER_PLAIN_WEIGHT = 0.8, 4.5
@@ -86,10 +86,10 @@ def _native_cost(cut: Cut, keeps_filters: bool) -> float:
     if (size := math.prod(problem.result.shape)) >= _ALWAYS_FRESH:
         cost += _PER_FRESH_OUTPUT * size
     if keeps_filters:
-        return cost + _NATIVE_PER_PACKED_CALL + _NATIVE_PER_PACKED_WEIGHT * weights
+        return cost + _NATIVE_PER_CALL + _NATIVE_PER_PACKED_WEIGHT * weights
     is_direct = cut.tiling == DIRECT
     per_weight = _NATIVE_PER_PLAIN_DIRECT_WEIGHT if is_direct else _NATIVE_PER_PLAIN_WEIGHT
-    return cost + _NATIVE_PER_PLAIN_CALL + per_weight * weights
+    return cost + min(_NATIVE_PER_CALL, _NATIVE_PER_TINY_CALL + cost) + per_weight * weights
 
 
 def _linear_cost(problem: ConvolutionProblem) -> float:
