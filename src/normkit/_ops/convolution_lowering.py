@@ -1,5 +1,6 @@
 """Lowers a checked convolution or linear layer to the problem that a device is told."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -15,6 +16,7 @@ from normkit._core.convolution import (
     Volume,
     as_volume,
 )
+from normkit._core.expression import Expression
 from normkit._core.fusion import X
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Moments, Operand
@@ -135,11 +137,8 @@ def _as_one_sample(problem: ConvolutionProblem) -> ConvolutionProblem:
 def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last: Order) -> Steps:
     if side is None:
         return Steps(X, None, {}, {})
-    own, whole = operands_of(arrays, prefix), side.expressions.after
-    for name in *own, *side.numbers:
-        whole = expression.replace(
-            whole, expression.operand(name), expression.operand(prefix + name)
-        )
+    own = operands_of(arrays, prefix)
+    whole = _prefixed(side.expressions.after, prefix, (*own, *side.numbers))
     norm = None
     if isinstance(side, GroupNorm | InstanceNorm):
         groups = side.group_count(channels)
@@ -150,6 +149,15 @@ def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last
         operands={prefix + n: _dense(side.role(n), each.shape, last) for n, each in own.items()},
         numbers={prefix + name: number for name, number in side.numbers.items()},
     )
+
+
+@functools.lru_cache(maxsize=1024)  # Each new size of a layer asks again.
+def _prefixed(whole: Expression, prefix: str, names: tuple[str, ...]) -> Expression:
+    for name in names:
+        whole = expression.replace(
+            whole, expression.operand(name), expression.operand(prefix + name)
+        )
+    return whole
 
 
 def _dense(role: str, shape: Shape, last: Order) -> Operand:

@@ -8,6 +8,7 @@ from graphs import compiled, fused
 from torch import nn
 
 from normkit._cpu.schedules import convolution_costs
+from normkit._ops.convolution_call import ConvolutionCall
 
 C = CHANNELS
 KINDS = {
@@ -108,3 +109,20 @@ def test_by_default_a_linear_layer_is_taken_only_where_it_wins(
     model = nn.Linear(512, 512)
     run = compiled(model, freeze=True)
     check(model, torch.randn(rows, 512), launches=launches, layers=layers, run=run)
+
+
+def test_only_layers_that_are_alike_share_the_binding_of_a_new_size(launches, monkeypatch):
+    bound, bind = [], ConvolutionCall.__init__
+    monkeypatch.setattr(ConvolutionCall, "__init__", lambda *a, **k: bound.append(bind(*a, **k)))
+    slopes = 0.125, 0.125, 0.375, 0.125
+
+    def layers(m, x):
+        for layer, slope in zip(m.layers, slopes, strict=True):
+            x = F.leaky_relu(layer(x), slope)
+        return x
+
+    model = Block(layers, layers=nn.ModuleList(nn.Linear(C, C) for _ in slopes))
+    run = compiled(model, dynamic=True, convolutions="fused")
+    for length in 11, 12:
+        check(model, torch.randn(3, length, C), launches=launches, layers=4, run=run)
+    assert len(bound) == 2 * 2

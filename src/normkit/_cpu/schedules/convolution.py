@@ -1,5 +1,6 @@
 """Schedules a convolution, and the transform of its weights."""
 
+import functools
 import itertools
 import math
 import operator
@@ -176,11 +177,9 @@ def _lengths(
 
 
 def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
-    before, hoisted = problem.before, Hoisted()
-    fusion = Fusion(after=before.expression)
-    if before.norm is not None:
-        hoisted, fusion = hoist(fusion, offsets=(), coefficients=_parameters(before), summed=())
-    hoisted = Hoisted(*(_rounded(each, before) for each in hoisted))
+    before, after = problem.before, problem.after
+    hoisted, late = _as_compiled(before.expression, _parameters(before), before.norm is not None)
+    _, finishing = _as_compiled(after.expression, _parameters(after), False)
     first, second = problem.sources[0], problem.sources[-1]
     sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
     is_depthwise = problem.kind is Kind.DEPTHWISE
@@ -195,14 +194,14 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
             window=Window(problem.filter_shape[-1], problem.stride.width) if is_depthwise else None,
         ),
         gathering.Constants(
-            before=_rounded(fusion.after, before),
+            before=late,
             x_side=sides[0],
             x1_side=sides[1] if len(sides) > 1 else 0,
             x_tiny=is_tiny(first.channels, "float32"),
             x1_tiny=is_tiny(second.channels, "float32"),
         ),
         scattering.Constants(
-            after=_rounded(problem.after.expression, problem.after),
+            after=finishing,
             y_side=side_for(written, written) if problem.writes_planar else 0,
             y_tiny=is_tiny(written, "float32"),
             measures=problem.measures,
@@ -211,11 +210,19 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     )
 
 
-def _parameters(steps: Steps) -> list[str]:
+def _parameters(steps: Steps) -> tuple[str, ...]:
     """Returns the operands that are the same at every position."""
     arrays = [n for n, each in steps.operands.items() if each.role in (CHANNELS, SAMPLE_CHANNELS)]
-    return [*steps.numbers, *arrays]
+    return *steps.numbers, *arrays
 
 
-def _rounded(whole: Expression, steps: Steps) -> Expression:
-    return round_each_step(whole, _parameters(steps), normalized_is_a_product=True)
+@functools.lru_cache(maxsize=1024)  # Each new size of a layer asks again.
+def _as_compiled(
+    whole: Expression, parameters: tuple[str, ...], hoists: bool
+) -> tuple[Hoisted, Expression]:
+    """Returns the steps that a norm's coefficients take in and the rest, with their roundings."""
+    hoisted, fusion = Hoisted(), Fusion(after=whole)
+    if hoists:
+        hoisted, fusion = hoist(fusion, offsets=(), coefficients=parameters, summed=())
+    *parts, late = (round_each_step(each, parameters, True) for each in (*hoisted, fusion.after))
+    return Hoisted(*parts), late

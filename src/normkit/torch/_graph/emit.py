@@ -41,7 +41,7 @@ def function_for(call: Call, for_inductor: bool = False) -> Callable[..., Result
     return _Emitted(call, for_inductor).as_function()
 
 
-class _Fitting(NamedTuple):
+class Fitting(NamedTuple):
     """An operand that must be expanded or cast to its role. Autograd finishes its gradient."""
 
     name: str
@@ -50,19 +50,19 @@ class _Fitting(NamedTuple):
     dtype: torch.dtype
 
 
-def fittings_for(call: Call, prefix: str = "") -> list[_Fitting]:
+def fittings_for(call: Call, prefix: str = "") -> list[Fitting]:
     found, x = [], shape_of(call.x)
     for name, axes in call.operand_axes.items():
         node, role, dtype = call.tensors[name], call.role(name), call.operand_dtype(name)
         shape = roles.shape_of(role, x, call.channel_axes)
         fits = axes == varying_axes(shape, len(x)) and dtype == dtype_of(node)
         if not fits or (role not in (CHANNELS, SAMPLE_CHANNELS) and shape_of(node) != shape):
-            found.append(_Fitting(prefix + name, axes, role, dtype))
+            found.append(Fitting(prefix + name, axes, role, dtype))
     return found
 
 
 def fit(
-    tensors: dict[str, Tensor], fittings: list[_Fitting], x: Sequence[int], channel_axes: Axes
+    tensors: dict[str, Tensor], fittings: list[Fitting], x: Sequence[int], channel_axes: Axes
 ) -> None:
     for name, axes, role, dtype in fittings:
         aligned = tensors[name].to(dtype).reshape(calls.along(axes, x))

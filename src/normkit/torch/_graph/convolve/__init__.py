@@ -1,6 +1,7 @@
 """The pass that gives a convolution to normkit's kernel, with the norm and the steps around it.
 
-`reading.py` says what a layer is, `growing.py` finds the largest, and `running.py` runs one.
+`reading.py` says what a layer is, `growing.py` finds the largest, `binding.py` gets its kernel,
+and `running.py` runs it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from normkit._core.convolution import Kind
 from normkit._core.winograd import DIRECT
 from normkit.torch._graph import effects, freeze, operations, report
 from normkit.torch._graph.calls import Refused
-from normkit.torch._graph.convolve import growing, reading, running
+from normkit.torch._graph.convolve import binding, growing, reading, running
 from normkit.torch._graph.convolve.reading import Layer
 from normkit.torch._graph.layout_plan import ANY_LAYOUT, LINEAR_LAYER
 from normkit.torch._graph.values import (
@@ -66,7 +67,7 @@ def _pays(layer: Layer) -> bool:
     problem = reading.problem_for(layer)
     if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
         problem = problem._replace(samples=problem.samples * _GROWTH)
-    estimate = running.device().estimate_convolution(problem, _keeps_filters(layer))
+    estimate = binding.device().estimate_convolution(problem, _keeps_filters(layer))
     if problem.kind is Kind.LINEAR:  # The estimate knows no other library.
         return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
     return estimate.speedup >= (_DIRECT_MARGIN if estimate.tiling == DIRECT else _MARGIN)

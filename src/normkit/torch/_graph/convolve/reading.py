@@ -116,8 +116,8 @@ def is_frozen(norm: Call) -> bool:
     return norm.attributes.get("training") is False
 
 
-def side_of(call: Call, shape: Shape, value_of: Callable[[Node], Any]) -> Side:
-    attributes = call.fixed_attributes() | call.attributes_for(shape, (), value_of)
+def side_of(call: Call, value_of: Callable[[Node], Any]) -> Side:
+    attributes = call.fixed_attributes() | call.attributes_for(shape_of(call.x), (), value_of)
     record: Any = call.operator
     return Side(record, attributes)
 
@@ -223,7 +223,7 @@ def problem_for(layer: Layer) -> ConvolutionProblem:
     for prefix, call in layer.sides.items():
         own = calls.check(call).specs
         specs |= {prefix + name: spec for name, spec in own.items() if name != "x"}
-        sides["after" if prefix else "before"] = side_of(call, shape_of(call.x), _hint_or_one)
+        sides["after" if prefix else "before"] = side_of(call, _hint_or_one)
     try:
         op = layer.geometry.check_with(specs, **sides)
     except ArgumentError as error:

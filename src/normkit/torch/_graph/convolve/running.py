@@ -1,7 +1,6 @@
 """Makes the function that runs a layer: in the kernel if it can, and else step by step."""
 
 import dataclasses
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,40 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit._core.convolution import AFTER, ConvolvingDevice, FilterForm, Kind
-from normkit._core.dispatch import BoundCall, dispatcher
-from normkit._core.layout import Order, Shape
-from normkit._core.picking import picker
-from normkit._core.winograd import DIRECT
-from normkit._ops.checks import ArgumentError
+from normkit._core.convolution import AFTER, FilterForm
+from normkit._core.layout import Order
 from normkit._ops.convolution import Convolution
-from normkit._ops.convolution_call import ConvolutionCall
-from normkit.torch import _dispatch, _private
+from normkit.torch import _private
 from normkit.torch._graph import calls, convolutions, emit, operations
 from normkit.torch._graph.calls import Call
-from normkit.torch._graph.convolve import reading
+from normkit.torch._graph.convolve.binding import binder_for
 from normkit.torch._graph.convolve.reading import Layer
 from normkit.torch._graph.values import order_of
-from normkit.torch._kernels import routes
-from normkit.torch._kernels.guards import guard_for
-from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._kernels.relayout import relayout
-from normkit.torch._operators import arguments
 from normkit.torch._operators.aliases import Tensors
 
-# Going step by step may cost two changes of layout, so a size must lose this much to do so.
-_SLOWEST = 0.8
 _TENSORS = "input", "weight", "bias"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Mailbox = dict[str, Tensor]
 """A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
-
-
-def device() -> ConvolvingDevice[Any]:
-    """Imports the CPU's kernels when they are first needed."""
-    return importlib.import_module("normkit._cpu")
 
 
 def empty_dictionary(*_sources: Tensor) -> dict[Any, Tensor]:
@@ -55,7 +38,7 @@ def empty_dictionary(*_sources: Tensor) -> dict[Any, Tensor]:
 
 def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., Tensor]:
     """With `insists`, the kernel runs whatever the estimate says."""
-    in_kernel, step_by_step = _InKernel(layer, measures, insists), _StepByStep(layer)
+    binder, step_by_step = binder_for(layer, measures, insists), _StepByStep(layer)
 
     def normkit_convolution(
         tensors: Tensors,
@@ -66,8 +49,8 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
         *,
         order: Order,
     ) -> Tensor:
-        fitted = in_kernel.fit(tensors)
-        if (call := in_kernel.call_for(fitted, settings, order, kept is not None)) is not None:
+        fitted = binder.fit(tensors)
+        if (call := binder.call_for(fitted, settings, order, kept is not None)) is not None:
             moments = {name: each["y"] for name, each in measured.items() if each}
             run = _profiled(call.run) if _private.may_profile() else call.run
             if (found := run(fitted, moments, kept)) is not None:
@@ -81,77 +64,6 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
 
 def _profiled(function: _Function) -> _Function:
     return torch.profiler.record_function(f"normkit::{Convolution.name}")(function)
-
-
-class _InKernel:
-    """Binds a layer to the kernel, once for each size and layout of its tensors."""
-
-    def __init__(self, layer: Layer, measures: bool, insists: bool) -> None:
-        self._layer, self._measures, self._insists = layer, measures, insists
-        self._geometry = layer.geometry
-        self._fittings = {
-            prefix: fittings
-            for prefix, call in layer.sides.items()
-            if (fittings := emit.fittings_for(call, prefix))
-        }
-        self._dispatch = dispatcher(_dispatch.describe, self._bind, emit.CACHED_FORMS)
-
-    def _shape(self, prefix: str, tensors: Mapping[str, Any]) -> Shape:
-        """Returns the shape that one side works on."""
-        geometry = self._geometry
-        return geometry.result_shape(tensors) if prefix else geometry.input_shape(tensors)
-
-    def fit(self, tensors: Tensors) -> Tensors:
-        for prefix, fittings in self._fittings.items():
-            tensors = dict(tensors)
-            emit.fit(tensors, fittings, self._shape(prefix, tensors), self._layer.channel_axes)
-        return tensors
-
-    def call_for(
-        self, tensors: Tensors, settings: Sequence[Any], order: Order, keeps_filters: bool
-    ) -> ConvolutionCall[Tensor] | None:
-        # A schedule follows the threads, and text keeps 0.0 and −0.0 apart in the cache.
-        key = torch.get_num_threads(), repr(settings)
-        found: ConvolutionCall[Tensor] | None
-        found = self._dispatch(Convolution, tensors, {}, settings, order, keeps_filters, key)
-        return found
-
-    def _bind(
-        self,
-        _record: type[Convolution],
-        tensors: Tensors,
-        _attributes: object,
-        settings: Sequence[Any],
-        order: Order,
-        keeps_filters: bool,
-        _key: object,
-    ) -> BoundCall | None:
-        x, layer, given = tensors["x"], self._layer, list(tensors.values())
-        if routes.choose(x, given) is not routes.KERNEL:
-            return None
-        value_of = dict(zip(layer.settings, settings, strict=True)).__getitem__
-        sides = {
-            p: reading.side_of(c, self._shape(p, tensors), value_of) for p, c in layer.sides.items()
-        }
-        try:
-            op = self._geometry.check_with(
-                arguments.describe_all(tensors),
-                before=sides.get(""),
-                after=sides.get(AFTER),
-                measures=self._measures,
-            )
-        except ArgumentError:
-            return None  # The framework knows what to do with these sizes, or what to say.
-        memory = TorchMemory(x.device)
-        call = ConvolutionCall(
-            op, tensors, memory, device(), order=order, keeps_filters=keeps_filters
-        )
-        # Without transforms, a convolution loses less than its steps would cost by themselves.
-        is_safe = call.tiling == DIRECT and op.kind is not Kind.LINEAR
-        is_taken = self._insists or is_safe or call.estimate.speedup >= _SLOWEST
-        return BoundCall(
-            lambda _: call if is_taken else None, picker(list(tensors)), guard_for(given)
-        )
 
 
 class _SideAlone:
