@@ -184,6 +184,8 @@ class Cut:
         size = _BLOCK if self.weights <= _WEIGHTS_IN_CORE_CACHE else _WIDE_BLOCK
         if self.tiles.tile_height == 1:  # A sequence's tiles have few points, so more of them fit.
             size *= 2
+        elif self.tiles.extra_planes and self.band == LANES and self.terms <= 2 * LANES:
+            size *= 2  # So do a narrow volume's, whose strips would otherwise be very short.
         return max(
             min(size, _MOST_TRANSFORMED // (self.tiling.points * self.slot_pitch)), 2 * TILES
         )

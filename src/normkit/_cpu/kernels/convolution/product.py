@@ -7,6 +7,7 @@ The sum runs over taps and channels c, and `weights` is `filters[band][point][ta
 products are results, and go straight to `computed`.
 """
 
+import itertools
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -30,6 +31,14 @@ UNROLL = 4
 # The sum is cut into runs of about this many terms, since its rounding error grows with a run.
 # A transform magnifies that error.
 _TERMS, _DIRECT_TERMS = 48, 96
+
+# A band of one register would need a broadcast for each multiply-add. So it takes its terms in
+# pairs, with their weights side by side. These lanes move only within 128 bits, which is quickest.
+_INTO_PAIRS = [
+    term * LANES + quad + half + lane
+    for half, quad, lane, term in itertools.product((0, 2), range(0, LANES, 4), (0, 1), (0, 1))
+]
+_OUT_OF_PAIRS = [_INTO_PAIRS.index(lane) for lane in range(2 * LANES)]
 
 
 class Product(NamedTuple):
@@ -102,11 +111,9 @@ def _multiply_group(
 ) -> None:
     """Adds the terms of the channels from `start` to `stop` to the products of a few tiles."""
     builder, columns = frame.builder, range(0, band, LANES)
-    # One register of channels has too few sums to hide their latency, so odd terms get their own.
-    sets = [
-        [[Variable(zeros(builder, F32)) for _ in columns] for _ in tiles]
-        for _ in range(2 if band == LANES else 1)
-    ]
+    in_pairs = band == LANES and not target.IS_ARM
+    registers = 2 if in_pairs else len(columns)
+    sums = [[Variable(zeros(builder, F32)) for _ in range(registers)] for _ in tiles]
     with loop(builder, frame.value("first_tap"), frame.value("end_tap")) as tap:
         rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
         weights = places.weights.plus(tap, frame.value("terms"), band)
@@ -116,17 +123,18 @@ def _multiply_group(
                 prefetch(builder, ahead.address, level=2)
                 ahead = ahead.plus(frame.value("ahead_step"))
             builder.store(ahead.address, places.ahead)
-            for step in range(UNROLL):
+            for step in range(0, UNROLL, 2 if in_pairs else 1):
                 first = weights.plus(channel, band).plus(step * band)
-                factors = [first.plus(column).load() for column in columns]
-                for row, totals in zip(rows, sets[step % len(sets)], strict=True):
-                    value = _broadcast(row.plus(channel), step)
+                factors = [first.plus(index * LANES).load() for index in range(registers)]
+                factors = _picked(factors, _INTO_PAIRS) if in_pairs else factors
+                for row, totals in zip(rows, sums, strict=True):
+                    value = _broadcast(row.plus(channel), step, in_pairs)
                     for total, factor in zip(totals, factors, strict=True):
                         total.set(multiply_add(value, factor, total.get()))
-    sums, *others = sets
-    for other in others:
-        for (total,), (part,) in zip(sums, other, strict=True):
-            total.set(total.get() + part.get())
+    if in_pairs:
+        for totals in sums:
+            even, odd = _picked([total.get() for total in totals], _OUT_OF_PAIRS)
+            totals[:] = [Variable(even + odd)]
     results = [
         (places.products.plus(tile, places.product_pitch).plus(column), total)
         for tile, totals in zip(tiles, sums, strict=True)
@@ -139,7 +147,14 @@ def _multiply_group(
         place.store(total.get())
 
 
-def _broadcast(first: Place, step: int) -> Vector:
+def _picked(two: list[Vector], lanes: list[int]) -> list[Vector]:
+    both = Vector.stack(two)
+    return [both.pick(lanes[:LANES]), both.pick(lanes[LANES:])]
+
+
+def _broadcast(first: Place, step: int, in_pairs: bool) -> Vector:
+    if in_pairs:
+        return first.plus(step).load(2).pick([0, 1] * (LANES // 2))
     if target.IS_ARM:  # NEON multiplies by any lane of a register, so one load serves all steps.
         return first.load(UNROLL).pick([step] * LANES)
     return first.plus(step).load(1).pick([0] * LANES)
