@@ -22,8 +22,8 @@ def backend(
     options of Inductor's. `options={"recompute": True}` keeps no norm's result for backward, as
     `recompute()` does. `options={"freeze": True}` computes once whatever depends only on the
     weights, in calls without gradients. `options={"convolutions": "native"}` leaves all
-    convolutions to PyTorch, and "fused" gives normkit every one that it can run. The default,
-    "auto", gives it those that should gain.
+    convolutions and linear layers to PyTorch, and "fused" gives normkit every one that it can run.
+    The default, "auto", gives it those that should gain.
     """
     with argument_errors("backend"):
         checked = compiling.check_options(options or {}, mode)

@@ -32,8 +32,8 @@ UNROLL = 4
 # A transform magnifies that error.
 _TERMS, _DIRECT_TERMS = 48, 96
 
-# A band of one register would need a broadcast for each multiply-add. So it takes its terms in
-# pairs, with their weights side by side. These lanes move only within 128 bits, which is quickest.
+# A narrow band would wait for its broadcasts. So it broadcasts two terms at once, and lays their
+# weights side by side. These lanes move only within 128 bits, which is quickest.
 _INTO_PAIRS = [
     term * LANES + quad + half + lane
     for half, quad, lane, term in itertools.product((0, 2), range(0, LANES, 4), (0, 1), (0, 1))
@@ -111,8 +111,8 @@ def _multiply_group(
 ) -> None:
     """Adds the terms of the channels from `start` to `stop` to the products of a few tiles."""
     builder, columns = frame.builder, range(0, band, LANES)
-    in_pairs = band == LANES and not target.IS_ARM
-    registers = 2 if in_pairs else len(columns)
+    in_pairs = 2 * len(columns) <= MOST_REGISTERS and not target.IS_ARM
+    registers = 2 * len(columns) if in_pairs else len(columns)
     sums = [[Variable(zeros(builder, F32)) for _ in range(registers)] for _ in tiles]
     with loop(builder, frame.value("first_tap"), frame.value("end_tap")) as tap:
         rows = [_row(frame, places.inputs, tile, tap) for tile in tiles]
@@ -126,15 +126,15 @@ def _multiply_group(
             for step in range(0, UNROLL, 2 if in_pairs else 1):
                 first = weights.plus(channel, band).plus(step * band)
                 factors = [first.plus(index * LANES).load() for index in range(registers)]
-                factors = _picked(factors, _INTO_PAIRS) if in_pairs else factors
+                factors = _shuffled(factors, _INTO_PAIRS) if in_pairs else factors
                 for row, totals in zip(rows, sums, strict=True):
                     value = _broadcast(row.plus(channel), step, in_pairs)
                     for total, factor in zip(totals, factors, strict=True):
                         total.set(multiply_add(value, factor, total.get()))
     if in_pairs:
         for totals in sums:
-            even, odd = _picked([total.get() for total in totals], _OUT_OF_PAIRS)
-            totals[:] = [Variable(even + odd)]
+            even, odd = _halves(_shuffled([total.get() for total in totals], _OUT_OF_PAIRS))
+            totals[:] = [Variable(a + b) for a, b in zip(even, odd, strict=True)]
     results = [
         (places.products.plus(tile, places.product_pitch).plus(column), total)
         for tile, totals in zip(tiles, sums, strict=True)
@@ -147,9 +147,14 @@ def _multiply_group(
         place.store(total.get())
 
 
-def _picked(two: list[Vector], lanes: list[int]) -> list[Vector]:
-    both = Vector.stack(two)
-    return [both.pick(lanes[:LANES]), both.pick(lanes[LANES:])]
+def _halves(registers: list[Vector]) -> tuple[list[Vector], list[Vector]]:
+    return registers[: len(registers) // 2], registers[len(registers) // 2 :]
+
+
+def _shuffled(registers: list[Vector], lanes: list[int]) -> list[Vector]:
+    """Mixes each register of the first half with its partner in the second."""
+    pairs = [Vector.stack(pair) for pair in zip(*_halves(registers), strict=True)]
+    return [pair.pick(part) for part in (lanes[:LANES], lanes[LANES:]) for pair in pairs]
 
 
 def _broadcast(first: Place, step: int, in_pairs: bool) -> Vector:
