@@ -19,6 +19,7 @@ from normkit._ops.maps import Map
 _LONGEST_STRIDE = 32
 # The kernel's code grows with a depthwise filter's row.
 _LONGEST_DEPTHWISE_ROW = 32
+_GEOMETRY = "padding", "stride", "dilation", "upsampling"
 
 
 class Side(NamedTuple):
@@ -88,8 +89,8 @@ class Convolution:
 
     def check_with(self, arrays: Specs, **others: Any) -> Self:
         """Returns the checked record with this one's geometry, and these sides."""
-        steps = {"padding": self.padding, "stride": self.stride, "dilation": self.dilation}
-        return self.check(arrays, upsampling=self.upsampling, **steps, **others)
+        geometry = {name: getattr(self, name) for name in _GEOMETRY}
+        return self.check(arrays, **geometry, **others)
 
     @staticmethod
     def _check_ranks(arrays: Specs) -> int:
