@@ -45,6 +45,7 @@ from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
 _PRODUCTS_PER_ELEMENT = 16
 # One task transforms about this many of each output channel's weights.
 _WEIGHTS_PER_PIECE = 288
+_FEW_WEIGHTS = 1 << 16
 
 
 def transformed_filters(problem: ConvolutionProblem, tiling: Tiling) -> Operand:
@@ -191,6 +192,7 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
             chunk=0 if cut.tiling == DIRECT else cut.chunk,
             is_direct=cut.tiling == DIRECT,
             is_depthwise=is_depthwise,
+            streams=_streams(problem, cut),
             window=Window(problem.filter_shape[-1], problem.stride.width) if is_depthwise else None,
         ),
         gathering.Constants(
@@ -208,6 +210,14 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
         ),
         statistics.Constants(normalizes=before.norm is not None, hoisted=hoisted),
     )
+
+
+def _streams(problem: ConvolutionProblem, cut: Cut) -> bool:
+    """Returns whether a block is one run of x and one of y, and the weights stay in the cache."""
+    is_pointwise = max(*problem.filter_shape, *problem.stride, cut.phases) == 1
+    has_planes = problem.writes_planar or problem.sources[0].is_planar
+    is_one_run = len(problem.sources) == 1 and not has_planes and cut.chunk >= problem.out_channels
+    return is_pointwise and is_one_run and cut.weights <= _FEW_WEIGHTS
 
 
 def _parameters(steps: Steps) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ planes with a ring of transformed tiles, so that it transforms each plane of the
 
 from typing import NamedTuple
 
-from normkit._core.slots import CHANNELS, ELEMENTS
+from normkit._core.slots import CHANNELS, ELEMENTS, ITEM_BYTES
 from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job
@@ -21,6 +21,7 @@ from normkit._cpu.steps import MERGE, PREPARE
 
 # One round of the product's inner loop uses this many weights for each prefetch that it makes.
 _WEIGHTS_PER_PREFETCH = 64
+_ITEM_BYTES = ITEM_BYTES["float32"]
 
 
 class Constants(NamedTuple):
@@ -29,6 +30,7 @@ class Constants(NamedTuple):
     chunk: int  # Only the transforms are compiled for it.
     is_direct: bool
     is_depthwise: bool
+    streams: bool
     window: Window | None
     planar: bool = False  # The rows of every formula's tile are pixels.
 
@@ -93,6 +95,25 @@ class _Block(NamedTuple):
 
 
 @inline
+def _prefetching(job: Job, block: _Block) -> tuple[int, int]:
+    """Returns the product's `wanted` and `ahead_step`.
+
+    A pointwise layer with few weights waits for its tensors instead. So its product fetches the
+    larger of this block's result and the next block's input.
+    """
+    groups = (block.tiles * block.planes + TILES - 1) // TILES
+    if not job.streams:
+        return 0, least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, LINE)
+    width = most(job.channels, job.out_channels)
+    if job.out_channels == width:
+        wanted = job.y_address + _ITEM_BYTES * block.tile * width
+    else:
+        wanted = job.x_address + _ITEM_BYTES * (block.tile + block.tiles) * width
+    prefetches = groups * job.terms * job.bands * job.band_width // _WEIGHTS_PER_PREFETCH
+    return wanted, least(block.tiles * width // most(prefetches, 1) + 1, LINE)
+
+
+@inline
 def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
     """Multiplies and scatters a block that has been gathered, a chunk of bands at a time."""
     count = block.tiles * block.planes
@@ -101,8 +122,7 @@ def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
     left_over = even_count % TILES
     in_smaller_groups = 2 * FEWER_TILES if left_over == 2 else left_over
     in_full_groups = most(even_count - in_smaller_groups, 0)
-    groups = (count + TILES - 1) // TILES
-    ahead_step = least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, LINE)
+    wanted, ahead_step = _prefetching(job, block)
     tap_step = block.tiles if job.extra_planes > 0 else 1
     for band in steps_of(part.first_band, part.end_band, job.chunk_bands):
         end = least(band + job.chunk_bands, part.end_band)
@@ -116,6 +136,7 @@ def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
             end_tap=part.end_tap,
             first_band=phase * job.bands + band,
             end_band=phase * job.bands + end,
+            wanted=wanted,
             ahead_step=ahead_step,
         )
         if not job.is_depthwise:
