@@ -130,9 +130,9 @@ class Convolution:
             raise ArgumentError("weight", f"has shape {weight}", f"{channels} input channels")
 
     @property
-    def skips_positions(self) -> bool:
-        """Whether the kernel walks along a row in steps. It can then transpose nothing."""
-        return self.dilation > 1
+    def interleaves(self) -> bool:
+        """Whether the results that are stored together lie apart. None can then be transposed."""
+        return self.dilation > 1 or self.kind is Kind.TRANSPOSED
 
     def _check_roles(self) -> None:
         """Refuses steps that need more than the kernel knows where it evaluates them."""
@@ -141,7 +141,7 @@ class Convolution:
             expected = "operands by sample and channel, beside upsampling or a second source"
             raise ArgumentError("before", "has an operand that varies by position", expected)
         for name, side in ("before", self.before), ("after", self.after):
-            if side is not None and self.skips_positions and POSITIONS in side.tensor_roles:
+            if side is not None and self.interleaves and POSITIONS in side.tensor_roles:
                 expected = "none in a dilated or transposed convolution"
                 raise ArgumentError(name, "has an operand by position", expected)
         if self.after is not None and measures_input(self.after):
@@ -164,10 +164,6 @@ class Convolution:
         sizes = [(n + sum(p) - self.dilation * (k - 1) - 1) // s + 1 for n, p, k, s in axes]
         return samples, out_channels, *sizes
 
-    @property
-    def needs_moments(self) -> bool:
-        return self.before is not None and measures_input(self.before)
-
 
 class Depthwise(Convolution):
     """Each channel has a filter of its own, and gives one channel of the result."""
@@ -186,7 +182,6 @@ class Transposed(Convolution):
     """The weight has the input's channels first, and the padding is cut off the result."""
 
     kind = Kind.TRANSPOSED
-    skips_positions = True
 
     def _check_weight(self, arrays: Specs, channels: int) -> None:
         weight = arrays["weight"].shape
@@ -224,8 +219,10 @@ class Linear(Convolution):
         return 0
 
     def _check_roles(self) -> None:
-        if self.needs_moments or self.measures:
-            raise ArgumentError("before", "needs statistics", "a map or a frozen norm")
+        if self.before is not None and measures_input(self.before):
+            raise ArgumentError("before", f"is {self.before.name}", "a map or a frozen norm")
+        if self.measures:
+            raise ArgumentError("measures", "is True", "False in a linear layer")
         super()._check_roles()
 
     def input_shape(self, arrays: Specs) -> Shape:

@@ -27,6 +27,8 @@ from normkit._ops.chained import Chained
 from normkit._ops.convolution import Convolution, measures_input, operands_of
 from normkit._ops.group_norm import GroupNorm
 
+_PARAMETERS = "weight", "gain", "bias"
+
 
 def lower(
     op: Convolution, arrays: Specs, strides: Mapping[str, Shape], order: Order
@@ -48,7 +50,7 @@ def lower(
     for name, factors in zip(SOURCES, op.upsampling, strict=False):
         inputs[name], is_planar = as_operand(arrays[name].shape, strides[name], op.dilation == 1)
         sources.append(Source(arrays[name].shape[axis], as_volume(factors, 1), is_planar))
-    result, writes_planar = as_operand(y, layout.dense_strides(y, order), not op.skips_positions)
+    result, writes_planar = as_operand(y, layout.dense_strides(y, order), not op.interleaves)
     before = _steps(op.before, arrays, "", x[axis], last)
     after = _steps(op.after, arrays, AFTER, y[axis], last)
     flat = {n: _dense(CHANNELS, arrays[n].shape, last) for n in _PARAMETERS if n in arrays}
@@ -86,9 +88,6 @@ def lower(
     if problem.tilings != [DIRECT] and _may_be_flat(op, filter_shape):
         return problem._replace(measures=True)
     return _as_one_sample(problem) if is_pointwise else problem
-
-
-_PARAMETERS = "weight", "gain", "bias"
 
 
 def _may_be_flat(op: Convolution, filter_shape: Shape) -> bool:

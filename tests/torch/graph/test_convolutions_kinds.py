@@ -66,6 +66,15 @@ def test_a_reshape_that_changes_nothing_hides_no_step(launches, findings):
     assert fused(findings) == ["sin + square + add + conv1d"]
 
 
+@pytest.mark.parametrize(
+    "build",
+    [lambda: nn.ConvTranspose2d(C, C, 3, 1, 1, 1), lambda: nn.Conv2d(C, C, 1, dilation=(1, 0))],
+)
+def test_arguments_that_pytorch_refuses_still_raise(build):
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"output padding|dilation"):
+        compiled(build(), convolutions="fused")(sample())
+
+
 # Linear layers.
 
 INPUTS = {
@@ -97,6 +106,11 @@ def test_a_batch_norm_is_taken_in_only_over_the_linear_layers_own_channels(shape
     norms = [randomized(nn.BatchNorm1d(C)) for _ in range(2)]
     model = nn.Sequential(norms[0], nn.Linear(C, C), norms[1], nn.GroupNorm(2, C), nn.Linear(C, C))
     check(model.eval(), torch.randn(shape), launches=launches, layers=2)
+
+
+def test_a_norm_after_a_linear_layer_measures_for_itself(launches):
+    model = nn.Sequential(nn.Linear(9, 20), nn.GroupNorm(2, C), nn.Conv1d(C, C, 3))
+    check(model, sample(9), launches=launches, layers=2)
 
 
 @pytest.mark.parametrize(("rate", "rows", "layers"), [(2.0, 256, 1), (2.0, 1, 0), (0.94, 256, 0)])

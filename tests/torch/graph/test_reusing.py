@@ -64,6 +64,16 @@ def test_without_freeze_the_buffers_last_one_call(leases, launches, monkeypatch)
     assert (len(leases), len(made)) == (7, 2) and not alive(leases)
 
 
+def test_small_results_that_live_long_hold_no_large_buffers(leases, launches):
+    def video(m, frames):
+        return torch.stack([m.a(F.max_pool2d(m.b(frame), 3)) for frame in frames.split(1)])
+
+    model = block(video)
+    check(model, sample(200, 200, samples=6), launches=launches, layers=12, freeze=True)
+    sizes = {id(each()): each().nbytes for each in leases if each() is not None}
+    assert len(leases) >= 12 and sum(sizes.values()) <= 3 * max(sizes.values())
+
+
 def test_buffers_grow_with_the_input_and_all_graphs_share_them(leases, launches):
     model = block(deep)
     run = served(model, freeze=True)

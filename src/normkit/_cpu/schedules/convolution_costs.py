@@ -87,7 +87,7 @@ def _native_cost(cut: Cut, keeps_filters: bool) -> float:
         cost += _PER_FRESH_OUTPUT * size
     if keeps_filters:
         return cost + _NATIVE_PER_CALL + _NATIVE_PER_PACKED_WEIGHT * weights
-    is_direct = cut.tiling == DIRECT
+    is_direct = problem.tilings == [DIRECT]
     per_weight = _NATIVE_PER_PLAIN_DIRECT_WEIGHT if is_direct else _NATIVE_PER_PLAIN_WEIGHT
     return cost + min(_NATIVE_PER_CALL, _NATIVE_PER_TINY_CALL + cost) + per_weight * weights
 

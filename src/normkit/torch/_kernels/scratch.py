@@ -22,6 +22,9 @@ from normkit.torch import _private
 
 SMALLEST = 256 << 10
 """The C library keeps the pages of a tensor with fewer bytes, and is quicker to ask."""
+# A buffer is at most this many times as large as its result. Small results that live long, as the
+# frames of a video do, would otherwise each hold a large one.
+_MOST_ROOM = 2
 
 
 @dataclass(eq=False)
@@ -32,18 +35,18 @@ class _Buffer:
 
 
 class Scratch:
-    """One call's buffers. There are as many as it has had results at once."""
+    """These are the buffers of one call."""
 
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []  # They rise in size.
 
     def lend(self, size: int) -> memoryview:
-        """Takes the smallest free buffer that fits. If none does, the largest free one grows."""
+        """Takes the smallest free buffer that fits, or replaces the largest that is too small."""
         free = [buffer for buffer in self._buffers if buffer.lease() is None]
-        found = next((buffer for buffer in free if len(buffer.memory) >= size), None)
+        found = next((b for b in free if size <= len(b.memory) <= _MOST_ROOM * size), None)
         if found is None:
-            if free:
-                self._buffers.remove(free.pop())
+            if too_small := [buffer for buffer in free if len(buffer.memory) < size]:
+                self._buffers.remove(too_small.pop())
             found = _Buffer(_private.empty_strided_cpu((size,), (1,), torch.uint8).numpy())
             self._buffers = sorted([*self._buffers, found], key=lambda each: len(each.memory))
         lease = found.memory.data[:size]

@@ -79,7 +79,7 @@ def _keeps_filters(layer: Layer) -> bool:
 
 def _links(layers: list[Layer]) -> dict[Node, dict[str, Node]]:
     """Returns those of each layer's sources that an earlier layer can measure for its norm."""
-    results = {layer.last for layer in layers}
+    results = {layer.last for layer in layers if layer.record.kind is not Kind.LINEAR}
     return {
         layer.last: {
             name: node
@@ -134,7 +134,7 @@ def _replace(
     """Makes the layer's last node run it. Other layers may name that node, so it stays the same."""
     node = layer.last
     function = running.function_for(layer, measures=own is not None, insists=insists)
-    is_linear = layer.geometry.kind is Kind.LINEAR
+    is_linear = layer.record.kind is Kind.LINEAR
     name, stack = layer.describe(), layer.convolution.meta.get("nn_module_stack", {})
     for query in growing.size_queries(layer.convolution) if node is not layer.convolution else ():
         query.replace_input_with(layer.convolution, node)

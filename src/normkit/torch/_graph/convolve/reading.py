@@ -135,12 +135,16 @@ def layer_of(convolution: Node) -> Layer:
     lengths = shape_of(weight)[2:]
     settings = convolutions.settings_of(convolution)
     stride = _for_each_axis(settings.stride, len(lengths))
-    dilation = max(_for_each_axis(settings.dilation, len(lengths)), default=1)
+    dilation, *others = set(_for_each_axis(settings.dilation, len(lengths))) or {1}
+    if others:
+        raise Refused("its axes have different dilations")
     record = _record_for(convolution, operations.settled(settings.groups), shape_of(weight))
     padding = _padding(settings.padding, lengths, dilation)
     if record is Transposed:
-        extras = zip(padding, _for_each_axis(settings.output_padding, len(lengths)), strict=True)
-        padding = tuple((front, back - more) for (front, back), more in extras)
+        extra = _for_each_axis(settings.output_padding, len(lengths))
+        if not all(0 <= more < step for more, step in zip(extra, stride, strict=True)):
+            raise Refused("its output_padding is not smaller than its stride")
+        padding = tuple((a, b - more) for (a, b), more in zip(padding, extra, strict=True))
     if not _comes_from_a_parameter(weight):
         # A filter of constants often counts, or finds exact zeros, and transforms keep neither.
         raise Refused("its filter is not computed from a parameter")
