@@ -30,9 +30,9 @@ from normkit.torch._graph.values import (
 CHOICES = "auto", "native", "fused"
 # The estimate must promise this speed-up, since it can be off by about as much.
 _MARGIN = 1.1
-# Without transforms a convolution has oneDNN's arithmetic. It gains from the steps that it takes
-# in, which the estimate leaves out.
-_DIRECT_MARGIN = 0.85
+# The estimate is closer for a convolution that transforms no weights in its call. That may then
+# seem to lose a little, since the steps that it takes in are left out.
+_CLOSE_MARGIN = 0.85
 # A graph with dynamic sizes may have been captured on an input that is this much too small.
 _GROWTH = 16
 
@@ -67,10 +67,12 @@ def _pays(layer: Layer) -> bool:
     problem = reading.problem_for(layer)
     if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
         problem = problem._replace(samples=problem.samples * _GROWTH)
-    estimate = binding.device().estimate_convolution(problem, _keeps_filters(layer))
+    keeps_filters = _keeps_filters(layer)
+    estimate = binding.device().estimate_convolution(problem, keeps_filters)
     if problem.kind is Kind.LINEAR:  # The estimate knows no other library.
         return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
-    return estimate.speedup >= (_DIRECT_MARGIN if estimate.tiling == DIRECT else _MARGIN)
+    is_close = keeps_filters or estimate.tiling == DIRECT
+    return estimate.speedup >= (_CLOSE_MARGIN if is_close else _MARGIN)
 
 
 def _keeps_filters(layer: Layer) -> bool:
