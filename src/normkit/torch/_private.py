@@ -6,6 +6,7 @@ Elsewhere, only a subclass of one of PyTorch's modules uses such a name, on `sel
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -76,6 +77,11 @@ _disable_dynamo = _find("torch", "_disable_dynamo") or torch.compiler.disable
 
 def disable_compiler(function: _Function) -> _Function:
     return _disable_dynamo(function)
+
+
+def may_have_compiled() -> bool:
+    """Returns whether Dynamo has been imported. If it is renamed, it traces `recompute()`."""
+    return "torch._dynamo" in sys.modules
 
 
 def constant(function: _Function) -> _Function:

@@ -23,7 +23,7 @@ from written_norms import C
 
 import normkit.torch.functional as F
 from normkit.torch import parametrizations, patch, recompute
-from normkit.torch._kernels.recompute import _warn_once
+from normkit.torch._kernels.recompute import _warn_once, origins, saved
 from normkit.torch._tools.memory import allocated
 
 SHAPE = 2, C, 32, 32
@@ -472,6 +472,24 @@ def test_across_a_graph_break_and_inside_a_compiled_function(is_inside, launches
         found = train(compiled, inside)
     assert_same_bits(found, true)
     assert len(launches) == 2 * (4 + 1)
+
+
+@pytest.mark.filterwarnings("ignore:recompute.. saved no memory")
+def test_dynamo_does_not_trace_the_hooks_between_two_graphs(monkeypatch):
+    def spy(tensor):
+        traced.append(torch.compiler.is_compiling())
+        return tensor
+
+    @torch.compiler.disable(recursive=False)
+    def between_graphs(x):
+        torch.autograd.grad(x.sin(), x)
+
+    traced = []
+    monkeypatch.setattr(origins, "recipe_for", lambda x: spy(x).grad_fn)
+    monkeypatch.setattr(saved.Kept, "read", lambda self: spy(self._tensor))
+    with recompute():
+        torch.compile(lambda x: between_graphs(x), backend="eager")(torch.ones(()).requires_grad_())
+    assert traced == [False, False]
 
 
 def test_the_back_end_offers_it():

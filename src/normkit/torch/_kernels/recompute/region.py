@@ -31,6 +31,7 @@ class _InUse(threading.local):
 
 
 _in_use = _InUse()
+_read_untraced = _private.disable_compiler(Handle.read)
 
 
 class Region(torch.autograd.graph.saved_tensors_hooks):
@@ -52,6 +53,9 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
     def __enter__(self) -> Self:  # type: ignore[override]
         self._pool = buffers.pool()
         self.pack_hook, self.unpack_hook = self._pack, Handle.read
+        # Dynamo would trace a hook that runs between two graphs, but forbidding that imports it.
+        if _private.may_have_compiled():
+            self.pack_hook, self.unpack_hook = self._pack_untraced, _read_untraced
         super().__enter__()
         return self
 
@@ -81,6 +85,8 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
         if self._packed_by_call is not None:
             self._packed_by_call.append(handle)
         return handle
+
+    _pack_untraced = _private.disable_compiler(_pack)
 
     def _drop(self, tensor: Tensor, recipe: Recipe) -> Saved:
         """Returns the one `Dropped` of the tensor's storage."""
