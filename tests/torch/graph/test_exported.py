@@ -138,6 +138,28 @@ def test_a_decomposed_norm_that_is_left_is_logged(caplog):
     assert "without run_decompositions()" in caplog.text
 
 
+def in_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        return m.norm(x)
+
+
+@pytest.mark.parametrize("by_dynamo", [False, True])
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda m, x: F.local_response_norm(x, 3), "local_response_norm"),
+        (lambda m, x: torch.cond(x.sum() > 0, m.norm, torch.cos, (x,)), "group_norm"),
+        (in_autocast, "group_norm"),
+    ],
+)
+def test_a_norm_that_export_hides_is_fused_or_logged(function, name, by_dynamo, findings):
+    program = export(model := block(function), (x := sample(),))
+    with torch.no_grad():
+        served = compiled(program.module()) if by_dynamo else nk.optimize(program)
+        torch.testing.assert_close(served(x), model(x))
+    assert [finding.name for finding in findings] == [name]
+
+
 def test_autocast_keeps_its_rules_for_decomposed_operators():
     model, x = block(lambda m, x: m.norm(m.a(x))), sample()
     program = export(model, (x,)).run_decompositions()

@@ -171,6 +171,8 @@ _CORE_ROWS: dict[str, Row] = {
 Autocast has other rules for the operators than for the functions, so the rows hold only without it.
 """
 _DECOMPOSED = "it has been decomposed; export the model without run_decompositions()"
+_LOCAL = "local_response_norm"
+_IN_STEPS = "export has written it as its single steps; use torch.compile on the model"
 _LITERAL = "lift_fresh_copy"
 """`torch.tensor` is exported as this and a needless `detach_`, which would stop every pass."""
 
@@ -191,6 +193,8 @@ def respell(graph: Graph) -> None:
             _rewrite(node, spelling)
         elif "native" in name and "norm" in name:
             report.note_own(node, name.partition(".")[0].strip("_"), _DECOMPOSED)
+        if name == "div.Tensor" and _LOCAL in str(node.meta.get("torch_fn")):
+            report.note_own(node, _LOCAL, _IN_STEPS)
 
 
 def _name_of(node: Node) -> str:

@@ -5,12 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from normkit.torch._graph import calls, elementwise, operations, patterns
+from normkit.torch._graph import calls, checkpoints, elementwise, operations, patterns
 from normkit.torch._graph.values import shape_of
 from normkit.torch._kernels.routes import PLAIN
 
@@ -25,6 +26,7 @@ NATIVE_IS_FUSED = "PyTorch's own kernel is as fast"
 _HARMLESS = None, SAVES_NO_PASS, NATIVE_IS_FUSED
 # A finding of this name is about the whole model, and its place is the name of a class.
 _SUBCLASS = "tensor subclass"
+_HAND_WRITTEN = "hand-written norm"
 
 
 class Finding(NamedTuple):
@@ -75,6 +77,7 @@ def note_own(node: Node, name: str, problem: str | None = None) -> None:
 
 def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
     yield from _subclasses_that_break(graph)
+    yield from _norms_in_blocks(graph)
     for node in graph.nodes:
         name, reason = operations.read(node).name, node.meta.get(_REASON, usual_reason)
         yield from node.meta.get(_FINDINGS, ())
@@ -86,10 +89,28 @@ def survey(graph: Graph, usual_reason: str) -> Iterator[Finding]:
         elif not name and operations.spelled_name(node) in patterns.FUNCTIONS and node.args:
             yield Finding(_place(node), operations.spelled_name(node), _UNREAD)
         elif name in ("mul", "div") and _applies_a_root(node):
-            yield Finding(_place(node), "hand-written norm", reason)
+            yield Finding(_place(node), _HAND_WRITTEN, reason)
 
 
 _UNREAD = "it takes a tensor that is not a plain one, or writes to a given one"
+
+
+def _norms_in_blocks(graph: Graph) -> Iterator[Finding]:
+    """Yields the norms in the graphs that this one calls, which no pass enters."""
+    module: Any = graph.owning_module
+    for node in graph.find_nodes(op="get_attr"):
+        block = attrgetter(str(node.target))(module)
+        if not isinstance(block, GraphModule) or block in checkpoints.with_regions(module):
+            continue
+        graphs = [each.graph for each in block.modules() if isinstance(each, GraphModule)]
+        for inner in (n for each in graphs for n in each.nodes if n.op.startswith("call")):
+            name = operations.spelled_name(inner).partition(".")[0].strip("_")
+            if name in patterns.FUNCTIONS or name == "rsqrt":
+                name = _HAND_WRITTEN if name == "rsqrt" else name
+                yield Finding(_place(inner), name, _IN_A_BLOCK)
+
+
+_IN_A_BLOCK = "it is inside torch.cond, an exported autocast or no_grad block, or the like"
 
 
 def _subclasses_that_break(graph: Graph) -> Iterator[Finding]:
