@@ -64,6 +64,43 @@ def test_a_convolutions_thresholds_need_no_graphs(graphs):
     assert len(graphs) == 1
 
 
+def test_a_channels_last_volume_has_eagers_strides_at_every_size():
+    model = block(lambda m, x: m.norm(m.a(x)), a=nn.Conv3d(16, 16, 3, padding=1))
+    small, large = (torch.randn(1, size, size, 4, 16).movedim(-1, 1) for size in (4, 40))
+    program = export(model, (small,), dynamic_shapes=[({2: Dim.AUTO, 3: Dim.AUTO},)])
+    served = nk.optimize(program)
+    with torch.no_grad():
+        for x in small, large:
+            check(served, program, x)
+
+
+def test_all_sizes_share_one_guard_for_the_weights(monkeypatch):
+    guards, guard_for = [], running.guard_for
+    monkeypatch.setattr(running, "guard_for", lambda each: guards.append(1) or guard_for(each))
+    served = nk.optimize(exported(lambda m, x: m.norm(x)))
+    for height in 5, 6, 7:
+        served(sample(height, 11))
+    assert len(guards) == 1
+
+
+@pytest.mark.filterwarnings("error:normkit")
+def test_a_dynamic_integer_may_be_a_size(graphs, launches):
+    model = block(lambda m, x, n: m.norm(F.interpolate(x, (n, 6))) * n)
+    program = export(model, (x := sample(), 4), dynamic_shapes=[(None, Dim.DYNAMIC)])
+    served = nk.optimize(program)
+    for size in 4, 7, 30:
+        assert_close(served(x, size), model(x, size))
+    assert len(graphs) == 1 and len(launches) == 3
+
+
+def test_an_integer_that_was_0_or_1_or_negative_is_not_kept():
+    model = block(lambda m, x, n: m.norm(x) * (m.norm.weight[:, None, None] * n))
+    served = serve(export(model, (x := sample(), 4), dynamic_shapes=[(None, Dim.DYNAMIC)]))
+    with torch.no_grad():
+        for factor in 1, 0, -1, -2, 3, 1:
+            assert_within(served(x, factor), model(x, factor), 1e-5)
+
+
 def test_sizes_of_0_and_1_get_their_own_graphs(launches):
     def function(m, x):
         y = m.norm(F.conv2d(x, m.a.weight, None, 2, 1))

@@ -30,6 +30,14 @@ class _Compiled(NamedTuple):
     run: Run
 
 
+class _Known(NamedTuple):
+    """The calls with one set of weights and modes. A guard is large, so they share it."""
+
+    guard: Guard
+    runs: dict[Hashable, Run]
+    """This has the graph for each form of the inputs."""
+
+
 class Runner(nn.Module):
     """Computes a program's flat results from its flat inputs, which have been checked."""
 
@@ -40,8 +48,7 @@ class Runner(nn.Module):
         accelerator = torch.accelerator.current_accelerator()
         self._devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
         self._graphs: list[_Compiled] = []
-        self._known: dict[Hashable, tuple[Guard, Run]] = {}
-        """This has the graph for each form of call, and a guard for its weights."""
+        self._known: dict[Hashable, _Known] = {}
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an optimized module cannot be saved or copied; use its exported program")
@@ -53,14 +60,17 @@ class Runner(nn.Module):
             return self._unfused(_NOT_PLAIN)(*inputs, *weights)
         # A guard may see only plain tensors, and so is shown just those that it was made for.
         identity = hash(tuple(map(id, weights)))
-        key = self._modes(), torch.is_inference_mode_enabled(), identity, *map(_form, inputs)
-        guard, run = self._known.get(key, (None, None))
-        if guard is None or run is None or not guard(*weights):
+        key = self._modes(), torch.is_inference_mode_enabled(), identity
+        if (known := self._known.get(key)) is None or not known.guard(*weights):
             if not _are_plain(weights):
                 return self._unfused(_NOT_PLAIN)(*inputs, *weights)
-            if len(self._known) >= _MOST_FORMS:
+            if len(self._known) >= _MOST_GRAPHS:
                 self._known.clear()
-            guard, run = self._known[key] = guard_for(weights), self._graph_for(inputs, weights)
+            known = self._known[key] = _Known(guard_for(weights), {})
+        if (run := known.runs.get(forms := tuple(map(_form, inputs)))) is None:
+            if len(known.runs) >= _MOST_FORMS:
+                known.runs.clear()
+            run = known.runs[forms] = self._graph_for(inputs, weights)
         return run(*inputs, *weights)
 
     def _modes(self) -> Hashable:
@@ -88,13 +98,12 @@ class Runner(nn.Module):
     def _compile(self, kind: Hashable, inputs: Sequence[object], weights: Sequence[Tensor]) -> Run:
         if len(self._graphs) >= _MOST_GRAPHS:
             return self._unfused(f"its calls have needed {_MOST_GRAPHS} graphs already")
-        arguments = [*inputs, *weights]
         try:
-            trace = tracing.Trace(self._original, arguments)
+            trace = tracing.Trace(self._original, inputs, weights)
         except Exception as error:  # The input may be a bad one, so no other call shares this.
             return self._unfused(f"on fake tensors it raised {type(error).__name__}: {error}")
-        run = compiling.compile_graph(trace.module, arguments, self._options)
-        self._graphs.append(_Compiled(kind, trace.guard(len(inputs)), run))
+        run = compiling.compile_graph(trace.module, [*inputs, *weights], self._options)
+        self._graphs.append(_Compiled(kind, trace.guard(), run))
         return run
 
     def _unfused(self, problem: str) -> Run:
@@ -113,11 +122,13 @@ def _are_plain(arguments: Sequence[object]) -> bool:
 
 
 def _kind(given: object) -> Hashable:
-    """An argument that is no tensor has no kind, since the program fixes it or traces it."""
+    """The value of an argument that is no tensor is fixed by the program, or traced."""
     if not isinstance(given, Tensor):
-        return None
+        return tracing.may_be_a_size(given)
     return given.ndim, given.dtype, given.device, given.requires_grad
 
 
 def _form(given: object) -> Hashable:
-    return (_kind(given), given.shape, given.stride()) if isinstance(given, Tensor) else None
+    if isinstance(given, Tensor):
+        return _kind(given), given.shape, given.stride()
+    return given if tracing.may_be_a_size(given) else None
