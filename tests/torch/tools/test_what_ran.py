@@ -249,6 +249,17 @@ def test_a_weight_norm_that_is_added_later_does_not_mean_training(x):
     assert "The whole model, forward:" in nk.explain(net, x)
 
 
+def test_an_exported_module_does_not_mean_training(x):
+    net = torch.export.export(block().eval(), (x,)).module()
+    assert "The whole model, forward:" in nk.explain(net, x)
+
+
+def test_a_module_that_holds_its_owner_may_be_among_the_callers_variables(x):
+    other = block()
+    other[0].owner = other
+    assert "1 of 1 norms" in nk.explain(nn.GroupNorm(2, 4).eval(), x)
+
+
 def test_a_module_that_is_made_in_a_call_is_no_part_of_the_model(favour, x):
     net = block().eval()
     favour(PATCH)

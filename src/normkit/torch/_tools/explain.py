@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.nn.utils import parametrize
 
 from normkit._explain import tables
@@ -62,10 +63,14 @@ def _is_a_network(root: nn.Module) -> bool:
 
 
 def _trains(modules: Sequence[nn.Module]) -> bool:
-    """A parametrization has no say, since it is in training mode if it was added after `eval()`."""
+    """Returns whether a module is in training mode, apart from those that `eval()` misses.
+
+    A parametrization may have been added after that call, and an exported module refuses it.
+    """
     holders = [m.parametrizations for m in modules if parametrize.is_parametrized(m)]
-    added = {each for holder in holders for each in holder.modules()}  # type: ignore[union-attr]
-    return any(module.training for module in modules if module not in added)
+    holders += [m for m in modules if isinstance(m, GraphModule) and "eval" in vars(m)]
+    missed = {each for holder in holders for each in holder.modules()}  # type: ignore[union-attr]
+    return any(module.training for module in modules if module not in missed)
 
 
 class _Report:
@@ -144,7 +149,9 @@ class _Report:
 
     def _try_back_end(self) -> Iterator[str]:
         trial = self._trial
-        torch.compiler.reset()  # An earlier graph would hide its findings and its cost.
+        # An earlier graph would hide its findings and its cost. Even with `isolate_recompiles`,
+        # so would a function that Dynamo has given up on.
+        torch.compiler.reset()
         with report.findings() as findings, capture.troubles() as troubles:
             if failure := trial.add(BACK_END, self._lines[BACK_END]):
                 yield f"The back end could not run: {failure}"

@@ -37,7 +37,7 @@ class Names:
             self._found[id(each)] = min(self._found.get(id(each), expression), expression, key=len)
 
 
-def _reachable(name: str, thing: object) -> Iterator[tuple[str, object]]:
+def _reachable(name: str, thing: object, *owners: int) -> Iterator[tuple[str, object]]:
     """Yields a variable, and the modules in it or in its attributes, as a pipeline has them."""
     yield name, thing
     parts: dict[str, object] = {}
@@ -46,8 +46,8 @@ def _reachable(name: str, thing: object) -> Iterator[tuple[str, object]]:
     elif type(thing).__dictoffset__:
         parts = {f".{attribute}": each for attribute, each in vars(thing).items()}
     for suffix, part in parts.items():
-        if issubclass(type(part), nn.Module):
-            yield from _reachable(name + suffix, part)
+        if issubclass(type(part), nn.Module) and id(part) not in owners:
+            yield from _reachable(name + suffix, part, id(thing), *owners)
 
 
 def _children(module: nn.Module) -> dict[str, object]:

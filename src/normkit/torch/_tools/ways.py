@@ -51,11 +51,16 @@ def lines_for(
     is_installed = "normkit" in torch.compiler.list_backends()
     backend = BACK_END if is_installed else "backend=normkit.torch.backend"
     parts = _parts_of_a_loop(model, called)
+    # Before PyTorch 2.14, the `compile` method does nothing for a class such as `nn.Sequential`.
+    has_stock_part = any(type(part).forward.__module__.startswith("torch.") for part in parts)
     for way, options in (BACK_END, ""), (FROZEN, ', options={{"freeze": True}}'):
-        if parts:
+        if parts and not has_stock_part:
             lines[way] = Line(f"{{0}}.compile({backend}{options})", parts)
         else:
-            lines[way] = Line(f"{{0}} = torch.compile({{0}}, {backend}{options})", [model])
+            what = "{0}.forward" if parts else "{0}"
+            lines[way] = Line(
+                f"{what} = torch.compile({what}, {backend}{options})", parts or [model]
+            )
     return lines
 
 
