@@ -101,6 +101,14 @@ def test_long_sums_keep_the_bound(shape, filter_shape):
     assert_accurate(PLANE._replace(shape=shape, filter_shape=filter_shape))
 
 
+def test_the_longest_direct_sum_of_equal_terms_keeps_the_bound():
+    sample = LayerSample((1, 40_000, 24), 64, (1,), parameters=())
+    arrays = layers.make_arrays(sample)
+    arrays["x"][...], arrays["weight"][...] = arrays["x"][:, :1], arrays["weight"][:, :1]
+    true = layers.expected(sample, arrays)
+    assert abs(layers.run(sample, arrays).y - true).max() <= 5e-6 * abs(true).max()
+
+
 @pytest.mark.parametrize(
     ("shape", "filter_shape"),
     [
@@ -287,6 +295,7 @@ _TRAINING = {"training": True, "momentum": 0.1, "eps": 1e-5}
         (_specs(x=(0, 4, 9, 9)), {}, "x"),
         (_specs(x=(2, 4, 2, 9)), {"padding": [(0, 0), (0, 0)]}, "x"),
         (_specs() | {"x": ArraySpec((2, 4, 9, 9), "float64", "cpu")}, {}, "x"),
+        (_specs(x=(2, 5000, 9, 9), weight=(6, 5000, 3, 3)), {}, "weight"),
         (_specs(), {"stride": (1, 0)}, "stride"),
         (_specs(), {"stride": (1, 33)}, "stride"),
         (_specs(), {"stride": (2,)}, "stride"),

@@ -1,5 +1,6 @@
 """A convolution between two other records: a norm or a map before it, and one after it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -19,6 +20,8 @@ from normkit._ops.maps import Map
 _LONGEST_STRIDE = 32
 # The kernel's code grows with a depthwise filter's row.
 _LONGEST_DEPTHWISE_ROW = 32
+# The rounding of a longer sum of equal terms would exceed the error bound.
+_MOST_TERMS = 40_000
 _GEOMETRY = "padding", "stride", "dilation", "upsampling"
 
 
@@ -118,6 +121,9 @@ class Convolution:
         self._check_weight(arrays, joined[self.channel_axis])
         if min(y := self.result_shape(arrays)) < 1:
             raise ArgumentError("x", f"has shape {x.shape}", "room for the filter, with padding")
+        if math.prod(weight) > _MOST_TERMS * y[self.channel_axis]:
+            expected = f"at most {_MOST_TERMS} weights for each output channel"
+            raise ArgumentError("weight", f"has shape {weight}", expected)
         if "bias" in arrays:
             checks.beside("bias", arrays["bias"], x, (y[self.channel_axis],))
         if "gain" in arrays:
