@@ -24,7 +24,7 @@ from normkit._cpu.layout import Variant, variant_of
 from normkit._cpu.run import Schedule
 from normkit._devices.layer_samples import LAYER_SAMPLES, LayerSample
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
-from normkit._ops.convolution import Convolution
+from normkit._ops.convolution import Convolution, Depthwise, Transposed
 from normkit._ops.lowering import lower
 
 # These shapes are (batch, channels, positions) or (rows, channels). Between them, in both layouts,
@@ -106,8 +106,10 @@ def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:
 
 def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
     """The product and the steps are compiled apart, so their variations need not be combined."""
-    for count, parameters in itertools.product(_OUT_CHANNELS, [("bias",), ("bias", "gain")]):
-        yield sample._replace(out_channels=count, parameters=parameters)
+    counts = [sample.out_channels] if sample.record is Depthwise else _OUT_CHANNELS
+    gains = [()] if sample.record is Transposed else [(), ("gain",)]
+    for count, gain in itertools.product(counts, gains):
+        yield sample._replace(out_channels=count, parameters=("bias", *gain))
     for reads, writes, measures, has_bias in itertools.product([False, True], repeat=4):
         yield sample._replace(
             shape=(sample.shape[0], 64 + sample.second_channels, *sample.shape[2:]),

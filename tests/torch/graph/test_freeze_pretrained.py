@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from convolved import FORWARD, kernels, needs_wide_vectors
+from convolved import FORWARD, needs_wide_vectors
 from graphs import compiled, fused
 from torch.testing import assert_close
 
@@ -81,7 +81,10 @@ def test_resnet_18_names_the_same_classes_through_the_kernel(options, photograph
     with torch.inference_mode():
         true, ours = model(x).logits, compiled(model, **options)(x).logits
     assert true.softmax(-1).max() > 0.25  # It does recognize something, among 1,000 classes.
-    assert kernels(launches).count(FORWARD) == 13  # These are all its 3×3 filters at stride 1.
+    layers = [program.run for program in launches if program.run.kernel.name == FORWARD]
+    by_transforms = [run for run in layers if not run.constants["is_direct"]]
+    assert len(by_transforms) == 13  # These are all its 3×3 filters at stride 1.
+    assert len(layers) >= 18  # It has 20 convolutions, and the rule may leave narrow ones.
     assert torch.equal(ours.topk(5).indices, true.topk(5).indices)
     assert_close(ours, true, rtol=0, atol=1e-4)
 

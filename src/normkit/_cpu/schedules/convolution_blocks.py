@@ -211,7 +211,8 @@ class Cut:
     @cached_property
     def _cells(self) -> _Parts:
         """Cuts the parts further, as far as the most threads could need."""
-        fewest, wanted = self._fewest_parts.tiles, _ENOUGH_TASKS // self.bands
+        fewest = self._fewest_parts.tiles
+        wanted = _ENOUGH_TASKS // self._most_band_parts(threads=self.bands)
         planes = _power_of_two_within(min(self.problem.output_size.depth, _ENOUGH_TASKS // fewest))
         tiles = _power_of_two_within(min(self.tiles.tiles // FEWER_TILES, wanted // planes))
         return _Parts(max(tiles, fewest), planes)
