@@ -93,7 +93,7 @@ def save_model_plot(rows: Sequence[ModelRow], machine: Mapping[str, str], path: 
     )
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}×"))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=min(len(ways), 4))
     _save(figure, path)
 
 
