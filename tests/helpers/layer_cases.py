@@ -30,6 +30,14 @@ def assert_accurate(sample):
     assert layers.error(sample) <= CONVOLUTION_TOLERANCE, sample
 
 
+def _drawn_layouts(draw, channels):
+    return {
+        "second_channels": draw.choice([0, 0, draw.randrange(channels)]),
+        "reads_planar": draw.random() < 0.3,
+        "writes_planar": draw.random() < 0.3,
+    }
+
+
 def drawn_direct(seed, with_steps=True):
     """Any filter and stride, in a dense, depthwise or transposed convolution."""
     draw = random.Random(seed)
@@ -70,9 +78,7 @@ def drawn_direct(seed, with_steps=True):
         padding=padding,
         dilation=dilation,
         upsampling=upsampling,
-        second_channels=draw.choice([0, 0, draw.randrange(channels)]),
-        reads_planar=draw.random() < 0.3,
-        writes_planar=draw.random() < 0.3,
+        **_drawn_layouts(draw, channels),
         measures=draw.random() < 0.5,
         stride=stride,
         record=record,
@@ -107,8 +113,6 @@ def drawn(seed, with_steps=True):
         padding=padding,
         dilation=dilation,
         upsampling=upsampling,
-        second_channels=draw.choice([0, 0, draw.randrange(channels)]),
-        reads_planar=draw.random() < 0.3,
-        writes_planar=draw.random() < 0.3,
+        **_drawn_layouts(draw, channels),
         measures=draw.random() < 0.7 or not with_steps,
     )

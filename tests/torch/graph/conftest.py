@@ -18,3 +18,9 @@ def any_region_pays(monkeypatch):
     """Small tensors are not worth making channels-last, and on some processors nothing is."""
     monkeypatch.setattr(layout_costs, "pays", lambda gain: True)
     monkeypatch.setattr(layout_costs, "rates_for", lambda node: layout_costs.Rates(0, 0))
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield

@@ -26,11 +26,7 @@ from normkit.torch._kernels import frozen, samples, screened
 compiled = functools.partial(graphs.compiled, convolutions="native")
 X = torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 @pytest.fixture

@@ -15,11 +15,7 @@ from torch.testing import assert_close
 
 from normkit.torch._kernels import frozen
 
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 @pytest.fixture
