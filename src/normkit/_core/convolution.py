@@ -71,7 +71,7 @@ class Interleaving(NamedTuple):
     size: Volume  # This is the size of what is stored.
 
 
-class Kind(Enum):
+class LayerKind(Enum):
     """The framework's operator. A depthwise convolution has one filter for each channel."""
 
     DENSE = "dense"
@@ -81,7 +81,7 @@ class Kind(Enum):
 
 
 class ConvolutionProblem(NamedTuple):
-    kind: Kind
+    kind: LayerKind
     samples: int
     sources: tuple[Source, ...]
     input_size: Volume  # This is the size after upsampling, and before padding.
@@ -107,12 +107,12 @@ class ConvolutionProblem(NamedTuple):
     @property
     def filter_channels(self) -> int:
         """Each result is a sum over this many channels."""
-        return 1 if self.kind is Kind.DEPTHWISE else self.channels
+        return 1 if self.kind is LayerKind.DEPTHWISE else self.channels
 
     @property
     def tilings(self) -> list[Tiling]:
         """The tilings that serve this problem. The last is always `DIRECT`."""
-        has_transforms = self.kind is Kind.DENSE and max(self.stride) == 1
+        has_transforms = self.kind is LayerKind.DENSE and max(self.stride) == 1
         return [*(tilings_for(self.filter_shape) if has_transforms else []), DIRECT]
 
 
@@ -120,7 +120,7 @@ class FilterForm(NamedTuple):
     """Transformed weights depend on nothing else, beside the weights themselves."""
 
     tiling: Tiling
-    kind: Kind
+    kind: LayerKind
     phases: Volume
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from normkit import _ops
 from normkit._core import expression, layout
-from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem, Kind
+from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem, LayerKind
 from normkit._core.fusion import NORMALIZED, Fusion, X
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import ArraySpec
@@ -58,8 +58,8 @@ class LayerSample(NamedTuple):
         first = samples, channels - self.second_channels, *(n // self.upsampling for n in sizes)
         second = {SOURCES[1]: (samples, self.second_channels, *sizes)}
         channel_sizes = {
-            Kind.DEPTHWISE: (channels, 1),
-            Kind.TRANSPOSED: (channels, self.out_channels),
+            LayerKind.DEPTHWISE: (channels, 1),
+            LayerKind.TRANSPOSED: (channels, self.out_channels),
         }.get(self.record.kind, (self.out_channels, channels))
         return {
             SOURCES[0]: first,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from normkit._core.convolution import AFTER, SOURCES, Kind
+from normkit._core.convolution import AFTER, SOURCES, LayerKind
 from normkit._core.fusion import X
 from normkit._core.layout import Shape
 from normkit._core.slots import ELEMENTS, POSITIONS, ArraySpec, Specs
@@ -49,7 +49,7 @@ class Convolution:
     measures: bool = False
 
     name = "convolution"
-    kind = Kind.DENSE
+    kind = LayerKind.DENSE
     channel_axis = 1
 
     @classmethod
@@ -138,7 +138,7 @@ class Convolution:
     @property
     def interleaves(self) -> bool:
         """Whether the results that are stored together lie apart. None can then be transposed."""
-        return self.dilation > 1 or self.kind is Kind.TRANSPOSED
+        return self.dilation > 1 or self.kind is LayerKind.TRANSPOSED
 
     def _check_roles(self) -> None:
         """Refuses steps that need more than the kernel knows where it evaluates them."""
@@ -174,7 +174,7 @@ class Convolution:
 class Depthwise(Convolution):
     """Each channel has a filter of its own, and gives one channel of the result."""
 
-    kind = Kind.DEPTHWISE
+    kind = LayerKind.DEPTHWISE
 
     def _check_weight(self, arrays: Specs, channels: int) -> None:
         if (weight := arrays["weight"].shape)[:2] != (channels, 1):
@@ -187,7 +187,7 @@ class Depthwise(Convolution):
 class Transposed(Convolution):
     """The weight has the input's channels first, and the padding is cut off the result."""
 
-    kind = Kind.TRANSPOSED
+    kind = LayerKind.TRANSPOSED
 
     def _check_weight(self, arrays: Specs, channels: int) -> None:
         weight = arrays["weight"].shape
@@ -213,7 +213,7 @@ class Linear(Convolution):
     Its filter has no axes, and so its padding, stride and upsampling have no entries.
     """
 
-    kind = Kind.LINEAR
+    kind = LayerKind.LINEAR
     channel_axis = -1
 
     @staticmethod

@@ -10,7 +10,7 @@ from normkit._core.convolution import (
     SOURCES,
     ConvolutionProblem,
     Interleaving,
-    Kind,
+    LayerKind,
     Source,
     Steps,
     Volume,
@@ -83,7 +83,7 @@ def lower(
         writes_planar=writes_planar,
         measures=op.measures,
     )
-    if op.kind is Kind.TRANSPOSED:
+    if op.kind is LayerKind.TRANSPOSED:
         return _in_phases(problem)
     if problem.tilings != [DIRECT] and _may_be_flat(op, filter_shape):
         return problem._replace(measures=True)

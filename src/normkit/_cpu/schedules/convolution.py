@@ -1,7 +1,6 @@
 """Schedules a convolution, and the transform of its weights."""
 
 import functools
-import itertools
 import math
 import operator
 
@@ -9,7 +8,7 @@ from normkit._core.contraction import round_each_step
 from normkit._core.convolution import (
     MOMENTS,
     ConvolutionProblem,
-    Kind,
+    LayerKind,
     Steps,
     Volume,
     as_volume,
@@ -29,7 +28,7 @@ from normkit._cpu.kernels.convolution import (
     statistics,
     strips,
 )
-from normkit._cpu.kernels.convolution.depthwise import Window
+from normkit._cpu.kernels.convolution.depthwise import FilterRow
 from normkit._cpu.kernels.convolution.product import FEWER_TILES
 from normkit._cpu.kernels.convolution.transforms import product_pitch
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
@@ -45,17 +44,22 @@ from normkit._cpu.steps import CONVOLVE, MERGE, PREPARE
 _PRODUCTS_PER_ELEMENT = 16
 # One task transforms about this many of each output channel's weights.
 _WEIGHTS_PER_PIECE = 288
+# This many weights stay in a core's cache beside a block, and so need no prefetch.
 _FEW_WEIGHTS = 1 << 16
 
 
 def transformed_filters(problem: ConvolutionProblem, tiling: Tiling) -> Operand:
-    return Operand(ELEMENTS, (cut_for(problem, tiling).weights,), (1,), "float32")
+    return _filters_of(cut_for(problem, tiling))
+
+
+def _filters_of(cut: Cut) -> Operand:
+    return Operand(ELEMENTS, (cut.weights,), (1,), "float32")
 
 
 def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
     cut, phases = cut_for(problem, tiling), problem.interleaving.phases
     whole = Volume(*map(operator.mul, as_volume(problem.filter_shape, 1), phases))
-    y, has_gain = transformed_filters(problem, tiling), "gain" in problem.weights
+    y, has_gain = _filters_of(cut), "gain" in problem.weights
     size, is_direct = math.prod(whole), tiling == DIRECT
     piece = max(_WEIGHTS_PER_PIECE // size, 1)
     settings = filters.Settings(
@@ -73,7 +77,7 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         panel_pitch=cut.panel_pitch,
         band_pitch=tiling.points * cut.panel_pitch,
     )
-    is_transposed = problem.kind is Kind.TRANSPOSED
+    is_transposed = problem.kind is LayerKind.TRANSPOSED
     adjacent = size if is_transposed else size * problem.filter_channels
     constants = filters.Constants(
         tiling=tiling,
@@ -106,7 +110,7 @@ def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: i
     launches = [Launch(CONVOLVE, blocks.tile_parts * blocks.plane_parts * blocks.band_parts)]
     if problem.before.norm or problem.after.norm:
         launches.insert(0, Launch(PREPARE, problem.samples // norms.pool))
-    arrays = {"filters": transformed_filters(problem, tiling), "y": problem.result}
+    arrays = {"filters": _filters_of(cut), "y": problem.result}
     if problem.before.needs_moments:
         for name, source in zip(MOMENTS, problem.sources, strict=False):
             arrays[name] = moments_operand(problem.samples, source.channels)
@@ -137,7 +141,8 @@ def _sizes(problem: ConvolutionProblem) -> strips.Sizes:
 
 
 def _phases(problem: ConvolutionProblem) -> strips.Phases:
-    return strips.Phases(*itertools.chain(*problem.interleaving))
+    phases, cropped, stored = problem.interleaving
+    return strips.Phases(*phases, *cropped, *stored)
 
 
 def _sources(problem: ConvolutionProblem) -> strips.Sources:
@@ -179,11 +184,13 @@ def _lengths(
 
 def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     before, after = problem.before, problem.after
-    hoisted, late = _as_compiled(before.expression, _parameters(before), before.norm is not None)
-    _, finishing = _as_compiled(after.expression, _parameters(after), False)
+    hoisted, late = _as_compiled(
+        before.expression, _parameters(before), hoists=before.norm is not None
+    )
+    _, finishing = _as_compiled(after.expression, _parameters(after), hoists=False)
     first, second = problem.sources[0], problem.sources[-1]
     sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
-    is_depthwise = problem.kind is Kind.DEPTHWISE
+    is_depthwise = problem.kind is LayerKind.DEPTHWISE
     written = min(cut.chunk, problem.out_channels)
     return fields_of(
         forward.Constants(
@@ -193,7 +200,9 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
             is_direct=cut.tiling == DIRECT,
             is_depthwise=is_depthwise,
             streams=_streams(problem, cut),
-            window=Window(problem.filter_shape[-1], problem.stride.width) if is_depthwise else None,
+            along_row=FilterRow(problem.filter_shape[-1], problem.stride.width)
+            if is_depthwise
+            else None,
         ),
         gathering.Constants(
             before=late,
@@ -234,5 +243,7 @@ def _as_compiled(
     hoisted, fusion = Hoisted(), Fusion(after=whole)
     if hoists:
         hoisted, fusion = hoist(fusion, offsets=(), coefficients=parameters, summed=())
-    *parts, late = (round_each_step(each, parameters, True) for each in (*hoisted, fusion.after))
-    return Hoisted(*parts), late
+    rounded = functools.partial(
+        round_each_step, parameters=parameters, normalized_is_a_product=True
+    )
+    return Hoisted(*map(rounded, hoisted)), rounded(fusion.after)

@@ -8,7 +8,7 @@ thread count, which therefore never changes a result.
 
 import math
 
-from normkit._core.convolution import ConvolutionProblem, Estimate, Kind
+from normkit._core.convolution import ConvolutionProblem, Estimate, LayerKind
 from normkit._core.winograd import DIRECT
 from normkit._cpu import target
 from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut
@@ -50,7 +50,7 @@ def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Es
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
         return Estimate(tiling, 0.0)
-    if problem.kind is Kind.LINEAR:
+    if problem.kind is LayerKind.LINEAR:
         return Estimate(tiling, _linear_cost(problem) / costs[tiling])
     return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
 
@@ -66,7 +66,7 @@ def _own_cost(cut: Cut, keeps_filters: bool) -> float:
     cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
     if keeps_filters:
         return cost
-    is_transposed = problem.kind is Kind.TRANSPOSED
+    is_transposed = problem.kind is LayerKind.TRANSPOSED
     per_weight = _PER_WRITTEN_TRANSPOSED_WEIGHT if is_transposed else _PER_WRITTEN_WEIGHT
     return cost + _PER_TRANSFORM + per_weight * cut.weights
 

@@ -4,7 +4,7 @@ import math
 import sys
 from functools import cached_property
 
-from normkit._core.convolution import ConvolutionProblem, Kind, as_volume
+from normkit._core.convolution import ConvolutionProblem, LayerKind, as_volume
 from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu.kernels.convolution.depthwise import COLUMNS
 from normkit._cpu.kernels.convolution.product import TILES
@@ -100,6 +100,6 @@ class DepthwiseCut(DirectCut):
 
 
 def cut_for(problem: ConvolutionProblem, tiling: Tiling) -> Cut:
-    if problem.kind is Kind.DEPTHWISE:
+    if problem.kind is LayerKind.DEPTHWISE:
         return DepthwiseCut(problem, tiling)
     return DirectCut(problem, tiling) if tiling == DIRECT else Cut(problem, tiling)

@@ -10,16 +10,17 @@ from normkit.torch._graph.values import has_known_sizes, hint, shape_of, sizes_o
 from normkit.torch._kernels import screened
 from normkit.torch._kernels.screened import Geometry
 
-_LINEAR = "input", "weight", "bias"
-_CONVOLUTION = *_LINEAR, "stride", "padding", "dilation", "groups"
-_TRANSPOSED = *_LINEAR, "stride", "padding", "output_padding", "groups", "dilation"
+TENSORS = "input", "weight", "bias"
+"""Every product takes these first, and a linear layer nothing else."""
+_CONVOLUTION = *TENSORS, "stride", "padding", "dilation", "groups"
+_TRANSPOSED = *TENSORS, "stride", "padding", "output_padding", "groups", "dilation"
 _DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
 
 
 def arguments_of(product: Node) -> dict[str, Any]:
     """Returns all the node's arguments by name, in the order of the function's parameters."""
     name = operations.read(product).name
-    names = _LINEAR if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
+    names = TENSORS if name == "linear" else _TRANSPOSED if "transpose" in name else _CONVOLUTION
     given = _DEFAULTS | dict(zip(names, product.args, strict=False)) | product.kwargs
     return {name: given.get(name) for name in names}
 
@@ -43,11 +44,12 @@ def screened_geometry(convolution: Node) -> Geometry | None:
     """Returns the geometry in the first call, or None if that call has not been screened."""
     given = arguments_of(convolution)
     x, weight = given["input"], given["weight"]
-    groups, *steps, _ = numbers = hint(settings_of(convolution))
-    if not (has_known_sizes(x) and has_known_sizes(weight)) or not _are_constants(numbers):
+    settings = Settings(*hint(settings_of(convolution)))
+    if not (has_known_sizes(x) and has_known_sizes(weight)) or not _are_constants(settings):
         return None
     is_transposed = "transpose" in operations.read(convolution).name
-    geometry = screened.geometry_of(shape_of(weight), groups, is_transposed, *steps)
+    steps = settings.stride, settings.padding, settings.dilation
+    geometry = screened.geometry_of(shape_of(weight), settings.groups, is_transposed, *steps)
     return geometry if geometry is not None and screened.covers(geometry, shape_of(x)) else None
 
 

@@ -15,7 +15,7 @@ COLUMNS = 8
 """The sums of this many pixels stay in registers. The tables have room for a whole last group."""
 
 
-class Window(NamedTuple):
+class FilterRow(NamedTuple):
     """The filter along a row, for which the loops are compiled."""
 
     length: int
@@ -29,20 +29,20 @@ class Pixels(NamedTuple):
 
 
 def _add_row(
-    sums: list[Variable], inputs: Place, pixel: ir.Value, weights: Place, window: Window
+    sums: list[Variable], inputs: Place, pixel: ir.Value, weights: Place, along_row: FilterRow
 ) -> None:
     """Applies one row of the filter. Each input is loaded once, for all the sums that it enters."""
-    factors = [weights.plus(tap * LANES).load() for tap in range(window.length)]
-    for place in range((len(sums) - 1) * window.stride + window.length):
+    factors = [weights.plus(tap * LANES).load() for tap in range(along_row.length)]
+    for place in range((len(sums) - 1) * along_row.stride + along_row.length):
         x = inputs.plus(place, pixel).load()
         for index, total in enumerate(sums):
-            if 0 <= (tap := place - index * window.stride) < window.length:
+            if 0 <= (tap := place - index * along_row.stride) < along_row.length:
                 total.set(multiply_add(x, factors[tap], total.get()))
 
 
-def _convolve_depthwise(frame: Frame, window: Window | None) -> None:
+def _convolve_depthwise(frame: Frame, along_row: FilterRow | None) -> None:
     """Fills `computed[row][slot][channel]` from `staged[plane][row][pixel][channel]`."""
-    if window is None:
+    if along_row is None:
         return
     builder, value = frame.builder, frame.value
     pixel, row_pitch, chunk = map(value, ("pixel_pitch", "staged_pitch", "chunk_pitch"))
@@ -51,7 +51,7 @@ def _convolve_depthwise(frame: Frame, window: Window | None) -> None:
         loop(builder, I64(0), value("bands")) as band,
         loop(builder, I64(0), value("height")) as row,
     ):
-        corner = Place.of(frame, "staged").plus(column, window.stride, pixel).plus(band, LANES)
+        corner = Place.of(frame, "staged").plus(column, along_row.stride, pixel).plus(band, LANES)
         corner = corner.plus(row, value("stride_height"), row_pitch)
         weights = Place.of(frame, "filters").plus(band, value("panel_pitch"))
         sums = [Variable(zeros(builder, F32)) for _ in range(COLUMNS)]
@@ -61,7 +61,9 @@ def _convolve_depthwise(frame: Frame, window: Window | None) -> None:
         ):
             filter_row = builder.add(builder.mul(deep, value("filter_height")), down)
             first = corner.plus(deep, value("inputs_down"), row_pitch).plus(down, row_pitch)
-            _add_row(sums, first, pixel, weights.plus(filter_row, window.length * LANES), window)
+            _add_row(
+                sums, first, pixel, weights.plus(filter_row, along_row.length * LANES), along_row
+            )
         target = Place.of(frame, "computed").plus(row, value("computed_pitch")).plus(band, LANES)
         target = target.plus(builder.add(value("first"), column), chunk)
         for index, total in enumerate(sums):

@@ -11,7 +11,7 @@ from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job
 from normkit._cpu.kernels.convolution import gathering, scattering, statistics
-from normkit._cpu.kernels.convolution.depthwise import Window
+from normkit._cpu.kernels.convolution.depthwise import FilterRow
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product, multiply
 from normkit._cpu.kernels.convolution.scattering import Chunk
 from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
@@ -31,7 +31,7 @@ class Constants(NamedTuple):
     is_direct: bool
     is_depthwise: bool
     streams: bool
-    window: Window | None
+    along_row: FilterRow | None
     planar: bool = False  # The rows of every formula's tile are pixels.
 
 
@@ -96,7 +96,7 @@ class _Block(NamedTuple):
 
 @inline
 def _prefetching(job: Job, block: _Block) -> tuple[int, int]:
-    """Returns the product's `wanted` and `ahead_step`.
+    """Returns the product's `ahead_start` and `ahead_step`.
 
     A pointwise layer with few weights waits for its tensors instead. So its product fetches the
     larger of this block's result and the next block's input.
@@ -106,11 +106,11 @@ def _prefetching(job: Job, block: _Block) -> tuple[int, int]:
         return 0, least((_WEIGHTS_PER_PREFETCH + groups - 1) // groups, LINE)
     width = most(job.channels, job.out_channels)
     if job.out_channels == width:
-        wanted = job.y_address + _ITEM_BYTES * block.tile * width
+        ahead_start = job.y_address + _ITEM_BYTES * block.tile * width
     else:
-        wanted = job.x_address + _ITEM_BYTES * (block.tile + block.tiles) * width
+        ahead_start = job.x_address + _ITEM_BYTES * (block.tile + block.tiles) * width
     prefetches = groups * job.terms * job.bands * job.band_width // _WEIGHTS_PER_PREFETCH
-    return wanted, least(block.tiles * width // most(prefetches, 1) + 1, LINE)
+    return ahead_start, least(block.tiles * width // most(prefetches, 1) + 1, LINE)
 
 
 @inline
@@ -122,7 +122,7 @@ def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
     left_over = even_count % TILES
     in_smaller_groups = 2 * FEWER_TILES if left_over == 2 else left_over
     in_full_groups = most(even_count - in_smaller_groups, 0)
-    wanted, ahead_step = _prefetching(job, block)
+    ahead_start, ahead_step = _prefetching(job, block)
     tap_step = block.tiles if job.extra_planes > 0 else 1
     for band in steps_of(part.first_band, part.end_band, job.chunk_bands):
         end = least(band + job.chunk_bands, part.end_band)
@@ -136,7 +136,7 @@ def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
             end_tap=part.end_tap,
             first_band=phase * job.bands + band,
             end_band=phase * job.bands + end,
-            wanted=wanted,
+            ahead_start=ahead_start,
             ahead_step=ahead_step,
         )
         if not job.is_depthwise:

@@ -51,7 +51,7 @@ class Product(NamedTuple):
     end_tap: int
     first_band: int
     end_band: int
-    wanted: int  # Prefetches start at this address. If it is 0, they fetch the next panel.
+    ahead_start: int  # Prefetches start at this address. If it is 0, they fetch the next panel.
     ahead_step: int  # Each prefetch lies this many elements past the one before.
 
 
@@ -60,7 +60,7 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
     channels = frame.value("terms")
     run = _DIRECT_TERMS if tiling == DIRECT else _TERMS // tiling.taps // UNROLL * UNROLL
     ahead = instructions.reserve(builder, F32.as_pointer())
-    builder.store(builder.inttoptr(frame.value("wanted"), F32.as_pointer()), ahead)
+    builder.store(builder.inttoptr(frame.value("ahead_start"), F32.as_pointer()), ahead)
 
     def panel(band_index: ir.Value, point: ir.Value) -> Place:
         index = builder.add(builder.mul(band_index, I64(tiling.points)), point)
@@ -74,7 +74,7 @@ def _multiply(frame: Frame, tiling: Tiling, band: int, chunk: int) -> None:
         following = builder.add(band_index, I64(1))
         upcoming = panel(following, point), panel(first_band, builder.add(point, I64(1)))
         has_more = builder.icmp_signed("<", following, end_band)
-        with builder.if_then(builder.icmp_signed("==", frame.value("wanted"), I64(0))):
+        with builder.if_then(builder.icmp_signed("==", frame.value("ahead_start"), I64(0))):
             builder.store(builder.select(has_more, *(each.address for each in upcoming)), ahead)
         places = _Places(
             inputs=Place.of(frame, "transformed").plus(point, frame.value("point_pitch")),

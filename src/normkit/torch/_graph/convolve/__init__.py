@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch.fx import Graph, Node
 
-from normkit._core.convolution import Kind
+from normkit._core.convolution import LayerKind
 from normkit._core.winograd import DIRECT
 from normkit.torch._graph import effects, freeze, operations, report
 from normkit.torch._graph.calls import Refused
@@ -69,7 +69,7 @@ def _pays(layer: Layer) -> bool:
         problem = problem._replace(samples=problem.samples * _GROWTH)
     keeps_filters = _keeps_filters(layer)
     estimate = binding.device().estimate_convolution(problem, keeps_filters)
-    if problem.kind is Kind.LINEAR:  # The estimate knows no other library.
+    if problem.kind is LayerKind.LINEAR:  # The estimate knows no other library.
         return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
     is_close = keeps_filters or estimate.tiling == DIRECT
     return estimate.speedup >= (_CLOSE_MARGIN if is_close else _MARGIN)
@@ -81,7 +81,7 @@ def _keeps_filters(layer: Layer) -> bool:
 
 def _links(layers: list[Layer]) -> dict[Node, dict[str, Node]]:
     """Returns those of each layer's sources that an earlier layer can measure for its norm."""
-    results = {layer.last for layer in layers if layer.record.kind is not Kind.LINEAR}
+    results = {layer.last for layer in layers if layer.record.kind is not LayerKind.LINEAR}
     return {
         layer.last: {
             name: node
@@ -136,7 +136,7 @@ def _replace(
     """Makes the layer's last node run it. Other layers may name that node, so it stays the same."""
     node = layer.last
     function = running.function_for(layer, measures=own is not None, insists=insists)
-    is_linear = layer.record.kind is Kind.LINEAR
+    is_linear = layer.record.kind is LayerKind.LINEAR
     name, stack = layer.describe(), layer.convolution.meta.get("nn_module_stack", {})
     for query in growing.size_queries(layer.convolution) if node is not layer.convolution else ():
         query.replace_input_with(layer.convolution, node)

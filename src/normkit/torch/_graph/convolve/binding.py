@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normkit._core.convolution import AFTER, ConvolvingDevice, Kind
+from normkit._core.convolution import AFTER, ConvolvingDevice, LayerKind
 from normkit._core.dispatch import BoundCall, dispatcher
 from normkit._core.layout import Order, Shape
 from normkit._core.picking import picker
@@ -111,7 +111,7 @@ class Binder:
             op, tensors, memory, device(), order=order, keeps_filters=keeps_filters
         )
         # Without transforms, a convolution loses less than its steps would cost by themselves.
-        is_safe = call.tiling == DIRECT and op.kind is not Kind.LINEAR
+        is_safe = call.tiling == DIRECT and op.kind is not LayerKind.LINEAR
         is_taken = outline.insists or is_safe or call.estimate.speedup >= _SLOWEST
         return BoundCall(
             lambda _: call if is_taken else None, picker(list(tensors)), guard_for(given)

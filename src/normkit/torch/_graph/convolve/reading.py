@@ -98,7 +98,7 @@ class Layer:
 
     @property
     def channel_axes(self) -> tuple[int]:
-        return (self.geometry.channel_axis % len(shape_of(self.convolution)),)
+        return (self.record.channel_axis % len(shape_of(self.convolution)),)
 
     def describe(self) -> str:
         """Names what the layer computes, in the order of the graph."""
@@ -166,8 +166,10 @@ def layer_of(convolution: Node) -> Layer:
 
 def _record_for(convolution: Node, groups: int, weight: Shape) -> type[Convolution]:
     name = operations.read(convolution).name
+    if name == "linear":
+        return Linear
     if groups == 1:
-        return Linear if name == "linear" else Transposed if "transpose" in name else Convolution
+        return Transposed if "transpose" in name else Convolution
     if "transpose" in name or weight[:2] != (groups, 1):
         raise Refused("it has groups, and is not depthwise")
     return Depthwise
@@ -231,7 +233,7 @@ def problem_for(layer: Layer) -> ConvolutionProblem:
     try:
         op = layer.geometry.check_with(specs, **sides)
     except ArgumentError as error:
-        raise Refused(error.message(layer.geometry.name, {})) from None
+        raise Refused(error.message(layer.record.name, {})) from None
     strides = {name: strides_of(node) for name, node in layer.sources.items()}
     return lower(op, specs, strides, order_of(layer.last))
 

@@ -20,8 +20,6 @@ from normkit.torch._graph.values import order_of
 from normkit.torch._kernels.relayout import relayout
 from normkit.torch._operators.aliases import Tensors
 
-_TENSORS = "input", "weight", "bias"
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Mailbox = dict[str, Tensor]
@@ -92,7 +90,8 @@ class _StepByStep:
         # PyTorch may skip a convolution's own padding, but multiplies the zeros of `pad`. An
         # infinite weight tells the two apart.
         self._pad_amounts = layer.pad_amounts
-        self._settings = operations.settled([given[n] for n in given if n not in _TENSORS])
+        settings = [each for name, each in given.items() if name not in convolutions.TENSORS]
+        self._settings = operations.settled(settings)
         self._before = _SideAlone(layer.before, "", self._order, 0) if layer.before else None
         first_setting = len(layer.before.settings) if layer.before else 0
         order = order_of(layer.convolution)
