@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol, TypeVar
 
-from normkit._core.expression import Expression
+from normkit._core.expression import Expression, operands
+from normkit._core.hoisting import Hoisted
 from normkit._core.interfaces import Device
-from normkit._core.layout import Shape
+from normkit._core.layout import Shape, dense_strides
 from normkit._core.problem import Moments, Operand
-from normkit._core.slots import GROUPS
+from normkit._core.slots import CHANNELS, ELEMENTS, GROUPS, SAMPLE_CHANNELS
 from normkit._core.winograd import DIRECT, Tiling, tilings_for
 
 ScheduleT = TypeVar("ScheduleT")
@@ -54,6 +55,8 @@ class Steps(NamedTuple):
     norm: Moments | None
     operands: Mapping[str, Operand]  # One with a value for each element is channels-last.
     numbers: Mapping[str, float]
+    sums: tuple[Expression, ...] = ()
+    """Only `after` has these. "statistics" gets their sums, by term, sample and channel."""
 
     @property
     def needs_moments(self) -> bool:
@@ -99,6 +102,32 @@ class ConvolutionProblem(NamedTuple):
     result: Operand
     writes_planar: bool
     measures: bool  # If this is true, "statistics" gets the result's moments.
+    is_flipped: bool  # A flipped weight has the input's channels first, and is met back to front.
+
+    @property
+    def statistics(self) -> Operand | None:
+        """The array of the result's moments or of the sums, if there are any."""
+        if self.measures:
+            return moments_operand(self.samples, self.out_channels)
+        shape = len(self.after.sums), self.samples, self.out_channels
+        strides = dense_strides(shape, (0, 1, 2))
+        return Operand(GROUPS, shape, strides, "float64") if self.after.sums else None
+
+    @property
+    def swaps_channels(self) -> bool:
+        """Whether the weight has the input's channels first."""
+        return self.is_flipped or self.kind is LayerKind.TRANSPOSED
+
+    @property
+    def gradient_inputs(self) -> dict[str, Operand]:
+        """The arrays that `parameter_gradients` are computed from."""
+        sources = {name: self.inputs[name] for name in SOURCES[: len(self.sources)]}
+        return {"dy": self.result, **sources, **self.before.operands}
+
+    @property
+    def parameter_gradients(self) -> dict[str, Operand]:
+        bias = Operand(CHANNELS, (self.out_channels,), (1,), "float32")
+        return {"dweight": self.weights["weight"]._replace(role=ELEMENTS), "dbias": bias}
 
     @property
     def channels(self) -> int:
@@ -114,6 +143,44 @@ class ConvolutionProblem(NamedTuple):
         """The tilings that serve this problem. The last is always `DIRECT`."""
         has_transforms = self.kind is LayerKind.DENSE and max(self.stride) == 1
         return [*(tilings_for(self.filter_shape) if has_transforms else []), DIRECT]
+
+
+COEFFICIENTS = "center", "a", "b"
+"""With these for each sample and channel, a norm and its affine steps are (x − center) · a + b."""
+CORRECTIONS = "x_coefficient", "dx_constant"
+"""The gradient through a norm's statistics is (x − center) · x_coefficient + dx_constant."""
+
+
+class CoefficientsProblem(NamedTuple):
+    """In training, this finds `COEFFICIENTS` from the sources' moments or the running statistics.
+
+    Its backward pass takes their gradients "da" and "db" to `CORRECTIONS`, and to the gradient of
+    each operand of the affine steps, for each sample and channel.
+    """
+
+    samples: int
+    source_channels: tuple[int, ...]
+    positions: int
+    norm: Moments
+    hoisted: Hoisted
+    inputs: Mapping[str, Operand]  # These are the affine operands and the running statistics.
+    numbers: Mapping[str, float]
+    updated: tuple[str, ...]
+
+    @property
+    def channels(self) -> int:
+        return sum(self.source_channels)
+
+    @property
+    def by_sample(self) -> Operand:
+        """The form of each coefficient, correction and gradient."""
+        shape = self.samples, self.channels
+        return Operand(SAMPLE_CHANNELS, shape, (self.channels, 1), "float32")
+
+    @property
+    def trained(self) -> list[str]:
+        read = operands(self.hoisted.factor, self.hoisted.addend)
+        return [name for name in read if name in self.inputs]
 
 
 class FilterForm(NamedTuple):
@@ -147,3 +214,18 @@ class ConvolvingDevice(Device[ScheduleT], Protocol):
         self, problem: ConvolutionProblem, tiling: Tiling, threads: int
     ) -> ScheduleT:
         """Schedules the convolution with "filters". No bit of a result depends on `threads`."""
+
+    def estimate_weight_gradient(self, problem: ConvolutionProblem) -> Estimate: ...
+
+    def schedule_weight_gradient(
+        self, problem: ConvolutionProblem, tiling: Tiling, threads: int
+    ) -> ScheduleT:
+        """Schedules `parameter_gradients` from "dy", which is channels-last, and from the sources.
+
+        `before` has no norm, and `after` is ignored. No bit of a result depends on `threads`.
+        """
+
+    def schedule_coefficients(self, problem: CoefficientsProblem) -> ScheduleT: ...
+
+    def schedule_corrections(self, problem: CoefficientsProblem) -> ScheduleT:
+        """Schedules the backward pass of the coefficients."""

@@ -156,6 +156,17 @@ def replace(whole: Expression, part: Expression, new: Expression) -> Expression:
     return rebuilt[whole.key]
 
 
+def substitute(whole: Expression, new: Mapping[str, Expression]) -> Expression:
+    """Returns the expression with all these operands replaced at once."""
+    built: dict[Expression, Expression] = {}
+    for node in nodes(whole):
+        if node.arguments:
+            built[node] = Expression(node.primitive, tuple(built[each] for each in node.arguments))
+        else:
+            built[node] = new.get(node.name, node)
+    return built[whole]
+
+
 def replace_in_all(
     wholes: Mapping[str, Expression], part: Expression, new: Expression
 ) -> dict[str, Expression]:

@@ -76,9 +76,7 @@ def _derive(problem: Problem, stage: Stage) -> Formulas:
         outputs = {"y": fusion.after, "total": fusion.before}
         return Formulas(h, hoisted, _present(outputs, arrays))
 
-    # An operand that only a condition or `detach` reads gets its zero in the same way as the rest.
-    by_operand = dict.fromkeys(expression.operands(hoisted.factor, hoisted.addend), ZERO)
-    by_operand |= gradients([(hoisted.factor, PRODUCTS), (hoisted.addend, SUMS)])
+    by_operand = hoisted_gradients(hoisted)
     coefficient_gradients = {f"d{name}": term for name, term in by_operand.items()}
     trained = tuple(name for name in plan.computed if name not in by_operand)
     derivative = differentiate(fusion, trained, plan.keeps_h, plan.keeps_y)
@@ -90,6 +88,13 @@ def _derive(problem: Problem, stage: Stage) -> Formulas:
         g=derivative.g,
         coefficient_gradients=_present(coefficient_gradients, arrays),
     )
+
+
+def hoisted_gradients(hoisted: Hoisted) -> dict[str, Expression]:
+    """Returns the gradients of the factor's and the addend's operands, from the two sums."""
+    # An operand that only a condition or `detach` reads gets its zero in the same way as the rest.
+    found = dict.fromkeys(expression.operands(hoisted.factor, hoisted.addend), ZERO)
+    return found | gradients([(hoisted.factor, PRODUCTS), (hoisted.addend, SUMS)])
 
 
 def reads_dh(term: Expression) -> bool:

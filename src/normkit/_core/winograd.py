@@ -17,6 +17,10 @@ from typing import NamedTuple
 Coefficients = list[list[float]]
 
 
+def transposed(matrix: Coefficients) -> Coefficients:
+    return [list(column) for column in zip(*matrix, strict=True)]
+
+
 class Transform(NamedTuple):
     outputs: int
     """A tile has this many results along the axis."""
@@ -43,7 +47,7 @@ class Transform(NamedTuple):
 
     @property
     def for_outputs(self) -> Coefficients:
-        return [list(column) for column in zip(*self._powers(self.outputs), strict=True)]
+        return transposed(self._powers(self.outputs))
 
     def _others(self, point: float) -> list[float]:
         return [other for other in self.finite_points if other != point]

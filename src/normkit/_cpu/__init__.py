@@ -14,7 +14,12 @@ from normkit._cpu.schedules.convolution import (
     schedule_filters,
     transformed_filters,
 )
-from normkit._cpu.schedules.convolution_costs import estimate_convolution
+from normkit._cpu.schedules.convolution_coefficients import (
+    schedule_coefficients,
+    schedule_corrections,
+)
+from normkit._cpu.schedules.convolution_costs import estimate_convolution, estimate_weight_gradient
+from normkit._cpu.schedules.convolution_gradient import schedule_weight_gradient
 from normkit._cpu.schedules.moments import schedule_join, transposing
 from normkit._cpu.schedules.transpose import schedule_transposition
 
@@ -22,11 +27,15 @@ __all__ = [
     "bind",
     "bind_inference",
     "estimate_convolution",
+    "estimate_weight_gradient",
     "schedule",
+    "schedule_coefficients",
     "schedule_convolution",
+    "schedule_corrections",
     "schedule_filters",
     "schedule_join",
     "schedule_transposition",
+    "schedule_weight_gradient",
     "transformed_filters",
     "transposing",
 ]

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from normkit._core.convolution import AFTER, SOURCES, LayerKind
-from normkit._core.fusion import X
+from normkit._core.expression import ONE, Expression
+from normkit._core.fusion import MOST_TENSORS, X
 from normkit._core.layout import Shape
 from normkit._core.slots import ELEMENTS, POSITIONS, ArraySpec, Specs
 from normkit._ops import checks
-from normkit._ops.batch_norm import InstanceNorm
+from normkit._ops.batch_norm import BatchNorm, InstanceNorm
 from normkit._ops.chained import Chained
 from normkit._ops.checks import ArgumentError
+from normkit._ops.convolution_maps import as_map
 from normkit._ops.group_norm import GroupNorm
 from normkit._ops.maps import Map
 
@@ -21,7 +23,7 @@ _LONGEST_STRIDE = 32
 # The kernel's code grows with a depthwise filter's row.
 _LONGEST_DEPTHWISE_ROW = 32
 # The rounding of a longer sum of equal terms would exceed the error bound.
-_MOST_TERMS = 40_000
+MOST_TERMS = 40_000
 _GEOMETRY = "padding", "stride", "dilation", "upsampling"
 
 
@@ -34,7 +36,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution:
-    """Computes y = after(convolution(before(x)) + bias), without gradients.
+    """Computes y = after(convolution(before(x)) + bias).
 
     Its arrays are the sources x and x1, `weight`, `bias` and weight norm's `gain`. Those of
     `before` have the names of its slots, and those of `after` have the prefix `AFTER`.
@@ -47,6 +49,12 @@ class Convolution:
     before: Chained | None = None
     after: Chained | None = None
     measures: bool = False
+    trains: bool = False
+    """If this is true, `convolution_training.py` splits the record into ones that kernels run."""
+    is_flipped: bool = False
+    """An input's gradient has this. Its weight is the forward pass's, which it reads backwards."""
+    differentiates: bool = False
+    """If this is true, the backward pass of `after` runs in its place, at the array `after_x`."""
 
     name = "convolution"
     kind = LayerKind.DENSE
@@ -64,6 +72,7 @@ class Convolution:
         before: Side | None = None,
         after: Side | None = None,
         measures: object = False,
+        trains: object = False,
     ) -> Self:
         """Returns the record, or raises an `ArgumentError`."""
         x = checks.float_array("x", arrays.get("x"), lowest_rank=2)
@@ -78,6 +87,7 @@ class Convolution:
             dilation=checks.integer("dilation", dilation, minimum=1),
             upsampling=_table("upsampling", upsampling, len(sources), rank, minimum=1),
             measures=checks.flag("measures", measures),
+            trains=checks.flag("trains", trains),
         )
         op._check_geometry(arrays)
         joined, y = (x._replace(shape=s) for s in (op.input_shape(arrays), op.result_shape(arrays)))
@@ -88,6 +98,7 @@ class Convolution:
             after=_check_side("after", after, {**operands_of(arrays, AFTER), "x": y}, axis),
         )
         op._check_roles()
+        op._check_gradients(arrays)
         return op
 
     def check_with(self, arrays: Specs, **others: Any) -> Self:
@@ -121,8 +132,8 @@ class Convolution:
         self._check_weight(arrays, joined[self.channel_axis])
         if min(y := self.result_shape(arrays)) < 1:
             raise ArgumentError("x", f"has shape {x.shape}", "room for the filter, with padding")
-        if math.prod(weight) > _MOST_TERMS * y[self.channel_axis]:
-            expected = f"at most {_MOST_TERMS} weights for each output channel"
+        if math.prod(weight) > MOST_TERMS * y[self.channel_axis]:
+            expected = f"at most {MOST_TERMS} weights for each output channel"
             raise ArgumentError("weight", f"has shape {weight}", expected)
         if "bias" in arrays:
             checks.beside("bias", arrays["bias"], x, (y[self.channel_axis],))
@@ -153,6 +164,27 @@ class Convolution:
         if self.after is not None and measures_input(self.after):
             raise ArgumentError("after", f"is {self.after.name}", "a map or a frozen norm")
 
+    def _check_gradients(self, arrays: Specs) -> None:
+        """Refuses what would make the backward pass keep more than the sources."""
+        before, after = self.before, self.after
+        updates = before is not None and before.updated(arrays)
+        if updates and not (self.trains and isinstance(before, BatchNorm)):
+            expected = "no update of running statistics, except by a batch norm with gradients"
+            raise ArgumentError("before", f"is {before}", expected)
+        if not self.trains:
+            return
+        if self.kind is LayerKind.DEPTHWISE:
+            raise ArgumentError("trains", "is True", "False in a depthwise convolution")
+        if "gain" in arrays:
+            raise ArgumentError("gain", "is given", "none beside gradients")
+        if before is not None and set(before.tensor_roles) & {ELEMENTS, POSITIONS}:
+            expected = "operands by sample and channel, beside gradients"
+            raise ArgumentError("before", "has an operand that varies by position", expected)
+        if before is not None and len(as_map(before).record.tensor_roles) > MOST_TENSORS:
+            raise ArgumentError("before", f"is {before}", "room for its norm's coefficients")
+        if after is not None and (after.has_norm or not _only_adds(after.expressions.after)):
+            raise ArgumentError("after", f"is {after}", "a sum of tensors, beside gradients")
+
     @property
     def upsamples(self) -> bool:
         return any(factor > 1 for factors in self.upsampling for factor in factors)
@@ -165,10 +197,10 @@ class Convolution:
 
     def result_shape(self, arrays: Specs) -> Shape:
         samples, _, *sizes = self.input_shape(arrays)
-        out_channels, _, *lengths = arrays["weight"].shape
-        axes = zip(sizes, self.padding, lengths, self.stride, strict=True)
+        weight = arrays["weight"].shape
+        axes = zip(sizes, self.padding, weight[2:], self.stride, strict=True)
         sizes = [(n + sum(p) - self.dilation * (k - 1) - 1) // s + 1 for n, p, k, s in axes]
-        return samples, out_channels, *sizes
+        return samples, weight[1 if self.is_flipped else 0], *sizes
 
 
 class Depthwise(Convolution):
@@ -235,7 +267,7 @@ class Linear(Convolution):
         return tuple(arrays["x"].shape)
 
     def result_shape(self, arrays: Specs) -> Shape:
-        return *arrays["x"].shape[:-1], arrays["weight"].shape[0]
+        return *arrays["x"].shape[:-1], arrays["weight"].shape[1 if self.is_flipped else 0]
 
 
 def same_padding(filter_shape: Shape, dilation: int) -> tuple[tuple[int, int], ...]:
@@ -278,12 +310,25 @@ def _check_side(name: str, side: Side | None, arrays: Specs, axis: int) -> Chain
         raise ArgumentError(name, f"is {side.record.name}", expected)
     op = side.record.check(arrays, **side.attributes)
     is_simple = op.expressions.before == X and not op.expressions.stores
-    if not is_simple or "lengths" in arrays or op.updated(arrays):
-        expected = "no steps before its norm, no lengths and no update of running statistics"
-        raise ArgumentError(name, f"is {op}", expected)
+    if not is_simple or "lengths" in arrays:
+        raise ArgumentError(name, f"is {op}", "no steps before its norm, and no lengths")
     if (axes := op.channel_axes(len(arrays["x"].shape))) != [axis]:
         raise ArgumentError(name, f"has its channels on {axes}", f"axis {axis}")
     return op
+
+
+def _only_adds(whole: Expression) -> bool:
+    """Returns whether each operand has the result's own gradient."""
+
+    def summands(node: Expression) -> list[Expression]:
+        if node.primitive in ("mul", "div") and node.arguments[1] == ONE:
+            return summands(node.arguments[0])
+        if node.primitive == "add":
+            return [each for argument in node.arguments for each in summands(argument)]
+        return [node]
+
+    found = summands(whole)
+    return len(set(found)) == len(found) and not any(each.arguments for each in found)
 
 
 def measures_input(side: Chained) -> bool:

@@ -10,12 +10,13 @@ from normkit._core.conforming import Conformer
 from normkit._core.convolution import (
     MOMENTS,
     SOURCES,
+    ConvolutionProblem,
     ConvolvingDevice,
     FilterForm,
-    moments_operand,
 )
 from normkit._core.interfaces import Memory, OutOfRange, Program
-from normkit._core.layout import Order
+from normkit._core.layout import Order, Shape
+from normkit._core.slots import Specs
 from normkit._core.winograd import Tiling
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.binding import OperatorCall
@@ -29,44 +30,99 @@ _BY_CHANNEL = InstanceNorm(training=True, momentum=0.0, eps=0.0, channel_axis=1,
 class Convolved(NamedTuple, Generic[ArrayT]):
     y: ArrayT
     moments: ArrayT | None
-    """If the problem `measures`, this has a (mean, variance) pair for each sample and channel."""
+    """If the problem `measures`, this has a (mean, variance) pair for each sample and channel. If
+    it has sums, this has those."""
+
+
+def forms_of(
+    arrays: Mapping[str, ArrayT], memory: Memory[ArrayT]
+) -> tuple[Specs, dict[str, Shape]]:
+    """Returns what lowering is told of the arrays: their specs, and the sources' strides."""
+    specs = {name: memory.describe(array) for name, array in arrays.items()}
+    return specs, {name: memory.strides(arrays[name]) for name in SOURCES if name in arrays}
+
+
+class Measurer(Generic[ArrayT]):
+    """Finds the moments of a problem's sources, where no earlier layer has."""
+
+    def __init__(
+        self, problem: ConvolutionProblem, memory: Memory[ArrayT], device: ConvolvingDevice[Any]
+    ) -> None:
+        self._problem, self._memory, self._device = problem, memory, device
+        self._sources = list(zip(SOURCES, MOMENTS, strict=True))[: len(problem.sources)]
+        self._calls: dict[str, OperatorCall[ArrayT]] = {}
+
+    def moments_of(
+        self, arrays: Mapping[str, ArrayT], known: Mapping[str, ArrayT]
+    ) -> dict[str, ArrayT]:
+        return {
+            name: known[source] if source in known else self._measure(source, arrays[source])
+            for source, name in self._sources
+        }
+
+    def _measure(self, name: str, source: ArrayT) -> ArrayT:
+        if name not in self._calls:
+            operand = self._problem.inputs[name]
+            self._calls[name] = OperatorCall(
+                _BY_CHANNEL,
+                {"x": source},
+                self._memory,
+                self._device,
+                order=layout.memory_order(operand.shape, operand.strides),
+                dtype=operand.dtype,
+            )
+        return self._calls[name].split.measure({"x": source})
 
 
 class ConvolutionCall(Generic[ArrayT]):
-    """A convolution for arrays that lie as the `examples` do. Its first run builds the kernels.
+    """A convolution with its result in `order`. Its first run builds the kernels.
 
-    `tiling` replaces the one that the device estimates to be the quickest.
+    `tiling` replaces the one that the device estimates to be the quickest. If all later arrays lie
+    as some `examples` do, they need no second look.
     """
 
     def __init__(
         self,
-        op: Convolution,
-        examples: Mapping[str, ArrayT],
+        problem: ConvolutionProblem,
         memory: Memory[ArrayT],
         device: ConvolvingDevice[Any],
         *,
         order: Order,
         keeps_filters: bool = False,
         tiling: Tiling | None = None,
+        examples: Mapping[str, ArrayT] | None = None,
     ) -> None:
         self._memory, self._device, self._conformer = memory, device, Conformer(memory, device)
-        specs = {name: memory.describe(array) for name, array in examples.items()}
-        strides = {name: memory.strides(examples[name]) for name in SOURCES if name in examples}
-        self.problem = problem = lower(op, specs, strides, order)
+        self.problem, statistics = problem, problem.statistics
         self.estimate = device.estimate_convolution(problem, keeps_filters)
         self.tiling = tiling or self.estimate.tiling
         self._form = FilterForm(self.tiling, problem.kind, problem.interleaving.phases)
         y = problem.result
         wanted = y._replace(strides=layout.dense_strides(y.shape, order))
         self._as_returned = None if wanted == y else wanted
-        pairs = moments_operand(problem.samples, problem.out_channels)
-        self._new_y, self._new_moments = memory.allocator(*y.form), memory.allocator(*pairs.form)
+        self._new_y = memory.allocator(*y.form)
+        self._new_statistics = None if statistics is None else memory.allocator(*statistics.form)
         self._filters = device.transformed_filters(problem, self.tiling)
         self._new_filters = memory.allocator(*self._filters.form)
-        self._inputs_are_readable = self._conformer.are_readable(examples, problem.inputs)
-        self._sources = list(zip(SOURCES, MOMENTS, strict=True))[: len(problem.sources)]
+        self._inputs_are_readable = examples is not None and self._conformer.are_readable(
+            examples, problem.inputs
+        )
         self._needs_moments = problem.before.needs_moments
-        self._measuring: dict[str, OperatorCall[ArrayT]] = {}
+        self._measurer = Measurer(problem, memory, device)
+
+    @classmethod
+    def for_arrays(
+        cls,
+        op: Convolution,
+        arrays: Mapping[str, ArrayT],
+        memory: Memory[ArrayT],
+        device: ConvolvingDevice[Any],
+        *,
+        order: Order,
+        **options: Any,
+    ) -> "ConvolutionCall[ArrayT]":
+        problem = lower(op, *forms_of(arrays, memory), order)
+        return cls(problem, memory, device, order=order, examples=arrays, **options)
 
     @functools.cached_property
     def _transform(self) -> Program[ArrayT]:
@@ -96,12 +152,10 @@ class ConvolutionCall(Generic[ArrayT]):
         if not self._inputs_are_readable:
             named = self._conformer.conform_all(arrays, self.problem.inputs)
         if self._needs_moments:
-            for source, name in self._sources:
-                known = moments.get(source) if moments else None
-                named[name] = self._measure(source, named[source]) if known is None else known
+            named |= self._measurer.moments_of(named, moments or {})
         named["y"] = self._new_y()
-        if self.problem.measures:
-            named["statistics"] = self._new_moments()
+        if self._new_statistics is not None:
+            named["statistics"] = self._new_statistics()
         try:
             named["filters"] = self._filters_for(arrays, kept)
             self._convolve(named)
@@ -126,16 +180,3 @@ class ConvolutionCall(Generic[ArrayT]):
     def _transformed(self, arrays: Mapping[str, ArrayT], filters: ArrayT) -> ArrayT:
         self._transform(self._conformer.conform_all(arrays, self.problem.weights) | {"y": filters})
         return filters
-
-    def _measure(self, name: str, source: ArrayT) -> ArrayT:
-        if name not in self._measuring:
-            operand = self.problem.inputs[name]
-            self._measuring[name] = OperatorCall(
-                _BY_CHANNEL,
-                {"x": source},
-                self._memory,
-                self._device,
-                order=layout.memory_order(operand.shape, operand.strides),
-                dtype=operand.dtype,
-            )
-        return self._measuring[name].split.measure({"x": source})

@@ -17,14 +17,14 @@ from normkit._core.convolution import (
     as_volume,
 )
 from normkit._core.expression import Expression
-from normkit._core.fusion import X
-from normkit._core.layout import Order, Shape
+from normkit._core.fusion import DY, TENSORS, Fusion, X, differentiate
+from normkit._core.layout import CollapsedShape, Order, Shape
 from normkit._core.problem import Moments, Operand
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS, Specs
 from normkit._core.winograd import DIRECT
 from normkit._ops.batch_norm import InstanceNorm
 from normkit._ops.chained import Chained
-from normkit._ops.convolution import Convolution, measures_input, operands_of
+from normkit._ops.convolution import Convolution, operands_of
 from normkit._ops.group_norm import GroupNorm
 
 _PARAMETERS = "weight", "gain", "bias"
@@ -53,6 +53,8 @@ def lower(
     result, writes_planar = as_operand(y, layout.dense_strides(y, order), not op.interleaves)
     before = _steps(op.before, arrays, "", x[axis], last)
     after = _steps(op.after, arrays, AFTER, y[axis], last)
+    if op.differentiates:
+        after = _differentiated(after, op, _dense(ELEMENTS, y, last))
     flat = {n: _dense(CHANNELS, arrays[n].shape, last) for n in _PARAMETERS if n in arrays}
     bias = {"bias": flat.pop("bias")} if "bias" in flat else {}
     filter_shape = arrays["weight"].shape[2:] or (1,)
@@ -82,10 +84,11 @@ def lower(
         result=result,
         writes_planar=writes_planar,
         measures=op.measures,
+        is_flipped=op.is_flipped,
     )
     if op.kind is LayerKind.TRANSPOSED:
         return _in_phases(problem)
-    if problem.tilings != [DIRECT] and _may_be_flat(op, filter_shape):
+    if problem.tilings != [DIRECT] and not op.is_flipped and _may_be_flat(op, filter_shape):
         return problem._replace(measures=True)
     return _as_one_sample(problem) if is_pointwise else problem
 
@@ -139,9 +142,10 @@ def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last
     own = operands_of(arrays, prefix)
     whole = _prefixed(side.expressions.after, prefix, (*own, *side.numbers))
     norm = None
-    if isinstance(side, GroupNorm | InstanceNorm):
-        groups = side.group_count(channels)
-        norm = Moments(groups, side.eps, pooled=side.pooled, frozen=not measures_input(side))
+    if isinstance(side, GroupNorm):
+        norm = Moments(side.group_count(channels), side.eps)
+    elif isinstance(side, InstanceNorm):
+        norm = side.reduction(own, CollapsedShape(1, 1, channels, 1))
     return Steps(
         whole,
         norm,
@@ -150,13 +154,25 @@ def _steps(side: Chained | None, arrays: Specs, prefix: str, channels: int, last
     )
 
 
+def summed_by(side: Chained) -> tuple[str, ...]:
+    """Returns the operands whose gradients a record that `differentiates` sums, in their order."""
+    return tuple(filter(side.is_trained, TENSORS[: len(side.tensor_roles)]))
+
+
+def _differentiated(steps: Steps, op: Convolution, x: Operand) -> Steps:
+    """Returns the map's backward pass. That gets the convolution's result as its dy."""
+    assert op.after is not None
+    trained = tuple(AFTER + name for name in summed_by(op.after))
+    terms = differentiate(Fusion(after=steps.expression), trained, False, False).terms
+    new = {DY.name: X, X.name: expression.operand(AFTER + X.name)}
+    dx, *sums = (expression.substitute(term, new) for term in terms.values())
+    operands = {**steps.operands, AFTER + X.name: x}
+    return steps._replace(expression=dx, operands=operands, sums=tuple(sums))
+
+
 @functools.lru_cache(maxsize=1024)  # Each new size of a layer asks again.
 def _prefixed(whole: Expression, prefix: str, names: tuple[str, ...]) -> Expression:
-    for name in names:
-        whole = expression.replace(
-            whole, expression.operand(name), expression.operand(prefix + name)
-        )
-    return whole
+    return expression.substitute(whole, {name: expression.operand(prefix + name) for name in names})
 
 
 def _dense(role: str, shape: Shape, last: Order) -> Operand:

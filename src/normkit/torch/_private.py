@@ -289,6 +289,28 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     return _top_hooks(False) if _top_hooks else None
 
 
+_will_execute = _find("torch", "_C._will_engine_execute_node")
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # It refuses a leaf whose gradient `autograd.grad` returns.
+        return True
+
+
+def wanted_gradients(ctx: Any, others: int) -> Sequence[bool]:
+    """Returns whether this backward pass needs each gradient, past the first `others` inputs.
+
+    Those are no tensors. If PyTorch does not tell, `autograd.grad` computes unused gradients.
+    """
+    flags = ctx.needs_input_grad[others:]
+    if _will_execute is None:
+        return list(flags)
+    nodes = (node for node, _ in ctx.next_functions)
+    return [flag and _is_wanted(node) for flag, node in zip(flags, nodes, strict=True)]
+
+
 version: Callable[[Tensor], int | None] = (
     attrgetter("_version") if _knows_views else lambda tensor: None
 )

@@ -37,7 +37,9 @@ def run(sample: LayerSample, arrays: Arrays, tiling: Tiling | None = None) -> Co
     op, names, _ = sample.check()
     named: dict[str, Any] = {own: arrays[name] for own, name in names.items()}
     order = sample.order(sample.writes_planar)
-    return ConvolutionCall(op, named, NumpyMemory(), _cpu, order=order, tiling=tiling).run(named)
+    return ConvolutionCall.for_arrays(
+        op, named, NumpyMemory(), _cpu, order=order, tiling=tiling
+    ).run(named)
 
 
 def _apply(side: Sample, x: Floats, arrays: Arrays, prefix: str) -> Floats:

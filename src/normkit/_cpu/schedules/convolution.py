@@ -17,13 +17,14 @@ from normkit._core.convolution import (
 from normkit._core.expression import Expression
 from normkit._core.fusion import Fusion
 from normkit._core.hoisting import Hoisted, hoist
-from normkit._core.problem import Operand
+from normkit._core.problem import Moments, Operand
 from normkit._core.slots import CHANNELS, ELEMENTS, SAMPLE_CHANNELS
 from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu.kernels.convolution import (
     filters,
     forward,
     gathering,
+    norms,
     scattering,
     statistics,
     strips,
@@ -56,12 +57,28 @@ def _filters_of(cut: Cut) -> Operand:
     return Operand(ELEMENTS, (cut.weights,), (1,), "float32")
 
 
+def places_of(cut: Cut) -> filters.Places:
+    phases = cut.problem.interleaving.phases
+    whole = Volume(*map(operator.mul, as_volume(cut.problem.filter_shape, 1), phases))
+    return filters.Places(math.prod(whole), whole.height, whole.width, cut.places)
+
+
+def piece_for(places: filters.Places) -> int:
+    """Returns the count of input channels whose weights one task transposes."""
+    return max(_WEIGHTS_PER_PIECE // places.filter_size, 1)
+
+
+def side_for_weights(cut: Cut) -> int:
+    problem, size = cut.problem, places_of(cut).filter_size
+    adjacent = size if problem.swaps_channels else size * problem.filter_channels
+    return side_for(min(cut.band, problem.out_channels), adjacent)
+
+
 def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
-    cut, phases = cut_for(problem, tiling), problem.interleaving.phases
-    whole = Volume(*map(operator.mul, as_volume(problem.filter_shape, 1), phases))
+    cut = cut_for(problem, tiling)
     y, has_gain = _filters_of(cut), "gain" in problem.weights
-    size, is_direct = math.prod(whole), tiling == DIRECT
-    piece = max(_WEIGHTS_PER_PIECE // size, 1)
+    places, is_direct = places_of(cut), tiling == DIRECT
+    size, piece = places.filter_size, piece_for(places)
     settings = filters.Settings(
         channels=problem.filter_channels,
         padded_channels=problem.filter_channels if is_direct else cut.terms,
@@ -69,24 +86,18 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         out_channels=problem.out_channels,
         bands=cut.bands,
         band_width=cut.band,
-        filter_size=size,
-        filter_height=whole.height,
-        filter_width=whole.width,
-        places=cut.places,
         terms=cut.terms,
         panel_pitch=cut.panel_pitch,
         band_pitch=tiling.points * cut.panel_pitch,
     )
-    is_transposed = problem.kind is LayerKind.TRANSPOSED
-    adjacent = size if is_transposed else size * problem.filter_channels
     constants = filters.Constants(
         tiling=tiling,
         band=cut.band,
         weights_per_filter=1 if is_direct else size,
         is_direct=is_direct,
-        is_transposed=is_transposed,
+        swaps_channels=problem.swaps_channels,
         has_gain=has_gain,
-        square_side=side_for(min(cut.band, problem.out_channels), adjacent),
+        square_side=side_for_weights(cut),
     )
     launches = [Launch(PREPARE, cut.bands)] if has_gain else []
     launches.append(Launch(CONVOLVE, cut.bands * divide_up(settings.padded_channels, piece)))
@@ -97,7 +108,7 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         compute_dtype="float32",
         arrays={"y": y, "weight": problem.weights["weight"]._replace(role=ELEMENTS)}
         | ({"gain": problem.weights["gain"]} if has_gain else {}),
-        settings=fields_of(settings, _phases(problem)),
+        settings=fields_of(settings, places, _phases(problem)),
         constants=fields_of(constants),
         lengths=fields_of(filters.Lengths(piece * size * cut.band, cut.bands * cut.band)),
     )
@@ -106,32 +117,43 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
 
 def schedule_convolution(problem: ConvolutionProblem, tiling: Tiling, threads: int) -> Schedule:
     cut = cut_for(problem, tiling)
-    blocks, norms = cut.blocks(threads), _norm_settings(problem, cut)
+    blocks, after = cut.blocks(threads), problem.after.norm
+    before = norm_settings(problem.before.norm, problem.samples, problem.channels)
     launches = [Launch(CONVOLVE, blocks.tile_parts * blocks.plane_parts * blocks.band_parts)]
     if problem.before.norm or problem.after.norm:
-        launches.insert(0, Launch(PREPARE, problem.samples // norms.pool))
+        launches.insert(0, Launch(PREPARE, problem.samples // before.pool))
     arrays = {"filters": _filters_of(cut), "y": problem.result}
     if problem.before.needs_moments:
         for name, source in zip(MOMENTS, problem.sources, strict=False):
             arrays[name] = moments_operand(problem.samples, source.channels)
-    if problem.measures:
-        arrays["statistics"] = moments_operand(problem.samples, problem.out_channels)
+    if problem.statistics is not None:
+        arrays["statistics"] = problem.statistics
         launches.append(Launch(MERGE, problem.samples))
     pitches = cut.pitches(blocks)
     run = Run(
         forward.KERNEL,
         launches,
-        size=cut.products // _PRODUCTS_PER_ELEMENT + math.prod(problem.result.shape),
+        size=work_of(cut),
         compute_dtype="float32",
         arrays=arrays | dict(problem.inputs),
-        settings=fields_of(
-            _sizes(problem), _phases(problem), _sources(problem), cut.tiles, blocks, pitches, norms
+        settings=geometry_of(cut)
+        | fields_of(
+            blocks, pitches, before, _partials(cut), forward.Settings(after.eps if after else 0.0)
         ),
         constants=_constants(problem, cut),
-        lengths=fields_of(_lengths(problem, cut, blocks, pitches)),
+        lengths=fields_of(*_lengths(problem, cut, blocks, pitches)),
         numbers={**problem.before.numbers, **problem.after.numbers},
     )
     return (run,)
+
+
+def work_of(cut: Cut) -> int:
+    """Returns the count of elements on which a norm would take as long."""
+    return cut.products // _PRODUCTS_PER_ELEMENT + math.prod(cut.problem.result.shape)
+
+
+def geometry_of(cut: Cut) -> dict[str, float]:
+    return fields_of(_sizes(cut.problem), _phases(cut.problem), _sources(cut.problem), cut.tiles)
 
 
 def _sizes(problem: ConvolutionProblem) -> strips.Sizes:
@@ -151,49 +173,74 @@ def _sources(problem: ConvolutionProblem) -> strips.Sources:
     return strips.Sources(first.channels, *first.upsampling, *second)
 
 
-def _norm_settings(problem: ConvolutionProblem, cut: Cut) -> statistics.Settings:
-    before, after = problem.before.norm, problem.after.norm
-    shares_statistics = before is None or (before.pooled and not before.frozen)
-    return statistics.Settings(
-        group_size=problem.channels // before.groups if before else 1,
-        pool=problem.samples if shares_statistics else 1,
-        eps=before.eps if before else 0.0,
-        after_eps=after.eps if after else 0.0,
-        partial_pitch=cut.bands * cut.band,
+def norm_settings(norm: Moments | None, samples: int, channels: int) -> norms.Settings:
+    if norm is None:
+        return norms.Settings(group_size=1, pool=samples, eps=0.0)
+    pool = samples if norm.pooled and not norm.frozen else 1
+    return norms.Settings(channels // norm.groups, pool, norm.eps)
+
+
+def _partials(cut: Cut) -> statistics.Settings:
+    kinds = 3 if cut.problem.measures else len(cut.problem.after.sums)
+    return statistics.Settings(kinds, cut.bands * cut.band)
+
+
+def gathering_lengths(cut: Cut, staged_pitch: int, point_pitch: int) -> gathering.Lengths:
+    return gathering.Lengths(
+        staged_length=cut.staged_rows * staged_pitch + LANES,  # Whole registers are read.
+        transposed_length=staged_pitch,
+        transformed_length=cut.tiling.points * point_pitch,
+    )
+
+
+def gathering_constants(problem: ConvolutionProblem, most_channels: int) -> gathering.Constants:
+    """`most_channels` are staged at once."""
+    before = problem.before
+    _, late = _as_compiled(before.expression, _parameters(before), hoists=before.norm is not None)
+    widths = [min(source.channels, most_channels) for source in problem.sources]
+    sides = [
+        side_for(width, width) if source.is_planar else 0
+        for source, width in zip(problem.sources, widths, strict=True)
+    ]
+    return gathering.Constants(
+        before=late,
+        x_side=sides[0],
+        x1_side=sides[1] if len(sides) > 1 else 0,
+        x_tiny=is_tiny(widths[0], "float32"),
+        x1_tiny=is_tiny(widths[-1], "float32"),
     )
 
 
 def _lengths(
     problem: ConvolutionProblem, cut: Cut, blocks: strips.Blocks, pitches: strips.Pitches
-) -> forward.Lengths:
+) -> tuple[gathering.Lengths, forward.Lengths]:
     partial_rows = (blocks.tile_cells + problem.samples) * blocks.plane_cells
     block = blocks.block_planes * blocks.block_tiles + FEWER_TILES
     results, is_direct = cut.tiles.tile_height * pitches.computed_pitch, cut.tiling == DIRECT
-    return forward.Lengths(
-        staged_length=cut.staged_rows * pitches.staged_pitch + LANES,  # Whole registers are read.
-        transposed_length=pitches.staged_pitch,
-        transformed_length=cut.tiling.points * pitches.point_pitch,
+    return gathering_lengths(cut, pitches.staged_pitch, pitches.point_pitch), forward.Lengths(
         products_length=0 if is_direct else block * product_pitch(cut.tiling, cut.chunk),
         computed_length=results,
         channels_length=problem.channels,
         coefficients_length=problem.samples * problem.channels if problem.before.norm else 0,
         out_channels_length=problem.out_channels,
-        partials_length=partial_rows * 3 * cut.bands * cut.band if problem.measures else 0,
+        partials_length=partial_rows * math.prod(_partials(cut)),
     )
 
 
 def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
     before, after = problem.before, problem.after
-    hoisted, late = _as_compiled(
+    hoisted, _ = _as_compiled(
         before.expression, _parameters(before), hoists=before.norm is not None
     )
-    _, finishing = _as_compiled(after.expression, _parameters(after), hoists=False)
-    first, second = problem.sources[0], problem.sources[-1]
-    sides = [side_for(s.channels, s.channels) if s.is_planar else 0 for s in problem.sources]
+    finishing, *sums = (
+        _as_compiled(each, _parameters(after), hoists=False)[1]
+        for each in (after.expression, *after.sums)
+    )
     is_depthwise = problem.kind is LayerKind.DEPTHWISE
     written = min(cut.chunk, problem.out_channels)
     return fields_of(
         forward.Constants(
+            normalizes=before.norm is not None,
             tiling=cut.tiling,
             band=cut.band,
             chunk=0 if cut.tiling == DIRECT else cut.chunk,
@@ -204,20 +251,15 @@ def _constants(problem: ConvolutionProblem, cut: Cut) -> dict[str, object]:
             if is_depthwise
             else None,
         ),
-        gathering.Constants(
-            before=late,
-            x_side=sides[0],
-            x1_side=sides[1] if len(sides) > 1 else 0,
-            x_tiny=is_tiny(first.channels, "float32"),
-            x1_tiny=is_tiny(second.channels, "float32"),
-        ),
+        gathering_constants(problem, problem.channels),
         scattering.Constants(
             after=finishing,
+            sums=tuple(sums),
             y_side=side_for(written, written) if problem.writes_planar else 0,
             y_tiny=is_tiny(written, "float32"),
             measures=problem.measures,
         ),
-        statistics.Constants(normalizes=before.norm is not None, hoisted=hoisted),
+        norms.Constants(hoisted),
     )
 
 

@@ -51,7 +51,7 @@ def pitch_for(values: int) -> int:
     return odd_lines(pitch) if pitch % (8 * LINE) == 0 else pitch
 
 
-def _power_of_two_within(limit: int) -> int:
+def power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
@@ -144,16 +144,16 @@ class Cut:
             terms=self.terms,
             pixel_pitch=self.pixel_pitch,
             slot_pitch=self.slot_pitch,
-            staged_pitch=self._staged_pitch(blocks.strip_tiles),
+            staged_pitch=self.staged_pitch(blocks.strip_tiles, self.pixel_pitch),
             computed_pitch=odd_lines(blocks.strip_tiles * self.tiles.tile_width * self.chunk),
             chunk_pitch=self.chunk,
             point_pitch=odd_lines(slots * self.slot_pitch),
             panel_pitch=self.panel_pitch,
         )
 
-    def _staged_pitch(self, tiles: int) -> int:
+    def staged_pitch(self, tiles: int, pixel_pitch: int) -> int:
         step = self.tiles.tile_width * self.problem.stride.width
-        return odd_lines(((tiles - 1) * step + self.tiles.inputs_across) * self.pixel_pitch)
+        return odd_lines(((tiles - 1) * step + self.tiles.inputs_across) * pixel_pitch)
 
     @property
     def staged_per_tile(self) -> int:
@@ -190,9 +190,8 @@ class Cut:
             min(size, _MOST_TRANSFORMED // (self.tiling.points * self.slot_pitch)), 2 * TILES
         )
 
-    @property
-    def _strip_tiles(self) -> int:
-        fitting = _MOST_STAGED // (self.staged_per_tile * self.pixel_pitch)
+    def strip_tiles_for(self, pixel_pitch: int) -> int:
+        fitting = _MOST_STAGED // (self.staged_per_tile * pixel_pitch)
         return min(max(fitting, _SHORTEST_STRIP), self.longest_strip)
 
     @cached_property
@@ -206,15 +205,15 @@ class Cut:
         """Each part has one block of tiles, unless that would make too many."""
         blocks = (2 * self.tiles.tiles - 1) // self._block.tiles
         # A power of two fills any smaller one of threads evenly.
-        return _Parts(min(_power_of_two_within(blocks), _MOST_CELLS), 1)
+        return _Parts(min(power_of_two_within(blocks), _MOST_CELLS), 1)
 
     @cached_property
     def _cells(self) -> _Parts:
         """Cuts the parts further, as far as the most threads could need."""
         fewest = self._fewest_parts.tiles
         wanted = _ENOUGH_TASKS // self._most_band_parts(threads=self.bands)
-        planes = _power_of_two_within(min(self.problem.output_size.depth, _ENOUGH_TASKS // fewest))
-        tiles = _power_of_two_within(min(self.tiles.tiles // FEWER_TILES, wanted // planes))
+        planes = power_of_two_within(min(self.problem.output_size.depth, _ENOUGH_TASKS // fewest))
+        tiles = power_of_two_within(min(self.tiles.tiles // FEWER_TILES, wanted // planes))
         return _Parts(max(tiles, fewest), planes)
 
     def _blocks_of(self, parts: _Parts) -> Blocks:
@@ -235,7 +234,9 @@ class Cut:
             chunk_bands=self.chunk // self.band,
             block_tiles=block_tiles,
             block_planes=even_step(depth, planes),
-            strip_tiles=min(self._strip_tiles, block_tiles + tiles.extra_tiles),
+            strip_tiles=min(
+                self.strip_tiles_for(self.pixel_pitch), block_tiles + tiles.extra_tiles
+            ),
         )
 
     @property

@@ -13,6 +13,7 @@ from normkit._core.winograd import DIRECT
 from normkit._cpu import target
 from normkit._cpu.schedules.convolution_blocks import PER_FETCHED_WEIGHT, Cut
 from normkit._cpu.schedules.convolution_direct import cut_for
+from normkit._cpu.schedules.convolution_gradient import GradientCut
 from normkit._cpu.schedules.grid import round_up
 from normkit._cpu.simd.generated import LANES
 
@@ -55,19 +56,35 @@ def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Es
     return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
 
 
-def _own_cost(cut: Cut, keeps_filters: bool) -> float:
+def estimate_weight_gradient(problem: ConvolutionProblem) -> Estimate:
+    cuts = [GradientCut(problem, tiling) for tiling in problem.tilings]
+    costs = {
+        cut.tiling: cut.duration(*cut.shares(1), 1) + _PER_CALL + _moving_cost(cut.forward)
+        for cut in cuts
+    }
+    tiling = min(costs, key=costs.__getitem__)
+    if target.VECTOR_BITS < 256:
+        return Estimate(tiling, 0.0)
+    return Estimate(tiling, _native_cost(cuts[0].forward, keeps_filters=False) / costs[tiling])
+
+
+def _moving_cost(cut: Cut) -> float:
     problem = cut.problem
     read, written = cut.pixels_per_result
     per_pixel = cut.per_moved_value * (read * problem.channels + written * problem.out_channels)
     per_pixel += _PER_NARROW_PIXEL * read * (problem.channels < LANES)
     per_pixel += _PER_NARROW_PIXEL * cut.phases * (problem.out_channels < LANES)
+    return per_pixel * _pixels(problem)
+
+
+def _own_cost(cut: Cut, keeps_filters: bool) -> float:
+    problem = cut.problem
     per_fetched_weight = PER_FETCHED_WEIGHT if cut.weights > _WEIGHTS_IN_SHARED_CACHE else 0.0
     cost = _PER_CALL + cut.duration(cut.blocks(threads=1), 1, per_fetched_weight)
-    cost += _PER_READ_WEIGHT * cut.weights + per_pixel * _pixels(problem)
+    cost += _PER_READ_WEIGHT * cut.weights + _moving_cost(cut)
     if keeps_filters:
         return cost
-    is_transposed = problem.kind is LayerKind.TRANSPOSED
-    per_weight = _PER_WRITTEN_TRANSPOSED_WEIGHT if is_transposed else _PER_WRITTEN_WEIGHT
+    per_weight = _PER_WRITTEN_TRANSPOSED_WEIGHT if problem.swaps_channels else _PER_WRITTEN_WEIGHT
     return cost + _PER_TRANSFORM + per_weight * cut.weights
 
 

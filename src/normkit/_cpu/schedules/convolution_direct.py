@@ -88,12 +88,11 @@ class DepthwiseCut(DirectCut):
     def _per_band(self) -> float:
         return self.tiles.tile_height * (self.places + self.per_scattered_value * self.band)
 
-    @property
-    def _strip_tiles(self) -> int:
-        return round_up(super()._strip_tiles, COLUMNS)
+    def strip_tiles_for(self, pixel_pitch: int) -> int:
+        return round_up(super().strip_tiles_for(pixel_pitch), COLUMNS)
 
-    def _staged_pitch(self, tiles: int) -> int:
-        return super()._staged_pitch(round_up(tiles, COLUMNS))
+    def staged_pitch(self, tiles: int, pixel_pitch: int) -> int:
+        return super().staged_pitch(round_up(tiles, COLUMNS), pixel_pitch)
 
     def _most_band_parts(self, threads: int) -> int:
         return 1

@@ -9,9 +9,9 @@ from llvmlite import ir
 
 from normkit._cpu import target
 from normkit._cpu.layout import Field, Variant
-from normkit._cpu.simd import storage
+from normkit._cpu.simd import instructions, storage
 from normkit._cpu.simd.frame import Frame
-from normkit._cpu.simd.vector import F64, I64, Vector
+from normkit._cpu.simd.vector import F32, F64, I32, I64, Vector
 
 LANES = target.VECTOR_BITS // 32
 """A register holds this many float32 values."""
@@ -76,6 +76,17 @@ class Place(NamedTuple):
 
     def load(self, lanes: int = LANES) -> Vector:
         return storage.load(self.builder, [self.address], self._dtype, lanes)
+
+    def load_first(self, count: ir.Value) -> Vector:
+        """Reads up to `count` float32 values into a register, and touches no others."""
+        builder, rest = self.builder, zeros(self.builder, F32).value
+        lanes = Vector(builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+        is_read = lanes < Vector.broadcast(builder, builder.trunc(count, I32), LANES)
+        name, given = (
+            f"llvm.masked.load.v{LANES}f32.p0",
+            (self.address, I32(1), is_read.value, rest),
+        )
+        return Vector(builder, instructions.call(builder, name, rest.type, *given))
 
     def store(self, vector: Vector) -> None:
         storage.store([self.address], self._dtype, vector)

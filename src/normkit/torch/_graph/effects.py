@@ -17,6 +17,7 @@ from normkit.torch._graph.observation import Effects
 from normkit.torch._graph.values import (
     MAY_BE_AN_INPUT,
     NAME,
+    UPDATED,
     dtype_of,
     is_float,
     lies_in,
@@ -60,7 +61,7 @@ def _known_effects(node: Node) -> Effects[Node] | None:
         return Effects(aliases=node.all_input_nodes)
     is_declared = NAME in node.meta or operations.read(node).name == "result"
     if is_declared or is_query(node) or node.op in _INPUTS:
-        return Effects()
+        return Effects(writes=node.meta.get(UPDATED, ()))
     return observation.effects_of(node)
 
 
@@ -156,6 +157,12 @@ def may_switch_modes_between(first: Node, last: Node) -> bool:
 
 def reaches_the_caller(node: Node) -> bool:
     return any(user.op == "output" for _, user in _readers([node]))
+
+
+def is_exposed(node: Node) -> bool:
+    """Returns whether code outside the graph may hold the node's memory."""
+    is_given_out = any(is_unknown(user) for _, user in _readers(_origins([node])))
+    return is_given_out or _OUTSIDE in _memory([node])
 
 
 def is_observable(node: Node) -> bool:
@@ -286,6 +293,12 @@ def _check_kept(nodes: Collection[Node], call: Call, checked: Checked, stored: N
         # Of any other input, some of PyTorch's norms keep a contiguous or a wider copy.
         if lies_in(x, layout.contiguous_order(shape_of(x))) and dtype_of(x).itemsize > 2:
             kept.discard(x)
+    check_unchanged(kept, nodes)
+
+
+def check_unchanged(kept: set[Node], nodes: Collection[Node]) -> None:
+    """Raises `Refused` if a node after all `nodes` may change a tensor that those keep."""
+    last = max(nodes)
     origins = _origins(kept - set(nodes)) | (kept & set(nodes))
     is_changed = any(user > last and alias in written(user) for alias, user in _readers(origins))
     if not is_changed and any(map(_is_data, origins)):

@@ -12,7 +12,7 @@ from normkit._core import expression, layout
 from normkit._core.activations import ACTIVATIONS
 from normkit._core.evaluation import gradients
 from normkit._core.expression import SYMBOLIC as xp
-from normkit._core.expression import Expression
+from normkit._core.expression import Expression, substitute
 from normkit._core.fusion import (
     DY,
     MOST_NUMBERS,
@@ -54,17 +54,6 @@ class Region(NamedTuple):
     @property
     def nodes(self) -> frozenset[Node]:
         return self.steps if self.anchor is None else self.steps | {self.anchor}
-
-
-def substitute(whole: Expression, new: Mapping[str, Expression]) -> Expression:
-    """Returns the expression with all these operands replaced at once."""
-    built: dict[Expression, Expression] = {}
-    for node in expression.nodes(whole):
-        if node.arguments:
-            built[node] = Expression(node.primitive, tuple(built[each] for each in node.arguments))
-        else:
-            built[node] = new.get(node.name, node)
-    return built[whole]
 
 
 class _Operand(NamedTuple):

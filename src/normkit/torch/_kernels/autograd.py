@@ -77,6 +77,9 @@ class _Kernel(torch.autograd.Function):
         return None, *map(found.get, call.problem.inputs)
 
 
+untraced = functools.cache(_private.disable_compiler)
+
+
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:
     """Only the second result has been used, so what comes after the norm gets no gradient."""
     call: TorchCall = ctx.call

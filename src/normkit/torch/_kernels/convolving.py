@@ -16,7 +16,7 @@ def with_planar_gradient(input: Tensor) -> Tensor:
     return input.reshape(-1).view(input.shape) if input.requires_grad else input
 
 
-def _as_image(sequence: Tensor) -> Tensor:
+def as_image(sequence: Tensor) -> Tensor:
     """Returns an image of one row, which is channels-last if the sequence is."""
     return sequence.mT.unsqueeze(1).permute(0, 3, 1, 2)
 
@@ -38,7 +38,7 @@ def conv1d(
     paddings = padding if isinstance(padding, str) else _pair(0, padding)
     strides, dilations = _pair(1, stride), _pair(1, dilation)
     image = F.conv2d(
-        _as_image(input), weight[:, :, None], bias, strides, paddings, dilations, groups
+        as_image(input), weight[:, :, None], bias, strides, paddings, dilations, groups
     )
     return image.squeeze(2)
 
@@ -55,7 +55,7 @@ def conv_transpose1d(
 ) -> Tensor:
     steps = _pair(1, stride), _pair(0, padding), _pair(0, output_padding)
     image = F.conv_transpose2d(
-        _as_image(input), weight[:, :, None], bias, *steps, groups, _pair(1, dilation)
+        as_image(input), weight[:, :, None], bias, *steps, groups, _pair(1, dilation)
     )
     return image.squeeze(2)
 

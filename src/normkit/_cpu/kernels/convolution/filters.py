@@ -23,6 +23,13 @@ from normkit._cpu.simd.vector import F32, I64, Vector
 from normkit._cpu.steps import PREPARE
 
 
+class Places(NamedTuple):
+    filter_size: int  # This size, height and width are those of all phases together.
+    whole_height: int
+    whole_width: int
+    places: int  # Without a transform, the terms are the channels at this many places of a filter.
+
+
 class Settings(NamedTuple):
     channels: int
     padded_channels: int
@@ -30,10 +37,6 @@ class Settings(NamedTuple):
     out_channels: int
     bands: int
     band_width: int
-    filter_size: int  # This size, height and width are those of all phases together.
-    filter_height: int
-    filter_width: int
-    places: int  # Without a transform, the terms are the channels at this many places of a filter.
     terms: int
     panel_pitch: int
     band_pitch: int
@@ -44,7 +47,7 @@ class Constants(NamedTuple):
     band: int
     weights_per_filter: int  # The transform reads this many at once.
     is_direct: bool
-    is_transposed: bool
+    swaps_channels: bool
     has_gain: bool
     square_side: int
     planar: bool = True  # The rows of a formula's tile are output channels.
@@ -88,7 +91,12 @@ def _place_of_piece(frame: Frame) -> Placement:
 
 
 def _transform_piece(
-    frame: Frame, tiling: Tiling, band: int, weights_per_filter: int, has_gain: bool
+    frame: Frame,
+    tiling: Tiling,
+    band: int,
+    weights_per_filter: int,
+    swaps_channels: bool,
+    has_gain: bool,
 ) -> None:
     builder, (down, across, taps) = frame.builder, tiling
     lanes = LINE if band % LINE == 0 else LANES  # A store that fills a line visits it only once.
@@ -108,6 +116,7 @@ def _transform_piece(
                 index = (tap * down.length + row) * across.length + place
                 if index >= weights_per_filter:  # A sequence's last tap may not be full.
                     return zeros(builder, F32, lanes)
+                index = weights_per_filter - 1 - index if swaps_channels else index
                 weight = source.plus(index * band).load(lanes)
                 weight = functions.barrier(weight * factors.load(lanes)) if has_gain else weight
                 watch(weight)
@@ -149,7 +158,7 @@ def _read_piece(job: Job, first_channel: int, first: int, count: int) -> None:
         transposed = job.transposed
         for index in range(count * size * job.band_width):
             transposed[index] = 0.0
-    if job.is_transposed:  # Its weight has the input's channels first.
+    if job.swaps_channels:
         for index in range(present):
             tile = Tile(
                 rows, size, ((first + index) * job.out_channels + first_channel) * size, size
@@ -162,15 +171,15 @@ def _read_piece(job: Job, first_channel: int, first: int, count: int) -> None:
 
 
 @inline
-def _phase_and_tap(job: Job, place: int) -> tuple[int, int]:
-    """A transposed convolution deals its filter out to the phases, and meets it back to front."""
-    if not job.is_transposed:
+def phase_and_tap(job: Job, place: int) -> tuple[int, int]:
+    """A filter with swapped channels is met back to front, and dealt out to the phases."""
+    if not job.swaps_channels:
         return 0, place
-    row, column = place // job.filter_width, place % job.filter_width
-    plane, row = row // job.filter_height, row % job.filter_height
+    row, column = place // job.whole_width, place % job.whole_width
+    plane, row = row // job.whole_height, row % job.whole_height
     phase = plane % job.phases_deep * job.phases_down + row % job.phases_down
-    tap = plane // job.phases_deep * (job.filter_height // job.phases_down) + row // job.phases_down
-    tap = tap * (job.filter_width // job.phases_across) + column // job.phases_across
+    tap = plane // job.phases_deep * (job.whole_height // job.phases_down) + row // job.phases_down
+    tap = tap * (job.whole_width // job.phases_across) + column // job.phases_across
     return phase * job.phases_across + column % job.phases_across, job.places - 1 - tap
 
 
@@ -185,7 +194,7 @@ def _control(job: Job, steps: int, task: int) -> None:
     _read_piece(job, first_channel, first, count)
     # A transform takes a whole filter at once.
     for place in range(job.filter_size if job.is_direct else 1):
-        phase, tap = _phase_and_tap(job, place)
+        phase, tap = phase_and_tap(job, place) if job.is_direct else (0, 0)
         start = (phase * job.bands + band) * job.band_pitch
         start += (tap * job.padded_channels + first) * job.band_width
         _transform(job, _Piece(first_channel, place, start, count))

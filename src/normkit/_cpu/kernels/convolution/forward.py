@@ -6,15 +6,25 @@ planes with a ring of transformed tiles, so that it transforms each plane of the
 
 from typing import NamedTuple
 
+from normkit._core.convolution import COEFFICIENTS
 from normkit._core.slots import CHANNELS, ELEMENTS, ITEM_BYTES
 from normkit._core.winograd import Tiling
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job
-from normkit._cpu.kernels.convolution import gathering, scattering, statistics
+from normkit._cpu.kernels.blocks import row_of
+from normkit._cpu.kernels.convolution import depthwise, gathering, norms, scattering, statistics
 from normkit._cpu.kernels.convolution.depthwise import FilterRow
 from normkit._cpu.kernels.convolution.product import FEWER_TILES, TILES, Product, multiply
 from normkit._cpu.kernels.convolution.scattering import Chunk
-from normkit._cpu.kernels.convolution.strips import Site, cell_of, first_tile, steps_of
+from normkit._cpu.kernels.convolution.strips import (
+    Site,
+    cell_of,
+    first_tile,
+    site_of_channels,
+    steps_of,
+    strip_at,
+)
+from normkit._cpu.kernels.convolution.transforms import Span, transform_inputs
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.generated import LANES, LINE
 from normkit._cpu.steps import MERGE, PREPARE
@@ -24,7 +34,12 @@ _WEIGHTS_PER_PREFETCH = 64
 _ITEM_BYTES = ITEM_BYTES["float32"]
 
 
+class Settings(NamedTuple):
+    after_eps: float
+
+
 class Constants(NamedTuple):
+    normalizes: bool
     tiling: Tiling
     band: int
     chunk: int  # Only the transforms are compiled for it.
@@ -36,9 +51,6 @@ class Constants(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    staged_length: int
-    transposed_length: int
-    transformed_length: int
     products_length: int
     computed_length: int
     channels_length: int
@@ -51,9 +63,7 @@ _COEFFICIENT = Table(
     CHANNELS, "coefficients_length", COMPUTE, Sharing.SHARED, start="sample_channel_index"
 )
 _TABLES = {
-    "staged": Table(ELEMENTS, "staged_length", COMPUTE, start="table_start", stride="table_stride"),
-    "transposed": Table(ELEMENTS, "transposed_length", COMPUTE, stride="pixel_pitch"),
-    "transformed": Table(ELEMENTS, "transformed_length", COMPUTE),
+    **gathering.TABLES,
     "products": Table(ELEMENTS, "products_length", COMPUTE),
     "computed": Table(
         ELEMENTS, "computed_length", COMPUTE, start="computed_start", stride="chunk_pitch"
@@ -61,10 +71,8 @@ _TABLES = {
     "finished": Table(
         ELEMENTS, "computed_length", COMPUTE, start="table_start", stride="table_stride"
     ),
-    **dict.fromkeys(
-        ("pool_mean", "mean", "rstd", "is_extreme"), Table(CHANNELS, "channels_length")
-    ),
-    **dict.fromkeys(("center", "a", "b"), _COEFFICIENT),
+    **norms.TABLES,
+    **dict.fromkeys(COEFFICIENTS, _COEFFICIENT),
     "after_rstd": Table(
         CHANNELS, "out_channels_length", COMPUTE, Sharing.SHARED, start="first_channel"
     ),
@@ -150,6 +158,24 @@ def _finish_block(job: Job, part: _Part, block: _Block, phase: int) -> None:
 
 
 @inline
+def _gather(job: Job, tile: int, end: int, plane: int, slot: int) -> None:
+    """Transforms the tiles from `tile` to `end` of one plane, into the slots from `slot` on.
+
+    A depthwise filter is applied at once, and so leaves no work for the product.
+    """
+    while tile < end:
+        strip = strip_at(job, tile, end)
+        gathering.stage(job, strip, plane, 0, job.channels)
+        if job.is_depthwise:
+            rows = least(job.tile_height, job.out_height - strip.top)
+            depthwise.convolve(job, depthwise.Pixels(slot, rows, strip.tiles))
+        else:
+            transform_inputs(job, Span(slot, strip.tiles, job.terms))
+        tile += strip.tiles
+        slot += strip.tiles
+
+
+@inline
 def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
     first, end = part.first_plane, part.end_plane
     ring_planes, gathered = job.block_planes + job.extra_planes, first + part.first_tap
@@ -160,7 +186,7 @@ def _walk_planes(job: Job, part: _Part, tile: int, tiles: int) -> None:
         while gathered < plane + planes + least(job.extra_planes, part.end_tap - 1):
             slot = (gathered - first) % ring_planes * tiles
             input_plane = gathered * job.stride_depth - job.pad_depth
-            gathering.gather(job, tile, end_of_inputs, input_plane, slot)
+            _gather(job, tile, end_of_inputs, input_plane, slot)
             gathered += 1
         first_slot = (plane - first) % ring_planes * tiles
         block = _Block(tile, tiles, plane, planes, first_slot, slots)
@@ -203,7 +229,7 @@ def _clear_partials(job: Job, part: _Part) -> None:
 @inline
 def _convolve(job: Job, task: int) -> None:
     part = _part_for(job, task)
-    if job.measures:
+    if job.partial_kinds > 0:
         _clear_partials(job, part)
     if job.pixel_pitch > job.channels and job.channels % LANES != 0:
         # The transform reads whole registers.
@@ -217,12 +243,25 @@ def _convolve(job: Job, task: int) -> None:
 @inline
 def _control(job: Job, steps: int, task: int) -> None:
     if steps == PREPARE:
-        statistics.prepare(job, task)
-    elif steps == MERGE:
+        if task == 0:
+            norms.read_running_after(job, row_of(job.out_channels), site_of_channels(0, 0))
+        if job.normalizes:
+            norms.prepare(job, task)
+    elif (steps == MERGE) & job.measures:
         statistics.merge(job, task)
+    elif steps == MERGE:
+        statistics.add_up(job, task)
     else:
         _convolve(job, task)
 
 
-_SWEEPS = *gathering.SWEEPS, multiply, *scattering.SWEEPS, *statistics.SWEEPS
+_SWEEPS = (
+    *gathering.SWEEPS,
+    depthwise.convolve,
+    multiply,
+    *scattering.SWEEPS,
+    *norms.SWEEPS,
+    norms.read_running_after,
+    statistics.add_pixels,
+)
 KERNEL = Kernel("convolution.forward", _control, _SWEEPS, _TABLES, Site, widens=False)

@@ -1,6 +1,6 @@
-"""Brings a block's inputs into the table `transformed`, a strip at a time.
+"""Brings a strip's inputs into the table `staged`, from which they are transformed.
 
-A strip is first staged: `before` is evaluated once for each pixel, and the padding becomes zeros.
+`before` is evaluated once for each pixel, and the padding becomes zeros.
 The transform then needs to know nothing of layouts, sources or expressions.
 """
 
@@ -14,9 +14,9 @@ from normkit._core.slots import ELEMENTS
 from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept
-from normkit._cpu.kernels.convolution import depthwise
-from normkit._cpu.kernels.convolution.strips import Site, Strip, pixels_before, strip_at
-from normkit._cpu.kernels.convolution.transforms import Span, transform_inputs
+from normkit._cpu.kernels.convolution.strips import Site, Strip, pixels_before
+from normkit._cpu.kernels.convolution.transforms import transform_inputs
+from normkit._cpu.run import COMPUTE, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Frame, Tile
 from normkit._cpu.simd.operands import View
@@ -32,6 +32,12 @@ class Constants(NamedTuple):
     x1_tiny: bool
 
 
+class Lengths(NamedTuple):
+    staged_length: int
+    transposed_length: int
+    transformed_length: int
+
+
 def _place_of_pixels(frame: Frame) -> Placement:
     start: ir.Value = frame.value("planar_start")
     planar = Matrix(start, frame.value("planar_stride"))
@@ -43,7 +49,7 @@ def _place_of_pixels(frame: Frame) -> Placement:
 def _sweeps_for(source: str) -> tuple[Any, Any]:
     """Returns a source's sweeps: one that transposes it if it is planar, and one that stages it."""
 
-    def stage(job: Job, at: At) -> Outputs:
+    def formula(job: Job, at: At) -> Outputs:
         if source not in at:
             return {}
         is_planar = getattr(job, f"{source}_side") != 0
@@ -53,23 +59,21 @@ def _sweeps_for(source: str) -> tuple[Any, Any]:
         )
         return {"staged": value}
 
-    stage.__name__ = f"stage_{source}"
+    formula.__name__ = f"stage_{source}"
     transposing = Transposing(
         f"transpose_{source}", source, "transposed", _place_of_pixels, side=f"{source}_side"
     )
-    return callable_from_control(transposing), swept(tiny=f"{source}_tiny")(stage)
+    return callable_from_control(transposing), swept(tiny=f"{source}_tiny")(formula)
 
 
 _transpose_first, _stage_first = _sweeps_for(SOURCES[0])
 _transpose_second, _stage_second = _sweeps_for(SOURCES[1])
-SWEEPS = (
-    _transpose_first,
-    _stage_first,
-    _transpose_second,
-    _stage_second,
-    transform_inputs,
-    depthwise.convolve,
-)
+SWEEPS = (_transpose_first, _stage_first, _transpose_second, _stage_second, transform_inputs)
+TABLES = {
+    "staged": Table(ELEMENTS, "staged_length", COMPUTE, start="table_start", stride="table_stride"),
+    "transposed": Table(ELEMENTS, "transposed_length", COMPUTE, stride="pixel_pitch"),
+    "transformed": Table(ELEMENTS, "transformed_length", COMPUTE),
+}
 
 
 class _Pixels(NamedTuple):
@@ -81,6 +85,8 @@ class _Pixels(NamedTuple):
     column: int
     length: int
     start: int
+    first_channel: int
+    end_channel: int
 
 
 @inline
@@ -92,8 +98,12 @@ def clear_staged(job: Job, start: int, end: int) -> None:
 
 @inline
 def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
-    first_channel = job.first_channels if is_second else 0
-    channels = job.channels - first_channel if is_second else job.first_channels
+    origin = job.first_channels if is_second else 0
+    channels = job.channels - origin if is_second else job.first_channels
+    first_channel = most(pixels.first_channel, origin)
+    wanted = least(pixels.end_channel, origin + channels) - first_channel
+    if wanted <= 0:
+        return
     deep = job.second_depth if is_second else job.first_depth
     high = job.second_height if is_second else job.first_height
     wide = job.second_width if is_second else job.first_width
@@ -105,16 +115,22 @@ def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
         position = row_start + (pixels.column + copy) // wide
         index = pixels.sample * positions + position
         count = (pixels.length - copy + wide - 1) // wide
-        tile = Tile(count, channels, index * channels, job.dilation * channels)
+        tile = Tile(
+            count, wanted, index * channels + first_channel - origin, job.dilation * channels
+        )
         site = Site(
             first_channel=first_channel,
             sample_channel_index=pixels.sample * job.channels + first_channel,
             sample_position_index=index,
-            table_start=pixels.start + copy * job.pixel_pitch + first_channel,
+            table_start=pixels.start
+            + copy * job.pixel_pitch
+            + first_channel
+            - pixels.first_channel,
             table_stride=wide * job.pixel_pitch,
             computed_start=0,
-            planar_start=pixels.sample * channels * positions + position,
+            planar_start=(pixels.sample * channels + first_channel - origin) * positions + position,
             planar_stride=positions,
+            partial_start=0,
         )
         if is_second:
             _transpose_second(job, tile, site)
@@ -125,7 +141,7 @@ def _stage_source(job: Job, pixels: _Pixels, is_second: bool) -> None:
 
 
 @inline
-def _stage(job: Job, strip: Strip, first_plane: int) -> None:
+def stage(job: Job, strip: Strip, first_plane: int, first_channel: int, end_channel: int) -> None:
     """Fills `staged` with the inputs of a strip's tiles, from one plane of the input on."""
     top = strip.top * job.stride_height - job.pad_height
     left, pitch = strip.left * job.stride_width - job.pad_width, job.pixel_pitch
@@ -140,24 +156,15 @@ def _stage(job: Job, strip: Strip, first_plane: int) -> None:
         clear_staged(job, start, start + first * pitch)
         clear_staged(job, start + (first + count) * pitch, start + columns * pitch)
         column = left + first * job.dilation
-        pixels = _Pixels(strip.sample, plane, row, column, count, start + first * pitch)
+        pixels = _Pixels(
+            strip.sample,
+            plane,
+            row,
+            column,
+            count,
+            start + first * pitch,
+            first_channel,
+            end_channel,
+        )
         for source in range(2 if job.first_channels < job.channels else 1):
             _stage_source(job, pixels, source == 1)
-
-
-@inline
-def gather(job: Job, tile: int, end: int, plane: int, slot: int) -> None:
-    """Transforms the tiles from `tile` to `end` of one plane, into the slots from `slot` on.
-
-    A depthwise filter is applied at once, and so leaves no work for the product.
-    """
-    while tile < end:
-        strip = strip_at(job, tile, end)
-        _stage(job, strip, plane)
-        if job.is_depthwise:
-            rows = least(job.tile_height, job.out_height - strip.top)
-            depthwise.convolve(job, depthwise.Pixels(slot, rows, strip.tiles))
-        else:
-            transform_inputs(job, Span(slot, strip.tiles, job.terms))
-        tile += strip.tiles
-        slot += strip.tiles

@@ -131,7 +131,7 @@ def _multiply_group(
                 factors = [first.plus(index * LANES).load() for index in range(registers)]
                 factors = _shuffled(factors, _INTO_PAIRS) if in_pairs else factors
                 for row, totals in zip(rows, sums, strict=True):
-                    value = _broadcast(row.plus(channel), step, in_pairs)
+                    value = broadcast(row.plus(channel), step, in_pairs)
                     for total, factor in zip(totals, factors, strict=True):
                         total.set(multiply_add(value, factor, total.get()))
     if in_pairs:
@@ -160,11 +160,12 @@ def _shuffled(registers: list[Vector], lanes: list[int]) -> list[Vector]:
     return [pair.pick(part) for part in (lanes[:LANES], lanes[LANES:]) for pair in pairs]
 
 
-def _broadcast(first: Place, step: int, in_pairs: bool) -> Vector:
+def broadcast(first: Place, step: int, in_pairs: bool = False) -> Vector:
+    """Returns the value that lies `step` elements on, or that pair, in every lane."""
     if in_pairs:
         return first.plus(step).load(2).pick([0, 1] * (LANES // 2))
-    if target.IS_ARM:  # NEON multiplies by any lane of a register, so one load serves all steps.
-        return first.load(UNROLL).pick([step] * LANES)
+    if target.IS_ARM:  # NEON multiplies by any lane of a register, so one load serves four steps.
+        return first.plus(step - step % UNROLL).load(UNROLL).pick([step % UNROLL] * LANES)
     return first.plus(step).load(1).pick([0] * LANES)
 
 

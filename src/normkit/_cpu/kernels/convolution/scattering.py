@@ -4,26 +4,29 @@ from typing import NamedTuple
 
 from normkit._core.convolution import AFTER
 from normkit._core.expression import Expression
+from normkit._core.slots import CHANNELS
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import swept
 from normkit._cpu.kernels.convolution import statistics
 from normkit._cpu.kernels.convolution.strips import (
     Site,
-    Strip,
+    Stored,
     cell_of,
     first_tile,
-    pixels_before,
+    stored_part,
     strip_at,
 )
 from normkit._cpu.kernels.convolution.transforms import Span, transform_outputs
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Frame, Tile
+from normkit._cpu.simd.operands import View
 from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 
 
 class Constants(NamedTuple):
     after: Expression
+    sums: tuple[Expression, ...]
     y_side: int  # A planar result is transposed in squares of this side. Any other has 0.
     y_tiny: bool
     measures: bool
@@ -37,16 +40,22 @@ class Chunk(NamedTuple):
     phase: int
 
 
-@swept(tiny="y_tiny")
+@swept(tiny="y_tiny", afresh=False)
 def _finish(job: Job, at: At) -> Outputs:
     """Evaluates `after`. The table `finished` keeps the result for a transposition and for sums."""
     x = at.computed + at.bias if "bias" in at else at.computed
-    y = at.evaluate(
-        job.after, x=lambda: x, normalized=lambda: (x - at[AFTER + "running_mean"]) * at.after_rstd
-    )
+    y, *terms = at.evaluate_all(
+        [(str(index), each) for index, each in enumerate((job.after, *job.sums))],
+        x=lambda: x,
+        normalized=lambda: (x - at[AFTER + "running_mean"]) * at.after_rstd,
+    ).values()
+    sums = {
+        View("partials", CHANNELS, "partial_start", plane=(kind, "partial_pitch")): term
+        for kind, term in enumerate(terms)
+    }
     if job.y_side != 0:
-        return {"finished": y}
-    return {"y": y, "finished": y} if job.measures else {"y": y}
+        return {"finished": y, **sums}
+    return {"y": y, "finished": y} if job.measures else {"y": y, **sums}
 
 
 def _place_of_pixels(frame: Frame) -> Placement:
@@ -61,41 +70,10 @@ _transpose = callable_from_control(
 SWEEPS = transform_outputs, _finish, _transpose
 
 
-class _Pixels(NamedTuple):
-    """The part of a strip that lies inside the stored result, and its place in `computed`."""
-
-    sample: int
-    plane: int
-    top: int
-    left: int
-    height: int
-    length: int
-    start: int
-
-
 @inline
-def _pixels_of(job: Job, strip: Strip, plane: int, slot: int, phase: int) -> _Pixels:
-    rows = phase // job.phases_across
-    plane = plane * job.phases_deep + rows // job.phases_down - job.cropped_depth
-    top = strip.top * job.phases_down + rows % job.phases_down - job.cropped_height
-    left = strip.left * job.phases_across + phase % job.phases_across - job.cropped_width
-    step, skipped = job.dilation * job.phases_across, 1 if left < 0 else 0
-    end = pixels_before(job.stored_width, left, step, strip.tiles * job.tile_width)
-    is_inside = (plane >= 0) & (plane < job.stored_depth) & (top >= 0) & (top < job.stored_height)
-    return _Pixels(
-        sample=strip.sample,
-        plane=plane,
-        top=top,
-        left=left + skipped * step,
-        height=least(job.tile_height, job.stored_height - top),
-        length=end - skipped if is_inside else 0,
-        # A transform writes each strip to the table's start.
-        start=((slot if job.is_direct else 0) + skipped) * job.chunk_pitch,
-    )
-
-
-@inline
-def _store(job: Job, pixels: _Pixels, chunk: Chunk) -> None:
+def _store(job: Job, pixels: Stored, slot: int, chunk: Chunk, partial_start: int) -> None:
+    # A transform writes each strip to the table's start.
+    start = ((slot if job.is_direct else 0) + pixels.skipped) * job.chunk_pitch
     positions = job.stored_depth * job.stored_height * job.stored_width
     sample_channel = pixels.sample * job.out_channels + chunk.first_channel
     stride = job.dilation * job.phases_across * job.out_channels
@@ -111,9 +89,10 @@ def _store(job: Job, pixels: _Pixels, chunk: Chunk) -> None:
             sample_position_index=index,
             table_start=row * pixels.length * job.chunk_pitch,
             table_stride=job.chunk_pitch,
-            computed_start=pixels.start + row * job.computed_pitch,
+            computed_start=start + row * job.computed_pitch,
             planar_start=sample_channel * positions + position,
             planar_stride=positions,
+            partial_start=partial_start,
         )
         _finish(job, tile, site)
         _transpose(job, tile, site)
@@ -123,17 +102,22 @@ def _store(job: Job, pixels: _Pixels, chunk: Chunk) -> None:
 def scatter(job: Job, tile: int, end: int, plane: int, slot: int, chunk: Chunk) -> None:
     """Stores the tiles from `tile` to `end` of one plane, whose products start at `slot`."""
     while tile < end:
-        cell = cell_of(tile // 2, (job.tiles + 1) // 2, job.tile_cells) if job.measures else 0
-        strip = strip_at(job, tile, least(end, first_tile(job, cell + 1)) if job.measures else end)
-        pixels = _pixels_of(job, strip, plane, slot, chunk.phase)
+        cell, stop = 0, end
+        if job.partial_kinds > 0:
+            cell = cell_of(tile // 2, (job.tiles + 1) // 2, job.tile_cells)
+            stop = least(end, first_tile(job, cell + 1))
+        strip = strip_at(job, tile, stop)
+        pixels = stored_part(job, strip, plane, chunk.phase)
         if pixels.length > 0:
             tiles = (pixels.length + job.tile_width - 1) // job.tile_width
             transform_outputs(job, Span(slot, tiles, chunk.channels))
-            _store(job, pixels, chunk)
-            if job.measures:
+            first = chunk.first_channel
+            if job.partial_kinds > 0:
                 plane_cell = cell_of(plane, job.out_depth, job.plane_cells)
-                first = statistics.partial_start(job, cell, plane_cell, strip.sample)
+                first += statistics.partial_start(job, cell, plane_cell, strip.sample)
+            _store(job, pixels, slot, chunk, first)
+            if job.measures:
                 count = pixels.height * pixels.length
-                statistics.add_pixels(job, Span(first + chunk.first_channel, count, chunk.channels))
+                statistics.add_pixels(job, Span(first, count, chunk.channels))
         tile += strip.tiles
         slot += strip.tiles

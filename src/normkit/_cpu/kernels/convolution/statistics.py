@@ -1,24 +1,17 @@
-"""Prepares the norms on either side of a convolution, and measures its result for the next one.
+"""Measures a convolution's result for the next norm, or adds up the sums of a backward pass.
 
 Moments pass from one convolution to the next by sample and channel, so that any grouping, and a
 concatenation, can be merged from them.
 """
 
-import math
 from typing import NamedTuple
 
 from normkit._core import moment_formulas
-from normkit._core.convolution import AFTER
-from normkit._core.hoisting import Hoisted
 from normkit._cpu.control.inlining import inline
 from normkit._cpu.control.job import Job, callable_from_control
-from normkit._cpu.kernels import tabulated
-from normkit._cpu.kernels.convolution.strips import Site, first_tile, sample_of, steps_of
+from normkit._cpu.kernels.convolution.strips import first_tile, sample_of
 from normkit._cpu.kernels.convolution.transforms import Span
-from normkit._cpu.kernels.moments.common import coefficients
-from normkit._cpu.simd import functions
-from normkit._cpu.simd.formulas import At, Outputs
-from normkit._cpu.simd.frame import Frame, Tile, loop
+from normkit._cpu.simd.frame import Frame, loop
 from normkit._cpu.simd.generated import LANES, Generated, Place, zeros
 from normkit._cpu.simd.operands import Variable
 from normkit._cpu.simd.vector import F64, I64, Vector
@@ -30,90 +23,26 @@ _with_part = inline(moment_formulas.with_part)
 
 
 class Settings(NamedTuple):
-    group_size: int
-    pool: int  # This many samples share their statistics.
-    eps: float
-    after_eps: float
-    partial_pitch: int  # A row of `partials` has this many counts, then means, then variances.
-
-
-class Constants(NamedTuple):
-    normalizes: bool
-    hoisted: Hoisted
-    repeats: bool = False  # The formula `coefficients` asks for this.
-
-
-@tabulated
-def _read_running(job: Job, at: At) -> Outputs:
-    if "running_mean" not in at:
-        return {}
-    return {"pool_mean": at.running_mean, "rstd": functions.rsqrt(at.running_var + at.eps)}
-
-
-@tabulated
-def _read_running_after(job: Job, at: At) -> Outputs:
-    if AFTER + "running_var" not in at:
-        return {}
-    return {"after_rstd": functions.rsqrt(at[AFTER + "running_var"] + at.after_eps)}
-
-
-@inline
-def _merge_groups(job: Job, first_sample: int) -> None:
-    """Fills the tables `pool_mean` and `rstd` from the sources' moments."""
-    second_channels = job.channels - job.first_channels
-    for group in steps_of(0, job.channels, job.group_size):
-        mean, variance, count = 0.0, 0.0, 0
-        for sample in range(first_sample, first_sample + job.pool):
-            for c in range(group, group + job.group_size):
-                pair = job.parts + 2 * (sample * job.first_channels + c)
-                if c >= job.first_channels:
-                    pair = job.parts1 + 2 * (sample * second_channels + c - job.first_channels)
-                count += 1
-                mean, variance = _with_part(mean, variance, pair[0], pair[1], 1 / count)
-        rstd = 1 / math.sqrt(variance + job.eps)
-        for c in range(group, group + job.group_size):
-            job.pool_mean[c], job.rstd[c] = mean, rstd
-
-
-@inline
-def _site_of(job: Job, sample: int) -> Site:
-    """Formulas on a sample's channels read no other field."""
-    return Site(0, sample * job.channels, 0, 0, 0, 0, 0, 0)
-
-
-@inline
-def prepare(job: Job, task: int) -> None:
-    """Finds the coefficients of one pool's samples. The first task also prepares `after`."""
-    first = _site_of(job, 0)
-    if task == 0:
-        _read_running_after(job, Tile(1, job.out_channels, 0, 0), first)
-    if not job.normalizes:
-        return
-    row = Tile(1, job.channels, 0, 0)
-    _read_running(job, row, first)
-    if job.parts:
-        _merge_groups(job, task * job.pool)
-    for sample in range(task * job.pool, (task + 1) * job.pool):
-        for c in range(job.channels):  # The formula overwrites `mean`.
-            job.mean[c] = job.pool_mean[c]
-        coefficients(job, row, _site_of(job, sample))
-        for c in range(job.channels):
-            if job.is_extreme[c] != 0:
-                job.out_of_range[0] = 1.0
+    partial_kinds: int  # A row of `partials` has counts, means and variances, or else the sums.
+    partial_pitch: int  # Each kind has this many values.
 
 
 @inline
 def partial_start(job: Job, tile_cell: int, plane_cell: int, sample: int) -> int:
     """Neither the cell nor the sample ever falls from tile to tile, so their sum names a pair."""
-    return ((tile_cell + sample) * job.plane_cells + plane_cell) * 3 * job.partial_pitch
+    return (
+        ((tile_cell + sample) * job.plane_cells + plane_cell)
+        * job.partial_kinds
+        * job.partial_pitch
+    )
 
 
 @inline
 def clear_partials(job: Job, tile_cell: int, plane_cell: int, first: int, end: int) -> None:
-    """Empties a cell's partial moments, for the output channels from `first` to `end`."""
+    """Empties a cell's rows of `partials`, for the output channels from `first` to `end`."""
     last_sample = sample_of(job, first_tile(job, tile_cell + 1) - 1)
     for sample in range(sample_of(job, first_tile(job, tile_cell)), last_sample + 1):
-        for kind in range(3):
+        for kind in range(job.partial_kinds):
             start = partial_start(job, tile_cell, plane_cell, sample) + kind * job.partial_pitch
             for c in range(first, end):
                 job.partials[start + c] = 0.0
@@ -166,15 +95,34 @@ def _refuse_if_flat(job: Job, sample: int) -> None:
 
 
 @inline
+def _plane_cells_with(job: Job, tile_cell: int, sample: int) -> int:
+    starts_in_time = sample_of(job, first_tile(job, tile_cell)) <= sample
+    has_sample = starts_in_time & (sample_of(job, first_tile(job, tile_cell + 1) - 1) >= sample)
+    return job.plane_cells if has_sample else 0
+
+
+@inline
+def add_up(job: Job, sample: int) -> None:
+    """Adds one sample's sums into `statistics`, in the order of the cells."""
+    for kind in range(job.partial_kinds):
+        totals = job.statistics + (kind * job.samples + sample) * job.out_channels
+        for c in range(job.out_channels):
+            totals[c] = 0.0
+        for tile_cell in range(job.tile_cells):
+            for plane_cell in range(_plane_cells_with(job, tile_cell, sample)):
+                start = partial_start(job, tile_cell, plane_cell, sample) + kind * job.partial_pitch
+                for c in range(job.out_channels):
+                    totals[c] += job.partials[start + c]
+
+
+@inline
 def merge(job: Job, sample: int) -> None:
     """Merges one sample's moments into `statistics`, in the order of the cells."""
     pairs, total = job.statistics + 2 * sample * job.out_channels, 0.0
     for c in range(2 * job.out_channels):
         pairs[c] = 0.0
     for tile_cell in range(job.tile_cells):
-        starts_in_time = sample_of(job, first_tile(job, tile_cell)) <= sample
-        has_sample = starts_in_time & (sample_of(job, first_tile(job, tile_cell + 1) - 1) >= sample)
-        for plane_cell in range(job.plane_cells if has_sample else 0):
+        for plane_cell in range(_plane_cells_with(job, tile_cell, sample)):
             counts = job.partials + partial_start(job, tile_cell, plane_cell, sample)
             means, variances = counts + job.partial_pitch, counts + 2 * job.partial_pitch
             total += counts[0]
@@ -186,6 +134,3 @@ def merge(job: Job, sample: int) -> None:
                 )
     if not job.is_direct:
         _refuse_if_flat(job, sample)
-
-
-SWEEPS = _read_running, _read_running_after, coefficients, add_pixels

@@ -117,6 +117,25 @@ class Site(NamedTuple):
     computed_start: int
     planar_start: int  # The pixels lie here in a planar tensor.
     planar_stride: int
+    partial_start: int  # The sums for the first channel lie here in `partials`.
+
+
+@inline
+def site_of_channels(first_channel: int, sample_channel_index: int) -> Site:
+    """Returns the site for a formula on tables, which reads no other field."""
+    return Site(first_channel, sample_channel_index, 0, 0, 0, 0, 0, 0, 0)
+
+
+class Stored(NamedTuple):
+    """The part of a strip's result that lies inside the stored tensor, in one plane and phase."""
+
+    sample: int
+    plane: int
+    top: int
+    left: int
+    height: int
+    length: int
+    skipped: int  # This many of the strip's pixels lie in front of the tensor.
 
 
 @inline
@@ -141,6 +160,26 @@ def strip_at(job: Job, tile: int, end: int) -> Strip:
 def pixels_before(limit: int, left: int, step: int, count: int) -> int:
     """Returns how many of `count` pixels, from the column `left` on, lie before the limit."""
     return least((most(limit - left, 0) + step - 1) // step, count)
+
+
+@inline
+def stored_part(job: Job, strip: Strip, plane: int, phase: int) -> Stored:
+    rows = phase // job.phases_across
+    plane = plane * job.phases_deep + rows // job.phases_down - job.cropped_depth
+    top = strip.top * job.phases_down + rows % job.phases_down - job.cropped_height
+    left = strip.left * job.phases_across + phase % job.phases_across - job.cropped_width
+    step, skipped = job.dilation * job.phases_across, 1 if left < 0 else 0
+    end = pixels_before(job.stored_width, left, step, strip.tiles * job.tile_width)
+    is_inside = (plane >= 0) & (plane < job.stored_depth) & (top >= 0) & (top < job.stored_height)
+    return Stored(
+        sample=strip.sample,
+        plane=plane,
+        top=top,
+        left=left + skipped * step,
+        height=least(job.tile_height, job.stored_height - top),
+        length=end - skipped if is_inside else 0,
+        skipped=skipped,
+    )
 
 
 @inline

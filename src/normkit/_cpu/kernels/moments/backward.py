@@ -61,7 +61,7 @@ def _gradient_sums(job: Job, at: At) -> Outputs:
 
 
 @tabulated
-def _affine_gradients(job: Job, at: At) -> Outputs:
+def affine_gradients(job: Job, at: At) -> Outputs:
     """Finds the gradients of the factor's and the addend's operands.
 
     It also turns the sums of dz and dz · (h − center) into those of g and g · x_hat.
@@ -80,7 +80,7 @@ def _affine_gradients(job: Job, at: At) -> Outputs:
 
 
 @tabulated
-def _dx_coefficients(job: Job, at: At) -> Outputs:
+def dx_coefficients(job: Job, at: At) -> Outputs:
     """Finds the coefficients in dh = a · dz + x_coefficient · (h − center) + dx_constant."""
     x_coefficient = -(at.rstd * at.rstd * at.mean_g_x_hat)
     dx_constant = -(at.rstd * at.mean_g) - x_coefficient * at.mean
@@ -120,7 +120,7 @@ def _merge(job: Job, block: Block, gradient_means: Pointer) -> None:
         for c in range(block.channels):
             sums[c] += sums[row * pitch + c]
             products[c] += products[row * pitch + c]
-    _affine_gradients(job, row_of(block.channels), block)
+    affine_gradients(job, row_of(block.channels), block)
     size = job.group_size
     share = 1 / most(job.pool * size * valid_positions(job, block.sample, job.positions), 1)
     for group in range(block.channels // size):
@@ -164,7 +164,7 @@ def _control(job: Job, steps: int, task: int) -> None:
         _merge(job, block, gradient_means)
     if steps & APPLY:
         spread_pairs(job, block, gradient_means, job.mean_g, job.mean_g_x_hat, False)
-        _dx_coefficients(job, row_of(block.channels), block)
+        dx_coefficients(job, row_of(block.channels), block)
         for sample in range(samples):
             if samples > 1:
                 tile, padding, own = _valid_tile(job, steps, task + sample * job.bands)
@@ -182,8 +182,8 @@ KERNEL = Kernel(
         common.coefficients,
         transpose_gradient,
         _gradient_sums,
-        _affine_gradients,
-        _dx_coefficients,
+        affine_gradients,
+        dx_coefficients,
         _input_gradient,
         _position_sums,
         zero_padding,

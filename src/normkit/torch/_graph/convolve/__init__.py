@@ -11,14 +11,17 @@ from torch.fx import Graph, Node
 
 from normkit._core.convolution import LayerKind
 from normkit._core.winograd import DIRECT
+from normkit._ops.convolution_lowering import lower
+from normkit._ops.convolution_training import lower_training
 from normkit.torch._graph import effects, freeze, operations, report
 from normkit.torch._graph.calls import Refused
-from normkit.torch._graph.convolve import binding, growing, reading, running
+from normkit.torch._graph.convolve import binding, growing, reading, rule, running
 from normkit.torch._graph.convolve.reading import Layer
 from normkit.torch._graph.layout_plan import ANY_LAYOUT, LINEAR_LAYER
 from normkit.torch._graph.values import (
     CALL,
     NAME,
+    UPDATED,
     VALUE,
     dtype_of,
     fake_beside,
@@ -64,9 +67,13 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
 
 def _pays(layer: Layer) -> bool:
     """A layer with dynamic sizes decides again for each size, so it need only pay for some."""
-    problem = reading.problem_for(layer)
+    op, specs, strides, order = reading.checked(layer)
     if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
-        problem = problem._replace(samples=problem.samples * _GROWTH)
+        samples, *others = specs["x"].shape
+        specs = {**specs, "x": specs["x"]._replace(shape=(samples * _GROWTH, *others))}
+    if layer.trains:
+        return rule.choose(lower_training(op, specs, strides, order), binding.device(), False).pays
+    problem = lower(op, specs, strides, order)
     keeps_filters = _keeps_filters(layer)
     estimate = binding.device().estimate_convolution(problem, keeps_filters)
     if problem.kind is LayerKind.LINEAR:  # The estimate knows no other library.
@@ -76,7 +83,7 @@ def _pays(layer: Layer) -> bool:
 
 
 def _keeps_filters(layer: Layer) -> bool:
-    return all(map(freeze.depends_only_on_weights, layer.weights.values()))
+    return not layer.trains and all(map(freeze.depends_only_on_weights, layer.weights.values()))
 
 
 def _links(layers: list[Layer]) -> dict[Node, dict[str, Node]]:
@@ -145,5 +152,6 @@ def _replace(
     node.kwargs = {"order": order_of(node)}
     node.meta.pop(CALL, None)
     node.meta["nn_module_stack"] = stack
+    node.meta[UPDATED] = [] if layer.before is None else layer.before.updated
     node.meta |= {NAME: LINEAR_LAYER} if is_linear else {NAME: "convolution", ANY_LAYOUT: True}
     report.note_own(node, name if kept is None else f"frozen {name}")

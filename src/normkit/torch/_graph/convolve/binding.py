@@ -24,6 +24,7 @@ from normkit.torch import _dispatch
 from normkit.torch._graph import emit
 from normkit.torch._graph.convolve import reading
 from normkit.torch._graph.convolve.reading import Layer
+from normkit.torch._graph.convolve.training import TrainingCall
 from normkit.torch._graph.values import Axes, shape_of
 from normkit.torch._kernels import routes
 from normkit.torch._kernels.guards import guard_for
@@ -56,6 +57,7 @@ class _Outline(NamedTuple):
     fittings: Mapping[str, list[emit.Fitting]]
     measures: bool
     insists: bool
+    trains: bool
 
 
 class Binder:
@@ -75,11 +77,11 @@ class Binder:
 
     def call_for(
         self, tensors: Tensors, settings: Sequence[Any], order: Order, keeps_filters: bool
-    ) -> ConvolutionCall[Tensor] | None:
+    ) -> ConvolutionCall[Tensor] | TrainingCall | None:
         """Returns None if the layer must go step by step."""
         # A schedule follows the threads, and text keeps 0.0 and −0.0 apart in the cache.
         key = torch.get_num_threads(), repr(settings)
-        found: ConvolutionCall[Tensor] | None
+        found: ConvolutionCall[Tensor] | TrainingCall | None
         found = self._dispatch(Convolution, tensors, {}, settings, order, keeps_filters, key)
         return found
 
@@ -103,11 +105,15 @@ class Binder:
                 before=sides.get(""),
                 after=sides.get(AFTER),
                 measures=outline.measures,
+                trains=outline.trains,
             )
         except ArgumentError:
             return None  # The framework knows what to do with these sizes, or what to say.
+        if op.trains:
+            training = TrainingCall(op, tensors, device(), order, outline.insists)
+            return BoundCall(lambda _: training, picker(list(tensors)), guard_for(given))
         memory = TorchMemory(x.device)
-        call = ConvolutionCall(
+        call = ConvolutionCall.for_arrays(
             op, tensors, memory, device(), order=order, keeps_filters=keeps_filters
         )
         # Without transforms, a convolution loses less than its steps would cost by themselves.
@@ -144,5 +150,6 @@ def binder_for(layer: Layer, measures: bool, insists: bool) -> Binder:
         fittings={p: found for p, c in sides.items() if (found := emit.fittings_for(c, p))},
         measures=measures,
         insists=insists,
+        trains=layer.trains,
     )
     return _binders.setdefault(repr(outline), Binder(outline))

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.fx import Node
 
-from normkit._core.convolution import AFTER, SOURCES, ConvolutionProblem
-from normkit._core.layout import Shape
-from normkit._core.slots import ArraySpec
+from normkit._core.convolution import AFTER, SOURCES
+from normkit._core.layout import Order, Shape
+from normkit._core.slots import ArraySpec, Specs
 from normkit._ops.checks import ArgumentError
 from normkit._ops.convolution import Convolution, Depthwise, Linear, Side, Transposed, same_padding
-from normkit._ops.convolution_lowering import lower
 from normkit._ops.maps import Map
 from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
 from normkit.torch._graph.calls import Call, Refused
@@ -87,6 +86,10 @@ class Layer:
         return [node for call in self.sides.values() for node in call.settings]
 
     @property
+    def trains(self) -> bool:
+        return any(map(needs_gradient, self.nodes))
+
+    @property
     def needs_moments(self) -> bool:
         before = self.before
         return before is not None and before.operator is not Map and not is_frozen(before)
@@ -117,7 +120,8 @@ def is_frozen(norm: Call) -> bool:
 
 
 def side_of(call: Call, value_of: Callable[[Node], Any]) -> Side:
-    attributes = call.fixed_attributes() | call.attributes_for(shape_of(call.x), (), value_of)
+    trained = [name for name, node in call.tensors.items() if needs_gradient(node)]
+    attributes = call.fixed_attributes() | call.attributes_for(shape_of(call.x), trained, value_of)
     record: Any = call.operator
     return Side(record, attributes)
 
@@ -206,8 +210,6 @@ def check(layer: Layer) -> None:
     last = layer.last
     if not all(map(has_known_sizes, layer.tensors.values())):
         raise Refused("it takes a tensor that is not a plain one, or whose sizes depend on data")
-    if any(map(needs_gradient, layer.nodes)):
-        raise Refused("it needs a gradient")
     x = convolutions.arguments_of(layer.convolution)["input"]
     if any(dtype_of(node) != torch.float32 for node in (x, layer.convolution, last)):
         raise Refused("it is not in float32")
@@ -215,12 +217,41 @@ def check(layer: Layer) -> None:
         raise Refused("its result is not dense")
     if any(operations.read(node).in_place for node in layer.staying):
         raise Refused("it would repeat a change in place")
-    problem_for(layer)
-    effects.check_moving(layer.nodes)
+    checked(layer)
+    effects.check_moving(layer.nodes, layer.before)
+    if layer.trains:
+        _check_backward(layer)
 
 
-def problem_for(layer: Layer) -> ConvolutionProblem:
-    """Runs the operator's own check for the sizes of the first call, and lowers the layer."""
+def _check_backward(layer: Layer) -> None:
+    if layer.record is Linear:
+        raise Refused("it is a linear layer that needs a gradient")
+    if any(map(effects.is_observable, layer.staying)):
+        raise Refused("the gradient of one of its values can be observed")
+    operands = (
+        [] if layer.before is None else map(layer.before.tensors.get, layer.before.operand_axes)
+    )
+    effects.check_unchanged(
+        {*layer.sources.values(), layer.weights["weight"], *operands}, layer.nodes
+    )
+    for source in layer.sources.values():
+        readers = layer.nodes.intersection(source.users)
+        eager_keeps_it = any(each is layer.convolution or calls.is_call(each) for each in readers)
+        if not eager_keeps_it and effects.is_exposed(source):
+            raise Refused("the caller may change a tensor that its backward pass would need")
+
+
+class Checked(NamedTuple):
+    """These are the arguments for lowering the layer."""
+
+    op: Convolution
+    specs: Specs
+    strides: Mapping[str, Shape]
+    order: Order
+
+
+def checked(layer: Layer) -> Checked:
+    """Runs the operator's own check for the sizes of the first call."""
     specs = {
         name: ArraySpec(shape_of(node), dtype_name(dtype_of(node)), str(value(node).device))
         for name, node in layer.tensors.items()
@@ -231,11 +262,11 @@ def problem_for(layer: Layer) -> ConvolutionProblem:
         specs |= {prefix + name: spec for name, spec in own.items() if name != "x"}
         sides["after" if prefix else "before"] = side_of(call, _hint_or_one)
     try:
-        op = layer.geometry.check_with(specs, **sides)
+        op = layer.geometry.check_with(specs, trains=layer.trains, **sides)
     except ArgumentError as error:
         raise Refused(error.message(layer.record.name, {})) from None
     strides = {name: strides_of(node) for name, node in layer.sources.items()}
-    return lower(op, specs, strides, order_of(layer.last))
+    return Checked(op, specs, strides, order_of(layer.last))
 
 
 def _hint_or_one(node: Node) -> Any:

@@ -1,0 +1,173 @@
+"""Cuts and schedules the gradient of a convolution's weight.
+
+Blocks, and the parts that have a partial sum each, follow from the shape alone. So do the result's
+bits and the memory of those sums. Further threads share out the slabs and the bands.
+"""
+
+
+from normkit._core.convolution import ConvolutionProblem
+from normkit._core.winograd import DIRECT, Tiling
+from normkit._cpu.kernels.convolution.transforms import product_pitch
+from normkit._cpu.kernels.convolution.weight_gradient import control
+from normkit._cpu.kernels.convolution.weight_gradient.product import FEWEST_ROWS
+from normkit._cpu.run import Launch, Run, Schedule, fields_of
+from normkit._cpu.schedules import convolution
+from normkit._cpu.schedules.convolution_blocks import pitch_for, power_of_two_within
+from normkit._cpu.schedules.convolution_direct import cut_for
+from normkit._cpu.schedules.grid import divide_up, even_step, round_up
+from normkit._cpu.simd.generated import LANES, LINE, odd_lines
+from normkit._cpu.steps import CONVOLVE, MERGE
+
+_BLOCK, _PLANES, _SLAB, _DIRECT_ROWS = 96, 12, 32, 256
+# A partial sum should serve this many tiles, since it is written and read once more. All partial
+# sums together have up to this many values, unless a single one has more.
+_TILES_PER_PART, _MOST_PARTIAL_VALUES, _MOST_PARTS = 256, 1 << 22, 64
+# A float32 sum of more blocks would lose a digit. So huge inputs get further parts.
+_MOST_BLOCKS_PER_PART = 512
+# A thread's transformed dy has up to this many values.
+_MOST_UPSTREAM = 1 << 21
+# These costs are for one value, and in the unit of the forward pass's.
+_PER_UPSTREAM_VALUE, _PER_PRODUCT_VALUE, _PER_MERGED_VALUE = 0.6, 0.3, 1.0
+
+
+class GradientCut:
+    """The sizes that follow from a problem and a tiling."""
+
+    def __init__(self, problem: ConvolutionProblem, tiling: Tiling) -> None:
+        self.forward = forward = cut_for(problem, tiling)
+        self.problem, self.tiling, tiles = problem, tiling, forward.tiles
+        down, across, taps = tiling
+        is_direct = tiling == DIRECT
+        self.places = forward.places if is_direct else taps * down.length * across.length
+        wanted = (
+            _DIRECT_ROWS // forward.places
+            if is_direct
+            else _SLAB
+            if tiles.tile_height > 1
+            else 2 * _SLAB
+        )
+        self.slab = even_step(problem.channels, max(wanted, LINE), LINE)
+        self.slabs = divide_up(problem.channels, self.slab)
+        self.rows = forward.places * self.slab
+        self.slab_pitch = round_up(self.places * self.slab, FEWEST_ROWS) * forward.band
+        self.weights = forward.phases * forward.bands * self.slabs * self.slab_pitch
+
+        size, depth = _BLOCK, problem.output_size.depth
+        # A volume's block gathers two planes more than it has, and so should have many.
+        planes = _PLANES if tiles.extra_planes else 1
+        self.block_tiles = even_step(tiles.tiles, size // min(planes, depth))
+        self.block_planes = even_step(depth, size // self.block_tiles)
+        self.tile_blocks = divide_up(tiles.tiles, self.block_tiles)
+        self.plane_blocks = divide_up(depth, self.block_planes)
+        self.blocks = self.tile_blocks * self.plane_blocks
+        worthwhile = tiles.tiles * depth // _TILES_PER_PART
+        parts = min(self.blocks, worthwhile, _MOST_PARTIAL_VALUES // self.weights, _MOST_PARTS)
+        self.parts = max(power_of_two_within(parts), divide_up(self.blocks, _MOST_BLOCKS_PER_PART))
+        self.panel_pitch = odd_lines(self.block_tiles * self.block_planes * forward.band)
+
+    def shares(self, threads: int) -> tuple[int, int]:
+        """Returns the parts of the slabs and of the bands that finish first on these threads."""
+        bands = self.forward.bands
+        fitting = _MOST_UPSTREAM // (self.forward.phases * self.tiling.points * self.panel_pitch)
+        fewest = divide_up(bands, max(fitting, 1))
+        choices = [
+            (channel_parts, band_parts)
+            for channel_parts in range(1, min(self.slabs, threads) + 1)
+            for band_parts in range(fewest, min(bands, fewest * threads) + 1)
+        ]
+        return min(choices, key=lambda choice: self.duration(*choice, threads))
+
+    def duration(self, channel_parts: int, band_parts: int, threads: int) -> float:
+        """Returns the cost of the thread with the most tasks, if each task were the largest."""
+        forward, tiles = self.forward, self.forward.tiles
+        slabs, bands = divide_up(self.slabs, channel_parts), divide_up(forward.bands, band_parts)
+        rows, columns = slabs * self.rows, forward.phases * bands * forward.band
+        slots = self.block_tiles * self.block_planes
+        gathered = self.block_tiles * (
+            self.block_planes + min(tiles.extra_planes, forward.used_taps - 1)
+        )
+        per_point = forward.per_gathered_value * gathered * round_up(rows, LANES)
+        per_point += _PER_UPSTREAM_VALUE * slots * columns
+        per_point += (
+            rows * columns * (forward.used_taps * slots / LANES + tiles.taps * _PER_PRODUCT_VALUE)
+        )
+        tasks = self.parts * channel_parts * band_parts
+        per_task = divide_up(self.blocks, self.parts) * self.tiling.points * per_point
+        return (
+            divide_up(tasks, threads) * per_task
+            + _PER_MERGED_VALUE * self.parts * self.weights / threads
+        )
+
+    def settings(self, threads: int) -> control.Settings:
+        forward, tiles = self.forward, self.forward.tiles
+        channel_parts, band_parts = self.shares(threads)
+        pixel_pitch = self.slab if self.tiling == DIRECT else pitch_for(self.slab)
+        strip_tiles = min(
+            forward.strip_tiles_for(pixel_pitch), self.block_tiles + tiles.extra_tiles
+        )
+        # A last group of rows, and the copy of a direct tile, reach past the end of a slot.
+        slot_pitch = pitch_for(self.rows)
+        slots = (self.block_planes + tiles.extra_planes) * self.block_tiles + tiles.extra_tiles + 1
+        return control.Settings(
+            parts_of_tiles=self.parts,
+            channel_parts=channel_parts,
+            band_parts=band_parts,
+            tile_blocks=self.tile_blocks,
+            plane_blocks=self.plane_blocks,
+            block_tiles=self.block_tiles,
+            block_planes=self.block_planes,
+            strip_tiles=strip_tiles,
+            slab=self.slab,
+            slabs=self.slabs,
+            piece=min(convolution.piece_for(convolution.places_of(forward)), self.slab),
+            bands=forward.bands,
+            band_width=forward.band,
+            pixel_pitch=pixel_pitch,
+            slot_pitch=slot_pitch,
+            staged_pitch=forward.staged_pitch(strip_tiles, pixel_pitch),
+            point_pitch=odd_lines(slots * slot_pitch),
+            panel_pitch=self.panel_pitch,
+            slab_pitch=self.slab_pitch,
+            part_pitch=odd_lines(self.weights),
+            bias_pitch=round_up(forward.bands * forward.band, LINE),
+        )
+
+
+def schedule_weight_gradient(problem: ConvolutionProblem, tiling: Tiling, threads: int) -> Schedule:
+    cut = GradientCut(problem, tiling)
+    forward, settings = cut.forward, cut.settings(threads)
+    places, band = convolution.places_of(forward), forward.band
+    own_bands = forward.phases * divide_up(forward.bands, settings.band_parts)
+    lengths = control.Lengths(
+        upstream_length=own_bands * tiling.points * cut.panel_pitch,
+        products_length=round_up(cut.slab, FEWEST_ROWS) * product_pitch(tiling, band),
+        partials_length=cut.parts * settings.part_pitch,
+        bias_partials_length=cut.parts * settings.channel_parts * settings.bias_pitch,
+        merged_length=settings.piece * places.filter_size * band,
+        band_length=band,
+    )
+    constants = control.Constants(
+        tiling=tiling,
+        band=band,
+        is_direct=tiling == DIRECT,
+        swaps_channels=problem.swaps_channels,
+        square_side=convolution.side_for_weights(forward),
+    )
+    run = Run(
+        control.KERNEL,
+        [
+            Launch(CONVOLVE, cut.parts * settings.channel_parts * settings.band_parts),
+            Launch(MERGE, forward.bands * cut.slabs * divide_up(cut.slab, settings.piece)),
+        ],
+        size=convolution.work_of(forward),
+        compute_dtype="float32",
+        arrays=problem.parameter_gradients | problem.gradient_inputs,
+        settings=convolution.geometry_of(forward) | fields_of(settings, places),
+        constants=fields_of(constants, convolution.gathering_constants(problem, cut.slab)),
+        lengths=fields_of(
+            lengths,
+            convolution.gathering_lengths(forward, settings.staged_pitch, settings.point_pitch),
+        ),
+        numbers=problem.before.numbers,
+    )
+    return (run,)

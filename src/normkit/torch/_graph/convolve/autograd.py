@@ -1,0 +1,141 @@
+"""Makes a layer that trains one node of autograd's graph."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normkit._core import layout
+from normkit._core.convolution import AFTER
+from normkit._core.interfaces import OutOfRange
+from normkit._core.layout import Order, Shape
+from normkit._core.slots import CHANNELS, ELEMENTS
+from normkit._ops import roles
+from normkit._ops.batch_norm import RUNNING
+from normkit._ops.convolution import Convolution
+from normkit.torch import _private
+from normkit.torch._graph.convolve.stepping import StepByStep
+from normkit.torch._graph.convolve.training import TrainingCall
+from normkit.torch._kernels import routes
+from normkit.torch._kernels.autograd import untraced
+from normkit.torch._kernels.recompute.region import innermost_region
+from normkit.torch._kernels.relayout import relayout
+from normkit.torch._operators.aliases import Tensors
+
+Mailbox = dict[str, Tensor]
+"""A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
+
+
+class Pass(NamedTuple):
+    """All that one forward pass is given beside its tensors."""
+
+    call: TrainingCall
+    step_by_step: StepByStep
+    settings: Sequence[Any]
+    order: Order
+    moments: Tensors  # Earlier layers have measured these sources.
+    mailbox: Mailbox | None
+
+
+class _Form(NamedTuple):
+    shape: Shape
+    strides: Shape
+
+
+def _is_summand(name: str) -> bool:
+    """The gradient of such a tensor follows from dy alone."""
+    return name == "bias" or name.startswith(AFTER)
+
+
+def record(given: Pass, tensors: Tensors) -> Tensor:
+    if region := innermost_region():
+        region.has_calls = True
+    y = _apply(given, tuple(tensors), *tensors.values())
+    assert isinstance(y, Tensor)
+    return y
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: Pass, names: Sequence[str], *inputs: Tensor) -> Tensor:
+        tensors = dict(zip(names, inputs, strict=True))
+        # Running statistics may move on before the backward pass, which may also update these.
+        running = {name: tensors[name].clone() for name in RUNNING if name in tensors}
+        prepared = given.call.prepare(tensors, given.moments)
+        found = None if prepared is None else given.call.forward(tensors | prepared)
+        if found is None:
+            current = tensors if prepared is None else tensors | _copies(running)
+            y = relayout(given.step_by_step(current, given.settings), given.order)
+        else:
+            y = found.y
+            if given.mailbox is not None and found.moments is not None:
+                given.mailbox["y"] = found.moments
+        ctx.given, ctx.running, ctx.prepared = given, running, prepared
+        ctx.forms = {name: _Form(each.shape, each.stride()) for name, each in tensors.items()}
+        kept = [name for name in names if not _is_summand(name) and name not in running]
+        ctx.kept = kept if any(tensors[name].requires_grad for name in kept) else []
+        ctx.save_for_backward(*(tensors[name] for name in ctx.kept))
+        return y.detach()  # Autograd would refuse to change a view in place.
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *untraced(_gradients)(ctx, dy)
+
+
+_apply = _private.fast_apply(type(f"normkit::{Convolution.name}", (_Layer,), {}))
+
+
+def _copies(running: Tensors) -> dict[str, Tensor]:
+    return {name: each.clone() for name, each in running.items()}
+
+
+def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    forms: Mapping[str, _Form] = ctx.forms
+    needed = [
+        name for name, flag in zip(forms, _private.wanted_gradients(ctx, 2), strict=True) if flag
+    ]
+    own = [name for name in needed if not _is_summand(name)]
+    saved = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+    found = _convolved(ctx, saved, dy, own) if own else {}
+    for name in set(needed) - set(own) - set(found):
+        found[name] = _summand_gradient(ctx.given.call.op, name, forms[name].shape, dy)
+    return [_laid_out(found[n], forms[n]) if n in needed and n in found else None for n in forms]
+
+
+def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
+    """Runs the kernels, unless the pass is differentiated or traced, or its values are extreme."""
+    given: Pass = ctx.given
+    is_plain = routes.choose(dy, [dy, *saved.values()]) is routes.KERNEL
+    if is_plain and ctx.prepared is not None and not torch.is_grad_enabled():
+        try:
+            return given.call.backward({**saved, **ctx.running, **ctx.prepared}, dy, needed)
+        except OutOfRange:
+            pass
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # One input may be computed from another, and each gets only its direct share here.
+        views = {name: each.view_as(each) for name, each in saved.items()}
+        y = given.step_by_step.convolve(views | _copies(ctx.running), given.settings)
+    inputs = [views[name] for name in needed]
+    found = torch.autograd.grad(y, inputs, dy, create_graph=creates_graph, allow_unused=True)
+    return {name: each for name, each in zip(needed, found, strict=True) if each is not None}
+
+
+def _summand_gradient(op: Convolution, name: str, shape: Shape, dy: Tensor) -> Tensor:
+    role = (
+        CHANNELS if op.after is None or name == "bias" else op.after.role(name.removeprefix(AFTER))
+    )
+    if role == ELEMENTS:
+        return dy
+    aligned = roles.shape_of(role, tuple(dy.shape), [op.channel_axis % dy.ndim])
+    return dy.sum_to_size(aligned).reshape(shape)
+
+
+def _laid_out(gradient: Tensor, form: _Form) -> Tensor:
+    """Returns the gradient in its tensor's order of axes. A part of a joined one stays a view."""
+    if gradient.stride() == form.strides or 0 in form.strides:
+        return gradient
+    order = layout.memory_order(*form)
+    is_in_order = layout.memory_order(gradient.shape, gradient.stride()) == order
+    return gradient if is_in_order else relayout(gradient, order)
