@@ -75,7 +75,7 @@ class Measurer(Generic[ArrayT]):
 
 
 class ConvolutionCall(Generic[ArrayT]):
-    """A convolution with its result in `order`. Its first run builds the kernels.
+    """A convolution, whose result is copied unless it lies in `order`. Its first run compiles.
 
     `tiling` replaces the one that the device estimates to be the quickest. If all later arrays lie
     as some `examples` do, they need no second look.
@@ -87,7 +87,7 @@ class ConvolutionCall(Generic[ArrayT]):
         memory: Memory[ArrayT],
         device: ConvolvingDevice[Any],
         *,
-        order: Order,
+        order: Order | None = None,
         keeps_filters: bool = False,
         tiling: Tiling | None = None,
         examples: Mapping[str, ArrayT] | None = None,
@@ -98,7 +98,7 @@ class ConvolutionCall(Generic[ArrayT]):
         self.tiling = tiling or self.estimate.tiling
         self._form = FilterForm(self.tiling, problem.kind, problem.interleaving.phases)
         y = problem.result
-        wanted = y._replace(strides=layout.dense_strides(y.shape, order))
+        wanted = y if order is None else y._replace(strides=layout.dense_strides(y.shape, order))
         self._as_returned = None if wanted == y else wanted
         self._new_y = memory.allocator(*y.form)
         self._new_statistics = None if statistics is None else memory.allocator(*statistics.form)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from normkit._core import expression
-from normkit._core.convolution import COEFFICIENTS, CORRECTIONS
+from normkit._core.convolution import COEFFICIENTS
 from normkit._core.expression import SYMBOLIC as xp
 from normkit._core.expression import operand
 from normkit._core.fusion import NORMALIZED, TENSORS, Fusion, X
@@ -48,14 +48,13 @@ def as_map(side: Chained) -> AsMap:
     return AsMap(record, names, hoisted)
 
 
-_INPUT, *_SMALL = TENSORS[:4]
-CORRECTED_NAMES = dict(zip((_INPUT, *_SMALL), ("x", CENTER, *CORRECTIONS), strict=True))
-_center, _x_coefficient, _dx_constant = map(operand, _SMALL)
+_input, _center, _x_coefficient, _dx_constant = map(operand, TENSORS[:4])
 CORRECTING = Map(
     axis=(1,),
-    expressions=Fusion(
-        after=X + xp.multiply_add(operand(_INPUT) - _center, _x_coefficient, _dx_constant)
-    ),
-    tensor_roles=(ELEMENTS, *[SAMPLE_CHANNELS] * len(_SMALL)),
+    expressions=Fusion(after=X + xp.multiply_add(_input - _center, _x_coefficient, _dx_constant)),
+    tensor_roles=(ELEMENTS, SAMPLE_CHANNELS, SAMPLE_CHANNELS, SAMPLE_CHANNELS),
 )
-"""This adds the gradient through the statistics to that of the map, which is its own x."""
+"""This adds the gradient through the statistics to that of the map, which is its own x.
+
+Its operands are the norm's input, the center and the corrections.
+"""

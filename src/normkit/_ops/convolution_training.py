@@ -15,10 +15,24 @@ from normkit._core.convolution import (
     LayerKind,
 )
 from normkit._core.layout import Order, Shape
-from normkit._core.slots import Specs
+from normkit._core.slots import SAMPLE_CHANNELS, ArraySpec, Specs
 from normkit._ops.convolution import MOST_TERMS, Convolution, Transposed, operands_of
 from normkit._ops.convolution_lowering import lower
 from normkit._ops.convolution_maps import AsMap, as_map
+
+
+class SourceGradient(NamedTuple):
+    """Each source gets its gradient from a product of its own, with its share of the weight."""
+
+    name: str
+    first_channel: int
+    channels: int
+    upsampling: Shape
+    order: Order
+    product: ConvolutionProblem | None
+    """Its x is dy, and its result has the upsampled size. Some strides and paddings have none."""
+    differentiates: bool
+    """If this is true, the product includes the backward pass of the map."""
 
 
 class Training(NamedTuple):
@@ -26,54 +40,65 @@ class Training(NamedTuple):
     coefficients: CoefficientsProblem | None
     forward: ConvolutionProblem
     weight_gradient: ConvolutionProblem
-    input_gradient: ConvolutionProblem | None
-    """Its x is dy, and its result is the gradient of the joined sources. Some strides have none."""
-    differentiates: bool
-    """If this is true, `input_gradient` includes the backward pass of the map."""
-    joined_order: Order
-    """The joined sources and their gradient lie in this order."""
+    sources: tuple[SourceGradient, ...]
 
 
 def lower_training(
     op: Convolution, arrays: Specs, strides: Mapping[str, Shape], order: Order
 ) -> Training:
     """The arguments are those of `lower`."""
-    x, joined = arrays["x"], op.input_shape(arrays)
     last = channels_last_order(op, len(order))
-    before = None if op.before is None else as_map(op.before)
-    coefficients, operands = None, {}
-    if before is not None:
-        small = dict.fromkeys(COEFFICIENTS, x._replace(shape=joined[:2]))
+    before, coefficients, operands = None, None, {}
+    if op.before is not None:
+        before = as_map(op.before)
+        small = dict.fromkeys(COEFFICIENTS, arrays["x"]._replace(shape=op.input_shape(arrays)[:2]))
         operands = {slot: {**arrays, **small}[name] for slot, name in before.names.items()}
         coefficients = _coefficients(lower(op, arrays, strides, order), op, arrays, before)
     replaced = operands_of(arrays, "")
     mapped = {name: each for name, each in arrays.items() if name not in replaced} | operands
     forward = replace(op, before=None if before is None else before.record, trains=False)
-
-    is_one_source = SOURCES[1] not in arrays and not op.upsamples
-    joined_order = last
-    if is_one_source and not layout.is_dense(joined, strides["x"], last):
-        joined_order = layout.memory_order(joined, strides["x"])
-    # The scatter reads the map's input where it writes that input's gradient.
-    differentiates = before is not None and is_one_source and joined_order == last
-    input_gradient = None
-    if (backward := _input_gradient(op, arrays)) is not None:
-        dy = x._replace(shape=op.result_shape(arrays))
-        given = {"x": dy, "weight": arrays["weight"]}
-        if differentiates:
-            backward = replace(backward, after=forward.before, differentiates=True)
-            given |= {AFTER + slot: each for slot, each in operands.items()}
-        dy_strides = {"x": layout.dense_strides(dy.shape, last)}
-        input_gradient = lower(backward, given, dy_strides, joined_order)
     return Training(
         before=before,
         coefficients=coefficients,
         forward=lower(forward, mapped, strides, order),
         weight_gradient=lower(replace(forward, after=None, measures=False), mapped, strides, last),
-        input_gradient=input_gradient,
-        differentiates=differentiates,
-        joined_order=joined_order,
+        sources=tuple(_source_gradient(forward, mapped, name, strides[name]) for name in strides),
     )
+
+
+def _source_gradient(op: Convolution, arrays: Specs, name: str, strides: Shape) -> SourceGradient:
+    source, index = arrays[name], SOURCES.index(name)
+    channels, upsampling = source.shape[op.channel_axis], op.upsampling[index]
+    last = channels_last_order(op, len(strides))
+    is_last = layout.is_dense(source.shape, strides, last)
+    order = last if is_last else layout.memory_order(source.shape, strides)
+    # The scatter reads the map's input where it writes that input's gradient.
+    upsamples = max(upsampling, default=1) > 1
+    differentiates = op.before is not None and is_last and not upsamples
+    product = None
+    if (backward := _input_gradient(op, arrays)) is not None:
+        dy = source._replace(shape=op.result_shape(arrays))
+        given = {"x": dy, "weight": _narrowed(arrays["weight"], weight_axis_of(op), channels)}
+        if differentiates:
+            assert op.before is not None
+            backward = replace(backward, after=op.before, differentiates=True)
+            for slot, each in operands_of(arrays, "").items():
+                is_by_sample = op.before.role(slot) == SAMPLE_CHANNELS
+                shape = (source.shape[0], channels) if is_by_sample else (channels,)
+                given[AFTER + slot] = each._replace(shape=shape)
+        dy_strides = {"x": layout.dense_strides(dy.shape, last)}
+        product = lower(backward, given, dy_strides, last if upsamples else order)
+    first_channel = arrays["x"].shape[op.channel_axis] if index else 0
+    return SourceGradient(name, first_channel, channels, upsampling, order, product, differentiates)
+
+
+def weight_axis_of(op: Convolution) -> int:
+    """Returns the weight's axis that has the input's channels."""
+    return 0 if op.kind is LayerKind.TRANSPOSED else 1
+
+
+def _narrowed(array: ArraySpec, axis: int, size: int) -> ArraySpec:
+    return array._replace(shape=(*array.shape[:axis], size, *array.shape[axis + 1 :]))
 
 
 def channels_last_order(op: Convolution, rank: int) -> Order:

@@ -90,6 +90,7 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         panel_pitch=cut.panel_pitch,
         band_pitch=tiling.points * cut.panel_pitch,
     )
+    is_short = problem.swaps_channels and size < LANES
     constants = filters.Constants(
         tiling=tiling,
         band=cut.band,
@@ -97,7 +98,8 @@ def schedule_filters(problem: ConvolutionProblem, tiling: Tiling) -> Schedule:
         is_direct=is_direct,
         swaps_channels=problem.swaps_channels,
         has_gain=has_gain,
-        square_side=side_for_weights(cut),
+        square_side=0 if is_short else side_for_weights(cut),
+        short_size=size if is_short else 0,
     )
     launches = [Launch(PREPARE, cut.bands)] if has_gain else []
     launches.append(Launch(CONVOLVE, cut.bands * divide_up(settings.padded_channels, piece)))

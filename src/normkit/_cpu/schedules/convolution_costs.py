@@ -65,6 +65,8 @@ def estimate_weight_gradient(problem: ConvolutionProblem) -> Estimate:
     tiling = min(costs, key=costs.__getitem__)
     if target.VECTOR_BITS < 256:
         return Estimate(tiling, 0.0)
+    if problem.kind is LayerKind.LINEAR:
+        return Estimate(tiling, _linear_cost(problem) / costs[tiling])
     return Estimate(tiling, _native_cost(cuts[0].forward, keeps_filters=False) / costs[tiling])
 
 

@@ -4,7 +4,6 @@ Blocks, and the parts that have a partial sum each, follow from the shape alone.
 bits and the memory of those sums. Further threads share out the slabs and the bands.
 """
 
-
 from normkit._core.convolution import ConvolutionProblem
 from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu.kernels.convolution.transforms import product_pitch
@@ -18,7 +17,12 @@ from normkit._cpu.schedules.grid import divide_up, even_step, round_up
 from normkit._cpu.simd.generated import LANES, LINE, odd_lines
 from normkit._cpu.steps import CONVOLVE, MERGE
 
-_BLOCK, _PLANES, _SLAB, _DIRECT_ROWS = 96, 12, 32, 256
+# A block has this many tiles. Its sums are transformed back once, but their rounding grows with it.
+_BLOCK, _DIRECT_BLOCK = 128, 96
+# A volume's block gathers two planes more than it has. Even more planes would make strips short.
+_PLANES = 6
+# A slab's transformed tiles stay in a core's cache with this many values each, at all points.
+_VALUES_PER_TILE, _VALUES_PER_DIRECT_TILE = 1152, 512
 # A partial sum should serve this many tiles, since it is written and read once more. All partial
 # sums together have up to this many values, unless a single one has more.
 _TILES_PER_PART, _MOST_PARTIAL_VALUES, _MOST_PARTS = 256, 1 << 22, 64
@@ -39,21 +43,13 @@ class GradientCut:
         down, across, taps = tiling
         is_direct = tiling == DIRECT
         self.places = forward.places if is_direct else taps * down.length * across.length
-        wanted = (
-            _DIRECT_ROWS // forward.places
-            if is_direct
-            else _SLAB
-            if tiles.tile_height > 1
-            else 2 * _SLAB
-        )
-        self.slab = even_step(problem.channels, max(wanted, LINE), LINE)
+        self.slab = even_step(problem.channels, max(self._widest_slab(), LINE), LINE)
         self.slabs = divide_up(problem.channels, self.slab)
         self.rows = forward.places * self.slab
         self.slab_pitch = round_up(self.places * self.slab, FEWEST_ROWS) * forward.band
         self.weights = forward.phases * forward.bands * self.slabs * self.slab_pitch
 
-        size, depth = _BLOCK, problem.output_size.depth
-        # A volume's block gathers two planes more than it has, and so should have many.
+        size, depth = _DIRECT_BLOCK if is_direct else _BLOCK, problem.output_size.depth
         planes = _PLANES if tiles.extra_planes else 1
         self.block_tiles = even_step(tiles.tiles, size // min(planes, depth))
         self.block_planes = even_step(depth, size // self.block_tiles)
@@ -64,6 +60,14 @@ class GradientCut:
         parts = min(self.blocks, worthwhile, _MOST_PARTIAL_VALUES // self.weights, _MOST_PARTS)
         self.parts = max(power_of_two_within(parts), divide_up(self.blocks, _MOST_BLOCKS_PER_PART))
         self.panel_pitch = odd_lines(self.block_tiles * self.block_planes * forward.band)
+
+    def _widest_slab(self) -> int:
+        if self.tiling == DIRECT:
+            return _VALUES_PER_DIRECT_TILE // self.forward.places
+        # With few output channels, reading whole pixels matters more than the product.
+        return (
+            _VALUES_PER_TILE // self.tiling.points * (4 if self.problem.out_channels <= LINE else 1)
+        )
 
     def shares(self, threads: int) -> tuple[int, int]:
         """Returns the parts of the slabs and of the bands that finish first on these threads."""
@@ -109,6 +113,7 @@ class GradientCut:
         slot_pitch = pitch_for(self.rows)
         slots = (self.block_planes + tiles.extra_planes) * self.block_tiles + tiles.extra_tiles + 1
         return control.Settings(
+            fused=int(self.blocks == 1),
             parts_of_tiles=self.parts,
             channel_parts=channel_parts,
             band_parts=band_parts,
@@ -141,7 +146,9 @@ def schedule_weight_gradient(problem: ConvolutionProblem, tiling: Tiling, thread
     lengths = control.Lengths(
         upstream_length=own_bands * tiling.points * cut.panel_pitch,
         products_length=round_up(cut.slab, FEWEST_ROWS) * product_pitch(tiling, band),
-        partials_length=cut.parts * settings.part_pitch,
+        partials_length=forward.phases * cut.slab_pitch
+        if settings.fused
+        else cut.parts * settings.part_pitch,
         bias_partials_length=cut.parts * settings.channel_parts * settings.bias_pitch,
         merged_length=settings.piece * places.filter_size * band,
         band_length=band,
@@ -153,12 +160,12 @@ def schedule_weight_gradient(problem: ConvolutionProblem, tiling: Tiling, thread
         swaps_channels=problem.swaps_channels,
         square_side=convolution.side_for_weights(forward),
     )
+    launches = [Launch(CONVOLVE, cut.parts * settings.channel_parts * settings.band_parts)]
+    if not settings.fused:
+        launches.append(Launch(MERGE, forward.bands * cut.slabs))
     run = Run(
         control.KERNEL,
-        [
-            Launch(CONVOLVE, cut.parts * settings.channel_parts * settings.band_parts),
-            Launch(MERGE, forward.bands * cut.slabs * divide_up(cut.slab, settings.piece)),
-        ],
+        launches,
         size=convolution.work_of(forward),
         compute_dtype="float32",
         arrays=problem.parameter_gradients | problem.gradient_inputs,

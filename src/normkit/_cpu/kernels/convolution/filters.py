@@ -16,11 +16,14 @@ from normkit._cpu.kernels.convolution.transforms import along_both_axes, expecti
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
-from normkit._cpu.simd.frame import Frame, Tile, loop
+from normkit._cpu.simd.frame import Frame, Tile, loop, prefetch
 from normkit._cpu.simd.generated import LANES, LINE, Generated, Place, zeros
 from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 from normkit._cpu.simd.vector import F32, I64, Vector
 from normkit._cpu.steps import PREPARE
+
+
+_CHANNELS_AHEAD = 2
 
 
 class Places(NamedTuple):
@@ -49,7 +52,8 @@ class Constants(NamedTuple):
     is_direct: bool
     swaps_channels: bool
     has_gain: bool
-    square_side: int
+    square_side: int  # One of these two is 0, and then its sweep does nothing.
+    short_size: int
     planar: bool = True  # The rows of a formula's tile are output channels.
     tiny: bool = False
 
@@ -88,6 +92,37 @@ def _find_factors(job: Job, at: At) -> Outputs:
 def _place_of_piece(frame: Frame) -> Placement:
     tile, transposed = frame.tile, Matrix(frame.value("table_start"), frame.value("band_width"))
     return Placement(tile.rows, tile.width, Matrix(tile.offset, tile.stride), transposed)
+
+
+class _Filters(NamedTuple):
+    """A band's filters for one input channel, which are adjacent where the channels are swapped."""
+
+    offset: int
+    length: int  # They have this many weights in all.
+    start: int
+
+
+def _deal_out(frame: Frame, band: int, short_size: int) -> None:
+    """Transposes filters that are shorter than a register, and so fill no square."""
+    if short_size == 0:
+        return
+    builder, padded = frame.builder, 1 << (short_size - 1).bit_length()
+    with loop(builder, I64(0), I64(band), LANES) as column:
+        first = builder.mul(column, I64(short_size))
+        source = Place.of(frame, "weight").plus(frame.value("offset")).plus(first)
+        remaining = builder.sub(frame.value("length"), first)
+        parts = [
+            source.plus(index).load_first(builder.sub(remaining, I64(index)))
+            for index in range(0, short_size * LANES, LANES)
+        ]
+        for index in range(0, short_size * LANES, LINE):  # The next channels' filters lie far apart.
+            ahead = source.plus(_CHANNELS_AHEAD, frame.value("out_channels"), short_size)
+            prefetch(builder, ahead.plus(index).address)
+        whole = Vector.stack([*parts, *[zeros(builder, F32)] * (padded - short_size)])
+        target = Place.of(frame, "transposed").plus(frame.value("start")).plus(column)
+        for place in range(short_size):
+            lanes = list(range(place, short_size * LANES, short_size))
+            target.plus(place * band).store(whole.pick(lanes))
 
 
 def _transform_piece(
@@ -135,6 +170,7 @@ def _clear_weights(frame: Frame) -> None:
 _transpose = callable_from_control(
     Transposing("transpose", "weight", "transposed", _place_of_piece)
 )
+_deal = callable_from_control(Generated(_deal_out, _Filters, arrays=("weight",)))
 _transform = callable_from_control(Generated(_transform_piece, _Piece, arrays=("y",)))
 _clear = callable_from_control(Generated(_clear_weights, _Piece, arrays=("y",)))
 
@@ -160,10 +196,10 @@ def _read_piece(job: Job, first_channel: int, first: int, count: int) -> None:
             transposed[index] = 0.0
     if job.swaps_channels:
         for index in range(present):
-            tile = Tile(
-                rows, size, ((first + index) * job.out_channels + first_channel) * size, size
-            )
-            _transpose(job, tile, _Band(first_channel, index * size * job.band_width))
+            offset = ((first + index) * job.out_channels + first_channel) * size
+            start = index * size * job.band_width
+            _deal(job, _Filters(offset, rows * size, start))
+            _transpose(job, Tile(rows, size, offset, size), _Band(first_channel, start))
     else:
         stride = job.channels * size
         tile = Tile(rows, present * size, first_channel * stride + first * size, stride)
@@ -209,5 +245,5 @@ _TABLES = {
     "squares": Table(CHANNELS, "factors_length"),
     "factors": Table(CHANNELS, "factors_length", COMPUTE, Sharing.SHARED, start="first_channel"),
 }
-_SWEEPS = _sum_squares, _find_factors, _transpose, _transform, _clear
+_SWEEPS = _sum_squares, _find_factors, _transpose, _deal, _transform, _clear
 KERNEL = Kernel("convolution.filters", _control, _SWEEPS, _TABLES, _Band, widens=False)

@@ -1,6 +1,5 @@
 """Upsamples and concatenates a layer's sources, and takes the gradient of that back."""
 
-from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
@@ -22,23 +21,10 @@ def join(op: Convolution, tensors: Tensors) -> Tensor:
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-def share_out(
-    op: Convolution, gradient: Tensor, tensors: Tensors, needed: Collection[str]
-) -> dict[str, Tensor]:
-    """Returns the gradients of those sources that need one, from that of the joined sources."""
-    names = SOURCES[: len(op.upsampling)]
-    parts = (
-        gradient.split([tensors[name].shape[1] for name in names], 1) if names[1:] else [gradient]
-    )
-    return {
-        name: _summed(part, factors) if max(factors, default=1) > 1 else part
-        for name, part, factors in zip(names, parts, op.upsampling, strict=True)
-        if name in needed
-    }
-
-
-def _summed(gradient: Tensor, factors: Shape) -> Tensor:
-    """Adds up the copies of each value. The result is channels-last."""
+def sum_of_copies(gradient: Tensor, factors: Shape) -> Tensor:
+    """Returns the gradient of a source, from that of its upsampled form."""
+    if max(factors, default=1) == 1:
+        return gradient
     last = gradient.movedim(1, -1)
     for axis, factor in reversed(list(enumerate(factors, 1))):
         last = last.unflatten(axis, (-1, factor))

@@ -224,8 +224,6 @@ def check(layer: Layer) -> None:
 
 
 def _check_backward(layer: Layer) -> None:
-    if layer.record is Linear:
-        raise Refused("it is a linear layer that needs a gradient")
     if any(map(effects.is_observable, layer.staying)):
         raise Refused("the gradient of one of its values can be observed")
     operands = (

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from normkit._core.convolution import ConvolvingDevice
+import torch
+
+from normkit._core.convolution import ConvolvingDevice, LayerKind
 from normkit._ops.convolution_training import Training
 
 # Beside PyTorch's product the steps make passes of their own, so the kernel's may be slower.
@@ -22,14 +24,18 @@ class Choice(NamedTuple):
 
 def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choice:
     """With `insists`, the kernel runs every product that it can."""
-    backward = plan.input_gradient
+    products = [source.product for source in plan.sources if source.product is not None]
     if insists:
-        return Choice(True, backward is not None, True, pays=True)
+        return Choice(True, bool(products), True, pays=True)
     speedups = (
         device.estimate_convolution(plan.forward, keeps_filters=False).speedup,
-        0 if backward is None else device.estimate_convolution(backward, False).speedup,
+        min((device.estimate_convolution(each, False).speedup for each in products), default=0),
         device.estimate_weight_gradient(plan.weight_gradient).speedup,
     )
+    if plan.forward.kind is LayerKind.LINEAR:  # `NativeProducts` has only convolutions.
+        return Choice(
+            True, True, True, pays=min(speedups) >= _MARGIN and torch.backends.mkl.is_available()
+        )
     slowest = 1 if plan.before is None else _SLOWEST_WITH_STEPS
     forward, input_gradient, weight_gradient = (each >= slowest for each in speedups)
     time = sum(1 / max(each, slowest) for each in speedups) / len(speedups)

@@ -21,6 +21,7 @@ from normkit._cpu.steps import MERGE
 
 
 class Settings(NamedTuple):
+    fused: int  # This is 1 if there is a single block, whose sums are merged while in cache.
     parts_of_tiles: int
     channel_parts: int
     band_parts: int
@@ -31,7 +32,7 @@ class Settings(NamedTuple):
     strip_tiles: int
     slab: int  # This many input channels are gathered together.
     slabs: int
-    piece: int  # A merging task takes this many channels of a slab.
+    piece: int  # This many channels of a slab are merged together.
     bands: int
     band_width: int
     pixel_pitch: int  # This and the next three mean what they mean in the forward pass.
@@ -92,12 +93,10 @@ def _gather(job: Job, block: _Block, first_channel: int, channels: int) -> None:
 @inline
 def _slots_for(job: Job, block: _Block, tap: int) -> tuple[int, int, int]:
     """Returns the first slot and the end of those that a tap sums, and its shift."""
+    if job.extra_tiles > 0:  # The last tiles have no results, and no inputs past them.
+        return 0, least(block.tiles, job.tiles - block.tile - tap), tap
     if job.extra_planes == 0:
-        return (
-            0,
-            least(block.planes * block.tiles, job.out_depth * job.tiles - block.tile - tap),
-            tap,
-        )
+        return 0, block.planes * block.tiles, 0
     top = block.plane + tap - job.pad_depth
     first, end = most(-top, 0), least(block.planes, job.in_depth - top)
     return first * block.tiles, end * block.tiles, tap * block.tiles
@@ -107,8 +106,8 @@ def _slots_for(job: Job, block: _Block, tap: int) -> tuple[int, int, int]:
 def _add_slab(job: Job, block: _Block, slab: int, bands: Bands) -> None:
     channels = least(job.slab, job.channels - slab * job.slab)
     _gather(job, block, slab * job.slab, channels)
-    for phase in range(job.phases_deep * job.phases_down * job.phases_across):
-        for band in range(bands.first, bands.end):
+    for band in range(bands.first, bands.end):
+        for phase in range(job.phases_deep * job.phases_down * job.phases_across):
             for tap in range(job.taps):
                 first_slot, end_slot, shift = _slots_for(job, block, tap)
                 product = Product(
@@ -122,6 +121,8 @@ def _add_slab(job: Job, block: _Block, slab: int, bands: Bands) -> None:
                     adds=block.adds,
                 )
                 multiply(job, product)
+        if job.fused:
+            merging.merge(job, band, slab)
 
 
 @inline
@@ -162,7 +163,7 @@ def _sum_part(job: Job, task: int) -> None:
 @inline
 def _control(job: Job, steps: int, task: int) -> None:
     if steps == MERGE:
-        merging.merge(job, task)
+        merging.merge(job, task // job.slabs, task % job.slabs)
     else:
         _sum_part(job, task)
 
@@ -171,7 +172,7 @@ _TABLES = {
     **gathering.TABLES,
     "upstream": Table(ELEMENTS, "upstream_length", COMPUTE),
     "products": Table(ELEMENTS, "products_length", COMPUTE),
-    "partials": Table(ELEMENTS, "partials_length", COMPUTE, Sharing.SHARED),
+    "partials": Table(ELEMENTS, "partials_length", COMPUTE, Sharing.BETWEEN_LAUNCHES),
     "bias_partials": Table(CHANNELS, "bias_partials_length", sharing=Sharing.SHARED),
     "merged": Table(ELEMENTS, "merged_length", COMPUTE),
     "bias_totals": Table(CHANNELS, "band_length"),

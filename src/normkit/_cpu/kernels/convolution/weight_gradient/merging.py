@@ -7,7 +7,7 @@ from normkit._cpu.control.job import Job, callable_from_control
 from normkit._cpu.kernels import tabulated
 from normkit._cpu.kernels.blocks import row_of
 from normkit._cpu.kernels.convolution.filters import phase_and_tap
-from normkit._cpu.kernels.convolution.strips import Site, site_of_channels
+from normkit._cpu.kernels.convolution.strips import Site, site_of_channels, steps_of
 from normkit._cpu.kernels.convolution.transforms import expecting_finite
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Frame, Tile, loop
@@ -27,6 +27,8 @@ class _Rows(NamedTuple):
 
 @inline
 def partial_start(job: Job, part: int, phase: int, band: int, slab: int) -> int:
+    if job.fused:
+        return phase * job.slab_pitch
     return part * job.part_pitch + ((phase * job.bands + band) * job.slabs + slab) * job.slab_pitch
 
 
@@ -65,6 +67,7 @@ SWEEPS = _add, _transpose, _store_bias
 
 @inline
 def _merge_bias(job: Job, first_channel: int, count: int) -> None:
+    """Every part of the slabs has summed dy. This takes the sums of the first."""
     for k in range(count):
         job.bias_totals[k] = 0.0
     for part in range(job.parts_of_tiles):
@@ -75,15 +78,17 @@ def _merge_bias(job: Job, first_channel: int, count: int) -> None:
 
 
 @inline
-def merge(job: Job, task: int) -> None:
-    """A task takes a piece of one slab, for one band."""
-    pieces = (job.slab + job.piece - 1) // job.piece
-    band, slab = task // (job.slabs * pieces), task // pieces % job.slabs
-    within, first_channel, size = task % pieces * job.piece, band * job.band_width, job.filter_size
-    first, rows = slab * job.slab + within, least(job.band_width, job.out_channels - first_channel)
-    count = least(least(job.piece, job.slab - within), job.channels - first)
-    if count <= 0:
-        return
+def merge(job: Job, band: int, slab: int) -> None:
+    channels = least(job.slab, job.channels - slab * job.slab)
+    for within in steps_of(0, channels, job.piece):
+        _merge_piece(job, band, slab, within, least(job.piece, channels - within))
+
+
+@inline
+def _merge_piece(job: Job, band: int, slab: int, within: int, count: int) -> None:
+    """Merges `count` channels of a slab, from the place `within` on."""
+    first, first_channel, size = slab * job.slab + within, band * job.band_width, job.filter_size
+    rows = least(job.band_width, job.out_channels - first_channel)
     if first == 0:
         _merge_bias(job, first_channel, rows)
     for place in range(size):
