@@ -32,6 +32,8 @@ _MOST_BLOCKS_PER_PART = 512
 _MOST_UPSTREAM = 1 << 21
 # These costs are for one value, and in the unit of the forward pass's.
 _PER_UPSTREAM_VALUE, _PER_PRODUCT_VALUE, _PER_MERGED_VALUE = 0.6, 0.3, 1.0
+# The loops around a tile cost this much, which matters for a single narrow pixel.
+_PER_TILE = 30
 
 
 class GradientCut:
@@ -96,7 +98,8 @@ class GradientCut:
             rows * columns * (forward.used_taps * slots / LANES + tiles.taps * _PER_PRODUCT_VALUE)
         )
         tasks = self.parts * channel_parts * band_parts
-        per_task = divide_up(self.blocks, self.parts) * self.tiling.points * per_point
+        per_block = self.tiling.points * per_point + _PER_TILE * slots * forward.phases
+        per_task = divide_up(self.blocks, self.parts) * per_block
         return (
             divide_up(tasks, threads) * per_task
             + _PER_MERGED_VALUE * self.parts * self.weights / threads

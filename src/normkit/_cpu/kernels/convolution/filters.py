@@ -22,7 +22,6 @@ from normkit._cpu.simd.squares import Matrix, Placement, Transposing
 from normkit._cpu.simd.vector import F32, I64, Vector
 from normkit._cpu.steps import PREPARE
 
-
 _CHANNELS_AHEAD = 2
 
 
@@ -115,7 +114,9 @@ def _deal_out(frame: Frame, band: int, short_size: int) -> None:
             source.plus(index).load_first(builder.sub(remaining, I64(index)))
             for index in range(0, short_size * LANES, LANES)
         ]
-        for index in range(0, short_size * LANES, LINE):  # The next channels' filters lie far apart.
+        for index in range(
+            0, short_size * LANES, LINE
+        ):  # The next channels' filters lie far apart.
             ahead = source.plus(_CHANNELS_AHEAD, frame.value("out_channels"), short_size)
             prefetch(builder, ahead.plus(index).address)
         whole = Vector.stack([*parts, *[zeros(builder, F32)] * (padded - short_size)])

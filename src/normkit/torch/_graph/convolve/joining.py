@@ -1,6 +1,5 @@
 """Upsamples and concatenates a layer's sources, and takes the gradient of that back."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,16 +1,20 @@
 """Says which of a training layer's three products the kernel runs, and whether the layer pays."""
 
+import statistics
 from typing import Any, NamedTuple
 
 import torch
 
-from normkit._core.convolution import ConvolvingDevice, LayerKind
+from normkit._core.convolution import ConvolutionProblem, ConvolvingDevice, LayerKind
 from normkit._ops.convolution_training import Training
 
-# Beside PyTorch's product the steps make passes of their own, so the kernel's may be slower.
-_SLOWEST_WITH_STEPS = 0.8
-# A layer must promise this speed-up, since the estimate can be off by about as much.
-_MARGIN = 1.1
+# The estimates were fitted to inference. On drawn layers, each of the products of training beat its
+# estimate by about these factors: with a stride, and with any other filter but a pointwise one.
+_WITH_STRIDE, _WITH_NEIGHBOURS = 1.4, 1.15
+# Beside PyTorch's product the steps make passes of their own, so the kernel's may be this slow.
+_SLOWEST = 0.85
+# A linear layer must promise this speed-up in each product, since all three are then the kernel's.
+_LINEAR_MARGIN = 1.1
 
 
 class Choice(NamedTuple):
@@ -27,21 +31,22 @@ def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choi
     products = [source.product for source in plan.sources if source.product is not None]
     if insists:
         return Choice(True, bool(products), True, pays=True)
-    speedups = (
+    speedups = [
         device.estimate_convolution(plan.forward, keeps_filters=False).speedup,
         min((device.estimate_convolution(each, False).speedup for each in products), default=0),
         device.estimate_weight_gradient(plan.weight_gradient).speedup,
-    )
-    if plan.forward.kind is LayerKind.LINEAR:  # `NativeProducts` has only convolutions.
-        return Choice(
-            True, True, True, pays=min(speedups) >= _MARGIN and torch.backends.mkl.is_available()
-        )
-    slowest = 1 if plan.before is None else _SLOWEST_WITH_STEPS
-    forward, input_gradient, weight_gradient = (each >= slowest for each in speedups)
-    time = sum(1 / max(each, slowest) for each in speedups) / len(speedups)
-    return Choice(
-        forward,
-        input_gradient,
-        weight_gradient,
-        pays=1 / time >= _MARGIN * slowest and max(speedups) > 0,
-    )
+    ]
+    if plan.forward.kind is LayerKind.LINEAR:  # The estimate knows no other library than MKL.
+        pays = min(speedups) >= _LINEAR_MARGIN and torch.backends.mkl.is_available()
+        return Choice(True, True, True, pays)
+    speedups = [each * _factor_for(plan.forward) for each in speedups]
+    forward, input_gradient, weight_gradient = (each >= _SLOWEST for each in speedups)
+    native = 1 if plan.before is None else _SLOWEST
+    time = statistics.mean(1 / (each if each >= _SLOWEST else native) for each in speedups)
+    return Choice(forward, input_gradient, weight_gradient, pays=time < 1)
+
+
+def _factor_for(problem: ConvolutionProblem) -> float:
+    if max(*problem.stride, *problem.interleaving.phases) > 1:
+        return _WITH_STRIDE
+    return _WITH_NEIGHBOURS if max(problem.filter_shape) > 1 else 1
