@@ -26,8 +26,8 @@ _VALUES_PER_TILE, _VALUES_PER_DIRECT_TILE = 1152, 512
 # A partial sum should serve this many tiles, since it is written and read once more. All partial
 # sums together have up to this many values, unless a single one has more.
 _TILES_PER_PART, _MOST_PARTIAL_VALUES, _MOST_PARTS = 256, 1 << 22, 64
-# A float32 sum of more blocks would lose a digit. So huge inputs get further parts.
-_MOST_BLOCKS_PER_PART = 512
+# A part with more blocks sums them in float64, since equal terms would all round the same way.
+_MOST_BLOCKS_IN_FLOAT32 = 64
 # A thread's transformed dy has up to this many values.
 _MOST_UPSTREAM = 1 << 21
 # These costs are for one value, and in the unit of the forward pass's.
@@ -60,7 +60,7 @@ class GradientCut:
         self.blocks = self.tile_blocks * self.plane_blocks
         worthwhile = tiles.tiles * depth // _TILES_PER_PART
         parts = min(self.blocks, worthwhile, _MOST_PARTIAL_VALUES // self.weights, _MOST_PARTS)
-        self.parts = max(power_of_two_within(parts), divide_up(self.blocks, _MOST_BLOCKS_PER_PART))
+        self.parts = power_of_two_within(parts)
         self.panel_pitch = odd_lines(self.block_tiles * self.block_planes * forward.band)
 
     def _widest_slab(self) -> int:
@@ -146,19 +146,23 @@ def schedule_weight_gradient(problem: ConvolutionProblem, tiling: Tiling, thread
     forward, settings = cut.forward, cut.settings(threads)
     places, band = convolution.places_of(forward), forward.band
     own_bands = forward.phases * divide_up(forward.bands, settings.band_parts)
+    partials = (
+        forward.phases * cut.slab_pitch if settings.fused else cut.parts * settings.part_pitch
+    )
+    is_wide = cut.blocks > _MOST_BLOCKS_IN_FLOAT32 * cut.parts
     lengths = control.Lengths(
         upstream_length=own_bands * tiling.points * cut.panel_pitch,
         products_length=round_up(cut.slab, FEWEST_ROWS) * product_pitch(tiling, band),
-        partials_length=forward.phases * cut.slab_pitch
-        if settings.fused
-        else cut.parts * settings.part_pitch,
-        bias_partials_length=cut.parts * settings.channel_parts * settings.bias_pitch,
+        partials_length=0 if is_wide else partials,
+        wide_partials_length=partials if is_wide else 0,
+        bias_partials_length=cut.parts * cut.slabs * settings.bias_pitch,
         merged_length=settings.piece * places.filter_size * band,
         band_length=band,
     )
     constants = control.Constants(
         tiling=tiling,
         band=band,
+        partials="wide_partials" if is_wide else "partials",
         is_direct=tiling == DIRECT,
         swaps_channels=problem.swaps_channels,
         square_side=convolution.side_for_weights(forward),

@@ -7,7 +7,6 @@ from normkit.torch._graph import effects, elementwise, operations, patterns
 from normkit.torch._graph.values import (
     has_known_sizes,
     is_plain,
-    needs_gradient,
     sizes_of,
     strides_of,
     value,
@@ -50,7 +49,7 @@ def _is_idle_reshape(node: Node, source: Node) -> bool:
     if operations.read(node).name != "reshape" or not all(map(has_known_sizes, (node, source))):
         return False
     is_alike = sizes_of(node) == sizes_of(source) and strides_of(node) == strides_of(source)
-    return is_alike and not needs_gradient(node) and not effects.must_be_one_tensor(node)
+    return is_alike and not effects.must_be_one_tensor(node)
 
 
 def _name_the_new_value(target: Node, change: Node) -> None:

@@ -48,6 +48,7 @@ class Settings(NamedTuple):
 class Constants(NamedTuple):
     tiling: Tiling
     band: int
+    partials: str  # This names the one of two tables that has the partial sums.
     is_direct: bool
     swaps_channels: bool
     square_side: int
@@ -58,6 +59,7 @@ class Lengths(NamedTuple):
     upstream_length: int
     products_length: int
     partials_length: int
+    wide_partials_length: int
     bias_partials_length: int
     merged_length: int
     band_length: int
@@ -142,7 +144,7 @@ def _sum_part(job: Job, task: int) -> None:
     bands = Bands(
         band_part * job.bands // job.band_parts,
         (band_part + 1) * job.bands // job.band_parts,
-        (part * job.channel_parts + channel_part) * job.bias_pitch,
+        (part * job.slabs + channel_part) * job.bias_pitch,
     )
     for k in range(bands.first * job.band_width, bands.end * job.band_width):
         job.bias_partials[bands.sums_start + k] = 0.0
@@ -173,6 +175,7 @@ _TABLES = {
     "upstream": Table(ELEMENTS, "upstream_length", COMPUTE),
     "products": Table(ELEMENTS, "products_length", COMPUTE),
     "partials": Table(ELEMENTS, "partials_length", COMPUTE, Sharing.BETWEEN_LAUNCHES),
+    "wide_partials": Table(ELEMENTS, "wide_partials_length", sharing=Sharing.SHARED),
     "bias_partials": Table(CHANNELS, "bias_partials_length", sharing=Sharing.SHARED),
     "merged": Table(ELEMENTS, "merged_length", COMPUTE),
     "bias_totals": Table(CHANNELS, "band_length"),

@@ -32,7 +32,7 @@ def partial_start(job: Job, part: int, phase: int, band: int, slab: int) -> int:
     return part * job.part_pitch + ((phase * job.bands + band) * job.slabs + slab) * job.slab_pitch
 
 
-def _add_parts(frame: Frame, band: int) -> None:
+def _add_parts(frame: Frame, band: int, partials: str) -> None:
     """Fills `merged[channel][place][k]`. A transform spreads any value that is not finite."""
     builder, value = frame.builder, frame.value
     with (
@@ -40,7 +40,7 @@ def _add_parts(frame: Frame, band: int) -> None:
         loop(builder, I64(0), value("length")) as channel,
         loop(builder, I64(0), I64(band), LANES) as column,
     ):
-        source = Place.of(frame, "partials").plus(value("start")).plus(channel, band).plus(column)
+        source = Place.of(frame, partials).plus(value("start")).plus(channel, band).plus(column)
         total = Variable(source.load().to_float(F64))
         with loop(builder, I64(1), value("parts_of_tiles")) as part:
             total.set(total.get() + source.plus(part, value("part_pitch")).load().to_float(F64))
@@ -71,7 +71,7 @@ def _merge_bias(job: Job, first_channel: int, count: int) -> None:
     for k in range(count):
         job.bias_totals[k] = 0.0
     for part in range(job.parts_of_tiles):
-        sums = job.bias_partials + (part * job.channel_parts * job.bias_pitch + first_channel)
+        sums = job.bias_partials + (part * job.slabs * job.bias_pitch + first_channel)
         for k in range(count):
             job.bias_totals[k] += sums[k]
     _store_bias(job, row_of(count), site_of_channels(first_channel, 0))

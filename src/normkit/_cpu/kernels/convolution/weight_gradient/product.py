@@ -47,13 +47,14 @@ def _accumulate(frame: Frame, results: list[tuple[Place, Vector]]) -> None:
     with builder.if_else(instructions.is_nonzero(builder, frame.value("adds"))) as (adds, stores):
         with adds:
             for place, found in results:
-                place.store(found + place.load())
+                earlier = place.load()
+                place.store(found.to_float(earlier.element) + earlier)
         with stores:
             for place, found in results:
                 place.store(found)
 
 
-def _multiply_tiles(frame: Frame, tiling: Tiling, band: int) -> None:
+def _multiply_tiles(frame: Frame, tiling: Tiling, band: int, partials: str) -> None:
     builder, value, size = frame.builder, frame.value, _rows_at_once(band)
     rows = builder.and_(builder.add(value("rows"), I64(FEWEST_ROWS - 1)), I64(-FEWEST_ROWS))
     in_full_groups = builder.sub(rows, builder.urem(rows, I64(math.lcm(size, FEWEST_ROWS))))
@@ -65,7 +66,7 @@ def _multiply_tiles(frame: Frame, tiling: Tiling, band: int) -> None:
             with loop(builder, first, end, count) as row:
                 sums = _sum_group(frame, tiling, band, point, row, count)
                 if tiling == DIRECT:
-                    target, pitch = Place.of(frame, "partials").plus(value("start")), band
+                    target, pitch = Place.of(frame, partials).plus(value("start")), band
                 else:
                     target = Place.of(frame, "products").plus(point, band)
                     pitch = product_pitch(tiling, band)
@@ -80,7 +81,7 @@ def _multiply_tiles(frame: Frame, tiling: Tiling, band: int) -> None:
                     for place, found in results:
                         place.store(found)
     if tiling != DIRECT:
-        _transform_back(frame, tiling, band)
+        _transform_back(frame, tiling, band, partials)
 
 
 def _sum_group(
@@ -105,10 +106,10 @@ def _sum_group(
     return sums
 
 
-def _transform_back(frame: Frame, tiling: Tiling, band: int) -> None:
+def _transform_back(frame: Frame, tiling: Tiling, band: int, partials: str) -> None:
     builder, value, (down, across, _) = frame.builder, frame.value, tiling
     matrices = transposed(down.for_filters), transposed(across.for_filters)
-    first = Place.of(frame, "partials").plus(value("start"))
+    first = Place.of(frame, partials).plus(value("start"))
     first = first.plus(value("tap"), down.length * across.length * band, value("slab"))
     with (
         loop(builder, I64(0), value("rows")) as channel,
