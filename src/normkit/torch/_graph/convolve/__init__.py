@@ -50,8 +50,9 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
             if choice == "fused":
                 report.note_own(node, operations.read(node).name, str(reason))
         else:
-            if choice == "fused" or _pays(layer):
-                layers.append(layer)
+            layers.append(layer)
+    if choice == "auto":
+        layers = _those_that_pay(layers)
     layers = sorted(growing.grow(layers), key=lambda layer: layer.last)
     links, filters = _links(layers), _add_filters(layers)
     measuring = {node for sources in links.values() for node in sources.values()}
@@ -65,21 +66,39 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
             graph.erase_node(node)
 
 
+def _those_that_pay(layers: list[Layer]) -> list[Layer]:
+    """In training, a layer may pay only with what it would take in beside all the others."""
+    paying = {layer.convolution for layer in layers if _pays(layer)}
+    training = [layer for layer in layers if layer.trains]
+    if any(layer.convolution not in paying for layer in training):
+        left = [each for each in growing.grow(training) if each.convolution not in paying]
+        paying |= {layer.convolution for layer in left if _pays(layer)}
+    return [layer for layer in layers if layer.convolution in paying]
+
+
 def _pays(layer: Layer) -> bool:
     """A layer with dynamic sizes decides again for each size, so it need only pay for some."""
-    op, specs, strides, order = reading.checked(layer)
-    if not all(isinstance(size, int) for size in sizes_of(layer.convolution)):
-        samples, *others = specs["x"].shape
-        specs = {**specs, "x": specs["x"]._replace(shape=(samples * _GROWTH, *others))}
     if layer.trains:
-        return rule.choose(lower_training(op, specs, strides, order), binding.device(), False).pays
-    problem = lower(op, specs, strides, order)
+        return rule.choose(
+            lower_training(*_at_largest(layer)), binding.device(), insists=False
+        ).pays
+    problem = lower(*_at_largest(layer))
     keeps_filters = _keeps_filters(layer)
     estimate = binding.device().estimate_convolution(problem, keeps_filters)
     if problem.kind is LayerKind.LINEAR:  # The estimate knows no other library.
         return estimate.speedup >= _MARGIN and torch.backends.mkl.is_available()
     is_close = keeps_filters or estimate.tiling == DIRECT
     return estimate.speedup >= (_CLOSE_MARGIN if is_close else _MARGIN)
+
+
+def _at_largest(layer: Layer) -> reading.Checked:
+    checked = reading.checked(layer)
+    if all(isinstance(size, int) for size in sizes_of(layer.convolution)):
+        return checked
+    samples, *others = (x := checked.specs["x"]).shape
+    return checked._replace(
+        specs={**checked.specs, "x": x._replace(shape=(samples * _GROWTH, *others))}
+    )
 
 
 def _keeps_filters(layer: Layer) -> bool:

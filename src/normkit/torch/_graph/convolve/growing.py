@@ -1,7 +1,7 @@
 """Lets each layer take in the nodes around its convolution. From the input on, those are:
 
-    interpolate -> cat -> a norm -> elementwise steps -> interpolate -> pad -> the convolution
-    -> a frozen norm -> elementwise steps
+    interpolate -> cat -> a norm -> elementwise steps -> interpolate -> pad -> contiguous
+    -> the convolution -> a frozen norm -> elementwise steps
 
 Each function yields ever smaller layers, and the first that passes the check is taken.
 """
@@ -38,6 +38,7 @@ def grow(layers: list[Layer]) -> list[Layer]:
     growths: list[Growth] = [
         _with_steps_after,
         _with_weight_norm,
+        _with_contiguous,
         _with_padding,
         _with_upsampling,
         _with_steps_before,
@@ -54,6 +55,12 @@ def grow(layers: list[Layer]) -> list[Layer]:
 
 def _is_allowed(grown: Layer, layer: Layer, taken: Collection[Node]) -> bool:
     if any(node in taken for node in grown.nodes - layer.nodes):
+        return False
+    # A node that other operators read too would be kept by those, and its inputs by this layer.
+    readers = {user for node in grown.staying - layer.staying for user in node.users}
+    if grown.trains and not all(
+        each in taken or effects.is_query(each) for each in readers - grown.nodes
+    ):
         return False
     try:
         reading.check(grown)
@@ -129,6 +136,13 @@ def _with_weight_norm(layer: Layer) -> Iterator[Layer]:
     if axis == 0 and is_read_only_by(node, [layer.convolution]):
         weights = {"weight": weight, "gain": gain}
         yield replace(layer, nodes=layer.nodes | {node}, weights=weights, weight_norm=node)
+
+
+def _with_contiguous(layer: Layer) -> Iterator[Layer]:
+    """The kernel reads any layout. A copy would hide what lies in front of it."""
+    (x,) = layer.sources.values()
+    if operations.read(x).name == "contiguous" and is_read_only_by(x, [layer.convolution]):
+        yield replace(layer, nodes=layer.nodes | {x}, sources={SOURCES[0]: x.all_input_nodes[0]})
 
 
 def _with_padding(layer: Layer) -> Iterator[Layer]:

@@ -109,7 +109,7 @@ class Layer:
         for node in sorted(self.nodes):
             call = calls.read(node) if calls.is_call(node) else None
             words += [call.operator.name, *call.steps] if call else [operations.read(node).name]
-        shown = [word for word in words if word not in ("to", "expand")]
+        shown = [word for word in words if word not in ("to", "expand", "contiguous")]
         place = shown.index(operations.read(self.convolution).name)
         return " + ".join([*dict.fromkeys(shown[:place]), *dict.fromkeys(shown[place:])])
 

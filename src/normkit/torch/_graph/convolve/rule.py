@@ -9,10 +9,12 @@ from normkit._core.convolution import ConvolutionProblem, ConvolvingDevice, Laye
 from normkit._ops.convolution_training import Training
 
 # The estimates were fitted to inference. On drawn layers, each of the products of training beat its
-# estimate by about these factors: with a stride, and with any other filter but a pointwise one.
-_WITH_STRIDE, _WITH_NEIGHBOURS = 1.4, 1.15
+# estimate by about these factors, except in the pointwise layers of images and volumes.
+_WITH_STRIDE, _WITHOUT_STRIDE = 1.4, 1.15
 # Beside PyTorch's product the steps make passes of their own, so the kernel's may be this slow.
 _SLOWEST = 0.85
+# A concatenation that is neither written nor kept is worth this much more time in the products.
+_TIME_WITHOUT_JOINING = 1.15
 # A linear layer must promise this speed-up in each product, since all three are then the kernel's.
 _LINEAR_MARGIN = 1.1
 
@@ -43,10 +45,12 @@ def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choi
     forward, input_gradient, weight_gradient = (each >= _SLOWEST for each in speedups)
     native = 1 if plan.before is None else _SLOWEST
     time = statistics.mean(1 / (each if each >= _SLOWEST else native) for each in speedups)
-    return Choice(forward, input_gradient, weight_gradient, pays=time < 1)
+    pays = time < (_TIME_WITHOUT_JOINING if len(plan.sources) > 1 else 1)
+    return Choice(forward, input_gradient, weight_gradient, pays)
 
 
 def _factor_for(problem: ConvolutionProblem) -> float:
     if max(*problem.stride, *problem.interleaving.phases) > 1:
         return _WITH_STRIDE
-    return _WITH_NEIGHBOURS if max(problem.filter_shape) > 1 else 1
+    is_pointwise_in_image = len(problem.filter_shape) > 1 and max(problem.filter_shape) == 1
+    return 1 if is_pointwise_in_image else _WITHOUT_STRIDE
