@@ -1,4 +1,4 @@
-"""`normkit bench --models` in inference: the peers, the engines' telemetry and the targets."""
+"""`normkit bench --models`: the peers, the engines' telemetry and the targets."""
 
 import json
 import os
@@ -92,6 +92,18 @@ def test_training_has_channels_last_but_no_engine_and_no_target(bench, export):
     assert "channels_last" in row["kept"] and not export.called and not row["targets"]
 
 
+@pytest.mark.parametrize(
+    ("mode", "targets"),
+    [
+        ("training", {"training": 2, "less_peak": 0.35}),
+        ("inference", {"over_engines": 2, "unfrozen": 0.8}),
+    ],
+)
+def test_a_row_has_the_targets_of_its_mode(mode, targets, bench, monkeypatch):
+    monkeypatch.setattr(models, "MODELS", [architectures.Model("ddpm", tiny)])
+    assert bench(mode)["targets"] == targets
+
+
 def test_channels_last_converts_a_copy_of_each_kind_of_convolution():
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Conv3d(4, 4, 3))
     image, volume = serving.channels_last(model)
@@ -149,6 +161,25 @@ def test_the_report_judges_against_the_faster_engine(tmp_path):
     assert "OpenVINO 3.00× 0.50× 9.0 5.0 4.0" in shown(row, False)
     plot.save_model_plot([row], {"processor": "p"}, str(tmp_path / "m.svg"))
     assert "OpenVINO" in (tmp_path / "m.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "peak", "cells"),
+    [
+        ("unet-3d", 60, "1.80× 2× missed 60% 35% less met"),
+        ("unet-3d", 70, "1.80× 2× missed 70% 35% less missed"),
+        ("resnet-18", 70, "1.80× 1.6× met 70% *"),
+        ("bit", 70, "1.80× 70% *"),
+    ],
+)
+def test_the_report_judges_a_training_step(model, peak, cells):
+    row = row_of(
+        {"eager": 9, "backend": 5},
+        mode="training",
+        targets=architectures.TARGETS.get(model, {}),
+        peak={"eager": 100, "backend": peak},
+    )
+    assert cells in shown(row, True) and f"1.80× {peak}% *" in shown(row, False)
 
 
 def test_the_report_takes_a_row_without_the_optional_keys():

@@ -215,14 +215,21 @@ MODELS = [
     Model("flux", _flux),
 ]
 
-# These targets are for float32 inference on a CPU. A frozen model should reach "over_engines" times
-# the faster engine's speed, and an unfrozen one the share "unfrozen" of the frozen speed.
+# These targets are for float32 on a CPU. A frozen model should reach "over_engines" times the
+# faster engine's speed, and an unfrozen one the share "unfrozen" of the frozen speed. A training
+# step should reach "training" times eager's speed, with a peak the share "less_peak" under eager's.
 TARGETS = {
     name: targets
     for names, targets in [
-        ("vae-decoder ddpm unet-2d unet-3d", {"over_engines": 2.0, "unfrozen": 0.8}),
-        ("hifi-gan dac-decoder styletts2-block", {"over_engines": 2.5, "unfrozen": 0.8}),
-        ("resnet-18 resnet-18-gn", {"over_engines": 1.6}),
+        (
+            "vae-decoder ddpm unet-2d unet-3d",
+            {"over_engines": 2.0, "unfrozen": 0.8, "training": 2.0, "less_peak": 0.35},
+        ),
+        (
+            "hifi-gan dac-decoder styletts2-block",
+            {"over_engines": 2.5, "unfrozen": 0.8, "training": 1.6},
+        ),
+        ("resnet-18 resnet-18-gn", {"over_engines": 1.6, "training": 1.6}),
         ("resnet-50", {"over_engines": 1.2}),
         ("mobilenet-v2 efficientnet-b0 convnext dit wav2vec2 minilm", {"over_engines": 0.9}),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from normkit._command.bench.report import judged, table_of, times, verdict
+from normkit._command.bench.report import judged, peak_verdict, table_of, times, verdict
 from normkit._command.bench.results import ModelRow
 from normkit._command.bench.serving import ENGINES
 from normkit.torch._tools import timing
@@ -67,6 +67,22 @@ def _inference(rows: Sequence[ModelRow]) -> Table:
     return table
 
 
+def _training(rows: Sequence[ModelRow]) -> Table:
+    title = "Training with the back end: speed, and the peak of a step's tensors"
+    table = table_of(title, "model", "over eager", "target", "peak of eager's", "target")
+    for row in rows:
+        seconds, targets, peak = row["seconds"], row.get("targets", {}), row.get("peak", {})
+        if row["mode"] != "training" or "backend" not in peak:
+            continue
+        table.add_row(
+            _name(row),
+            *_ratio_cells(seconds["eager"] / seconds["backend"], targets.get("training")),
+            f"{peak['backend'] / peak['eager']:.0%}",
+            peak_verdict(peak["backend"], peak["eager"], targets.get("less_peak")),
+        )
+    return table
+
+
 def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None:
     ways = [way for way in _HEADERS if any(way in row["seconds"] for row in rows)]
     headers = [_HEADERS[way] for way in ways]
@@ -101,6 +117,6 @@ def show(rows: Sequence[ModelRow], console: Console, with_targets: bool) -> None
                 for way, kept in row["kept"].items()
             }
             memory.add_row(name, *(sizes.get(way, "") for way in ("eager", *ways)))
-    tables = speed, _inference(rows), reach, memory
+    tables = speed, _inference(rows), _training(rows), reach, memory
     console.print(*(judged(table, with_targets) for table in tables if table.rows))
     console.print("* seeded random weights; ≈ no difference beyond the noise")

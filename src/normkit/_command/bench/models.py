@@ -34,6 +34,7 @@ _HEAVY = re.compile(r"(aten|mkldnn|mkl|normkit)::.*(conv|mm$|linear$|matmul|atte
 _TOLERANCE = 1e-3
 # In 16 bits, and in a GPU's TF32, a deep model's rounding hides all but gross errors.
 _COARSE_TOLERANCE = 0.5
+_TRAINING_TARGETS = "training", "less_peak"
 
 
 def step(model: Any, inputs: Sequence[Tensor]) -> None:
@@ -199,7 +200,9 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
             kept, peak = {}, _inference_peaks(steps, options.device)
         norms = [site.seconds(is_training) for site in observing.observe(outputs["normkit"])]
         profiled = ("eager", "normkit", "backend") if options.device == "cpu" else ()
-        has_targets = not is_training and (options.device, dtype) == ("cpu", "float32")
+        targets = (
+            TARGETS.get(model.name, {}) if (options.device, dtype) == ("cpu", "float32") else {}
+        )
         return {
             "model": model.name,
             "pretrained": model.is_pretrained,
@@ -214,7 +217,9 @@ def _measure(model: Model, mode: str, dtype: str, options: argparse.Namespace) -
             "kept": kept,
             "peak": peak,
             "difference": max(differences),
-            "targets": TARGETS.get(model.name, {}) if has_targets else {},
+            "targets": {
+                k: v for k, v in targets.items() if (k in _TRAINING_TARGETS) == is_training
+            },
         }
 
 

@@ -12,8 +12,8 @@ import torch
 from rich.console import Console
 
 from normkit._command.bench import models
-from normkit._command.bench.architectures import MODELS, Model
-from normkit._command.bench.report import judged, table_of, verdict
+from normkit._command.bench.architectures import MODELS, TARGETS, Model
+from normkit._command.bench.report import judged, peak_verdict, table_of
 from normkit._command.bench.results import PeakRow, collect
 from normkit._command.bench.timing import in_new_process
 from normkit._cpu import compiler
@@ -21,15 +21,16 @@ from normkit.torch import backend, patch, recompute
 from normkit.torch._tools.memory import can_watch_process, process_peak
 
 # At this multiple of each model's usual batch, eager PyTorch needs over 1 GiB.
-_BATCHES = {"mobilenet-v2": 2, "unet-3d": 4, "ddpm": 1, "vae-decoder": 1}
+_BATCHES = {"mobilenet-v2": 2, "unet-2d": 8, "unet-3d": 4, "ddpm": 1, "vae-decoder": 1}
 _HEADERS = {
     "eager": "eager",
     "normkit+recompute": "patch, recompute",
+    "backend": "back end",
     "recompute": "back end, recompute",
     "checkpoint": "checkpointing",
 }
 _STEPS = 2  # The second step meets the holes that the first has left in the heap.
-_LESS_THAN_EAGER = 0.35
+_LESS_WITH_RECOMPUTE = 0.35
 
 
 class _Trained(NamedTuple):
@@ -43,7 +44,7 @@ def _train(model: Model, way: str) -> _Trained:
     network.train()
     if way == "normkit+recompute":
         patch(network)
-    elif way == "recompute":
+    elif way in ("backend", "recompute"):
         network = models.compiled(network, backend=backend)
     elif way == "checkpoint" and model.block:
         models.checkpointed(network, model.block)
@@ -73,10 +74,15 @@ def main(options: argparse.Namespace, console: Console) -> None:
     measurements = {m.name: partial(_measure, m) for m in MODELS if m.name in _BATCHES}
     rows = collect(options, console, "memory", measurements)
     title = "The process's peak in training, in MiB above what it held before"
-    table = table_of(title, "model", *_HEADERS.values(), "targets")
+    table = table_of(title, "model", *_HEADERS.values(), "target", "target with recompute")
     for row in rows:
         peaks = row["process_peak"]
-        is_met = peaks["recompute"] <= (1 - _LESS_THAN_EAGER) * peaks["eager"]
+        less = TARGETS.get(row["model"], {}).get("less_peak")
         sizes = (f"{peaks[way] / 2**20:.0f}" for way in _HEADERS)
-        table.add_row(row["model"], *sizes, verdict(f"{_LESS_THAN_EAGER:.0%} less", is_met))
+        table.add_row(
+            row["model"],
+            *sizes,
+            peak_verdict(peaks["backend"], peaks["eager"], less),
+            peak_verdict(peaks["recompute"], peaks["eager"], _LESS_WITH_RECOMPUTE),
+        )
     console.print(judged(table, options.targets))

@@ -64,6 +64,11 @@ def verdict(target: str, is_met: bool) -> str:
     return f"{target} {'met' if is_met else 'missed'}"
 
 
+def peak_verdict(peak: int, eager: int, less: float | None) -> str:
+    """Says whether a peak is the share `less` under eager's, if there is such a target."""
+    return verdict(f"{less:.0%} less", peak <= (1 - less) * eager) if less else ""
+
+
 def times(value: float) -> str:
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 
