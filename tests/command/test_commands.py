@@ -4,9 +4,11 @@ import collections
 import functools
 import json
 import logging
+import operator
 import re
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import breadth
 import pytest
@@ -110,13 +112,24 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
         main(["check"])
 
 
-def test_check_notices_a_wrong_convolution(capsys, monkeypatch):
+_CONVOLUTION_RESULTS = "y", "dx", "dweight", "dbias"
+
+
+@pytest.mark.parametrize("wrong", _CONVOLUTION_RESULTS)
+def test_check_notices_a_wrong_convolution(wrong, capsys, monkeypatch):
     monkeypatch.setattr(devices, "PUBLIC_SAMPLES", [])
     convolution = normkit._reference.convolution
-    monkeypatch.setattr(normkit._reference, "convolution", lambda *a: convolution(*a) * 1.00002)
+
+    def slightly_off(*given):
+        y, pullback = convolution(*given)
+        factors = [1.00002 if name == wrong else 1 for name in _CONVOLUTION_RESULTS]
+        return y * factors[0], lambda dy: tuple(map(operator.mul, pullback(dy), factors[1:]))
+
+    monkeypatch.setattr(normkit._reference, "convolution", slightly_off)
     with pytest.raises(SystemExit, match="FAILED"):
         main(["check"])
-    assert re.search(r"WRONG .* convolution", capsys.readouterr().out)
+    failures = re.findall(r"WRONG .* convolution.*", capsys.readouterr().out)
+    assert {"with gradients" in line for line in failures} == {True, wrong != "y"}
 
 
 def test_check_can_run_every_sample_through_pytorch():
@@ -212,11 +225,28 @@ def test_bench_memory(tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr(peaks, "MODELS", [architectures.Model("unet-3d", tiny)])
     monkeypatch.setattr(peaks, "in_new_process", lambda function, *given: function(*given))
-    main(["bench", "--memory", "--json", str(tmp_path / "m.json")])
+    monkeypatch.setenv("COLUMNS", "200")
+    main(["bench", "--memory", "--targets", "--json", str(tmp_path / "m.json")])
     (row,) = json.loads((tmp_path / "m.json").read_text())["memory"]
     assert row["process_peak"]["eager"] > 120 << 20
     assert row["process_peak"]["normkit+recompute"] < 0.7 * row["process_peak"]["eager"]
-    assert "checkpointing" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "checkpointing" in printed and printed.count("35% less") == 2
+
+
+@pytest.mark.parametrize(("way", "recomputes"), [("backend", False), ("recompute", True)])
+def test_bench_memory_runs_the_back_end_with_and_without_recompute(way, recomputes, monkeypatch):
+    region, compiled = mock.MagicMock(), mock.Mock(side_effect=lambda model, backend: model)
+    monkeypatch.setattr(peaks, "recompute", region)
+    monkeypatch.setattr(models, "compiled", compiled)
+    monkeypatch.setattr(peaks, "process_peak", lambda steps: steps())
+    peaks._train(architectures.Model("ddpm", lambda: (torch.nn.PReLU(), (torch.ones(2),))), way)
+    assert compiled.called and region.called == recomputes
+
+
+def test_bench_memory_has_each_model_with_a_target_for_its_peak():
+    wanted = {name for name, targets in architectures.TARGETS.items() if "less_peak" in targets}
+    assert len(wanted) == 4 and wanted <= set(peaks._BATCHES)
 
 
 def test_bench_models_converts_a_buffer_that_is_a_view():

@@ -61,10 +61,12 @@ CONVOLUTION_CALLS = """
     def block(channels, out_channels):
         return nn.GroupNorm(8, channels), nn.SiLU(), nn.Conv2d(channels, out_channels, 3, padding=1)
     model = nn.Sequential(*block(32, 128), *block(128, 320), *block(320, 64))
+    fused = torch.compile(model, backend="normkit", options={"convolutions": "fused"})
     with torch.no_grad():
-        fused = torch.compile(model, backend="normkit", options={"convolutions": "fused"})
         fused(torch.randn(2, 32, 21, 24))
-    assert any(name.startswith("convolution.forward") for name in compiler._engines)
+    fused(torch.randn(2, 32, 21, 24)).square().sum().backward()
+    for kernel in "forward", "weight_gradient", "corrections":
+        assert any(name.startswith(f"convolution.{kernel}") for name in compiler._engines)
     print("nothing was compiled")
 """
 CALLS = {

@@ -8,7 +8,7 @@ import shares
 from layer_cases import SILU, assert_accurate
 
 import normkit
-from normkit import _ops
+from normkit import _ops, _reference
 from normkit._command.check import layers
 from normkit._core import winograd
 from normkit._core.slots import ArraySpec
@@ -44,18 +44,59 @@ def test_a_transform_correlates_and_its_data_matrices_are_exact_in_float32(trans
         assert np.array_equal(np.float32(matrix), matrix)
 
 
-def test_the_reference_agrees_with_pytorch():
+@pytest.mark.parametrize(
+    ("x", "weight", "padding", "dilation", "stride"),
+    [
+        ((2, 3, 7, 9), (4, 3, 3, 2), [(2, 1), (0, 3)], 2, 1),
+        ((2, 3, 8, 9), (3, 1, 3, 2), [(0, 0), (0, 0)], 1, 2),
+        ((3, 2, 21), (4, 2, 4), [(6, 1)], 2, 3),
+        ((1, 2, 5, 6, 7), (3, 2, 1, 2, 3), [(0, 1), (1, 1), (4, 0)], 1, 2),
+    ],
+)
+def test_the_reference_agrees_with_pytorch(x, weight, padding, dilation, stride):
     torch = pytest.importorskip("torch")
-    x, weight, bias = (torch.randn(s).double() for s in [(2, 3, 7, 9), (4, 3, 3, 2), (4,)])
-    true = torch.conv2d(torch.nn.functional.pad(x, (0, 3, 2, 1)), weight, bias, dilation=2)
-    arrays = (tensor.numpy() for tensor in (x, weight, bias))
-    assert np.allclose(normkit._reference.convolution(*arrays, [(2, 1), (0, 3)], 2), true.numpy())
-    depthwise = torch.conv2d(x, weight[:3, :1], stride=2, groups=3)
-    found = normkit._reference.convolution(x, weight[:3, :1], None, [(0, 0)] * 2, 1, stride=2)
-    assert np.allclose(found, depthwise.numpy())
-    transposed = torch.conv_transpose2d(true, weight, bias[:3], stride=2, padding=(1, 2))
-    found = normkit._reference.transposed_convolution(true, weight, bias[:3], [(1, 1), (2, 2)], 2)
-    assert np.allclose(found, transposed.numpy())
+    convolve, groups = getattr(torch, f"conv{len(padding)}d"), x[1] // weight[1]
+    zeros = [count for pair in reversed(padding) for count in pair]
+    _assert_agree(
+        lambda *arrays: _reference.convolution(*arrays, padding, dilation, stride),
+        lambda x, *rest: convolve(
+            torch.nn.functional.pad(x, zeros), *rest, stride, 0, dilation, groups
+        ),
+        [x, weight, weight[:1]],
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "padding", "stride"),
+    [
+        ((2, 4, 6, 10), (4, 3, 3, 2), [(1, 1), (2, 2)], 2),
+        ((3, 2, 9), (2, 5, 8), [(5, 3)], 4),
+        ((1, 2, 3, 4, 5), (2, 3, 1, 2, 3), [(0, 0), (1, 1), (2, 2)], 1),
+    ],
+)
+def test_the_transposed_reference_agrees_with_pytorch(x, weight, padding, stride):
+    torch = pytest.importorskip("torch")
+    convolve = getattr(torch, f"conv_transpose{len(padding)}d")
+    fronts, extras = [a for a, _ in padding], [a - b for a, b in padding]
+    _assert_agree(
+        lambda *arrays: _reference.transposed_convolution(*arrays, padding, stride),
+        lambda *tensors: convolve(*tensors, stride, fronts, extras),
+        [x, weight, weight[1:2]],
+    )
+
+
+def _assert_agree(reference, native, shapes):
+    """Compares the result, and the gradients of the input, the weight and the bias."""
+    import torch
+
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape) for shape in shapes]
+    y, pullback = reference(*arrays)
+    dy, leaves = random.standard_normal(y.shape), [torch.tensor(a).requires_grad_() for a in arrays]
+    true = native(*leaves)
+    gradients = torch.autograd.grad(true, leaves, torch.tensor(dy))
+    for found, wanted in zip((y, *pullback(dy)), (true.detach(), *gradients), strict=True):
+        np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=1e-12, strict=True)
 
 
 @pytest.mark.parametrize("sample", LAYER_SAMPLES, ids=layers.label)

@@ -16,15 +16,20 @@ import normkit
 from normkit import _cpu, _files, _ops
 from normkit._core import layout
 from normkit._core.activations import ACTIVATIONS, OFFERED, Choice
+from normkit._core.convolution import ConvolutionProblem
+from normkit._core.fusion import TENSORS
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Problem, Stage
 from normkit._core.slots import ArraySpec
 from normkit._cpu import cache, compiler
 from normkit._cpu.layout import Variant, variant_of
 from normkit._cpu.run import Schedule
-from normkit._devices.layer_samples import LAYER_SAMPLES, LayerSample
+from normkit._devices.layer_samples import LAYER_SAMPLES, TRAINING_SAMPLES, LayerSample
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
+from normkit._ops import roles
+from normkit._ops.chained import Chained
 from normkit._ops.convolution import Convolution, Depthwise, Transposed
+from normkit._ops.convolution_maps import CORRECTING
 from normkit._ops.lowering import lower
 
 # These shapes are (batch, channels, positions) or (rows, channels). Between them, in both layouts,
@@ -45,6 +50,8 @@ _ACTIVATIONS: list[Choice] = [
 _STEPS = {"offset", "scale", "shift", "shortcut", "gate"}
 # These counts take every width of the convolution's product, and every size of its transpositions.
 _OUT_CHANNELS = 3, 8, 12, 16, 24, 32, 48, 64, 80, 96
+# Training has more kernels for each width, so it gets only the usual ones.
+_TRAINED_CHANNELS = 16, 32, 64, 96
 
 
 def _with_each_activation(sample: Sample) -> list[Sample]:
@@ -104,15 +111,25 @@ def _schedules(sample: Sample, dtype: str) -> Iterator[Schedule]:
                     yield _cpu.schedule(transposed, stage)
 
 
+def _with_channels(sample: LayerSample, count: int) -> LayerSample:
+    """Gives the first source this many channels."""
+    return sample._replace(
+        shape=(sample.shape[0], count + sample.second_channels, *sample.shape[2:])
+    )
+
+
 def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
     """The product and the steps are compiled apart, so their variations need not be combined."""
-    counts = [sample.out_channels] if sample.record is Depthwise else _OUT_CHANNELS
-    gains = [()] if sample.record is Transposed else [(), ("gain",)]
-    for count, gain in itertools.product(counts, gains):
-        yield sample._replace(out_channels=count, parameters=("bias", *gain))
+    if sample.trains:
+        for count in _TRAINED_CHANNELS:  # The product for dx has the input's channels as results.
+            yield _with_channels(sample, count)._replace(out_channels=count)
+    else:
+        counts = [sample.out_channels] if sample.record is Depthwise else _OUT_CHANNELS
+        gains = [()] if sample.record is Transposed else [(), ("gain",)]
+        for count, gain in itertools.product(counts, gains):
+            yield sample._replace(out_channels=count, parameters=("bias", *gain))
     for reads, writes, measures, has_bias in itertools.product([False, True], repeat=4):
-        yield sample._replace(
-            shape=(sample.shape[0], 64 + sample.second_channels, *sample.shape[2:]),
+        yield _with_channels(sample, 64)._replace(
             out_channels=64,
             parameters=("bias",) if has_bias else (),
             reads_planar=reads,
@@ -121,11 +138,40 @@ def _layer_variations(sample: LayerSample) -> Iterator[LayerSample]:
         )
 
 
-def _layer_schedules(sample: LayerSample) -> Iterator[Schedule]:
-    problem = sample.lower()
-    for tiling in sample.tilings:
+def _product_schedules(problem: ConvolutionProblem) -> Iterator[Schedule]:
+    for tiling in problem.tilings:
         yield _cpu.schedule_filters(problem, tiling)
         yield _cpu.schedule_convolution(problem, tiling, threads=1)
+
+
+def _layer_schedules(sample: LayerSample) -> Iterator[Schedule]:
+    if not sample.trains:
+        yield from _product_schedules(sample.lower())
+        return
+    plan = sample.lower_training()
+    for problem in filter(None, (plan.forward, *(source.product for source in plan.sources))):
+        yield from _product_schedules(problem)
+    for tiling in plan.weight_gradient.tilings:
+        yield _cpu.schedule_weight_gradient(plan.weight_gradient, tiling, threads=1)
+    if plan.coefficients is not None:
+        yield _cpu.schedule_coefficients(plan.coefficients)
+        yield _cpu.schedule_corrections(plan.coefficients)
+
+
+def _map_schedules(record: Chained, *stages: Stage) -> Iterator[Schedule]:
+    for shape, order in _images():
+        shapes = [roles.shape_of(role, shape, [1]) for role in record.tensor_roles]
+        named = {"x": shape} | dict(zip(TENSORS, shapes, strict=False))
+        specs = {name: ArraySpec(each, "float32", "cpu") for name, each in named.items()}
+        strides = layout.dense_strides(shape, order)
+        problem = lower(record, specs, strides, order, "float32", may_keep_result=False)
+        yield from (_cpu.schedule(problem, stage) for stage in stages)
+
+
+def _images() -> Iterator[tuple[Shape, Order]]:
+    """Yields each shape that has positions, in both layouts."""
+    orders = layout.contiguous_order((1, 1, 1)), layout.channels_last_order(3)
+    return itertools.product([shape for shape in _SHAPES if len(shape) == 3], orders)
 
 
 class _NotStored(Exception):
@@ -148,16 +194,17 @@ def _build(sample: Sample, dtype: str) -> None:
 
 def _build_layer(sample: LayerSample) -> None:
     _store(schedule for each in _layer_variations(sample) for schedule in _layer_schedules(each))
+    # The steps are a map of their own beside a planar source, or a product in PyTorch.
+    if sample.trains and (before := sample.lower_training().before):
+        _store(_map_schedules(before.record, Stage.FORWARD, Stage.BACKWARD))
 
 
-def _build_measuring() -> None:
-    """The first norm of a run of layers measures its input as an instance norm does."""
-    schedules = []
-    for shape in [shape for shape in _SHAPES if len(shape) == 3]:
+def _build_for_norms_in_layers() -> None:
+    """A run of layers measures its input as an instance norm does, and training corrects dx."""
+    schedules = list(_map_schedules(CORRECTING, Stage.FORWARD))
+    for shape, order in _images():
         norm = Sample(_ops.InstanceNorm, shape, {"training": True})
-        for order in layout.contiguous_order(shape), layout.channels_last_order(len(shape)):
-            problem = _problem(norm, order, "float32", "float32")
-            schedules.append(_cpu.schedule(problem, Stage.MEASURE))
+        schedules.append(_cpu.schedule(_problem(norm, order, "float32", "float32"), Stage.MEASURE))
     _store(schedules)
 
 
@@ -196,8 +243,9 @@ def main(options: argparse.Namespace) -> None:
     with ProcessPoolExecutor(normkit.get_num_threads(), context) as pool:
         futures = [pool.submit(_build, sample, dtype) for sample, dtype in tasks]
         if _is_chosen(Convolution.name, options.words) and "float32" in options.dtypes:
-            futures += [pool.submit(_build_layer, sample) for sample in LAYER_SAMPLES]
-            futures.append(pool.submit(_build_measuring))
+            layers = LAYER_SAMPLES + TRAINING_SAMPLES
+            futures += [pool.submit(_build_layer, sample) for sample in layers]
+            futures.append(pool.submit(_build_for_norms_in_layers))
         try:
             for future in track(futures, "Building kernels"):
                 future.result()

@@ -13,6 +13,7 @@ from normkit._devices.samples import AFFINE, RUNNING, Sample
 from normkit._ops.chained import Chained
 from normkit._ops.convolution import Convolution, Depthwise, Side, Transposed, same_padding
 from normkit._ops.convolution_lowering import lower
+from normkit._ops.convolution_training import Training, lower_training
 
 BEFORE = "before_"
 """A sample's arrays for the steps before the convolution have this prefix, and then a keyword."""
@@ -43,6 +44,7 @@ class LayerSample(NamedTuple):
     mean: float = 0.0
     stride: int = 1
     record: type[Convolution] = Convolution
+    trains: bool = False
 
     @property
     def geometry(self) -> Convolution:
@@ -85,7 +87,9 @@ class LayerSample(NamedTuple):
 
     @property
     def tilings(self) -> list[Tiling]:
-        return self.lower().tilings
+        """Each of these serves the layer, or in training at least one of its products."""
+        backward = self.lower_training().sources[0].product if self.trains else None
+        return list(dict.fromkeys(self.lower().tilings + (backward.tilings if backward else [])))
 
     def order(self, is_planar: bool) -> Order:
         last = layout.channels_last_order(len(self.shape))
@@ -101,14 +105,22 @@ class LayerSample(NamedTuple):
             names |= {prefix.removeprefix(BEFORE) + slot: name for slot, name in slots.items()}
             sides[prefix.rstrip("_")] = _side_of(op)
         specs = _specs({own: self.shapes[name] for own, name in names.items()})
-        checked = self.geometry.check_with(specs, measures=self.measures, **sides)
+        checked = self.geometry.check_with(
+            specs, measures=self.measures, trains=self.trains, **sides
+        )
         return Checked(checked, names, specs)
 
     def lower(self) -> ConvolutionProblem:
+        return lower(*self._for_lowering())
+
+    def lower_training(self) -> Training:
+        return lower_training(*self._for_lowering())
+
+    def _for_lowering(self) -> tuple[Convolution, dict[str, ArraySpec], dict[str, Shape], Order]:
         op, _, specs = self.check()
         order = self.order(self.reads_planar)
         strides = {n: layout.dense_strides(specs[n].shape, order) for n in SOURCES if n in specs}
-        return lower(op, specs, strides, self.order(self.writes_planar))
+        return op, specs, strides, self.order(self.writes_planar)
 
 
 def _specs(shapes: dict[str, Shape]) -> dict[str, ArraySpec]:
@@ -137,12 +149,13 @@ def instance_norm(*arrays: str, activation: object = None) -> Sample:
 
 def batch_norm(*arrays: str, training: bool = False, activation: object = None) -> Sample:
     own = AFFINE + arrays + (() if training else RUNNING)
-    return Sample(_ops.BatchNorm, (), {"training": training, "activation": activation}, own)
+    attributes = {"training": training, "unbiased": True, "activation": activation}
+    return Sample(_ops.BatchNorm, (), attributes, own)
 
 
 _LEAKY, _NORMED = ("leaky_relu", 0.1), ("bias", "gain")
 _SILU, _RELU = group_norm(activation="silu"), batch_norm(activation="relu")
-_SHORTCUT = steps("shortcut")
+_SHORTCUT, _INSTANCE = steps("shortcut"), instance_norm(activation=_LEAKY)
 
 _RELU6 = batch_norm(activation="relu6")
 _UPSAMPLING: dict[str, Any] = {"record": Transposed, "stride": 2, "padding": ((0, 0),) * 3}
@@ -156,15 +169,36 @@ LAYER_SAMPLES = [
     LayerSample((3, 24, 7, 7), 48, (3, 3), None, _RELU, ()),
     LayerSample((3, 24, 7, 7), 24, (3, 3), None, batch_norm("shortcut", activation="relu"), ()),
     LayerSample((3, 24, 7, 7), 24, (3, 3), _RELU, _RELU, ()),
-    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), instance_norm(activation=_LEAKY)),
+    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), _INSTANCE),
     LayerSample((2, 24, 4, 6, 10), 16, (1, 3, 3), second_channels=8, reads_planar=True),
     LayerSample((1, 32, 203), 32, (3,), steps(activation=_LEAKY), _SHORTCUT, _NORMED),
-    LayerSample((2, 16, 99), 24, (5,), instance_norm(activation=_LEAKY), None, _NORMED),
+    LayerSample((2, 16, 99), 24, (5,), _INSTANCE, None, _NORMED),
     LayerSample((1, 32, 203), 32, (11,), None, steps(activation=_LEAKY), _NORMED, dilation=5),
     LayerSample((1, 32, 203), 32, (7,), steps(activation=_LEAKY), None, _NORMED, dilation=3),
     LayerSample((3, 24, 7, 7), 64, (1, 1), None, _RELU, (), measures=False),
     LayerSample((1, 70, 45), 64, (1,), None, steps(activation="gelu"), measures=False),
-    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), instance_norm(activation=_LEAKY), stride=2),
-    LayerSample((1, 32, 3, 4, 5), 16, (2, 2, 2), instance_norm(activation=_LEAKY), **_UPSAMPLING),
+    LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), _INSTANCE, stride=2),
+    LayerSample((1, 32, 3, 4, 5), 16, (2, 2, 2), _INSTANCE, **_UPSAMPLING),
     LayerSample((2, 40, 13, 18), 40, (3, 3), None, _RELU6, (), measures=False, record=Depthwise),
+]
+
+_UPDATING = batch_norm(*RUNNING, training=True, activation="relu")
+
+# These are the layers of diffusion models, ResNets, U-Nets and vocoders in training.
+TRAINING_SAMPLES = [
+    sample._replace(trains=True)
+    for sample in [
+        LayerSample((2, 32, 19, 22), 70, (3, 3), _SILU, _SHORTCUT),
+        LayerSample((2, 20, 13, 18), 16, (3, 3), _SILU, steps("offset"), mean=1e4),
+        LayerSample((1, 32, 12, 20), 32, (3, 3), upsampling=2),
+        LayerSample((3, 24, 7, 7), 48, (3, 3), _UPDATING, None, ()),
+        LayerSample((3, 24, 7, 7), 64, (1, 1), _UPDATING, None, ()),
+        LayerSample((2, 56, 12, 10), 16, (3, 3), _INSTANCE, second_channels=32, reads_planar=True),
+        LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), _INSTANCE),
+        LayerSample((1, 16, 7, 9, 10), 32, (3, 3, 3), _INSTANCE, stride=2),
+        LayerSample((1, 32, 3, 4, 5), 16, (2, 2, 2), _INSTANCE, **_UPSAMPLING),
+        LayerSample((1, 32, 203), 32, (3,), steps(activation=_LEAKY), _SHORTCUT),
+        LayerSample((1, 32, 203), 32, (7,), steps(activation=_LEAKY), dilation=3),
+        LayerSample((1, 32, 203), 32, (11,), steps(activation=_LEAKY), dilation=5),
+    ]
 ]

@@ -1,7 +1,7 @@
 """The oracle has each operator in plain float64 NumPy, and shares no code with the rest.
 
 Each norm takes the arguments of its `normkit.numpy` namesake and returns the result and a
-pullback, as the `_vjp` there does.
+pullback, as the `_vjp` there does. The convolutions return such a pair too.
 """
 
 from normkit._reference.convolution import (

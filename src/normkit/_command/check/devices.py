@@ -16,10 +16,10 @@ from rich.console import Console
 import normkit.numpy
 from normkit import _ops, _reference
 from normkit._command import info
-from normkit._command.check import layers
+from normkit._command.check import layers, training
 from normkit._command.check.arguments import NUMPY_NAMES, Floats, channels_last, keywords_for
 from normkit._devices import INTERPRETED
-from normkit._devices.layer_samples import LAYER_SAMPLES
+from normkit._devices.layer_samples import LAYER_SAMPLES, TRAINING_SAMPLES
 from normkit._devices.samples import AFFINE, PUBLIC_SAMPLES, RUNNING, Sample
 
 _BOUNDS = dict(_reference.TOLERANCES)
@@ -159,8 +159,9 @@ def main() -> None:
         console.print(device, style="bold")
         for sample in PUBLIC_SAMPLES:
             report(_error(sample, run), _BOUNDS[sample.dtype], _label(sample))
-        for layer in LAYER_SAMPLES if device == "cpu" else ():
-            report(layers.error(layer), _reference.CONVOLUTION_TOLERANCE, layers.label(layer))
+        for layer in LAYER_SAMPLES + TRAINING_SAMPLES if device == "cpu" else ():
+            error = training.error(layer) if layer.trains else layers.error(layer)
+            report(error, _reference.CONVOLUTION_TOLERANCE, layers.label(layer))
     if not all(passed):
         raise SystemExit(f"FAILED: {sum(passed)} of {len(passed)} checks are within their bounds.")
     console.print(f"PASSED: all {len(passed)} checks are within their bounds.")

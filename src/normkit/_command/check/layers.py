@@ -11,9 +11,9 @@ from normkit._command.check.arguments import NUMPY_NAMES, Floats, channels_last,
 from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.winograd import Tiling
 from normkit._devices.layer_samples import BEFORE, LayerSample
-from normkit._devices.samples import Sample
 from normkit._ops.convolution import Transposed
 from normkit._ops.convolution_call import ConvolutionCall, Convolved
+from normkit._reference.arrays import Pullback
 from normkit.numpy._memory import NumpyMemory
 
 Arrays = Mapping[str, Floats]
@@ -42,34 +42,49 @@ def run(sample: LayerSample, arrays: Arrays, tiling: Tiling | None = None) -> Co
     ).run(named)
 
 
-def _apply(side: Sample, x: Floats, arrays: Arrays, prefix: str) -> Floats:
+def _apply(sample: LayerSample, prefix: str, x: Floats, arrays: Arrays) -> tuple[Floats, Pullback]:
+    """Applies one side, whose running statistics it may update."""
+    if (side := sample.sides.get(prefix)) is None:
+        return x, lambda dy: (np.asarray(dy),)
     own = {name: arrays[prefix + name] for name in side.arrays}
     keywords = keywords_for(side, own, NUMPY_NAMES)
+    keywords.pop("unbiased", None)  # The reference's running variance always is.
     if side.record is _ops.GroupNorm:
-        return _reference.group_norm(x, **keywords)[0]
+        return _reference.group_norm(x, **keywords)
     if side.record is _ops.Map:  # A norm with these statistics changes nothing.
         del keywords["axis"]
         zeros = np.zeros(x.shape[1])
         keywords |= {"running_mean": zeros, "running_var": zeros, "eps": 1.0, "training": False}
-    return _reference.instance_norm(x, pooled=side.record is _ops.BatchNorm, **keywords)[0]
+    return _reference.instance_norm(x, pooled=side.record is _ops.BatchNorm, **keywords)
+
+
+def joined(sample: LayerSample, arrays: Arrays) -> Floats:
+    x = arrays[SOURCES[0]]
+    for axis in range(2, x.ndim):
+        x = x.repeat(sample.upsampling, axis)
+    return np.concatenate([x, arrays[SOURCES[1]]], axis=1) if SOURCES[1] in arrays else x
+
+
+def reference(sample: LayerSample, arrays: Arrays) -> tuple[Floats, Pullback, Pullback]:
+    """Returns the result, and the pullbacks of the convolution and of the steps before it."""
+    x, through_before = _apply(sample, BEFORE, joined(sample, arrays), arrays)
+    weight = arrays["weight"]
+    if "gain" in arrays:
+        weight, _ = _reference.weight_norm(weight, arrays["gain"], axis=0)
+    given = x, weight, arrays.get("bias"), sample.geometry.padding
+    if sample.record is Transposed:
+        y, pullback = _reference.transposed_convolution(*given, sample.stride)
+    else:
+        y, pullback = _reference.convolution(*given, sample.dilation, sample.stride)
+    return _apply(sample, AFTER, y, arrays)[0], pullback, through_before
 
 
 def expected(sample: LayerSample, arrays: Arrays) -> Floats:
-    x, weight, sides = arrays[SOURCES[0]], arrays["weight"], sample.sides
-    for axis in range(2, x.ndim):
-        x = x.repeat(sample.upsampling, axis)
-    if SOURCES[1] in arrays:
-        x = np.concatenate([x, arrays[SOURCES[1]]], axis=1)
-    if BEFORE in sides:
-        x = _apply(sides[BEFORE], x, arrays, BEFORE)
-    if "gain" in arrays:
-        weight, _ = _reference.weight_norm(weight, arrays["gain"], axis=0)
-    padding, bias = sample.geometry.padding, arrays.get("bias")
-    if sample.record is Transposed:
-        y = _reference.transposed_convolution(x, weight, bias, padding, sample.stride)
-    else:
-        y = _reference.convolution(x, weight, bias, padding, sample.dilation, sample.stride)
-    return _apply(sides[AFTER], y, arrays, AFTER) if AFTER in sides else y
+    return reference(sample, arrays)[0]
+
+
+def relative_error(found: Floats, true: Floats) -> float:
+    return float(abs(found - true).max() / (abs(true).max() or 1))
 
 
 def error(sample: LayerSample) -> float:
@@ -87,10 +102,10 @@ def error(sample: LayerSample) -> float:
             rows = found.y.astype(np.float64).reshape(math.prod(true.shape[:2]), -1)
             means, variances = found.moments.reshape(-1, 2).T
             pairs += [(means, rows.mean(1)), (variances, rows.var(1))]
-    return float(np.max([abs(a - b).max() / (abs(b).max() or 1) for a, b in pairs]))
+    return float(np.max([relative_error(*pair) for pair in pairs]))
 
 
 def label(sample: LayerSample) -> str:
     words = [f"convolution {sample.shape} float32 filter={sample.filter_shape}"]
     words += [f"{prefix[:-1]}={side.record.name}" for prefix, side in sample.sides.items()]
-    return " ".join(words)
+    return " ".join([*words, "with gradients"] if sample.trains else words)
