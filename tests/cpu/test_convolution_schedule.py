@@ -1,10 +1,19 @@
 """What the convolution's schedule and code promise for processors that are not here."""
 
 import ast
+import math
 
 import breadth
 import pytest
-from convolution_shares import LARGE, WIDE, estimate_for, private_bytes, run_for, shares_of
+from convolution_shares import (
+    LARGE,
+    WIDE,
+    estimate_for,
+    gradient_run_for,
+    private_bytes,
+    run_for,
+    shares_of,
+)
 
 from normkit._command.check.layers import label
 from normkit._cpu.program import lay_out_tables
@@ -35,6 +44,28 @@ def test_the_workspace_is_a_few_mib_whatever_the_size(sample):
     huge = sample._replace(shape=(samples, channels, *(64 * size for size in sizes)))
     assert private_bytes(sample) <= 6 * MIB and private_bytes(huge) <= 6 * MIB
     assert lay_out_tables(run_for(huge, 64)).shared_bytes <= 8 * MIB
+
+
+@pytest.mark.parametrize("sample", LARGE + WIDE, ids=label)
+def test_the_weights_gradient_shares_the_same_workspace_among_any_threads(sample):
+    weight_bytes = 4 * math.prod(sample.shapes["weight"])
+    for tiling in sample.tilings:
+        runs = [gradient_run_for(sample, threads, tiling) for threads in (1, 2, 3, 8, 64, 1024)]
+        shared = {lay_out_tables(run).shared_bytes for run in runs}
+        assert len(shared) == 1 and max(shared) <= max(24 * MIB, 1.25 * weight_bytes)
+
+
+@pytest.mark.parametrize("sample", LARGE + WIDE, ids=label)
+@pytest.mark.parametrize("threads", [1, 64])
+def test_the_workspace_of_the_weights_gradient_is_small_beside_a_huge_batch(sample, threads):
+    huge = sample._replace(shape=(1024 * sample.shape[0], *sample.shape[1:]))
+    for tiling in sample.tilings:
+        usual, large = (
+            lay_out_tables(gradient_run_for(s, threads, tiling)) for s in (sample, huge)
+        )
+        assert max(usual.private_bytes, large.private_bytes) <= 12 * MIB
+    input_bytes = 4 * math.prod(huge.shape)
+    assert lay_out_tables(gradient_run_for(huge, threads)).shared_bytes <= input_bytes / 8
 
 
 @pytest.mark.parametrize(

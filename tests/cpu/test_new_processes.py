@@ -101,8 +101,9 @@ def test_arrays_beside_a_protected_page_survive_every_tail_length(python):
 
 
 @pytest.mark.parametrize(("count", "with_steps"), [(60, False), breadth.slow(400, True)])
-def test_convolutions_beside_a_protected_page_survive(python, count, with_steps):
-    code = f"import guard_pages; print(guard_pages.run_convolutions({count}, {with_steps}))"
+@pytest.mark.parametrize("run", ["run_convolutions", "run_training"])
+def test_convolutions_beside_a_protected_page_survive(python, run, count, with_steps):
+    code = f"import guard_pages; print(guard_pages.{run}({count}, {with_steps}))"
     assert int(python(code)) == count
 
 

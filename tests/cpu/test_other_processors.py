@@ -30,6 +30,7 @@ def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, sele
         from normkit._cpu import target
         assert target.VECTOR_BITS == {bits}
         files = ["numpy/test_functions.py", "ops/test_hard_inputs.py", "ops/test_convolution.py"]
+        files.append("ops/test_convolution_training.py")
         inner_pytest.run("-m", "not huge", "-k", "{selection}", *files)
     """
     assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

@@ -55,6 +55,13 @@ def run_for(sample, threads):
     return run
 
 
+def gradient_run_for(sample, threads, tiling=None):
+    problem = sample._replace(trains=True).lower_training().weight_gradient
+    tiling = tiling or _cpu.estimate_weight_gradient(problem).tiling
+    (run,) = _cpu.schedule_weight_gradient(problem, tiling, threads)
+    return run
+
+
 def private_bytes(sample):
     return lay_out_tables(run_for(sample, threads=1)).private_bytes
 

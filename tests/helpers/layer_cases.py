@@ -2,7 +2,7 @@
 
 import random
 
-from normkit._command.check import layers
+from normkit._command.check import layers, training
 from normkit._devices.layer_samples import (
     LayerSample,
     batch_norm,
@@ -10,6 +10,7 @@ from normkit._devices.layer_samples import (
     instance_norm,
     steps,
 )
+from normkit._devices.samples import RUNNING
 from normkit._ops.convolution import Convolution, Depthwise, Transposed
 from normkit._reference import CONVOLUTION_TOLERANCE
 
@@ -24,10 +25,27 @@ BEFORE = (
     batch_norm(training=True),
 )
 AFTER = None, steps("shortcut"), steps("offset", activation="gelu"), batch_norm("shortcut")
+BEFORE_IN_TRAINING = (
+    *BEFORE,
+    steps("offset", activation="silu"),
+    batch_norm(*RUNNING, training=True, activation="silu"),
+)
 
 
 def assert_accurate(sample):
     assert layers.error(sample) <= CONVOLUTION_TOLERANCE, sample
+
+
+def assert_trains_accurately(sample, arrays):
+    errors = training.errors(sample, arrays)
+    assert all(error <= CONVOLUTION_TOLERANCE for error in errors.values()), (errors, sample)
+
+
+def training_arrays(sample):
+    """The bias's gradient in one channel could cancel to nearly nothing, unless dy has a mean."""
+    arrays = training.make_arrays(sample)
+    arrays["dy"] += sample.out_channels == 1
+    return arrays
 
 
 def _drawn_layouts(draw, channels):
@@ -115,4 +133,23 @@ def drawn(seed, with_steps=True):
         upsampling=upsampling,
         **_drawn_layouts(draw, channels),
         measures=draw.random() < 0.7 or not with_steps,
+    )
+
+
+def drawn_training(seed, with_steps=True):
+    """Even seeds have a transform, and odd ones any filter and stride."""
+    draw = random.Random(seed)
+    sample = (drawn_direct if seed % 2 else drawn)(seed // 2, with_steps)
+    samples, channels, *sizes = sample.shape
+    if len(sizes) < 3 and draw.random() < 0.1:
+        channels = draw.randrange(channels + 100, channels + 400)
+    # The largest of a few gradients may be tiny, and an operand has one for each channel.
+    has_operands = sample.before is not None and channels >= 16
+    return sample._replace(
+        shape=(samples, channels, *sizes),
+        before=draw.choice(BEFORE_IN_TRAINING) if has_operands else sample.before and BEFORE[2],
+        after=sample.after and draw.choice([steps("shortcut"), steps("offset")]),
+        parameters=sample.parameters[:1],
+        record=Convolution if sample.record is Depthwise else sample.record,
+        trains=True,
     )
