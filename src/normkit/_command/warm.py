@@ -182,14 +182,17 @@ _built: set[Variant] = set()
 """This worker process has already built these variants, or found them in the cache."""
 
 
-def _build(sample: Sample, dtype: str) -> None:
-    schedules = [schedule for each in _variations(sample) for schedule in _schedules(each, dtype)]
+def _transpositions(dtype: str) -> Iterator[Schedule]:
     rows = 1 << 15
     for columns in 2, 4, 8, 16:
         copy = _cpu.schedule_transposition((rows, columns), (1, rows), (columns, 1), dtype)
         assert copy is not None  # These matrices are large enough for the kernel.
-        schedules.append(copy)
-    _store(schedules)
+        yield copy
+
+
+def _build(sample: Sample, dtype: str) -> None:
+    schedules = [schedule for each in _variations(sample) for schedule in _schedules(each, dtype)]
+    _store([*schedules, *_transpositions(dtype)])
 
 
 def _build_layer(sample: LayerSample) -> None:
@@ -199,9 +202,9 @@ def _build_layer(sample: LayerSample) -> None:
         _store(_map_schedules(before.record, Stage.FORWARD, Stage.BACKWARD))
 
 
-def _build_for_norms_in_layers() -> None:
-    """A run of layers measures its input as an instance norm does, and training corrects dx."""
-    schedules = list(_map_schedules(CORRECTING, Stage.FORWARD))
+def _build_beside_layers() -> None:
+    """Layers measure their input as an instance norm does, transpose dy, and correct dx."""
+    schedules = [*_map_schedules(CORRECTING, Stage.FORWARD), *_transpositions("float32")]
     for shape, order in _images():
         norm = Sample(_ops.InstanceNorm, shape, {"training": True})
         schedules.append(_cpu.schedule(_problem(norm, order, "float32", "float32"), Stage.MEASURE))
@@ -245,7 +248,7 @@ def main(options: argparse.Namespace) -> None:
         if _is_chosen(Convolution.name, options.words) and "float32" in options.dtypes:
             layers = LAYER_SAMPLES + TRAINING_SAMPLES
             futures += [pool.submit(_build_layer, sample) for sample in layers]
-            futures.append(pool.submit(_build_for_norms_in_layers))
+            futures.append(pool.submit(_build_beside_layers))
         try:
             for future in track(futures, "Building kernels"):
                 future.result()
