@@ -57,15 +57,14 @@ def test_the_weights_gradient_shares_the_same_workspace_among_any_threads(sample
 
 @pytest.mark.parametrize("sample", LARGE + WIDE, ids=label)
 @pytest.mark.parametrize("threads", [1, 64])
-def test_the_workspace_of_the_weights_gradient_is_small_beside_a_huge_batch(sample, threads):
+def test_the_workspace_of_the_weights_gradient_is_bounded_for_any_batch(sample, threads):
     huge = sample._replace(shape=(1024 * sample.shape[0], *sample.shape[1:]))
     for tiling in sample.tilings:
         usual, large = (
             lay_out_tables(gradient_run_for(s, threads, tiling)) for s in (sample, huge)
         )
         assert max(usual.private_bytes, large.private_bytes) <= 12 * MIB
-    input_bytes = 4 * math.prod(huge.shape)
-    assert lay_out_tables(gradient_run_for(huge, threads)).shared_bytes <= input_bytes / 8
+        assert large.shared_bytes <= max(40 * MIB, 2.5 * 4 * math.prod(sample.shapes["weight"]))
 
 
 @pytest.mark.parametrize(

@@ -55,9 +55,8 @@ def run_for(sample, threads):
     return run
 
 
-def gradient_run_for(sample, threads, tiling=None):
+def gradient_run_for(sample, threads, tiling):
     problem = sample._replace(trains=True).lower_training().weight_gradient
-    tiling = tiling or _cpu.estimate_weight_gradient(problem).tiling
     (run,) = _cpu.schedule_weight_gradient(problem, tiling, threads)
     return run
 

@@ -160,13 +160,14 @@ def run_convolutions(count, with_steps):
 def run_training(count, with_steps):
     """Half of the layers are cut for 64 threads, and one thread does all of their tasks."""
     schedules = {n: getattr(_cpu, n) for n in ("schedule_convolution", "schedule_weight_gradient")}
-    for seed, at_end in itertools.product(range(count), [True, False]):
-        threads = 64 if seed // 2 % 2 else 1
+    samples = [layer_cases.drawn_training(seed, with_steps) for seed in range(count)]
+    samples += layer_cases.LONGEST[:2] if with_steps else []
+    for (index, sample), at_end in itertools.product(enumerate(samples), [True, False]):
+        threads = 64 if index // 2 % 2 else 1
         for name, schedule in schedules.items():
             setattr(_cpu, name, lambda *given, f=schedule, n=threads: f(*given[:2], n))
         guard_allocations(at_end)
         guard_workspace(at_end, alive := [])
-        sample = layer_cases.drawn_training(seed, with_steps)
         arrays = layer_cases.training_arrays(sample)
         placed = {name: place(array, at_end) for name, array in arrays.items()}
         layer_cases.assert_trains_accurately(sample, placed)

@@ -30,6 +30,14 @@ BEFORE_IN_TRAINING = (
     steps("offset", activation="silu"),
     batch_norm(*RUNNING, training=True, activation="silu"),
 )
+# These have so many tiles that the partial sums of the weight's gradient are in float64.
+LONGEST = [
+    LayerSample((1, 2, 3_500_000), 2, (3,), trains=True),
+    LayerSample((1, 2, 2_500_000), 2, (7,), trains=True),
+    LayerSample((70_000, 2, 9, 9), 2, (3, 3), trains=True),
+    LayerSample((1, 2, 150_000, 5, 5), 2, (3, 3, 3), trains=True),
+    LayerSample((1, 2, 500_000), 2, (4,), stride=2, record=Transposed, trains=True),
+]
 
 
 def assert_accurate(sample):

@@ -129,7 +129,21 @@ def test_long_sums_keep_the_bound(sample, kind):
     assert_trains_accurately(sample, arrays)
 
 
-@pytest.mark.parametrize("length", [100_000, *map(breadth.slow, [1_500_000, 3_100_000])])
+@pytest.mark.parametrize("sample", breadth.slow_after(1, layer_cases.LONGEST), ids=layers.label)
+def test_partial_sums_in_float64_are_right_for_any_thread_count(sample, monkeypatch, launches):
+    arrays = training.make_arrays(sample)
+    true = training.expected(sample, arrays)
+    for tiling in sample.lower().tilings:
+        monkeypatch.setattr(normkit._threads, "_count", 1)
+        found = weight_gradient(sample, arrays, tiling)
+        assert launches[-1].run.lengths["wide_partials_length"]
+        for name, gradient in found.items():
+            assert layers.relative_error(gradient, true[name]) <= CONVOLUTION_TOLERANCE
+        monkeypatch.setattr(normkit._threads, "_count", 3)
+        assert bits(weight_gradient(sample, arrays, tiling)) == bits(found)
+
+
+@pytest.mark.parametrize("length", [390_000, breadth.slow(780_000), breadth.slow(3_100_000)])
 def test_the_longest_sums_of_equal_terms_keep_the_bound(length):
     """Equal terms round in the same direction, so their errors add up."""
     sample = LayerSample((1, 16, length), 16, (1,), trains=True)
