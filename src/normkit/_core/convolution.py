@@ -192,10 +192,15 @@ class FilterForm(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """The quickest tiling, and how many times as fast as the framework it should be."""
+    """The quickest tiling and its time, counted in multiply-adds of whole registers."""
 
     tiling: Tiling
-    speedup: float
+    cost: float
+    native_cost: float  # This is the framework's, or 0 where nothing can be promised.
+
+    @property
+    def speedup(self) -> float:
+        return self.native_cost / self.cost
 
 
 class ConvolvingDevice(Device[ScheduleT], Protocol):

@@ -7,6 +7,7 @@ thread count, which therefore never changes a result.
 """
 
 import math
+from collections.abc import Mapping
 
 from normkit._core.convolution import ConvolutionProblem, Estimate, LayerKind
 from normkit._core.winograd import DIRECT
@@ -47,27 +48,26 @@ _LINEAR_PER_PRODUCT = 2.0 if target.CPU in _HALF_USED_BY_MKL and target.HAS_AVX5
 
 def estimate_convolution(problem: ConvolutionProblem, keeps_filters: bool) -> Estimate:
     cuts = [cut_for(problem, tiling) for tiling in problem.tilings]
-    costs = {cut.tiling: _own_cost(cut, keeps_filters) for cut in cuts}
-    tiling = min(costs, key=costs.__getitem__)
-    if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
-        return Estimate(tiling, 0.0)
-    if problem.kind is LayerKind.LINEAR:
-        return Estimate(tiling, _linear_cost(problem) / costs[tiling])
-    return Estimate(tiling, _native_cost(cuts[0], keeps_filters) / costs[tiling])
+    return _quickest({cut: _own_cost(cut, keeps_filters) for cut in cuts}, keeps_filters)
 
 
 def estimate_weight_gradient(problem: ConvolutionProblem) -> Estimate:
-    cuts = [GradientCut(problem, tiling) for tiling in problem.tilings]
-    costs = {
-        cut.tiling: cut.duration(*cut.shares(1), 1) + _PER_CALL + _moving_cost(cut.forward)
-        for cut in cuts
-    }
-    tiling = min(costs, key=costs.__getitem__)
-    if target.VECTOR_BITS < 256:
-        return Estimate(tiling, 0.0)
-    if problem.kind is LayerKind.LINEAR:
-        return Estimate(tiling, _linear_cost(problem) / costs[tiling])
-    return Estimate(tiling, _native_cost(cuts[0].forward, keeps_filters=False) / costs[tiling])
+    costs = {}
+    for cut in (GradientCut(problem, tiling) for tiling in problem.tilings):
+        products = cut.duration(cut.shares(threads=1), threads=1)
+        costs[cut.forward] = _PER_CALL + products + _moving_cost(cut.forward)
+    return _quickest(costs, keeps_filters=False)
+
+
+def _quickest(costs: Mapping[Cut, float], keeps_filters: bool) -> Estimate:
+    cut = min(costs, key=costs.__getitem__)
+    if target.VECTOR_BITS < 256:  # NEON and SSE2 have not been timed, so nothing is promised.
+        native = 0.0
+    elif cut.problem.kind is LayerKind.LINEAR:
+        native = _linear_cost(cut.problem)
+    else:
+        native = _native_cost(next(iter(costs)), keeps_filters)
+    return Estimate(cut.tiling, costs[cut], native)
 
 
 def _moving_cost(cut: Cut) -> float:

@@ -4,6 +4,8 @@ Blocks, and the parts that have a partial sum each, follow from the shape alone.
 bits and the memory of those sums. Further threads share out the slabs and the bands.
 """
 
+from typing import NamedTuple
+
 from normkit._core.convolution import ConvolutionProblem
 from normkit._core.winograd import DIRECT, Tiling
 from normkit._cpu.kernels.convolution.transforms import product_pitch
@@ -34,6 +36,13 @@ _MOST_UPSTREAM = 1 << 21
 _PER_UPSTREAM_VALUE, _PER_PRODUCT_VALUE, _PER_MERGED_VALUE = 0.6, 0.3, 1.0
 # The loops around a tile cost this much, which matters for a single narrow pixel.
 _PER_TILE = 30
+
+
+class Shares(NamedTuple):
+    """Tasks share out the slabs and the bands in this many parts."""
+
+    channel_parts: int
+    band_parts: int
 
 
 class GradientCut:
@@ -71,21 +80,22 @@ class GradientCut:
             _VALUES_PER_TILE // self.tiling.points * (4 if self.problem.out_channels <= LINE else 1)
         )
 
-    def shares(self, threads: int) -> tuple[int, int]:
-        """Returns the parts of the slabs and of the bands that finish first on these threads."""
+    def shares(self, threads: int) -> Shares:
+        """Returns the shares that finish first on these threads."""
         bands = self.forward.bands
         fitting = _MOST_UPSTREAM // (self.forward.phases * self.tiling.points * self.panel_pitch)
         fewest = divide_up(bands, max(fitting, 1))
         choices = [
-            (channel_parts, band_parts)
+            Shares(channel_parts, band_parts)
             for channel_parts in range(1, min(self.slabs, threads) + 1)
             for band_parts in range(fewest, min(bands, fewest * threads) + 1)
         ]
-        return min(choices, key=lambda choice: self.duration(*choice, threads))
+        return min(choices, key=lambda choice: self.duration(choice, threads))
 
-    def duration(self, channel_parts: int, band_parts: int, threads: int) -> float:
+    def duration(self, shares: Shares, threads: int) -> float:
         """Returns the cost of the thread with the most tasks, if each task were the largest."""
         forward, tiles = self.forward, self.forward.tiles
+        channel_parts, band_parts = shares
         slabs, bands = divide_up(self.slabs, channel_parts), divide_up(forward.bands, band_parts)
         rows, columns = slabs * self.rows, forward.phases * bands * forward.band
         slots = self.block_tiles * self.block_planes

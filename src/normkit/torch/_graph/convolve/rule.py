@@ -1,21 +1,33 @@
-"""Says which of a training layer's three products the kernel runs, and whether the layer pays."""
+"""Says which of a training layer's three products the kernel runs, and whether the layer pays.
 
-import statistics
+Costs are in the unit of the device's estimates. These were fitted to drawn blocks of norm,
+activation and convolution on two cores of Zen 5.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import torch
 
-from normkit._core.convolution import ConvolutionProblem, ConvolvingDevice, LayerKind
+from normkit._core.convolution import (
+    ConvolutionProblem,
+    ConvolvingDevice,
+    LayerKind,
+    as_volume,
+)
 from normkit._ops.convolution_training import Training
 
-# The estimates were fitted to inference. On drawn layers, each of the products of training beat its
-# estimate by about these factors, except in the pointwise layers of images and volumes.
+# The estimates were fitted to inference. In training PyTorch's products cost this many times as
+# much, except in the pointwise layers of images and volumes.
 _WITH_STRIDE, _WITHOUT_STRIDE = 1.4, 1.15
-# Beside PyTorch's product the steps make passes of their own, so the kernel's may be this slow.
-_SLOWEST = 0.85
-# A concatenation that is neither written nor kept is worth this much more time in the products.
-_TIME_WITHOUT_JOINING = 1.15
-# A linear layer must promise this speed-up in each product, since all three are then the kernel's.
+# A layer's Python code costs this much more than that of the separate operators, and more again
+# with a norm.
+_PER_LAYER, _PER_NORM = 150_000, 1_500_000
+# A product of PyTorch's within a layer needs further calls, and passes of their own for the steps.
+_PER_NATIVE_PRODUCT, _PER_INPUT_BESIDE_IT = 1_000_000, 1.0
+# A concatenation that is neither written nor kept is worth this much for each element.
+_PER_JOINED_ELEMENT = 4.0
+# A linear layer must promise this speed-up, since the estimate can be off by about as much.
 _LINEAR_MARGIN = 1.1
 
 
@@ -30,27 +42,38 @@ class Choice(NamedTuple):
 
 def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choice:
     """With `insists`, the kernel runs every product that it can."""
+    problem = plan.forward
     products = [source.product for source in plan.sources if source.product is not None]
     if insists:
         return Choice(True, bool(products), True, pays=True)
-    speedups = [
-        device.estimate_convolution(plan.forward, keeps_filters=False).speedup,
-        min((device.estimate_convolution(each, False).speedup for each in products), default=0),
-        device.estimate_weight_gradient(plan.weight_gradient).speedup,
-    ]
-    if plan.forward.kind is LayerKind.LINEAR:  # The estimate knows no other library than MKL.
-        pays = min(speedups) >= _LINEAR_MARGIN and torch.backends.mkl.is_available()
-        return Choice(True, True, True, pays)
-    speedups = [each * _factor_for(plan.forward) for each in speedups]
-    forward, input_gradient, weight_gradient = (each >= _SLOWEST for each in speedups)
-    native = 1 if plan.before is None else _SLOWEST
-    time = statistics.mean(1 / (each if each >= _SLOWEST else native) for each in speedups)
-    pays = time < (_TIME_WITHOUT_JOINING if len(plan.sources) > 1 else 1)
-    return Choice(forward, input_gradient, weight_gradient, pays)
+    forward = device.estimate_convolution(problem, keeps_filters=False)
+    by_source = [device.estimate_convolution(each, keeps_filters=False) for each in products]
+    weight = device.estimate_weight_gradient(plan.weight_gradient)
+    own = [forward.cost, sum(each.cost for each in by_source) or math.inf, weight.cost]
+    # All three of PyTorch's products take about as long.
+    native = forward.native_cost * _native_factor(problem)
+    overhead = _PER_LAYER + (0 if plan.coefficients is None else _PER_NORM)
+    if problem.kind is LayerKind.LINEAR:  # The estimate knows no other library than MKL.
+        pays = _LINEAR_MARGIN * (overhead + sum(own)) < len(own) * native
+        return Choice(True, True, True, pays and torch.backends.mkl.is_available())
+    inputs = problem.samples * problem.channels * math.prod(problem.input_size)
+    within_layer = native + _PER_NATIVE_PRODUCT
+    if plan.before is not None:
+        within_layer += _PER_INPUT_BESIDE_IT * inputs
+    if len(plan.sources) > 1:
+        overhead -= _PER_JOINED_ELEMENT * inputs
+    in_kernel = [cost < within_layer for cost in own]
+    total = overhead + sum(min(cost, within_layer) for cost in own)
+    return Choice(*in_kernel, pays=native > 0 and total < len(own) * native)
 
 
-def _factor_for(problem: ConvolutionProblem) -> float:
+def _native_factor(problem: ConvolutionProblem) -> float:
     if max(*problem.stride, *problem.interleaving.phases) > 1:
         return _WITH_STRIDE
-    is_pointwise_in_image = len(problem.filter_shape) > 1 and max(problem.filter_shape) == 1
-    return 1 if is_pointwise_in_image else _WITHOUT_STRIDE
+    if problem.kind is LayerKind.LINEAR or problem.filter_shape in ((1, 1), (1, 1, 1)):
+        return 1
+    # oneDNN skips the places of a filter that meet nothing but padding.
+    axes = zip(
+        as_volume(problem.filter_shape, 1), problem.input_size, problem.output_size, strict=True
+    )
+    return _WITHOUT_STRIDE * math.prod(min((n + m - 1) / length, 1) for length, n, m in axes)
