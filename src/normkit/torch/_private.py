@@ -5,11 +5,12 @@ Elsewhere, only a subclass of one of PyTorch's modules uses such a name, on `sel
 """
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +83,30 @@ def disable_compiler(function: _Function) -> _Function:
 def may_have_compiled() -> bool:
     """Returns whether Dynamo has been imported. If it is renamed, it traces `recompute()`."""
     return "torch._dynamo" in sys.modules
+
+
+_set_strategy, _Strategy, _Action = (
+    _find("torch", f"_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+)
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps Dynamo from capturing a function that autograd calls, and all that it calls in turn.
+
+    Dynamo meets such a function if a compiled one calls `backward()`. A mark on the code costs a
+    call nothing, and imports nothing. Without it, each call asks whether Dynamo has been imported.
+    """
+    if _set_strategy and _Strategy and _Action:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+        return function
+    disabled = functools.cache(lambda: disable_compiler(function))
+
+    @functools.wraps(function)
+    def wrapper(*arguments: object) -> object:
+        return (disabled() if may_have_compiled() else function)(*arguments)
+
+    return cast(_Function, wrapper)
 
 
 def constant(function: _Function) -> _Function:

@@ -61,6 +61,7 @@ class _Kernel(torch.autograd.Function):
         return call.results(named)
 
     @staticmethod
+    @_private.untraced
     def backward(  # type: ignore[override]
         ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
@@ -75,9 +76,6 @@ class _Kernel(torch.autograd.Function):
                 named["dtotal"] = dtotal
             found = _gradients(call, named, ctx.statistics, ctx.needs_input_grad[1])
         return None, *map(found.get, call.problem.inputs)
-
-
-untraced = functools.cache(_private.disable_compiler)
 
 
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:

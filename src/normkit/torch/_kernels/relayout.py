@@ -11,6 +11,7 @@ from normkit._core.conforming import Conformer
 from normkit._core.layout import Order, Shape
 from normkit._core.problem import Operand
 from normkit._core.slots import ELEMENTS
+from normkit.torch import _private
 from normkit.torch._kernels import planning, routes
 from normkit.torch._kernels.memory import TorchMemory
 from normkit.torch._operators.arguments import dtype_name
@@ -38,6 +39,7 @@ class _Relayout(torch.autograd.Function):
         return _copy(input, order)
 
     @staticmethod
+    @_private.untraced
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return relayout(gradient, ctx.order), None
 

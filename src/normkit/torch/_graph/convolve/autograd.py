@@ -18,8 +18,7 @@ from normkit.torch import _private
 from normkit.torch._graph.convolve.stepping import StepByStep
 from normkit.torch._graph.convolve.training import TrainingCall
 from normkit.torch._kernels import routes
-from normkit.torch._kernels.autograd import untraced
-from normkit.torch._kernels.recompute.region import innermost_region
+from normkit.torch._kernels.recompute.region import Region, innermost_region
 from normkit.torch._kernels.relayout import relayout
 from normkit.torch._operators.aliases import Tensors
 
@@ -51,6 +50,8 @@ def _is_summand(name: str) -> bool:
 def record(given: Pass, tensors: Tensors) -> Tensor:
     if region := innermost_region():
         region.has_calls = True
+        if given.call.op.before is not None:  # The result of those steps is as good as dropped.
+            Region.covered += 1
     y = _apply(given, tuple(tensors), *tensors.values())
     assert isinstance(y, Tensor)
     return y
@@ -79,8 +80,9 @@ class _Layer(torch.autograd.Function):
         return y.detach()  # Autograd would refuse to change a view in place.
 
     @staticmethod
+    @_private.untraced
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *untraced(_gradients)(ctx, dy)
+        return None, None, *_gradients(ctx, dy)
 
 
 _apply = _private.fast_apply(type(f"normkit::{Convolution.name}", (_Layer,), {}))

@@ -38,7 +38,7 @@ class Region(torch.autograd.graph.saved_tensors_hooks):
     """The hooks for saved tensors that `recompute()` enters. Used directly, they never warn."""
 
     covered: ClassVar[int] = 0
-    """This counts the tensors that all regions have dropped."""
+    """This counts the tensors that all regions have dropped, or that a layer in one never made."""
 
     def __init__(self) -> None:
         around = innermost_region()
