@@ -1,6 +1,7 @@
 """Runs a model with convolutions through the back end, and compares it with float64 and eager."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from normkit._cpu import target
+from normkit.torch._graph.convolve import binding, rule
 
 FORWARD, FILTERS = "convolution.forward", "convolution.filters"
+WEIGHT_GRADIENT = "convolution.weight_gradient"
+COEFFICIENTS, CORRECTIONS = "convolution.coefficients", "convolution.corrections"
 CHANNELS = 16
 """Tests share this count, and so their kernels."""
 BOUND = 5e-6
@@ -131,3 +135,106 @@ def check(model, *inputs, launches, layers=1, run=None, **options):
     for ours, exact in zip(found, true, strict=True):
         assert_within(ours, exact, BOUND * max(layers, 1))
     return found[0]
+
+
+# Layers that train.
+
+
+def products(launches):
+    """Counts the forward kernel, which also gives an input's gradient, and the weight's kernel."""
+    return kernels(launches).count(FORWARD), kernels(launches).count(WEIGHT_GRADIENT)
+
+
+def upstream(results):
+    """Returns the same gradients for the results in any dtype and layout."""
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(y.shape, generator=generator).to(y.dtype) for y in results]
+
+
+def first_derivatives(results, leaves):
+    return torch.autograd.grad(results, leaves, upstream(results), allow_unused=True)
+
+
+def leaves_of(model, inputs):
+    named = [*zip("xz", inputs, strict=False), *model.named_parameters()]
+    return {f"gradient of {n}": t for n, t in named if torch.is_tensor(t) and t.requires_grad}
+
+
+def trained(model, inputs, dtype=None, run=None, derive=first_derivatives):
+    """Returns the results, the gradients and the buffers by name, for copies of the inputs."""
+    given = [
+        copy_of(x.detach(), dtype).requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+        for x in inputs
+    ]
+    found = (model if run is None else run)(*given)
+    results = found if isinstance(found, tuple) else (found,)
+    leaves = leaves_of(model, given)
+    gradients = derive([y for y in results if y.requires_grad], list(leaves.values()))
+    return (
+        {f"result {place}": y.detach() for place, y in enumerate(results)}
+        | dict(zip(leaves, gradients, strict=True))
+        | dict(model.named_buffers())
+    )
+
+
+def form(tensor):
+    """The stride of an axis of length 1 addresses nothing."""
+    if tensor is None:
+        return None
+    return tensor.dtype, [s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]
+
+
+def check_training(
+    model, *inputs, launches, layers=1, ran=None, run=None, derive=first_derivatives, **options
+):
+    """Checks results, gradients and buffers. `ran` is what `products` must count.
+
+    Without it, the kernel must have run all three products of every layer. A gradient has eager's
+    strides, or else those that it would have as `grad`.
+    """
+    true = trained(copy.deepcopy(model).double(), inputs, torch.float64, derive=derive)
+    eager = trained(copy.deepcopy(model), inputs, derive=derive)
+    if run is None:
+        run = compiled(model, **{"convolutions": "fused"} | options)
+    launches.clear()
+    found = trained(model, inputs, run=run, derive=derive)
+    assert products(launches) == ((2 * layers, layers) if ran is None else ran)
+    assert found.keys() == true.keys()
+    leaves = leaves_of(model, inputs)
+    for name, exact in true.items():
+        try:
+            allowed = [form(eager[name])]
+            if exact is not None and name in leaves:
+                allowed.append(form(torch.empty_like(leaves[name])))
+            assert form(found[name]) in allowed
+            if exact is not None:
+                assert_within(found[name], exact, BOUND * layers)
+        except AssertionError as error:
+            error.add_note(name)
+            raise
+    return found
+
+
+def variable(*sizes, **keywords):
+    return sample(*sizes, **keywords).requires_grad_()
+
+
+def batch_normed(**keywords):
+    """The first layer has no bias, whose gradient would be nothing but rounding."""
+    norm = randomized(nn.BatchNorm2d(CHANNELS, **keywords))
+    return block(linked, a=convolution(bias=False), norm=norm)
+
+
+def choose_products(monkeypatch, forward=True, input_gradient=True, weight_gradient=True):
+    """Makes the rule take every layer that trains, and give these products to the kernel."""
+    choose = rule.choose
+    flags = {"forward": forward, "input_gradient": input_gradient}
+    flags |= {"weight_gradient": weight_gradient}
+
+    def chosen(plan, device, insists):
+        possible = choose(plan, device, True)
+        return possible._replace(**{name: False for name, flag in flags.items() if not flag})
+
+    monkeypatch.setattr(rule, "choose", chosen)
+    # Layers that are alike share what has been bound, and so an earlier test's choice.
+    monkeypatch.setattr(binding, "_binders", weakref.WeakValueDictionary())

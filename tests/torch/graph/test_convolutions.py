@@ -336,14 +336,15 @@ def test_autocast_keeps_its_dtype(launches):
 
 
 @pytest.mark.parametrize(("trained", "layers"), [("x", 0), ("a.bias", 0), ("norm.weight", 1)])
-def test_only_layers_that_need_no_gradient_are_taken(trained, layers, launches, findings):
-    model, x = two_layers().requires_grad_(False), sample()
+def test_a_depthwise_layer_is_left_if_it_needs_a_gradient(trained, layers, launches, findings):
+    a, b = (convolution(groups=CHANNELS) for _ in "ab")
+    model, x = block(linked, a=a, b=b).requires_grad_(False), sample()
     leaf = (x if trained == "x" else model.get_parameter(trained)).requires_grad_()
     ways = compiled(model, convolutions="fused"), model
     ours, eager = (torch.autograd.grad(way(x).square().mean(), leaf) for way in ways)
     assert_close(ours, eager)
     assert kernels(launches).count(FORWARD) == layers
-    assert problems(findings) == ["it needs a gradient"] * (2 - layers)
+    assert ["depthwise" in each for each in problems(findings)] == [True] * (2 - layers)
 
 
 def large():

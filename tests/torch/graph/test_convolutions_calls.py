@@ -15,6 +15,7 @@ from convolved import (
     convolution,
     kernels,
     linked,
+    products,
     program,
     sample,
 )
@@ -158,7 +159,8 @@ def test_a_fixed_layer_may_feed_a_checkpoint_that_is_trained(reentrant, recomput
         run(x).square().mean().backward()
         gradients.append([each.grad for each in model.parameters()])
     assert_close(*gradients)
-    assert kernels(launches).count(FORWARD) == 1
+    # The fixed layer runs once. The other runs twice, and then for its input's gradient.
+    assert products(launches) == (1 + 3, 1)
 
 
 def test_a_dispatch_mode_sees_the_convolutions(launches):

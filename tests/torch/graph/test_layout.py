@@ -41,7 +41,7 @@ def compiled(function, **options):
     layouts = Layouts()
 
     def backend(graph, example_inputs):
-        run = nk.backend(graph, example_inputs)
+        run = nk.backend(graph, example_inputs, options={"convolutions": "native"})
 
         def watched(*inputs):
             with layouts:

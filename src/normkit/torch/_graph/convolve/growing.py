@@ -118,6 +118,8 @@ def _with_steps_before(layer: Layer) -> Iterator[Layer]:
         if shape_of(norm) == shape_of(x) and (norm is x or is_read_only_by(norm, steps)):
             choices.append(Region(norm, frozenset(steps)))
     for region, call in _calls_for(layer, choices[::-1]):
+        if call.updated and layer.geometry.upsamples:
+            continue  # The unbiased variance would count each value once for each of its copies.
         nodes, sources = layer.nodes | region.nodes, {SOURCES[0]: call.x}
         grown = replace(layer, nodes=nodes, sources=sources, before=call)
         if x not in grown.staying:  # Otherwise the steps would run twice.
