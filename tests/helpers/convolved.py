@@ -10,6 +10,7 @@ from graphs import compiled
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from normkit._core.convolution import LayerKind
 from normkit._cpu import target
 from normkit.torch._graph.convolve import binding, rule
 
@@ -233,6 +234,8 @@ def choose_products(monkeypatch, forward=True, input_gradient=True, weight_gradi
 
     def chosen(plan, device, insists):
         possible = choose(plan, device, True)
+        if plan.forward.kind is LayerKind.LINEAR:  # Such a layer has no products of PyTorch's.
+            return possible
         return possible._replace(**{name: False for name, flag in flags.items() if not flag})
 
     monkeypatch.setattr(rule, "choose", chosen)

@@ -144,6 +144,19 @@ LAYERS = [
     "{a} + {c}.sum(dim, keepdim=True)",
     "{a} * {c}.mean()",
 ]
+# A layer that trains takes in only such operands.
+BY_CHANNEL = ["F.silu({a})", "{a} * (1 + p.channel) + p.sample", "{a} * p.sample", "{a} * factor"]
+# The convolution's kernel takes all three products of these.
+TRAINED_LAYERS = [
+    *["convolve({a}, p.filters, p.cb, padding=1)"] * 2,
+    "convolve({a}, p.filters, padding=1) + {b}",
+    "{c}.add_(convolve({a}, p.filters, p.cb, padding=1))",
+    "convolve(F.pad({a}, (2, 0, 1, 1)), p.filters * factor)",
+    "convolve(F.interpolate({a}, scale_factor=2), p.filters, padding=1)[:, :, ::2, 1::2]",
+    "convolve(torch.cat([{a}, {c}], 1), torch.cat([p.filters, -p.filters], 1), padding=1)",
+    "convolve({a}, torch._weight_norm(p.filters, p.cw.view(-1, 1, 1, 1)), padding=1)",
+    "F.conv_transpose2d({a}, p.filters, p.cb, padding=1)",
+]
 # Statements that change a tensor under its old name. No pass has a rule for their methods.
 EDITS = [
     "{t}.tril_()",
@@ -210,6 +223,7 @@ class Mix(NamedTuple):
     overlap: float = 0.1
     training: float = 0.7
     convolves: bool = False  # before every norm
+    trains_layers: bool = False  # after every norm
 
 
 MIXES = [
@@ -282,6 +296,8 @@ class _Writer:
     def neighbour(self):
         if self.draws.random() < self.mix.cast:
             self.step(CASTS)
+        elif self.mix.trains_layers and self.draws.random() < 0.8:
+            self.step(self.draws.choice([BY_CHANNEL, FUNCTIONS]))
         else:
             self.step(self.draws.choices([USUAL, ARITHMETIC, FUNCTIONS, VIEWS], [4, 3, 3, 1])[0])
 
@@ -312,12 +328,20 @@ class _Writer:
             norms = [norm for norm in NORMS if norm.startswith(("F.layer_norm", "F.rms_norm"))]
         if self.program.calls[-1].dim != self.program.calls[0].dim and chance() < 0.6:
             norms = [norm for norm in NORMS + RARE_NORMS if re.search(r"\bdim[,)]", norm)]
+        if mix.trains_layers and chance() < 0.7:
+            norms = [norm for norm in NORMS if re.search("(group|batch|instance)_norm", norm)]
         if chance() > mix.checkpoint or not self.checkpointed(norms):
             self.step(norms)
         for _ in range(self.draws.choice([0, 1, 1, 2, 2, 3])):
             if chance() < mix.effect:
                 self.effect()
             self.neighbour()
+        if mix.trains_layers:
+            if chance() < mix.effect / 2:
+                self.effect()
+            self.step(TRAINED_LAYERS)
+            if chance() < mix.effect:
+                self.effect()
 
 
 def _draw_order(draws, mix, rank):
@@ -355,10 +379,15 @@ def _draw_later_arguments(draws, mix, first):
     return replace(first, **draws.choice(changes))
 
 
-def draw(seed, convolves=False):
+def draw(seed, convolves=False, trains_layers=False):
     draws = random.Random(seed)
-    mix = draws.choice(MIXES)._replace(convolves=convolves)
-    first = _draw_arguments(draws, mix, SHAPES if seed % 4 else LARGE_SHAPES)
+    mix = draws.choice(MIXES)._replace(convolves=convolves, trains_layers=trains_layers)
+    shapes = SHAPES if seed % 4 else LARGE_SHAPES
+    if trains_layers:
+        mix = mix._replace(training=1, cast=mix.cast / 4, second_reader=mix.second_reader / 3)
+        # PyTorch's batch norm has wrong gradients for one channels-last sample with odd strides.
+        shapes = [shape for shape in shapes if len(shape) == 4 and shape[0] > 1]
+    first = _draw_arguments(draws, mix, shapes)
     if draws.random() < mix.overlap:
         calls = first, replace(first, overlap=draws.choice(OVERLAPS))
     elif draws.random() < 0.5:
@@ -371,6 +400,8 @@ def draw(seed, convolves=False):
     freezes = not first.trained and draws.random() < 0.6
     if freezes:
         dtype = torch.float32  # Only that is packed.
+    if trains_layers:  # The kernel wants parameters, which a program has only if it freezes.
+        dtype, autocasts, freezes = torch.float32, False, True
     program = Program(calls, dtype, autocasts, recomputes=draws.random() < 0.1, freezes=freezes)
     writer = _Writer(draws, mix, program)
     for _ in range(draws.choice([1, 2, 2, 3])):

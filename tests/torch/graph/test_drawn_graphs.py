@@ -1,16 +1,22 @@
 """No caller can tell a drawn program under the back end from the same program run eagerly."""
 
 import traceback
+from collections import Counter
 
 import drawn_graphs
 import pytest
 import torch
+from convolved import CORRECTIONS, WEIGHT_GRADIENT, choose_products, kernels
 from observed_calls import differences, is_well_conditioned, observe
 from torch._dynamo.exc import TorchDynamoException
 
 import normkit.torch as nk
 
 CHANGED = "modified by an inplace operation"
+DIFFER_WITHOUT_A_LAYER = {
+    54: "A map keeps an operand that eager mode does not keep, and a later graph changes it.",
+    128: "Rounding moves one value across the kink of hardtanh.",
+}
 
 
 def observe_compiled(program, **keywords):
@@ -64,9 +70,9 @@ def changes_what_a_checkpoint_reads(program):
     return False
 
 
-def faults(program):
+def faults(program, **options):
     true = observe(program.function(), program)
-    options = {"recompute": program.recomputes, "freeze": program.freezes}
+    options = {"recompute": program.recomputes, "freeze": program.freezes} | options
     try:
         found = observe_compiled(program, backend=backend_without_guards, options=options)
         sentences = list(differences(program, found, true))
@@ -77,13 +83,13 @@ def faults(program):
     return [] if not sentences or is_dynamos_fault(program, found) else sentences
 
 
-def report(seed, program):
+def report(seed, program, **options):
     """The program without the lines that it does not need in order to fail."""
     for index in reversed(range(len(program.lines))):
         shorter = program.without(program.lines[index])
-        if is_well_conditioned(shorter) and faults(shorter):
+        if is_well_conditioned(shorter) and faults(shorter, **options):
             program = shorter
-    return "\n".join([f"seed {seed}, shortened:", str(program), *faults(program)])
+    return "\n".join([f"seed {seed}, shortened:", str(program), *faults(program, **options)])
 
 
 @pytest.mark.parametrize(
@@ -121,3 +127,29 @@ def test_drawn_networks_do_what_they_do_eagerly(seeds, any_region_pays):
         program = drawn_graphs.draw(seed, convolves=True)
         if faults(program):
             pytest.fail(report(seed, program), pytrace=False)
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(8),
+        pytest.param(range(8, 40), marks=pytest.mark.slow),
+        *(pytest.param(range(n, n + 50), marks=pytest.mark.huge) for n in range(40, 190, 50)),
+    ],
+    ids=lambda seeds: f"from_{seeds.start}",
+)
+def test_drawn_layers_train_as_they_do_eagerly(seeds, launches, any_region_pays, monkeypatch):
+    """A convolution stands after each norm. Some programs leave some products to PyTorch."""
+    programs_with = Counter()
+    for seed in sorted(set(seeds) - set(DIFFER_WITHOUT_A_LAYER)):
+        program = drawn_graphs.draw(seed, trains_layers=True)
+        options = {"convolutions": "fused", "freeze": seed % 3 == 0}
+        launches.clear()
+        with monkeypatch.context() as patch:
+            if seed % 4 == 3:
+                choose_products(patch, *(seed & bit for bit in (4, 8, 16)))
+            if faults(program, **options):
+                pytest.fail(report(seed, program, **options), pytrace=False)
+        programs_with.update(set(kernels(launches)))
+    assert programs_with[WEIGHT_GRADIENT] >= 0.4 * len(seeds)
+    assert programs_with[CORRECTIONS] >= 0.1 * len(seeds)
