@@ -108,7 +108,7 @@ def test_each_geometry_with_pytorchs_products(source, in_kernel, launches, findi
 
 BLOCKS = {
     "linked": ("return m.b(F.silu(m.norm(m.a(x)))) + z", 2),
-    "joined": ("return m.wide(F.silu(F.group_norm(torch.cat([x, z], 1), 2)))", 1),
+    "joined": ("return m.wide(F.silu(F.group_norm(torch.cat([t, z * 2], 1), 2)))", 1),
     "upsampled": ("return m.a(F.interpolate(F.silu(m.norm(x)), scale_factor=2))", 1),
     "padded": ("return m.a(F.pad(F.silu(m.frozen(x)), (1, 0, 0, 1))) + z[:, :, :1, :1]", 1),
 }
@@ -120,7 +120,8 @@ BLOCKS = {
 def test_each_product_may_be_pytorchs(choice, name, channels_last, launches, findings, monkeypatch):
     choose_products(monkeypatch, *choice)
     (source, layers), (forward, input_gradient, weight_gradient) = BLOCKS[name], choice
-    ran = layers * (forward + input_gradient), layers * weight_gradient
+    sources = layers + source.count("cat")
+    ran = layers * forward + sources * input_gradient, layers * weight_gradient
     x, z = (variable(channels_last=channels_last) for _ in "xz")
     check_training(program(source), x, z, launches=launches, layers=layers, ran=ran)
     assert kernels(launches).count(COEFFICIENTS) == 1
@@ -210,7 +211,8 @@ STEPS = {
 def test_each_operand_gets_its_gradient(steps, channels_last, launches, findings):
     operands = {"s": "z.mean((2, 3), keepdim=True)", "c": "m.b.bias[:, None, None]"}
     x, z = (variable(channels_last=channels_last) for _ in "xz")
-    check_training(program(f"return {steps.format(**operands)}"), x, z, launches=launches)
+    ran = 2 + steps.count("cat"), 1  # Each source has a product for its gradient.
+    check_training(program(f"return {steps.format(**operands)}"), x, z, launches=launches, ran=ran)
     assert STEPS[steps] in [None, *fused(findings)]
 
 
@@ -274,7 +276,6 @@ PROGRAMS = [
     "y = m.a(x); return m.b(y) + y",
     "y = m.a(x); return m.b(F.silu(m.norm(y))), m.a(F.silu(m.norm(y)))",
     "c = torch.cat([t, t * z], 1); return m.wide(c), c",
-    "c = torch.cat([t, t * z], 1); return m.wide(F.silu(F.group_norm(c, 2))) + m.wide(c)",
     "return m.b(F.silu(m.norm(m.a(x)), inplace=True)).sigmoid_()",
     "y = m.a(x); torch._dynamo.graph_break(); return m.b(F.silu(m.norm(y)))",
     "y = m.a(x); y.register_hook(lambda dy: dy * 2); return m.b(F.silu(m.norm(y))) + y",
@@ -287,6 +288,11 @@ PROGRAMS = [
 def test_a_program_keeps_its_meaning(source, launches):
     layers = count_of_layers(source)
     check_training(program(source), variable(), variable(), launches=launches, layers=layers)
+
+
+def test_two_layers_may_join_the_same_sources(launches):
+    source = "c = torch.cat([t, t * z], 1); return m.wide(F.silu(F.group_norm(c, 2))) + m.wide(c)"
+    check_training(program(source), variable(), variable(), launches=launches, layers=2, ran=(6, 2))
 
 
 # Batch norm.

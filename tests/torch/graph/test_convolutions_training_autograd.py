@@ -236,7 +236,7 @@ def penalty(results, leaves):
     [
         batch_normed,
         lambda: program("return m.a(F.silu(m.norm(x) * x.mean((2, 3), True))) + z"),
-        slow(lambda: program("return m.wide(torch.cat([F.pad(t, (1, 0))] * 2, 1))")),
+        slow(lambda: program("return m.a(F.pad(F.silu(t), (1, 0)))")),
         slow(lambda: program("return m.a(F.interpolate(F.silu(m.frozen(x)), scale_factor=2))")),
     ],
 )
@@ -365,6 +365,47 @@ def test_the_caller_may_change_a_source_that_eager_mode_does_not_keep(steps, lau
     inner = program(f"return m.a({steps})")
     model = block(lambda m, x: changing(m.inner)(x), inner=inner)
     check_training(model, variable(), launches=launches, run=changing(fused_run(inner)))
+
+
+@pytest.mark.parametrize(
+    "steps", ["F.instance_norm(x)", "F.silu(m.norm(x))", "F.silu(m.norm(t) * z)", "F.silu(t + z)"]
+)
+def test_steps_without_gradients_may_read_inference_tensors(steps, launches):
+    """Eager mode keeps only their result, so autograd never sees those tensors."""
+
+    def run(*inputs):
+        with torch.inference_mode():
+            copies = [each.clone() for each in inputs]
+        return inner(*copies)
+
+    model = program(f"return m.a({steps})")
+    model.norm.requires_grad_(False)
+    inner = fused_run(model)
+    check_training(model, sample(), sample(1, 1), launches=launches, ran=(1, 1), run=run)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "y = m.a(t); return y, F.silu(m.norm(t)) * 2",
+        "y = m.a(F.silu(m.norm(t))); return y, F.conv2d(z, m.point, stride=(1, 1)) + t",
+    ],
+)
+def test_no_later_call_writes_over_a_source(source, launches):
+    model = program(source).requires_grad_(False)
+    model.a.requires_grad_()
+    ran = 1 + source.count("conv2d"), 1
+    check_training(model, sample(), sample(), launches=launches, ran=ran, freeze=True)
+
+
+def test_gradients_of_a_single_pixel_share_no_memory(launches):
+    model, x = program("return m.a(x) + m.b(x)"), sample(1, 1, samples=1)
+    model.a.weight.requires_grad = model.b.weight.requires_grad = False
+    run, dy = fused_run(model), torch.ones_like(x)
+    for _ in range(2):
+        run(x, x).backward(dy * 1)
+    assert_close([model.a.bias.grad, model.b.bias.grad], [2 * dy.flatten()] * 2)
+    assert products(launches) == (4, 0)
 
 
 @pytest.mark.parametrize("name", ["x", "a.weight", "norm.weight", "b.weight"])

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normkit._core import layout
-from normkit._core.convolution import AFTER
+from normkit._core.convolution import AFTER, SOURCES
 from normkit._core.interfaces import OutOfRange
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import CHANNELS, ELEMENTS
@@ -76,7 +76,7 @@ class _Layer(torch.autograd.Function):
         ctx.forms = {name: _Form(each.shape, each.stride()) for name, each in tensors.items()}
         kept = [name for name in names if not _is_summand(name) and name not in running]
         ctx.kept = kept if any(tensors[name].requires_grad for name in kept) else []
-        ctx.save_for_backward(*(tensors[name] for name in ctx.kept))
+        ctx.save_for_backward(*(_to_keep(name, tensors[name]) for name in ctx.kept))
         return y.detach()  # Autograd would refuse to change a view in place.
 
     @staticmethod
@@ -86,6 +86,12 @@ class _Layer(torch.autograd.Function):
 
 
 _apply = _private.fast_apply(type(f"normkit::{Convolution.name}", (_Layer,), {}))
+
+
+def _to_keep(name: str, tensor: Tensor) -> Tensor:
+    """Copies a small operand that eager mode may not keep, and that the caller may so change."""
+    is_data = not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+    return tensor.clone() if is_data and name not in (*SOURCES, "weight") else tensor
 
 
 def _copies(running: Tensors) -> dict[str, Tensor]:
@@ -131,7 +137,9 @@ def _summand_gradient(op: Convolution, name: str, shape: Shape, dy: Tensor) -> T
     if role == ELEMENTS:
         return dy
     aligned = roles.shape_of(role, tuple(dy.shape), [op.channel_axis % dy.ndim])
-    return dy.sum_to_size(aligned).reshape(shape)
+    # Autograd may adopt a view of dy as a leaf's gradient, and later add to it in place.
+    total = dy.clone() if aligned == dy.shape else dy.sum_to_size(aligned)
+    return total.reshape(shape)
 
 
 def _laid_out(gradient: Tensor, form: _Form) -> Tensor:

@@ -234,7 +234,8 @@ def _check_backward(layer: Layer) -> None:
     )
     for source in layer.sources.values():
         readers = layer.nodes.intersection(source.users)
-        eager_keeps_it = any(each is layer.convolution or calls.is_call(each) for each in readers)
+        has_trained_norm = any(calls.is_call(each) and needs_gradient(each) for each in readers)
+        eager_keeps_it = has_trained_norm or layer.convolution in readers
         if not eager_keeps_it and effects.is_exposed(source):
             raise Refused("the caller may change a tensor that its backward pass would need")
 
