@@ -226,9 +226,8 @@ def check(layer: Layer) -> None:
 def _check_backward(layer: Layer) -> None:
     if any(map(effects.is_observable, layer.staying)):
         raise Refused("the gradient of one of its values can be observed")
-    operands = (
-        [] if layer.before is None else map(layer.before.tensors.get, layer.before.operand_axes)
-    )
+    before = layer.before
+    operands = [] if before is None else [before.tensors[name] for name in before.operand_axes]
     effects.check_unchanged(
         {*layer.sources.values(), layer.weights["weight"], *operands}, layer.nodes
     )
