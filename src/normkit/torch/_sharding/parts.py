@@ -11,6 +11,7 @@ from normkit._ops import parts
 from normkit._ops.moments import OverPositions, per_channel
 from normkit._ops.operator import Attributes, Operator
 from normkit._ops.parts import GroupNormOfPart, GroupStatistics
+from normkit.torch import _private
 from normkit.torch._kernels import planning, routes
 from normkit.torch._kernels.planning import TorchCall
 from normkit.torch._operators import arguments, fallback, policy, primitives
@@ -103,6 +104,7 @@ class _ByKernels(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @_private.untraced
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         problem = ctx.call.problem
         named = dict(zip(problem.backward_plan.kept, ctx.saved_tensors, strict=True))
@@ -130,6 +132,7 @@ class _ByFormula(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @_private.untraced
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
         return None, None, None, None, *_gradients(ctx.op, arrays, ctx.statistics, dy, ctx.join)

@@ -67,12 +67,10 @@ def fuse_convolutions(graph: Graph, choice: str) -> None:
 
 
 def _those_that_pay(layers: list[Layer]) -> list[Layer]:
-    """In training, a layer may pay only with what it would take in beside all the others."""
-    paying = {layer.convolution for layer in layers if _pays(layer)}
-    training = [layer for layer in layers if layer.trains]
-    if any(layer.convolution not in paying for layer in training):
-        left = [each for each in growing.grow(training) if each.convolution not in paying]
-        paying |= {layer.convolution for layer in left if _pays(layer)}
+    """In training, a layer's cost depends on what it would take in beside the others."""
+    judged = [layer for layer in layers if not layer.trains]
+    judged += growing.grow([layer for layer in layers if layer.trains])
+    paying = {layer.convolution for layer in judged if _pays(layer)}
     return [layer for layer in layers if layer.convolution in paying]
 
 
