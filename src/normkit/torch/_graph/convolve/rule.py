@@ -15,6 +15,7 @@ from normkit._core.convolution import (
     LayerKind,
     as_volume,
 )
+from normkit._core.winograd import DIRECT
 from normkit._ops.convolution_training import Training
 
 # The estimates were fitted to inference. In training PyTorch's products cost this many times as
@@ -23,6 +24,8 @@ _WITH_STRIDE, _WITHOUT_STRIDE = 1.4, 1.15
 # A layer's Python code costs this much more than that of the separate operators, and more again
 # with a norm.
 _PER_LAYER, _PER_NORM = 150_000, 1_500_000
+# Within a step, transformed weights meet colder caches than the estimates assume.
+_PER_TRANSFORMED_WEIGHT = 10
 # A product of PyTorch's within a layer needs further calls, and passes of their own for the steps.
 _PER_NATIVE_PRODUCT, _PER_INPUT_BESIDE_IT = 1_000_000, 1.0
 # A concatenation that is neither written nor kept is worth this much for each element.
@@ -52,7 +55,9 @@ def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choi
     own = [forward.cost, sum(each.cost for each in by_source) or math.inf, weight.cost]
     # All three of PyTorch's products take about as long.
     native = forward.native_cost * _native_factor(problem)
-    overhead = _PER_LAYER + (0 if plan.coefficients is None else _PER_NORM)
+    overhead: float = _PER_LAYER + (0 if plan.coefficients is None else _PER_NORM)
+    if weight.tiling != DIRECT:
+        overhead += _PER_TRANSFORMED_WEIGHT * math.prod(problem.weights["weight"].shape)
     if problem.kind is LayerKind.LINEAR:  # The estimate knows no other library than MKL.
         pays = _LINEAR_MARGIN * (overhead + sum(own)) < len(own) * native
         return Choice(True, True, True, pays and torch.backends.mkl.is_available())
@@ -62,9 +67,10 @@ def choose(plan: Training, device: ConvolvingDevice[Any], insists: bool) -> Choi
         within_layer += _PER_INPUT_BESIDE_IT * inputs
     if len(plan.sources) > 1:
         overhead -= _PER_JOINED_ELEMENT * inputs
-    in_kernel = [cost < within_layer for cost in own]
     total = overhead + sum(min(cost, within_layer) for cost in own)
-    return Choice(*in_kernel, pays=native > 0 and total < len(own) * native)
+    pays = native > 0 and total < len(own) * native
+    is_forward_own, is_input_own, is_weight_own = (cost < within_layer for cost in own)
+    return Choice(is_forward_own, is_input_own, is_weight_own, pays)
 
 
 def _native_factor(problem: ConvolutionProblem) -> float:
