@@ -263,6 +263,12 @@ class Linear(Convolution):
             raise ArgumentError("measures", "is True", "False in a linear layer")
         super()._check_roles()
 
+    def _check_gradients(self, arrays: Specs) -> None:
+        if self.trains and (weight := arrays["weight"].shape)[0] > MOST_TERMS:
+            expected = f"at most {MOST_TERMS} output channels, beside gradients"
+            raise ArgumentError("weight", f"has shape {weight}", expected)
+        super()._check_gradients(arrays)
+
     def input_shape(self, arrays: Specs) -> Shape:
         return tuple(arrays["x"].shape)
 

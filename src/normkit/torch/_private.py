@@ -324,12 +324,12 @@ def _is_wanted(node: Any) -> bool:
         return True
 
 
-def wanted_gradients(ctx: Any, others: int) -> Sequence[bool]:
-    """Returns whether this backward pass needs each gradient, past the first `others` inputs.
+def wanted_gradients(ctx: Any, tensors: int) -> Sequence[bool]:
+    """Returns whether this backward pass needs each gradient. The last inputs are the tensors.
 
-    Those are no tensors. If PyTorch does not tell, `autograd.grad` computes unused gradients.
+    If PyTorch does not tell, `autograd.grad` computes unused gradients.
     """
-    flags = ctx.needs_input_grad[others:]
+    flags = ctx.needs_input_grad[-tensors:]
     if _will_execute is None:
         return list(flags)
     nodes = (node for node, _ in ctx.next_functions)

@@ -46,18 +46,18 @@ class Shares(NamedTuple):
 
 
 class GradientCut:
-    """The sizes that follow from a problem and a tiling."""
+    """The sizes that follow from a problem and a tiling. `control.Settings` explains most."""
 
     def __init__(self, problem: ConvolutionProblem, tiling: Tiling) -> None:
         self.forward = forward = cut_for(problem, tiling)
         self.problem, self.tiling, tiles = problem, tiling, forward.tiles
         down, across, taps = tiling
         is_direct = tiling == DIRECT
-        self.places = forward.places if is_direct else taps * down.length * across.length
+        places = forward.places if is_direct else taps * down.length * across.length
         self.slab = even_step(problem.channels, max(self._widest_slab(), LINE), LINE)
         self.slabs = divide_up(problem.channels, self.slab)
         self.rows = forward.places * self.slab
-        self.slab_pitch = round_up(self.places * self.slab, FEWEST_ROWS) * forward.band
+        self.slab_pitch = round_up(places * self.slab, FEWEST_ROWS) * forward.band
         self.weights = forward.phases * forward.bands * self.slabs * self.slab_pitch
 
         size, depth = _DIRECT_BLOCK if is_direct else _BLOCK, problem.output_size.depth
@@ -76,9 +76,8 @@ class GradientCut:
         if self.tiling == DIRECT:
             return _VALUES_PER_DIRECT_TILE // self.forward.places
         # With few output channels, reading whole pixels matters more than the product.
-        return (
-            _VALUES_PER_TILE // self.tiling.points * (4 if self.problem.out_channels <= LINE else 1)
-        )
+        factor = 4 if self.problem.out_channels <= LINE else 1
+        return factor * _VALUES_PER_TILE // self.tiling.points
 
     def shares(self, threads: int) -> Shares:
         """Returns the shares that finish first on these threads."""
@@ -99,21 +98,16 @@ class GradientCut:
         slabs, bands = divide_up(self.slabs, channel_parts), divide_up(forward.bands, band_parts)
         rows, columns = slabs * self.rows, forward.phases * bands * forward.band
         slots = self.block_tiles * self.block_planes
-        gathered = self.block_tiles * (
-            self.block_planes + min(tiles.extra_planes, forward.used_taps - 1)
-        )
+        gathered = slots + self.block_tiles * min(tiles.extra_planes, forward.used_taps - 1)
         per_point = forward.per_gathered_value * gathered * round_up(rows, LANES)
         per_point += _PER_UPSTREAM_VALUE * slots * columns
-        per_point += (
-            rows * columns * (forward.used_taps * slots / LANES + tiles.taps * _PER_PRODUCT_VALUE)
-        )
+        per_sum = forward.used_taps * slots / LANES + tiles.taps * _PER_PRODUCT_VALUE
+        per_point += rows * columns * per_sum
         tasks = self.parts * channel_parts * band_parts
         per_block = self.tiling.points * per_point + _PER_TILE * slots * forward.phases
         per_task = divide_up(self.blocks, self.parts) * per_block
-        return (
-            divide_up(tasks, threads) * per_task
-            + _PER_MERGED_VALUE * self.parts * self.weights / threads
-        )
+        merging = _PER_MERGED_VALUE * self.parts * self.weights / threads
+        return divide_up(tasks, threads) * per_task + merging
 
     def settings(self, threads: int) -> control.Settings:
         forward, tiles = self.forward, self.forward.tiles

@@ -1,7 +1,10 @@
 """The pass that gives a convolution to normkit's kernel, with the norm and the steps around it.
 
 `reading.py` says what a layer is, `growing.py` finds the largest, `binding.py` gets its kernel,
-and `running.py` runs it.
+and `running.py` runs it, or else has `stepping.py` run its steps.
+
+A layer that trains is a node from `autograd.py` around a call from `training.py`. That leaves its
+norm to `before.py`, and to `native.py` each product that `rule.py` says is quicker in PyTorch.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,5 +1,6 @@
 """Makes a layer that trains one node of autograd's graph."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._core import layout
-from normkit._core.convolution import AFTER, SOURCES
+from normkit._core.convolution import AFTER, SOURCES, LayerKind
 from normkit._core.interfaces import OutOfRange
 from normkit._core.layout import Order, Shape
 from normkit._core.slots import CHANNELS, ELEMENTS
@@ -61,7 +62,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, given: Pass, names: Sequence[str], *inputs: Tensor) -> Tensor:
         tensors = dict(zip(names, inputs, strict=True))
-        # Running statistics may move on before the backward pass, which may also update these.
+        # The backward pass needs the running statistics as they are now.
         running = {name: tensors[name].clone() for name in RUNNING if name in tensors}
         prepared = given.call.prepare(tensors, given.moments)
         found = None if prepared is None else given.call.forward(tensors | prepared)
@@ -74,8 +75,7 @@ class _Layer(torch.autograd.Function):
                 given.mailbox["y"] = found.moments
         ctx.given, ctx.running, ctx.prepared = given, running, prepared
         ctx.forms = {name: _Form(each.shape, each.stride()) for name, each in tensors.items()}
-        kept = [name for name in names if not _is_summand(name) and name not in running]
-        ctx.kept = kept if any(tensors[name].requires_grad for name in kept) else []
+        ctx.kept = _names_to_keep(given.call.op, tensors)
         ctx.save_for_backward(*(_to_keep(name, tensors[name]) for name in ctx.kept))
         return y.detach()  # Autograd would refuse to change a view in place.
 
@@ -86,6 +86,17 @@ class _Layer(torch.autograd.Function):
 
 
 _apply = _private.fast_apply(type(f"normkit::{Convolution.name}", (_Layer,), {}))
+
+
+def _names_to_keep(op: Convolution, tensors: Tensors) -> list[str]:
+    names = [name for name in tensors if not _is_summand(name) and name not in RUNNING]
+    trained = {name for name in names if tensors[name].requires_grad}
+    # As in eager mode, a linear layer keeps each of its factors only for the other's gradient.
+    if op.kind is LayerKind.LINEAR and trained == {"weight"}:
+        names.remove("weight")
+    elif op.kind is LayerKind.LINEAR and trained == {"x"} and op.before is None:
+        names.remove("x")
+    return names if trained else []
 
 
 def _to_keep(name: str, tensor: Tensor) -> Tensor:
@@ -100,11 +111,12 @@ def _copies(running: Tensors) -> dict[str, Tensor]:
 
 def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     forms: Mapping[str, _Form] = ctx.forms
-    needed = [
-        name for name, flag in zip(forms, _private.wanted_gradients(ctx, 2), strict=True) if flag
-    ]
+    needed = list(itertools.compress(forms, _private.wanted_gradients(ctx, len(forms))))
     own = [name for name in needed if not _is_summand(name)]
     saved = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+    for name in set(own) - set(saved):  # No gradient depends on the values of this factor.
+        zero = torch.zeros((), dtype=torch.float32, device="cpu")
+        saved[name] = zero.expand(forms[name].shape).requires_grad_()
     found = _convolved(ctx, saved, dy, own) if own else {}
     for name in set(needed) - set(own) - set(found):
         found[name] = _summand_gradient(ctx.given.call.op, name, forms[name].shape, dy)
@@ -131,9 +143,9 @@ def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) ->
 
 
 def _summand_gradient(op: Convolution, name: str, shape: Shape, dy: Tensor) -> Tensor:
-    role = (
-        CHANNELS if op.after is None or name == "bias" else op.after.role(name.removeprefix(AFTER))
-    )
+    role = CHANNELS
+    if op.after is not None and name != "bias":
+        role = op.after.role(name.removeprefix(AFTER))
     if role == ELEMENTS:
         return dy
     aligned = roles.shape_of(role, tuple(dy.shape), [op.channel_axis % dy.ndim])
@@ -143,7 +155,7 @@ def _summand_gradient(op: Convolution, name: str, shape: Shape, dy: Tensor) -> T
 
 
 def _laid_out(gradient: Tensor, form: _Form) -> Tensor:
-    """Returns the gradient in its tensor's order of axes. A part of a joined one stays a view."""
+    """Returns the gradient in its tensor's order of axes."""
     if gradient.stride() == form.strides or 0 in form.strides:
         return gradient
     order = layout.memory_order(*form)

@@ -35,12 +35,12 @@ class NativeProducts:
         self._padded = *x[:2], *(n + sum(z) for n, z in zip(x[2:], self._zeros, strict=True))
         geometry = screened.geometry_of(weight, 1, is_transposed, op.stride, padding, op.dilation)
         assert geometry is not None
-        is_safe = screened.covers_processor(torch.float32) and screened.covers(
-            geometry, self._padded
-        )
+        is_screened = screened.covers(geometry, self._padded)
+        is_safe = is_screened and screened.covers_processor(torch.float32)
         is_quicker = math.prod(x) + math.prod(y) > _PER_WEIGHT * math.prod(weight)
         last, planar = layout.channels_last_order(len(x)), layout.contiguous_order(x)
-        self._order = last if is_safe and is_quicker else planar
+        self._is_last = is_safe and is_quicker
+        self._order = last if self._is_last else planar
         ones, zeros = ([1], [0]) if self._is_sequence else ([], [])
         self._settings: tuple[Any, ...] = (
             [*ones, *op.stride],
@@ -55,7 +55,7 @@ class NativeProducts:
         tensor = relayout(tensor, self._order)
         if not self._is_sequence:
             return tensor
-        return tensor.unsqueeze(2) if self._order[1] == 1 else as_image(tensor)
+        return as_image(tensor) if self._is_last else tensor.unsqueeze(2)
 
     def _input(self, x: Tensor) -> Tensor:
         amounts = [amount for pair in reversed(self._zeros) for amount in pair]
@@ -77,9 +77,8 @@ class NativeProducts:
     ) -> dict[str, Tensor]:
         """Returns the gradient of "weight" if x is given, and that of "x" if it is needed."""
         if x is None:  # Only the shape and the layout are read.
-            given = self._as_given(
-                torch.empty_permuted(self._padded, self._order, dtype=dy.dtype, device="cpu")
-            )
+            empty = torch.empty_permuted(self._padded, self._order, dtype=dy.dtype, device="cpu")
+            given = self._as_given(empty)
         else:
             given = self._input(x)
         wanted = [needs_dx, x is not None, False]

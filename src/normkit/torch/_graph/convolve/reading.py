@@ -14,7 +14,7 @@ from normkit._core.slots import ArraySpec, Specs
 from normkit._ops.checks import ArgumentError
 from normkit._ops.convolution import Convolution, Depthwise, Linear, Side, Transposed, same_padding
 from normkit._ops.maps import Map
-from normkit.torch._graph import calls, convolutions, effects, elementwise, operations
+from normkit.torch._graph import calls, convolutions, effects, elementwise, operations, regions
 from normkit.torch._graph.calls import Call, Refused
 from normkit.torch._graph.values import (
     dtype_of,
@@ -231,6 +231,9 @@ def _check_backward(layer: Layer) -> None:
     effects.check_unchanged(
         {*layer.sources.values(), layer.weights["weight"], *operands}, layer.nodes
     )
+    is_frozen_linear = layer.record is Linear and not needs_gradient(layer.weights["weight"])
+    if is_frozen_linear and before is not None and not regions.backward_reads_elements(before):
+        raise Refused("its backward pass would keep an input that eager mode does not")
     for source in layer.sources.values():
         readers = layer.nodes.intersection(source.users)
         has_trained_norm = any(calls.is_call(each) and needs_gradient(each) for each in readers)
