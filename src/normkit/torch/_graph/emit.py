@@ -30,15 +30,18 @@ CACHED_FORMS = 64
 def emit(graph: Graph, for_inductor: bool = False, recomputes: bool = False) -> None:
     for node in filter(calls.is_call, graph.nodes):
         call = calls.read(node)
-        node.target = function_for(call, for_inductor)
+        node.target = function_for(call, routes.COMPILED if for_inductor else None)
         node.args = (*call.tensors.values(), *operations.settled(call.settings))
         if recomputes and for_inductor and not call.updated:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": id(node)}
 
 
-def function_for(call: Call, for_inductor: bool = False) -> Callable[..., Results]:
-    """Returns a function that takes the call's tensors, and then the values of its `settings`."""
-    return _Emitted(call, for_inductor).as_function()
+def function_for(call: Call, route: str | None = None) -> Callable[..., Results]:
+    """Returns a function that takes the call's tensors, and then the values of its `settings`.
+
+    With a `route`, the call always takes that, and never a kernel directly.
+    """
+    return _Emitted(call, route).as_function()
 
 
 class Fitting(NamedTuple):
@@ -84,8 +87,8 @@ def _order_rule(call: Call) -> Callable[[Tensor], Order]:
 
 
 class _Emitted:
-    def __init__(self, call: Call, for_inductor: bool) -> None:
-        self._call, self._settings, self._for_inductor = call, call.settings, for_inductor
+    def __init__(self, call: Call, route: str | None) -> None:
+        self._call, self._settings, self._route = call, call.settings, route
         self._names, self._fittings = list(call.tensors), fittings_for(call)
         self._fixed, self._order_of = call.fixed_attributes(), _order_rule(call)
         self._dtype = call.dtype if call.reduction is None else call.compute_dtype
@@ -121,9 +124,9 @@ class _Emitted:
         trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
         attributes = self._fixed | self._call.attributes_for(x.shape, trained, values.__getitem__)
         order = self._order_of(x)
-        if self._for_inductor:
+        if self._route is not None:
             op = arguments.check(record, tensors, attributes)
-            return _dispatch.fall_back(routes.COMPILED, op, tensors, self._dtype, False, order)
+            return _dispatch.fall_back(self._route, op, tensors, self._dtype, False, order)
         may_overwrite = not (torch.is_grad_enabled() or _private.is_transformed())
         overwrites = self._call.in_place and may_overwrite
         overwrites = overwrites and layout.dense_strides(x.shape, order) == x.stride()

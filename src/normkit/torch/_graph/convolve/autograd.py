@@ -32,6 +32,7 @@ class Pass(NamedTuple):
 
     call: TrainingCall
     step_by_step: StepByStep
+    as_written: StepByStep  # This one uses nothing but PyTorch's operators.
     settings: Sequence[Any]
     order: Order
     moments: Tensors  # Earlier layers have measured these sources.
@@ -133,10 +134,11 @@ def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) ->
         except OutOfRange:
             pass
     creates_graph = torch.is_grad_enabled()
+    steps = given.as_written if creates_graph else given.step_by_step
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One input may be computed from another, and each gets only its direct share here.
         views = {name: each.view_as(each) for name, each in saved.items()}
-        y = given.step_by_step.convolve(views | _copies(ctx.running), given.settings)
+        y = steps.convolve(views | _copies(ctx.running), given.settings)
     inputs = [views[name] for name in needed]
     found = torch.autograd.grad(y, inputs, dy, create_graph=creates_graph, allow_unused=True)
     return {name: each for name, each in zip(needed, found, strict=True) if each is not None}

@@ -16,6 +16,7 @@ from normkit.torch._graph.convolve.binding import binder_for
 from normkit.torch._graph.convolve.reading import Layer
 from normkit.torch._graph.convolve.stepping import StepByStep
 from normkit.torch._graph.convolve.training import TrainingCall
+from normkit.torch._kernels import routes
 from normkit.torch._kernels.relayout import relayout
 from normkit.torch._operators.aliases import Tensors
 
@@ -33,6 +34,8 @@ def empty_dictionary(*_sources: Tensor) -> dict[Any, Tensor]:
 def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., Tensor]:
     """With `insists`, the kernel runs whatever the estimate says."""
     binder, step_by_step = binder_for(layer, measures, insists), StepByStep(layer)
+    # For second derivatives, PyTorch's own norms take half the time of normkit's formulas.
+    as_written = StepByStep(layer, routes.RECORDED) if layer.trains else step_by_step
 
     def normkit_convolution(
         tensors: Tensors,
@@ -47,7 +50,7 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
         if (call := binder.call_for(fitted, settings, order, kept is not None)) is not None:
             moments = {name: each["y"] for name, each in measured.items() if each}
             if isinstance(call, TrainingCall):
-                given = autograd.Pass(call, step_by_step, settings, order, moments, own)
+                given = autograd.Pass(call, step_by_step, as_written, settings, order, moments, own)
                 return autograd.record(given, fitted)
             run = _profiled(call.run) if _private.may_profile() else call.run
             if (found := run(fitted, moments, kept)) is not None:

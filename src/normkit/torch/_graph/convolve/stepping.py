@@ -22,9 +22,11 @@ from normkit.torch._operators.aliases import Tensors
 class _SideAlone:
     """One side of a layer, as a call of its own."""
 
-    def __init__(self, call: Call, prefix: str, order: Order, first_setting: int) -> None:
+    def __init__(
+        self, call: Call, prefix: str, order: Order, first_setting: int, route: str | None
+    ) -> None:
         fixed = dataclasses.replace(call, order=order, has_fixed_order=True)
-        self._function = emit.function_for(fixed)
+        self._function = emit.function_for(fixed, route)
         self._names = [prefix + name for name in call.tensors if name != "x"]
         self._settings = slice(first_setting, first_setting + len(call.settings))
 
@@ -35,9 +37,12 @@ class _SideAlone:
 
 
 class StepByStep:
-    """Runs a layer with PyTorch's convolution, in the layout that eager mode gives that."""
+    """Runs a layer with PyTorch's convolution, in the layout that eager mode gives that.
 
-    def __init__(self, layer: Layer) -> None:
+    The sides run in normkit's kernels, unless they are given another `route`.
+    """
+
+    def __init__(self, layer: Layer, route: str | None = None) -> None:
         self._geometry = layer.geometry
         self._convolve = getattr(F, operations.read(layer.convolution).name)
         given = convolutions.arguments_of(layer.convolution)
@@ -47,10 +52,12 @@ class StepByStep:
         self._pad_amounts = layer.pad_amounts
         settings = [each for name, each in given.items() if name not in convolutions.TENSORS]
         self._settings = operations.settled(settings)
-        self._before = _SideAlone(layer.before, "", self._order, 0) if layer.before else None
+        self._before = _SideAlone(layer.before, "", self._order, 0, route) if layer.before else None
         first_setting = len(layer.before.settings) if layer.before else 0
         order = order_of(layer.convolution)
-        self._after = _SideAlone(layer.after, AFTER, order, first_setting) if layer.after else None
+        self._after = (
+            _SideAlone(layer.after, AFTER, order, first_setting, route) if layer.after else None
+        )
         self._weight_norm: Callable[..., Any] = lambda v, g: _private.fused_weight_norm(v, g, 0)
         if layer.weight_norm is not None and calls.is_call(layer.weight_norm):
             self._weight_norm = emit.function_for(calls.read(layer.weight_norm))
