@@ -51,8 +51,10 @@ class Convolution:
     measures: bool = False
     trains: bool = False
     """If this is true, `convolution_training.py` splits the record into ones that kernels run."""
+    is_gradient: bool = False
+    """If this is true, x is the dy of another convolution, whose weight this one takes as it is."""
     is_flipped: bool = False
-    """An input's gradient has this. Its weight is the forward pass's, which it reads backwards."""
+    """If this is true, the weight has the input's channels first, and is met back to front."""
     differentiates: bool = False
     """If this is true, the backward pass of `after` runs in its place, at the array `after_x`."""
 

@@ -29,9 +29,10 @@ _BY_CHANNEL = InstanceNorm(training=True, momentum=0.0, eps=0.0, channel_axis=1,
 
 class Convolved(NamedTuple, Generic[ArrayT]):
     y: ArrayT
-    moments: ArrayT | None
-    """If the problem `measures`, this has a (mean, variance) pair for each sample and channel. If
-    it has sums, this has those."""
+    moments: ArrayT | None = None
+    """If the problem `measures`, this has a (mean, variance) pair for each sample and channel."""
+    sums: ArrayT | None = None
+    """If `after` has sums, this has a row for each of them and each sample."""
 
 
 def forms_of(
@@ -164,7 +165,9 @@ class ConvolutionCall(Generic[ArrayT]):
         y = named["y"]
         if self._as_returned is not None:
             y = self._conformer.conform(y, self._as_returned)
-        return Convolved(y, named.get("statistics"))
+        if self.problem.measures:
+            return Convolved(y, moments=named["statistics"])
+        return Convolved(y, sums=named.get("statistics"))
 
     def _filters_for(
         self, arrays: Mapping[str, ArrayT], kept: dict[FilterForm, ArrayT] | None

@@ -88,7 +88,8 @@ def lower(
     )
     if op.kind is LayerKind.TRANSPOSED:
         return _in_phases(problem)
-    if problem.tilings != [DIRECT] and not op.is_flipped and _may_be_flat(op, filter_shape):
+    # No norm reads a gradient, so a ripple on it does no harm.
+    if problem.tilings != [DIRECT] and not op.is_gradient and _may_be_flat(op, filter_shape):
         return problem._replace(measures=True)
     return _as_one_sample(problem) if is_pointwise else problem
 

@@ -77,6 +77,7 @@ def _source_gradient(op: Convolution, arrays: Specs, name: str, strides: Shape) 
     differentiates = op.before is not None and is_last and not upsamples
     product = None
     if (backward := _input_gradient(op, arrays)) is not None:
+        backward = replace(backward, is_gradient=True)
         dy = source._replace(shape=op.result_shape(arrays))
         given = {"x": dy, "weight": _narrowed(arrays["weight"], weight_axis_of(op), channels)}
         if differentiates:

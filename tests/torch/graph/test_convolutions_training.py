@@ -96,6 +96,13 @@ def test_each_geometry(source, channels_last, launches):
     check_training(*layer_and_input(source, channels_last), launches=launches)
 
 
+@pytest.mark.parametrize(
+    "source", ["ConvTranspose2d(16, 16, 3)", slow("ConvTranspose1d(16, 16, 5)")]
+)
+def test_a_gradient_without_padding_leaves_its_sums_and_no_moments(source, launches):
+    check_training(*layer_and_input(source, channels_last=True), launches=launches)
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("source", slow_after(1, ODD_GEOMETRIES) + slow_after(0, GEOMETRIES))
 @pytest.mark.parametrize("in_kernel", [True, False])

@@ -198,6 +198,33 @@ def test_hooks_on_parameters_run_once_and_gradients_accumulate(launches):
     assert products(launches) == (6, 4)
 
 
+class Stopped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.clone())
+    backward = staticmethod(lambda ctx, dy: None)
+
+
+def test_without_an_upstream_gradient_no_parameter_gets_one():
+    """Zeros would let weight decay and momentum move the parameters."""
+    model = block(lambda m, x: m.norm(linked(m, x)).cumsum(1))
+    x = variable()
+    for run in model, fused_run(model):
+        Stopped.apply(run(x)).sum().backward()
+        assert [each.grad for each in (x, *model.parameters()) if each.grad is not None] == []
+
+
+def test_a_backward_pass_in_inference_mode_may_go_step_by_step():
+    model, x = block(linked), variable()
+    dy = torch.randn(x.shape)
+    dy[0, 0, 0, 0] = torch.inf
+    found = []
+    for run in model, fused_run(model):
+        y = run(x)
+        with torch.inference_mode():
+            found += torch.autograd.grad(y, x, dy.clone())
+    assert not found[1][0].isfinite().any()
+    assert_close(found[1][1], found[0][1])
+
+
 def test_an_expanded_upstream_gradient_is_left_as_it_is(launches):
     def derive(results, leaves):
         return torch.autograd.grad(sum(map(torch.sum, results)), leaves, allow_unused=True)

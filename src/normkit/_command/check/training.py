@@ -78,7 +78,7 @@ def _through_map(
     }
     given = {AFTER + name: each for name, each in own.items()}
     given |= {"x": arrays["dy"], "weight": arrays["weight"]}
-    dz, sums = _convolve(source.product, given, tiling)
+    dz, _, sums = _convolve(source.product, given, tiling)
     if before is None:
         return {"x": dz}
     if source.differentiates:

@@ -54,10 +54,9 @@ class _Kernel(torch.autograd.Function):
         named = call.forward(call.by_name(tensors))
         ctx.call, ctx.statistics = call, named["statistics"]
         ctx.save_for_backward(*call.kept(named))
-        if "total" in named:
-            ctx.set_materialize_grads(False)
-            if not any(named[name].requires_grad for name in call.terms_of_total):
-                ctx.mark_non_differentiable(named["total"])
+        ctx.set_materialize_grads(False)  # Without a dy, eager mode leaves each `grad` as None.
+        if "total" in named and not any(named[n].requires_grad for n in call.terms_of_total):
+            ctx.mark_non_differentiable(named["total"])
         return call.results(named)
 
     @staticmethod
@@ -79,7 +78,7 @@ class _Kernel(torch.autograd.Function):
 
 
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:
-    """Only the second result has been used, so what comes after the norm gets no gradient."""
+    """At most the second result has been used, so what comes after the norm gets no gradient."""
     call: TorchCall = ctx.call
     plan = call.problem.backward_plan
     if dtotal is None or plan.h_is_a_plain_sum:

@@ -36,12 +36,13 @@ class _Relayout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, order: Order) -> Tensor:
         ctx.order = layout.memory_order(input.shape, input.stride())
+        ctx.set_materialize_grads(False)
         return _copy(input, order)
 
     @staticmethod
     @_private.untraced
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return relayout(gradient, ctx.order), None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        return None if gradient is None else relayout(gradient, ctx.order), None
 
 
 def _copy(input: Tensor, order: Order) -> Tensor:

@@ -68,6 +68,7 @@ class _Layer(torch.autograd.Function):
         prepared = given.call.prepare(tensors, given.moments)
         found = None if prepared is None else given.call.forward(tensors | prepared)
         if found is None:
+            # If `prepare` has updated the running statistics, the steps get copies to update.
             current = tensors if prepared is None else tensors | _copies(running)
             y = relayout(given.step_by_step(current, given.settings), given.order)
         else:
@@ -76,14 +77,16 @@ class _Layer(torch.autograd.Function):
                 given.mailbox["y"] = found.moments
         ctx.given, ctx.running, ctx.prepared = given, running, prepared
         ctx.forms = {name: _Form(each.shape, each.stride()) for name, each in tensors.items()}
+        ctx.set_materialize_grads(False)
         ctx.kept = _names_to_keep(given.call.op, tensors)
         ctx.save_for_backward(*(_to_keep(name, tensors[name]) for name in ctx.kept))
         return y.detach()  # Autograd would refuse to change a view in place.
 
     @staticmethod
     @_private.untraced
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *_gradients(ctx, dy)
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        found = {} if dy is None else _gradients(ctx, dy)
+        return None, None, *map(found.get, ctx.forms)
 
 
 _apply = _private.fast_apply(type(f"normkit::{Convolution.name}", (_Layer,), {}))
@@ -110,7 +113,7 @@ def _copies(running: Tensors) -> dict[str, Tensor]:
     return {name: each.clone() for name, each in running.items()}
 
 
-def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+def _gradients(ctx: Any, dy: Tensor) -> dict[str, Tensor]:
     forms: Mapping[str, _Form] = ctx.forms
     needed = list(itertools.compress(forms, _private.wanted_gradients(ctx, len(forms))))
     own = [name for name in needed if not _is_summand(name)]
@@ -121,7 +124,7 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     found = _convolved(ctx, saved, dy, own) if own else {}
     for name in set(needed) - set(own) - set(found):
         found[name] = _summand_gradient(ctx.given.call.op, name, forms[name].shape, dy)
-    return [_laid_out(found[n], forms[n]) if n in needed and n in found else None for n in forms]
+    return {name: _laid_out(found[name], forms[name]) for name in needed if name in found}
 
 
 def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
@@ -135,7 +138,7 @@ def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) ->
             pass
     creates_graph = torch.is_grad_enabled()
     steps = given.as_written if creates_graph else given.step_by_step
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One input may be computed from another, and each gets only its direct share here.
         views = {name: each.view_as(each) for name, each in saved.items()}
         y = steps.convolve(views | _copies(ctx.running), given.settings)

@@ -141,7 +141,7 @@ class Before:
         It also adds the gradient through the norm's statistics to each source's, in place.
         """
         found = {
-            name: _fitted([each[slot] for each in by_source], tensors[name])
+            name: _in_shape_of([each[slot] for each in by_source], tensors[name])
             for slot, name in self._names.items()
             if slot in by_source[0]
         }
@@ -151,7 +151,7 @@ class Before:
         small = self._norm.backward({**tensors, "da": found.pop(A), "db": found.pop(B)})
         for name in filter(needed.__contains__, problem.trained):
             # An operand may stand both among the affine steps and after them.
-            term = _fitted([small[f"d{name}"]], tensors[name])
+            term = _in_shape_of([small[f"d{name}"]], tensors[name])
             found[name] = found[name] + term if name in found else term
         for source, gradients in zip(self._sources, by_source, strict=True):
             if source.name in needed and not problem.norm.frozen:
@@ -167,10 +167,10 @@ class Before:
         self._maps.apply(CORRECTING, {"x": dx, **operands}, source.order, out=dx)
 
 
-def _fitted(parts: Sequence[Tensor], operand: Tensor) -> Tensor:
+def _in_shape_of(parts: Sequence[Tensor], operand: Tensor) -> Tensor:
     """Joins the sources' parts of an operand's gradient. Each may have a row for each sample."""
     channels = sum(part.shape[-1] for part in parts)
-    if operand.numel() == channels:
+    if operand.numel() == channels:  # All samples share it.
         parts = [part if part.numel() == part.shape[-1] else part.sum(0) for part in parts]
     if len(parts) == 1:
         return parts[0].view(operand.shape)

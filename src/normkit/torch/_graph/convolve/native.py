@@ -16,6 +16,7 @@ from normkit.torch._kernels.convolving import as_image
 from normkit.torch._kernels.relayout import relayout
 
 # Channels-last, oneDNN reorders the weight once more, and the input and the result not at all.
+# So that layout pays if those have more than this many elements for each weight.
 _PER_WEIGHT = 2
 
 
@@ -37,9 +38,9 @@ class NativeProducts:
         assert geometry is not None
         is_screened = screened.covers(geometry, self._padded)
         is_safe = is_screened and screened.covers_processor(torch.float32)
-        is_quicker = math.prod(x) + math.prod(y) > _PER_WEIGHT * math.prod(weight)
+        is_last_quicker = math.prod(x) + math.prod(y) > _PER_WEIGHT * math.prod(weight)
         last, planar = layout.channels_last_order(len(x)), layout.contiguous_order(x)
-        self._is_last = is_safe and is_quicker
+        self._is_last = is_safe and is_last_quicker
         self._order = last if self._is_last else planar
         ones, zeros = ([1], [0]) if self._is_sequence else ([], [])
         self._settings: tuple[Any, ...] = (

@@ -78,7 +78,7 @@ class TrainingCall:
         if self.op.after is not None:
             summands = {n.removeprefix(AFTER): t for n, t in tensors.items() if n.startswith(AFTER)}
             self._maps.apply(self.op.after, {"x": y, **summands}, self._order, out=y)
-        return Convolved(y, None)
+        return Convolved(y)
 
     def backward(self, tensors: Tensors, dy: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
         """Returns the gradients of the sources, the weight and the operands of `before`.
@@ -93,7 +93,7 @@ class TrainingCall:
         if is_weight_native or is_input_native:
             x = self._input(tensors) if is_weight_native else None
             found = self._native.backward(dy, x, tensors["weight"], is_input_native)
-            del x
+            del x  # The norm's result is freed before the other products allocate.
         joined = found.pop("x", None)
         if "weight" in needed and self._weight_gradient is not None:
             dy = relayout(dy, self._last)
@@ -129,8 +129,8 @@ class TrainingCall:
             given["weight"] = share_of(tensors["weight"], source, weight_axis_of(self.op))
             if (convolved := self._input_gradients[source.name].run(given | {"x": dy})) is None:
                 raise OutOfRange
-            gradient, sums = convolved
+            gradient = convolved.y
             if before is not None and source.differentiates:
-                return {"x": gradient, **before.by_slot(sums)}
+                return {"x": gradient, **before.by_slot(convolved.sums)}
         gradient = joining.sum_of_copies(gradient, source.upsampling)
         return {"x": gradient} if before is None else before.differentiate(source, arrays, gradient)
