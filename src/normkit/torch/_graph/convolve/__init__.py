@@ -78,11 +78,10 @@ def _those_that_pay(layers: list[Layer]) -> list[Layer]:
 
 
 def _pays(layer: Layer) -> bool:
-    """A layer with dynamic sizes decides again for each size, so it need only pay for some."""
+    """A layer with dynamic sizes chooses again for each size, so it need only pay for some."""
     if layer.trains:
-        return rule.choose(
-            lower_training(*_at_largest(layer)), binding.device(), insists=False
-        ).pays
+        plan = lower_training(*_at_largest(layer))
+        return rule.choose(plan, binding.device(), insists=False).pays
     problem = lower(*_at_largest(layer))
     keeps_filters = _keeps_filters(layer)
     estimate = binding.device().estimate_convolution(problem, keeps_filters)
@@ -93,13 +92,13 @@ def _pays(layer: Layer) -> bool:
 
 
 def _at_largest(layer: Layer) -> reading.Checked:
+    """Returns the layer with a larger batch if its sizes are dynamic. It serves only estimates."""
     checked = reading.checked(layer)
     if all(isinstance(size, int) for size in sizes_of(layer.convolution)):
         return checked
     samples, *others = (x := checked.specs["x"]).shape
-    return checked._replace(
-        specs={**checked.specs, "x": x._replace(shape=(samples * _GROWTH, *others))}
-    )
+    larger = x._replace(shape=(samples * _GROWTH, *others))
+    return checked._replace(specs={**checked.specs, "x": larger})
 
 
 def _keeps_filters(layer: Layer) -> bool:
