@@ -78,8 +78,9 @@ def _native_factor(problem: ConvolutionProblem) -> float:
         return _WITH_STRIDE
     if problem.kind is LayerKind.LINEAR or problem.filter_shape in ((1, 1), (1, 1, 1)):
         return 1
-    # oneDNN skips the places of a filter that meet nothing but padding.
-    axes = zip(
+    # oneDNN skips the places of a filter that meet nothing but padding. The estimate has left out
+    # such planes already.
+    _, *axes = zip(
         as_volume(problem.filter_shape, 1), problem.input_size, problem.output_size, strict=True
     )
     return _WITHOUT_STRIDE * math.prod(min((n + m - 1) / length, 1) for length, n, m in axes)
