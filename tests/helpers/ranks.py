@@ -5,6 +5,7 @@ import copy
 import datetime
 import itertools
 import math
+import os
 import weakref
 from unittest import mock
 
@@ -309,3 +310,5 @@ def main(rank, count, folder):
     check_data_parallel(folder)
     dist.destroy_process_group()
     (folder / f"passed{rank}").touch()
+    # While Python shuts down, PyTorch's threads for gloo at times abort the process.
+    os._exit(0)

@@ -178,7 +178,7 @@ def test_a_large_mean_before_the_norm_keeps_the_bound(sample, reads_planar):
 def test_the_moments_of_a_result_with_a_large_mean_keep_their_digits(sample):
     arrays = layers.make_arrays(sample)
     arrays["bias"] += 1e4
-    y, moments = layers.run(sample, arrays)
+    y, moments, _ = layers.run(sample, arrays)
     rows = y.astype("d").reshape(len(moments) // 2, -1)
     assert np.allclose(moments[::2], rows.mean(1), rtol=0, atol=1e-9)
     assert np.allclose(moments[1::2], rows.var(1), rtol=1e-9, atol=0)
