@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from normkit._core.convolution import AFTER, SOURCES, LayerKind
 from normkit._core.expression import ONE, Expression
 from normkit._core.fusion import MOST_TENSORS, X
-from normkit._core.layout import Shape
+from normkit._core.layout import Order, Shape
 from normkit._core.slots import ELEMENTS, POSITIONS, ArraySpec, Specs
 from normkit._ops import checks
 from normkit._ops.batch_norm import BatchNorm, InstanceNorm
@@ -190,6 +190,11 @@ class Convolution:
     @property
     def upsamples(self) -> bool:
         return any(factor > 1 for factors in self.upsampling for factor in factors)
+
+    def channels_last(self, rank: int) -> Order:
+        """Returns the order of a tensor's axes in which its channels are adjacent."""
+        axis = self.channel_axis % rank
+        return *(each for each in range(rank) if each != axis), axis
 
     def input_shape(self, arrays: Specs) -> Shape:
         """Returns the shape of the sources, once they are upsampled and joined."""

@@ -36,7 +36,7 @@ def lower(
     """`strides` are the sources', and `order` is the one in which the result is wanted."""
     x, y, axis = op.input_shape(arrays), op.result_shape(arrays), op.channel_axis % len(order)
     positions = [each for each in range(1, len(order)) if each != axis]
-    last, planar = (0, *positions, axis), (0, axis, *positions)
+    last, planar = op.channels_last(len(order)), (0, axis, *positions)
 
     def as_operand(shape: Shape, own_strides: Shape, may_transpose: bool) -> tuple[Operand, bool]:
         """Returns the form in which the kernel takes a tensor, and whether that is planar."""

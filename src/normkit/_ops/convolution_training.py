@@ -47,7 +47,7 @@ def lower_training(
     op: Convolution, arrays: Specs, strides: Mapping[str, Shape], order: Order
 ) -> Training:
     """The arguments are those of `lower`."""
-    last = channels_last_order(op, len(order))
+    last = op.channels_last(len(order))
     before, coefficients, operands = None, None, {}
     if op.before is not None:
         before = as_map(op.before)
@@ -69,7 +69,7 @@ def lower_training(
 def _source_gradient(op: Convolution, arrays: Specs, name: str, strides: Shape) -> SourceGradient:
     source, index = arrays[name], SOURCES.index(name)
     channels, upsampling = source.shape[op.channel_axis], op.upsampling[index]
-    last = channels_last_order(op, len(strides))
+    last = op.channels_last(len(strides))
     is_last = layout.is_dense(source.shape, strides, last)
     order = last if is_last else layout.memory_order(source.shape, strides)
     # The scatter reads the map's input where it writes that input's gradient.
@@ -100,10 +100,6 @@ def weight_axis_of(op: Convolution) -> int:
 
 def _narrowed(array: ArraySpec, axis: int, size: int) -> ArraySpec:
     return array._replace(shape=(*array.shape[:axis], size, *array.shape[axis + 1 :]))
-
-
-def channels_last_order(op: Convolution, rank: int) -> Order:
-    return tuple(range(rank)) if op.kind is LayerKind.LINEAR else layout.channels_last_order(rank)
 
 
 def _coefficients(

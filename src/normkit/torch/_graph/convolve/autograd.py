@@ -27,7 +27,7 @@ Mailbox = dict[str, Tensor]
 """A layer leaves its result's moments here under "y". One that goes step by step leaves none."""
 
 
-class Pass(NamedTuple):
+class LayerInputs(NamedTuple):
     """All that one forward pass is given beside its tensors."""
 
     call: TrainingCall
@@ -49,7 +49,7 @@ def _is_summand(name: str) -> bool:
     return name == "bias" or name.startswith(AFTER)
 
 
-def record(given: Pass, tensors: Tensors) -> Tensor:
+def record(given: LayerInputs, tensors: Tensors) -> Tensor:
     if region := innermost_region():
         region.has_calls = True
         if given.call.op.before is not None:  # The result of those steps is as good as dropped.
@@ -61,15 +61,15 @@ def record(given: Pass, tensors: Tensors) -> Tensor:
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, given: Pass, names: Sequence[str], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, given: LayerInputs, names: Sequence[str], *inputs: Tensor) -> Tensor:
         tensors = dict(zip(names, inputs, strict=True))
         # The backward pass needs the running statistics as they are now.
-        running = {name: tensors[name].clone() for name in RUNNING if name in tensors}
+        running = _copies_of_running(tensors)
         prepared = given.call.prepare(tensors, given.moments)
         found = None if prepared is None else given.call.forward(tensors | prepared)
         if found is None:
             # If `prepare` has updated the running statistics, the steps get copies to update.
-            current = tensors if prepared is None else tensors | _copies(running)
+            current = tensors if prepared is None else tensors | _copies_of_running(running)
             y = relayout(given.step_by_step(current, given.settings), given.order)
         else:
             y = found.y
@@ -79,7 +79,7 @@ class _Layer(torch.autograd.Function):
         ctx.forms = {name: _Form(each.shape, each.stride()) for name, each in tensors.items()}
         ctx.set_materialize_grads(False)
         ctx.kept = _names_to_keep(given.call.op, tensors)
-        ctx.save_for_backward(*(_to_keep(name, tensors[name]) for name in ctx.kept))
+        ctx.save_for_backward(*(_copy_if_data(name, tensors[name]) for name in ctx.kept))
         return y.detach()  # Autograd would refuse to change a view in place.
 
     @staticmethod
@@ -103,14 +103,14 @@ def _names_to_keep(op: Convolution, tensors: Tensors) -> list[str]:
     return names if trained else []
 
 
-def _to_keep(name: str, tensor: Tensor) -> Tensor:
+def _copy_if_data(name: str, tensor: Tensor) -> Tensor:
     """Copies a small operand that eager mode may not keep, and that the caller may so change."""
     is_data = not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
     return tensor.clone() if is_data and name not in (*SOURCES, "weight") else tensor
 
 
-def _copies(running: Tensors) -> dict[str, Tensor]:
-    return {name: each.clone() for name, each in running.items()}
+def _copies_of_running(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: tensors[name].clone() for name in RUNNING if name in tensors}
 
 
 def _gradients(ctx: Any, dy: Tensor) -> dict[str, Tensor]:
@@ -129,7 +129,7 @@ def _gradients(ctx: Any, dy: Tensor) -> dict[str, Tensor]:
 
 def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
     """Runs the kernels, unless the pass is differentiated or traced, or its values are extreme."""
-    given: Pass = ctx.given
+    given: LayerInputs = ctx.given
     is_plain = routes.choose(dy, [dy, *saved.values()]) is routes.KERNEL
     if is_plain and ctx.prepared is not None and not torch.is_grad_enabled():
         try:
@@ -141,7 +141,7 @@ def _convolved(ctx: Any, saved: Tensors, dy: Tensor, needed: Collection[str]) ->
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One input may be computed from another, and each gets only its direct share here.
         views = {name: each.view_as(each) for name, each in saved.items()}
-        y = steps.convolve(views | _copies(ctx.running), given.settings)
+        y = steps.convolve(views | _copies_of_running(ctx.running), given.settings)
     inputs = [views[name] for name in needed]
     found = torch.autograd.grad(y, inputs, dy, create_graph=creates_graph, allow_unused=True)
     return {name: each for name, each in zip(needed, found, strict=True) if each is not None}

@@ -80,7 +80,7 @@ def _native_factor(problem: ConvolutionProblem) -> float:
         return 1
     # oneDNN skips the places of a filter that meet nothing but padding. The estimate has left out
     # such planes already.
-    _, *axes = zip(
-        as_volume(problem.filter_shape, 1), problem.input_size, problem.output_size, strict=True
-    )
-    return _WITHOUT_STRIDE * math.prod(min((n + m - 1) / length, 1) for length, n, m in axes)
+    filters, x, y = as_volume(problem.filter_shape, 1), problem.input_size, problem.output_size
+    used_rows = min((x.height + y.height - 1) / filters.height, 1)
+    used_columns = min((x.width + y.width - 1) / filters.width, 1)
+    return _WITHOUT_STRIDE * (used_rows * used_columns)

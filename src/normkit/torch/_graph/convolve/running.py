@@ -50,7 +50,9 @@ def function_for(layer: Layer, measures: bool, insists: bool) -> Callable[..., T
         if (call := binder.call_for(fitted, settings, order, kept is not None)) is not None:
             moments = {name: each["y"] for name, each in measured.items() if each}
             if isinstance(call, TrainingCall):
-                given = autograd.Pass(call, step_by_step, as_written, settings, order, moments, own)
+                given = autograd.LayerInputs(
+                    call, step_by_step, as_written, settings, order, moments, own
+                )
                 return autograd.record(given, fitted)
             run = _profiled(call.run) if _private.may_profile() else call.run
             if (found := run(fitted, moments, kept)) is not None:

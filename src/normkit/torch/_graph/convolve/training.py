@@ -18,7 +18,6 @@ from normkit._ops.convolution_backward import WeightGradientCall
 from normkit._ops.convolution_call import ConvolutionCall, Convolved, forms_of
 from normkit._ops.convolution_training import (
     SourceGradient,
-    channels_last_order,
     lower_training,
     weight_axis_of,
 )
@@ -45,7 +44,7 @@ class TrainingCall:
         self._specs, strides = forms_of(tensors, memory)
         plan = lower_training(op, self._specs, strides, order)
         self.op, self._order, self._sources = op, order, plan.sources
-        self._last, self._maps = channels_last_order(op, len(order)), Maps(memory, device)
+        self._last, self._maps = op.channels_last(len(order)), Maps(memory, device)
         self._before = None if plan.before is None else Before(plan.before, plan, memory, device)
         choice = rule.choose(plan, device, insists)
         self._forward = self._weight_gradient = None
