@@ -121,7 +121,7 @@ def test_importing_after_paddle_in_a_worker_that_has_dropped_root(python):
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Dropping root does this.
         assert not os.access("/proc/self/environ", os.R_OK)
         exec(source, module := {})
-        assert module["get_num_threads"]() == len(os.sched_getaffinity(0))
+        assert module["get_num_threads"]() == normkit._threads._usable_cores()
     """
     python(code)
 

@@ -173,8 +173,8 @@ def test_bad_input_is_refused_before_any_kernel(mistake, launches):
 @pytest.mark.parametrize("order", ["torch, paddle", breadth.slow("paddle, torch")])
 def test_both_frameworks_in_one_process(python, order):
     python(f"""
-        import {order}, os, numpy as np, normkit.paddle, normkit.torch
-        assert normkit.get_num_threads() == len(os.sched_getaffinity(0))
+        import {order}, numpy as np, normkit.paddle, normkit.torch
+        assert normkit.get_num_threads() == normkit._threads._usable_cores()
         x = np.random.default_rng(0).standard_normal((4, 8, 20000), "f")
         first = normkit.paddle.functional.group_norm(paddle.to_tensor(x), 4)
         assert np.array_equal(first, normkit.torch.functional.group_norm(torch.tensor(x), 4))
