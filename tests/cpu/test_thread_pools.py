@@ -80,6 +80,62 @@ def test_pytorchs_calls_run_on_pytorchs_runtime(python):
     """)
 
 
+@only_linux
+def test_no_thread_starts_between_numpys_calls_and_pytorchs_operators(python):
+    python("""
+        import os, numpy as np, torch, normkit, normkit.numpy as nk, shares
+        x = np.random.default_rng(0).standard_normal((64, 8192), "f")
+        normkit.set_num_threads(1)
+        alone = nk.rms_norm(x, 8192)
+
+        def threads_in_a_round():
+            assert np.array_equal(nk.rms_norm(x, 8192), alone)
+            after_call = os.listdir("/proc/self/task")
+            torch.from_numpy(x).exp()
+            return {*after_call, *os.listdir("/proc/self/task")}
+
+        for theirs, ours in (4, 2), (4, 3), (4, 4), (5, 2), (2, 3), (3, 6), (1, 4):
+            torch.set_num_threads(theirs)
+            normkit.set_num_threads(ours)
+            first = threads_in_a_round()
+            for _ in range(3):
+                assert threads_in_a_round() <= first, (theirs, ours)
+            with shares.counting_threads() as working:
+                threads_in_a_round()
+            assert working == [ours], (theirs, ours)
+    """)
+
+
+@only_linux
+def test_numpy_takes_pytorchs_team_unless_most_of_it_would_idle(python):
+    python("""
+        import os, torch, shares
+        from normkit._cpu import pool
+        openmp = pool.openmp((None,))
+        torch.set_num_threads(5)
+        before = len(os.listdir("/proc/self/task"))
+        few = shares.launch(openmp, 2, meet=True)
+        assert len(os.listdir("/proc/self/task")) == before + 1
+        team = shares.launch(openmp, 5, meet=True)
+        assert few[1] not in team
+        assert shares.launch(openmp, 3, meet=True) == team[:3]
+        assert shares.launch(openmp, 7, meet=True)[:5] == team
+    """)
+
+
+def test_many_callers_share_the_pool_beside_their_teams(python):
+    python("""
+        import concurrent.futures, torch, shares
+        from normkit._cpu import pool
+        openmp = pool.openmp((None,))
+        def call(_):
+            torch.set_num_threads(2)
+            shares.launch(openmp, 5)  # This checks that each share is done once.
+        with concurrent.futures.ThreadPoolExecutor(3) as callers:
+            list(callers.map(call, range(300)))
+    """)
+
+
 @pytest.mark.slow
 @only_linux
 def test_intels_own_interface_as_on_windows(python):

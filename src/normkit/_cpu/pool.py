@@ -41,7 +41,8 @@ def openmp(libraries: tuple[str | None, ...]) -> OpenMP:
         with contextlib.suppress(OSError):
             found = OpenMP(*(_address(_loaded(library), field) for field in OpenMP._fields))
             can_start = found.GOMP_parallel or found.kmpc_fork_call
-            if can_start and found.omp_get_thread_num and found.omp_get_num_threads:
+            queries = found.omp_get_thread_num, found.omp_get_num_threads, found.omp_get_max_threads
+            if can_start and all(queries):
                 return found
     return OpenMP()
 

@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from normkit._cpu.control.threads import OpenMP, Work, at, call, define_launch, read
+from normkit._cpu.control.threads import (
+    OpenMP,
+    Work,
+    at,
+    call,
+    define_launch,
+    define_team_size,
+    read,
+)
 from normkit._cpu.layout import OUT_OF_RANGE, PRIVATE_BYTES, WORKSPACE
 from normkit._cpu.run import Launch
 from normkit._cpu.simd.frame import SYMBOL, WORDS, loop
@@ -71,14 +79,15 @@ def define() -> ir.Module:
     builder.store(workspace, at(builder, copy, WORKSPACE))
     builder.store(workspace, builder.gep(copy, [plan.statistics_word]))
 
-    launch = define_launch(module)
+    launch, runtime = define_launch(module), builder.ptrtoint(openmp, I64)
+    team_size = builder.call(define_team_size(module), [runtime, threads])
     with loop(builder, I64(0), plan.launches) as index:
         step, tasks = read(builder, builder.gep(launches, [builder.add(index, index)]), 2)
         used = builder.select(builder.icmp_signed("==", tasks, I64(1)), I64(1), shares)
-        fields = Work(plan.entry, used, step, tasks, memory, builder.ptrtoint(openmp, I64))
+        fields = Work(plan.entry, used, step, tasks, memory, runtime, team_size)
         for place, value in enumerate(fields):
             builder.store(value, at(builder, work, place))
-        builder.call(launch, [work, threads])
+        builder.call(launch, [work])
         flag = builder.load(at(builder, copy, OUT_OF_RANGE))
         with builder.if_then(builder.icmp_signed("!=", flag, I64(0)), likely=False):
             builder.store(step, at(builder, copy, OUT_OF_RANGE))

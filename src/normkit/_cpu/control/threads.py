@@ -1,6 +1,7 @@
 """Generates the code that hands a launch's shares to an OpenMP runtime's threads, or normkit's own.
 
-Share `i` goes to thread `i` each time, so that a thread finds its blocks in its own cache.
+Share `i` goes to thread `i` each time, so that a thread finds its blocks in its own cache. The
+first shares go to the *team*, which is the caller and OpenMP's threads, and any others to the pool.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +28,9 @@ _IDLE, _ASLEEP, _CALLED, _WORKING = map(I64, range(4))
 # An idle worker offers its core this often before it sleeps, which takes a few hundred µs.
 _POLLS = 1000
 _YIELD = "SwitchToThread" if target.IS_WINDOWS else "sched_yield"
+# A team's idle members spin, and use up a CPU quota. So a team has at most this many threads for
+# each one that the call may use.
+_MOST_MEMBERS_PER_THREAD = 2
 
 
 class OpenMP(NamedTuple):
@@ -34,6 +38,7 @@ class OpenMP(NamedTuple):
 
     omp_get_thread_num: int = 0
     omp_get_num_threads: int = 0
+    omp_get_max_threads: int = 0
     GOMP_parallel: int = 0
     # Intel's runtime for Windows lacks GNU's interface. The names of these start with two "_".
     kmpc_fork_call: int = 0
@@ -50,6 +55,7 @@ class Work(NamedTuple):
     tasks: ir.Value
     arguments: ir.Value
     openmp: ir.Value  # This is the address of the words of an `OpenMP`.
+    team_size: ir.Value
 
 
 def at(builder: ir.IRBuilder, words: ir.Value, index: int) -> ir.Value:
@@ -65,8 +71,10 @@ def call(builder: ir.IRBuilder, address: ir.Value, result: ir.Type, *values: ir.
     return builder.call(builder.inttoptr(address, signature.as_pointer()), values)
 
 
-def _function(module: ir.Module, name: str, *parameters: ir.Type) -> ir.IRBuilder:
-    function = ir.Function(module, ir.FunctionType(_VOID, parameters), name)
+def _function(
+    module: ir.Module, name: str, *parameters: ir.Type, result: ir.Type = _VOID
+) -> ir.IRBuilder:
+    function = ir.Function(module, ir.FunctionType(result, parameters), name)
     function.linkage = "internal"
     function.attributes.add("nounwind")
     return ir.IRBuilder(function.append_basic_block())
@@ -82,8 +90,8 @@ def _work(builder: ir.IRBuilder, words: ir.Value) -> Work:
     return Work(*read(builder, words, len(Work._fields)))
 
 
-def _openmp(builder: ir.IRBuilder, work: Work) -> OpenMP:
-    return OpenMP(*read(builder, builder.inttoptr(work.openmp, WORDS), len(OpenMP._fields)))
+def _openmp(builder: ir.IRBuilder, address: ir.Value) -> OpenMP:
+    return OpenMP(*read(builder, builder.inttoptr(address, WORDS), len(OpenMP._fields)))
 
 
 def _is(builder: ir.IRBuilder, value: ir.Value, other: ir.Value) -> ir.Value:
@@ -107,27 +115,61 @@ def _repeat_while(builder: ir.IRBuilder, condition: Callable[[], ir.Value]) -> I
     builder.position_at_end(end)
 
 
-def define_launch(module: ir.Module) -> ir.Function:
-    """Generates `launch(work, threads)`, which returns when every share is done.
+def define_team_size(module: ir.Module) -> ir.Function:
+    """Generates `team_size(openmp, threads)` for a call that may use `threads` threads.
 
-    `threads` is at least the number of shares. An OpenMP team always has that size, as in PyTorch's
-    own operators. GNU's runtime would end the threads that a smaller team leaves out, and start
-    them again for the next operator.
+    GNU's runtime ends the threads that a smaller team leaves out, and starts them again for a
+    larger one. So its team has the size that the framework's own operators ask for, or else is the
+    caller alone. The size does not depend on the number of shares, for the same reason.
     """
-    builder = _function(module, "launch", WORDS, I64)
-    words, threads = builder.function.args
-    work, member = _work(builder, words), _define_member(module)
-    openmp, size = _openmp(builder, work), builder.trunc(threads, I32)
+    builder = _function(module, "team_size", I64, I64, result=I64)
+    address, threads = builder.function.args
+    openmp = _openmp(builder, address)
+    with builder.if_then(_is(builder, threads, I64(1))):
+        builder.ret(I64(1))
+    # Intel's and LLVM's runtimes keep their threads for a team of any size.
+    with builder.if_then(instructions.is_nonzero(builder, openmp.kmpc_fork_call)):
+        builder.ret(threads)
+    with builder.if_then(_is(builder, openmp.GOMP_parallel, I64(0))):
+        builder.ret(I64(1))
+    usual = builder.zext(call(builder, openmp.omp_get_max_threads, I32), I64)
+    # A framework that uses one thread leaves the runtime's other threads as they are.
+    with builder.if_then(_is(builder, usual, I64(1))):
+        builder.ret(threads)
+    most = builder.mul(threads, I64(_MOST_MEMBERS_PER_THREAD))
+    builder.ret(builder.select(builder.icmp_signed("<=", usual, most), usual, I64(1)))
+    return builder.function
+
+
+def define_launch(module: ir.Module) -> ir.Function:
+    """Generates `launch(work)`, which returns when every share is done."""
+    builder = _function(module, "launch", WORDS)
+    (words,) = builder.function.args
+    work, run_team = _work(builder, words), _define_run_team(module)
     with builder.if_then(_is(builder, work.shares, I64(1))):
+        _do_share(builder, work, I64(0))
+        builder.ret_void()
+    with builder.if_then(builder.icmp_signed("<=", work.shares, work.team_size)):
+        builder.call(run_team, [words])
+        builder.ret_void()
+    _run_with_pool(builder, words, work, run_team)
+    builder.ret_void()
+    return builder.function
+
+
+def _define_run_team(module: ir.Module) -> ir.Function:
+    """Generates `run_team(work)`, which does at most one share for each member of the team."""
+    builder = _function(module, "run_team", WORDS)
+    (words,) = builder.function.args
+    work, member = _work(builder, words), _define_member(module)
+    openmp, size = _openmp(builder, work.openmp), builder.trunc(work.team_size, I32)
+    with builder.if_then(_is(builder, work.team_size, I64(1))):
         _do_share(builder, work, I64(0))
         builder.ret_void()
     with builder.if_then(instructions.is_nonzero(builder, openmp.GOMP_parallel)):
         call(builder, openmp.GOMP_parallel, _VOID, member, words, size, I32(0))
         builder.ret_void()
-    with builder.if_then(instructions.is_nonzero(builder, openmp.kmpc_fork_call)):
-        _fork_call(builder, openmp, member, words, size)
-        builder.ret_void()
-    _run_on_pool(builder, words, work)
+    _fork_call(builder, openmp, member, words, size)
     builder.ret_void()
     return builder.function
 
@@ -139,12 +181,14 @@ def _define_member(module: ir.Module) -> ir.Function:
     """
     builder = _function(module, "member", WORDS)
     work = _work(builder, builder.function.args[0])
-    openmp = _openmp(builder, work)
+    openmp = _openmp(builder, work.openmp)
     first = builder.zext(call(builder, openmp.omp_get_thread_num, I32), I64)
     size = builder.zext(call(builder, openmp.omp_get_num_threads, I32), I64)
+    needs_pool = builder.icmp_signed(">", work.shares, work.team_size)
+    end = builder.select(needs_pool, work.team_size, work.shares)
     share = builder.alloca(I64)
     builder.store(first, share)
-    with _repeat_while(builder, lambda: builder.icmp_signed("<", builder.load(share), work.shares)):
+    with _repeat_while(builder, lambda: builder.icmp_signed("<", builder.load(share), end)):
         _do_share(builder, work, builder.load(share))
         builder.store(builder.add(builder.load(share), size), share)
     builder.ret_void()
@@ -180,12 +224,14 @@ def _has_state(builder: ir.IRBuilder, seat: ir.Value, state: ir.Value) -> ir.Val
     return _is(builder, builder.load_atomic(at(builder, seat, _STATE), "acquire", 8), state)
 
 
-def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
-    """Emits a launch on normkit's own pool.
+def _run_with_pool(
+    builder: ir.IRBuilder, words: ir.Value, work: Work, run_team: ir.Function
+) -> None:
+    """Emits a launch in which normkit's own pool does the shares beyond the team's.
 
     The caller never waits for a worker to wake or to start: it takes back a share not yet begun. So
     the pool costs a launch little even where it gains nothing. It serves one launch at a time, and
-    a second caller does all of its own shares.
+    a second caller does those shares itself.
     """
     module = builder.module
     is_busy = _global(module, "is_busy", I64(0))
@@ -193,13 +239,14 @@ def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
 
     @contextmanager
     def each_worker() -> Iterator[tuple[ir.Value, ir.Value]]:
-        with loop(builder, I64(1), work.shares) as share:
+        with loop(builder, work.team_size, work.shares) as share:
             yield share, builder.gep(seats, [I64(0), builder.mul(share, I64(_SEAT_WORDS))])
 
     with builder.if_then(
         _is(builder, builder.atomic_rmw("xchg", is_busy, I64(1), "acquire"), I64(1))
     ):
-        with loop(builder, I64(0), work.shares) as share:
+        builder.call(run_team, [words])
+        with loop(builder, work.team_size, work.shares) as share:
             _do_share(builder, work, share)
         builder.ret_void()
     with each_worker() as (share, seat):
@@ -210,7 +257,7 @@ def _run_on_pool(builder: ir.IRBuilder, words: ir.Value, work: Work) -> None:
         with builder.if_then(_is(builder, before, _ASLEEP)):
             lock = builder.load(at(builder, seat, _LOCK))
             instructions.call(builder, "PyThread_release_lock", _VOID, lock)
-    _do_share(builder, work, I64(0))
+    builder.call(run_team, [words])
     with each_worker() as (share, seat), builder.if_then(_changes(builder, seat, _CALLED, _IDLE)):
         _do_share(builder, work, share)
     with (
