@@ -35,7 +35,7 @@ def translate_kernel(kernel: Kernel, fields: Mapping[str, Field]) -> llvm.Module
         builder.udiv(builder.mul(tasks, index), threads)
         for index in (thread, builder.add(thread, I64(1)))
     )
-    job = cgutils.make_anonymous_struct(builder, [arguments, thread])
+    job = cgutils.make_anonymous_struct(builder, [arguments, thread, first, end])
     with loop(builder, first, end) as task:
         # The blocks that the reduction read last are still in cache, so apply those first.
         mirrored = builder.sub(builder.add(first, end), builder.add(task, I64(1)))

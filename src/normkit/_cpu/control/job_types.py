@@ -21,6 +21,9 @@ from normkit._cpu.simd.frame import SWEEP, WORDS, read_field
 from normkit._cpu.simd.storage import STORED_AS
 from normkit._cpu.simd.vector import F64
 
+# These members of a job bound the thread's share of the tasks.
+_SHARE = "first_task", "end_task"
+
 
 class PointerType(types.Type):
     def __init__(self, dtype: str) -> None:
@@ -43,8 +46,8 @@ class _PointerModel(models.PrimitiveModel):
 @register_model(JobType)
 class _JobModel(models.StructModel):
     def __init__(self, manager: Any, job: JobType) -> None:
-        members = [("arguments", types.CPointer(types.int64)), ("thread", types.int64)]
-        super().__init__(manager, job, members)
+        numbers = [(name, types.int64) for name in ("thread", *_SHARE)]
+        super().__init__(manager, job, [("arguments", types.CPointer(types.int64)), *numbers])
 
 
 @infer_getattr
@@ -52,6 +55,8 @@ class _JobAttributes(AttributeTemplate):
     key = JobType
 
     def generic_resolve(self, job: JobType, name: str) -> types.Type:  # type: ignore[override]
+        if name in _SHARE:
+            return types.int64
         field = job.fields[name]
         return {"int": types.int64, "float": types.float64}.get(field.kind) or PointerType(
             field.dtype
@@ -60,7 +65,9 @@ class _JobAttributes(AttributeTemplate):
 
 @lower_getattr_generic(JobType)
 def _read_attribute(_: Any, builder: ir.IRBuilder, job: JobType, value: Any, name: str) -> Any:
-    arguments, thread = cgutils.unpack_tuple(builder, value, 2)
+    arguments, thread, *share = cgutils.unpack_tuple(builder, value)
+    if name in _SHARE:
+        return share[_SHARE.index(name)]
     return read_field(builder, arguments, thread, job.fields[name])
 
 
@@ -107,7 +114,7 @@ def _is_present(_: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.
 
 
 def call_sweep(name: str, context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-    job = cgutils.unpack_tuple(builder, values[0], 2)
+    job = cgutils.unpack_tuple(builder, values[0])[:2]
     address = read_field(builder, job[0], job[1], signature.args[0].fields[name])
     with builder.if_then(cgutils.is_not_null(builder, address)):
         packed = cgutils.make_anonymous_struct(builder, values[1:])

@@ -11,8 +11,17 @@ from normkit._cpu.simd.formulas import Formula, Sweep
 
 
 def swept(**options: Any) -> Callable[[Formula], Any]:
-    """Makes a formula a loop that control code calls as `name(job, tile, site)`."""
-    return lambda formula: callable_from_control(Sweep(formula, **options))
+    """Makes a formula a loop that control code calls as `name(job, tile, site)`.
+
+    Other formulas call it as `name.formula(job, at)`.
+    """
+
+    def decorate(formula: Formula) -> Any:
+        sweep = callable_from_control(Sweep(formula, **options))
+        sweep.formula = formula
+        return sweep
+
+    return decorate
 
 
 tabulated = swept(combine=None)

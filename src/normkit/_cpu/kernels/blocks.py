@@ -27,6 +27,7 @@ class BlockSettings(NamedTuple):
     pool: int  # This many samples share a statistic.
     fused: int  # This is 1 if one task does all the steps of a block.
     lookahead: int  # The block to prefetch lies this many elements ahead. With 0 there is none.
+    turn_step: int  # A pipeline keeps two blocks' coefficients, this far apart in the tables.
 
 
 class Layout(NamedTuple):
@@ -45,12 +46,15 @@ class Block(NamedTuple):
     channels: int
     first_position: int
     positions: int
+    groups: int  # This count holds only for a block of whole groups.
+    pair_index: int  # (pools, groups, 2)
     sample_channel_index: int  # (batch, channels)
     position_index: int  # (batch, groups, positions)
     sample_position_index: int  # (batch, positions)
     band_position_index: int  # (batch, bands, positions)
     partial_index: int  # (batch, pieces, channels)
     scratch_index: int  # A fused task has its own (pool, channel_step). Others use `partial_index`.
+    turn_index: int  # (2, turn_step)
 
 
 @inline
@@ -82,7 +86,11 @@ def locate(
     else:
         offset = (sample * positions + first_position) * channels + first_channel
         tile = Tile(own_positions, own_channels, offset, channels)
-    group = sample * job.groups + first_channel // job.group_size
+    first_group = first_channel // job.group_size
+    group = sample * job.groups + first_group
+    pair = 2 * (group if job.pool == 1 else first_group)
+    scratch = (sample if job.pool > 1 else 0) * channel_step
+    turn = (task if job.pool == 1 else band) & 1
     partial_row = sample * (pieces if position_step else job.pieces) + piece
     partial = partial_row * channels + first_channel
     block = Block(
@@ -91,12 +99,15 @@ def locate(
         channels=own_channels,
         first_position=first_position,
         positions=own_positions,
+        groups=own_channels // job.group_size,
+        pair_index=pair,
         sample_channel_index=sample_channel,
         position_index=group * positions + first_position,
         sample_position_index=sample * positions + first_position,
         band_position_index=(sample * bands + band) * positions + first_position,
         partial_index=partial,
-        scratch_index=sample % job.pool * channel_step if job.fused else partial,
+        scratch_index=scratch if job.fused else partial,
+        turn_index=turn * job.turn_step,
     )
     return tile, block
 
@@ -118,13 +129,13 @@ def row_of(count: int) -> Tile:
 @inline
 def band_at(first_channel: int, sample_channel_index: int) -> Block:
     """Returns the block for a formula on tables that have a value for each channel or group."""
-    return Block(0, first_channel, 0, 0, 0, sample_channel_index, 0, 0, 0, 0, 0)
+    return Block(0, first_channel, 0, 0, 0, 0, 0, sample_channel_index, 0, 0, 0, 0, 0, 0)
 
 
 @inline
 def positions_at(sample_position_index: int) -> Block:
     """Returns the block for a formula on tables that have a value for each position."""
-    return Block(0, 0, 0, 0, 0, 0, 0, sample_position_index, 0, 0, 0)
+    return Block(0, 0, 0, 0, 0, 0, 0, 0, 0, sample_position_index, 0, 0, 0, 0)
 
 
 @inline
@@ -135,10 +146,13 @@ def with_partial_index(block: Block, partial_index: int) -> Block:
         block.channels,
         block.first_position,
         block.positions,
+        block.groups,
+        block.pair_index,
         block.sample_channel_index,
         block.position_index,
         block.sample_position_index,
         block.band_position_index,
         partial_index,
         block.scratch_index,
+        block.turn_index,
     )

@@ -51,17 +51,19 @@ def require_float32_range(job: Job, at: At, *factors: Vector) -> None:
         at.out_of_range_if(is_too_small | is_too_large | may_have_overflowed)
 
 
-@inline
-def is_extreme(spread: float) -> bool:
+def is_extreme_spread(spread: Any) -> Any:
     """Tests a standard deviation or a norm. A NaN passes, since float64 would give NaN too."""
     return (spread > LARGEST_SPREAD) | (spread < SMALLEST_SPREAD)
 
 
-def _is_extreme_inverse(rstd: Any) -> Any:
+is_extreme = inline(is_extreme_spread)
+
+
+def is_extreme_inverse(rstd: Any) -> Any:
     return (rstd < 1 / LARGEST_SPREAD) | (rstd > 1 / SMALLEST_SPREAD)
 
 
-is_extreme_rstd = inline(_is_extreme_inverse)
+is_extreme_rstd = inline(is_extreme_inverse)
 """This is `is_extreme` for the inverse of a spread."""
 
 
@@ -73,4 +75,4 @@ def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vect
     factor_is_normal = abs(rstd.like(factor)) >= _SMALLEST_NORMAL
     a_loses_bits = (a < _SMALLEST_COEFFICIENT) & factor_is_normal
     deviation_overflows = abs(mean) > _LARGEST_MEAN
-    return _is_extreme_inverse(rstd) | a_overflows | a_loses_bits | deviation_overflows
+    return is_extreme_inverse(rstd) | a_overflows | a_loses_bits | deviation_overflows

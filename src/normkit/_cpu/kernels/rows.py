@@ -12,19 +12,21 @@ without one the sum of squares, and rstd.
 from typing import NamedTuple
 
 from normkit._core.expression import Expression
-from normkit._core.slots import ELEMENTS, POSITIONS
+from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS
 from normkit._cpu.control.inlining import inline, least
 from normkit._cpu.control.job import Job
 from normkit._cpu.kernels import swept, tabulated, totals
 from normkit._cpu.kernels.blocks import Block, locate, row_of, with_partial_index
-from normkit._cpu.kernels.float_range import is_extreme_rstd, leaves_to_float64
-from normkit._cpu.kernels.statistics import deviations, measure
+from normkit._cpu.kernels.float_range import is_extreme_inverse, is_extreme_rstd, leaves_to_float64
+from normkit._cpu.kernels.pipelining import pipe, pipe_share
+from normkit._cpu.kernels.statistics import deviations, measure, measured, sums_around_zero
 from normkit._cpu.kernels.totals import Terms, add_up
 from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.operands import View
+from normkit._cpu.simd.pipeline import Pipeline, Stage
 from normkit._cpu.simd.vector import Vector, where
 from normkit._cpu.steps import APPLY, REDUCE, TOTALS
 
@@ -40,6 +42,7 @@ class BackwardSettings(NamedTuple):
 
     pieces_per_task: int
     pieces_per_section: int  # No task crosses a section, which is one sample or all of them.
+    closing_period: int
 
 
 class Constants(NamedTuple):
@@ -58,12 +61,14 @@ class BackwardConstants(NamedTuple):
     g: Expression
     element_terms: Terms
     channel_terms: Terms
+    recent_terms: Terms
     position_terms: Terms
 
 
 class Lengths(NamedTuple):
     piece_length: int
     staged_block: int = 0
+    recent_sums: int = 0
 
 
 _STORED_MEAN = View("statistics", POSITIONS, "position_index", plane=(0, "statistics_plane"))
@@ -101,6 +106,27 @@ def _normalize(job: Job, at: At) -> Outputs:
     return {"y": at.evaluate(job.y, normalized=lambda: x_hat)}
 
 
+def _require_range(job: Job, at: At, coefficients: Outputs) -> Outputs:
+    if job.compute == "float32":
+        at.out_of_range_if(is_extreme_inverse(coefficients["a"]))
+    return coefficients
+
+
+def _settle(job: Job, at: At) -> Outputs:
+    if job.centered:
+        mean, squares = measured(job, at, at.means, at.squares)
+        at = at.given(means=mean, squares=squares)
+    return _require_range(job, at, _store_statistics.formula(job, at))
+
+
+_FORWARD_PIPELINE = Pipeline(
+    summing=sums_around_zero,
+    summing_again=deviations,
+    settling=[Stage(_settle, "positions")],
+    writing=_normalize,
+)
+
+
 @inline
 def _is_out_of_range(job: Job, block: Block) -> bool:
     rstds = job.statistics + (job.statistics_plane + block.position_index)
@@ -112,6 +138,9 @@ def _is_out_of_range(job: Job, block: Block) -> bool:
 
 @inline
 def _forward(job: Job, steps: int, task: int) -> None:
+    if job.pipelined and job.attempt != REST_IN_FLOAT64:
+        pipe_share(job, task)
+        return
     tile, block = locate(job, task, job.channels, job.positions, job.group_size, job.position_step)
     if job.attempt == REST_IN_FLOAT64 and not _is_out_of_range(job, block):
         return
@@ -171,7 +200,14 @@ def _gradient_means(job: Job, at: At) -> Outputs:
 
 @swept()
 def _element_gradients(job: Job, at: At) -> Outputs:
-    return _gradients(job, at, job.element_terms)
+    """Writes the gradients by element, and adds each row's terms to the recent sums, if any."""
+    found = _gradients(job, at, job.element_terms + job.recent_terms)
+    return {_as_recent(key) if isinstance(key, View) else key: found[key] for key in found}
+
+
+def _as_recent(partial_sums: View) -> View:
+    plane = partial_sums.plane[0], "channel_step"
+    return View("recent", CHANNELS, plane=plane, accumulates=True)
 
 
 @swept()
@@ -184,6 +220,44 @@ def _parameter_sums(job: Job, at: At) -> Outputs:
     return _gradients(job, at, job.channel_terms)
 
 
+def _prepare(job: Job, at: At) -> Outputs:
+    return _require_range(job, at, _load_statistics.formula(job, at))
+
+
+def _move_recent_sums(job: Job, at: At) -> Outputs:
+    moved: dict[View, Vector | float] = {}
+    for index in range(len(job.recent_terms)):
+        recent, own = (
+            View(name, CHANNELS, plane=(index, "channel_step")) for name in ("recent", "task_sums")
+        )
+        moved |= {own: at[own] + at[recent], recent: 0.0}
+    return moved
+
+
+_BACKWARD_PIPELINE = Pipeline(
+    preparing=[Stage(_prepare, "positions")],
+    summing=_gradient_sums,
+    settling=[Stage(_gradient_means.formula, "positions")],
+    writing=_element_gradients,
+    closing=[Stage(_move_recent_sums, "channels")],
+)
+
+
+@inline
+def _pipe_pieces(job: Job, task: int, first: int, stop: int) -> None:
+    channels, planes = job.channels, job.channel_planes + job.sample_channel_planes
+    for c in range(planes * channels):
+        job.recent[c] = job.task_sums[c] = 0.0
+    pipe(job, first, stop, stop + 1 if task + 1 < job.end_task else stop, task > job.first_task)
+    for plane in range(planes):
+        sums, own = (
+            job.totals + (plane * job.plane_size + task * channels),
+            job.task_sums + plane * channels,
+        )
+        for c in range(channels):
+            sums[c] = own[c]
+
+
 @inline
 def _backward(job: Job, steps: int, task: int) -> None:
     """Runs one task. APPLY finds the gradients by element and position, and REDUCE the others."""
@@ -194,6 +268,9 @@ def _backward(job: Job, steps: int, task: int) -> None:
     section_start = row // job.sample_rows * job.pieces_per_section
     first_piece = row % job.sample_rows * job.pieces_per_task
     end_piece = least(first_piece + job.pieces_per_task, job.pieces_per_section)
+    if job.pipelined:
+        _pipe_pieces(job, task, section_start + first_piece, section_start + end_piece)
+        return
     partial_index = row * job.channels + band * job.channel_step
     channels = least(job.channel_step, job.channels - band * job.channel_step)
     for plane in range(job.channel_planes + job.sample_channel_planes):
@@ -223,12 +300,12 @@ def _backward(job: Job, steps: int, task: int) -> None:
 
 _SUM = Table(POSITIONS, "piece_length")
 _COEFFICIENT = Table(POSITIONS, "piece_length", COMPUTE)
-_COEFFICIENTS = dict.fromkeys(("center", "a", "b"), _COEFFICIENT)
+_COEFFICIENTS = dict.fromkeys(("center", "a", "b"), _COEFFICIENT._replace(start="turn_index"))
 
 FORWARD = Kernel(
     "rows.forward",
     _forward,
-    sweeps=(deviations, _store_statistics, _normalize),
+    sweeps=(deviations, sums_around_zero, _store_statistics, _normalize, _FORWARD_PIPELINE),
     tables={
         **_COEFFICIENTS,
         "means": _SUM,
@@ -247,6 +324,7 @@ BACKWARD = Kernel(
         _element_gradients,
         _position_sums,
         _parameter_sums,
+        _BACKWARD_PIPELINE,
         *totals.SWEEPS,
     ),
     tables={
@@ -256,6 +334,8 @@ BACKWARD = Kernel(
         "products": _SUM,
         "mean_g": _COEFFICIENT,
         "mean_g_x_hat": _COEFFICIENT,
+        "task_sums": Table(CHANNELS, "recent_sums"),
+        "recent": Table(CHANNELS, "recent_sums", COMPUTE),
     },
     site=Block,
 )

@@ -18,14 +18,17 @@ from normkit._cpu.kernels.blocks import Block, band_at, locate_task, row_of
 from normkit._cpu.kernels.float_range import (
     SMALLEST_FACTOR,
     is_extreme,
+    is_extreme_spread,
     leaves_to_float64,
     require_float32_range,
 )
+from normkit._cpu.kernels.pipelining import pipe_share
 from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd import functions as xp
 from normkit._cpu.simd.formulas import At, Outputs, larger
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.pipeline import Pipeline, Stage
 from normkit._cpu.simd.vector import Vector, where
 from normkit._cpu.steps import APPLY, MERGE, REDUCE
 
@@ -115,6 +118,32 @@ def _input_gradient(job: Job, at: At) -> Outputs:
     return {"dx": at.scale * at.dy - at.coefficient * where(at.coefficient.equals(0), 0, direction)}
 
 
+def _require_range(job: Job, at: At, norm: Vector) -> None:
+    if job.compute == "float32":
+        norm_matters = (norm > at.max_norm) | is_extreme_spread(at.max_norm)
+        scale_vanishes = (at.max_norm > 0) & (at.max_norm < SMALLEST_FACTOR * (norm + at.eps))
+        at.out_of_range_if((is_extreme_spread(norm) & norm_matters) | scale_vanishes)
+
+
+def _settle(job: Job, at: At) -> Outputs:
+    norm = xp.sqrt(at.sums) if job.norm == "2" else at.sums
+    _require_range(job, at, norm)
+    scale = _scales.formula(job, at.given(statistics=norm))["scales"]
+    return {"statistics": norm, "scale": scale}
+
+
+def _settle_gradient(job: Job, at: At) -> Outputs:
+    _require_range(job, at, at.statistics)
+    found = _dx_coefficients.formula(job, at.given(coefficients=at.sums))
+    return {name.removesuffix("s"): value for name, value in found.items()}
+
+
+_FORWARD_PIPELINE = Pipeline(_powers, [Stage(_settle, "channels")], _scale)
+_BACKWARD_PIPELINE = Pipeline(
+    _gradient_sums, [Stage(_settle_gradient, "channels")], _input_gradient
+)
+
+
 @inline
 def _total(job: Job, table: Pointer, index: int) -> float:
     total = 0.0
@@ -196,6 +225,9 @@ def _scale_in_place(job: Job, tile: Tile, block: Block) -> None:
 
 @inline
 def _forward(job: Job, steps: int, task: int) -> None:
+    if job.pipelined and job.x_address != job.y_address:
+        pipe_share(job, task)
+        return
     tile, block = locate_task(job, steps, task)
     first = block.first_channel // job.group_size
     count = block.channels // job.group_size
@@ -220,6 +252,9 @@ def _forward(job: Job, steps: int, task: int) -> None:
 
 @inline
 def _backward(job: Job, steps: int, task: int) -> None:
+    if job.pipelined:
+        pipe_share(job, task)
+        return
     tile, block = locate_task(job, steps, task)
     first = block.first_channel // job.group_size
     count = block.channels // job.group_size
@@ -252,11 +287,17 @@ _TABLES = {
     "coefficient": _PER_CHANNEL,
     "norms": _PER_CHANNEL,
 }
-FORWARD = Kernel("slices.forward", _forward, (_peaks, _powers, _scales, _scale), _TABLES, Block)
+FORWARD = Kernel(
+    "slices.forward",
+    _forward,
+    (_peaks, _powers, _scales, _scale, _FORWARD_PIPELINE),
+    _TABLES,
+    Block,
+)
 BACKWARD = Kernel(
     "slices.backward",
     _backward,
-    (_gradient_sums, _dx_coefficients, _input_gradient),
+    (_gradient_sums, _dx_coefficients, _input_gradient, _BACKWARD_PIPELINE),
     _TABLES,
     Block,
 )

@@ -9,13 +9,14 @@ from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept
 from normkit._cpu.kernels.blocks import Block
 from normkit._cpu.layout import IN_FLOAT32
+from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.pipeline import MOST_PASSES
+from normkit._cpu.simd.vector import Vector, where
 
 # Subtracting the mean's share from the sum of squares may cancel one bit, and no more.
 _MOST_CANCELLED = 1 / 2
-# The center goes from zero to within rounding of the mean, and then to a constant channel's value.
-_MOST_PASSES = 3
 
 
 class Measuring(NamedTuple):
@@ -27,17 +28,21 @@ class Measuring(NamedTuple):
     staging: str = ""  # The array or table of this name, if any, keeps h for the next sweep.
 
 
-@swept(tiny="tiny_runs")
-def deviations(job: Job, at: At) -> Outputs:
-    """Sums h − center and its square, where h is the norm's input."""
+def _sums(job: Job, at: At, around_center: bool) -> Outputs:
     if not job.reduces:
         return {job.staging: at.evaluate(job.h)} if job.staging else {}
     h = at.evaluate(job.h)
     staged = {job.staging: h} if job.staging else {}
     if not job.centered:
         return staged | {"squares": h * h}
-    deviation = h - at.center
+    deviation = h - at.center if around_center else h
     return staged | {"means": deviation, "squares": deviation * deviation}
+
+
+@swept(tiny="tiny_runs")
+def deviations(job: Job, at: At) -> Outputs:
+    """Sums h − center and its square, where h is the norm's input."""
+    return _sums(job, at, around_center=True)
 
 
 @inline
@@ -53,7 +58,7 @@ def measure(
     center = job.center
     for i in range(sets):
         center[i] = 0.0
-    for _ in range(_MOST_PASSES):
+    for _ in range(MOST_PASSES):
         deviations(job, tile, block)
         if not job.centered:
             return
@@ -69,3 +74,19 @@ def measure(
             center[i] = means[i]
         if is_accurate:
             return
+
+
+@swept()
+def sums_around_zero(job: Job, at: At) -> Outputs:
+    return _sums(job, at, around_center=False) if job.pipelined else {}
+
+
+def measured(job: Job, at: At, total: Vector, square: Vector) -> tuple[Vector, Vector]:
+    """Does one pass of `measure` in a pipeline, given a set's sums around `at.center`."""
+    if job.compute == "float32":
+        total = where(square.equals(math.inf), 0, total)
+    cancelled = total * total * at.share
+    at.sum_again_if(~((cancelled <= _MOST_CANCELLED * square) & (square < math.inf)))
+    # A rebuilt result starts from the stored mean, so nothing may use an unrounded one.
+    mean = functions.barrier(where(at.earlier_passes > 0, at.center, 0) + total * at.share)
+    return mean, where(square < cancelled, 0, square - cancelled)

@@ -20,7 +20,7 @@ from normkit._cpu.simd.operands import View
 from normkit._cpu.simd.vector import Vector
 from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS
 
-BAND = 256
+BAND = 128
 """One task finishes this many sums."""
 
 Terms = tuple[tuple[str, Expression], ...]

@@ -93,7 +93,7 @@ class Grid(NamedTuple):
         joins = is_narrow and self.position_step >= _FEWEST_JOINED * joining.rows_joined(width)
         return Layout(self.planar, is_tiny(width, compute_dtype), joins)
 
-    def settings(self, group_size: int, pool: int = 1) -> BlockSettings:
+    def settings(self, group_size: int, pool: int = 1, turn_step: int = 0) -> BlockSettings:
         return BlockSettings(
             channels=self.channels,
             positions=self.positions,
@@ -107,6 +107,7 @@ class Grid(NamedTuple):
             pool=pool,
             fused=int(self.fused),
             lookahead=self._lookahead(),
+            turn_step=turn_step,
         )
 
     def _lookahead(self) -> int:

@@ -23,6 +23,7 @@ from normkit._cpu.schedules.grid import (
     plain_blocks,
     stays_in_cache,
 )
+from normkit._cpu.schedules.pipelining import can_pipeline, pipeline_constants, rows_per_block
 from normkit._cpu.schedules.totals import Totals, with_roles
 from normkit._cpu.simd.squares import side_for
 from normkit._cpu.steps import (
@@ -40,6 +41,8 @@ from normkit._cpu.steps import (
 _POOLED_RUN = 2048
 # Batch norm's shorter rows are summed down the batch, as columns, if that makes fewer sums.
 _SHORTEST_ROW = 128
+# A pipeline's block is one group, and a smaller one would wait for its coefficients.
+_SMALLEST_PIPELINED_GROUP = 1024
 # In a block up to this size, keeping dz in cache beats computing an activation's slope again.
 _MOST_BUFFERED = 1 << 17
 # A result is transposed in parts of about this many elements, which stay in L1, and of whole lines.
@@ -154,6 +157,24 @@ class _Planner:
             self.grid = plain_blocks(batch, channels, positions, planar)
         if "gradient_means" in self.arrays or not self.steps & REDUCE:
             self.grid = self.grid._replace(fused=False)  # No task has all that it needs.
+        self.pipelined = self._takes_pipeline()
+        if self.pipelined and self.pool == 1:
+            rows = rows_per_block(channels, positions, problem.compute_dtype)
+            self.grid = self.grid._replace(
+                channel_step=self.group_size if self.group_size > 1 else rows
+            )
+
+    def _takes_pipeline(self) -> bool:
+        """Returns whether a pipeline can serve. It adds up a group's sums as they are."""
+        has_offset = self.stage.is_forward and self.formulas.hoisted.offset != ZERO
+        if has_offset or "lengths" in self.arrays or self.steps & FUSED != FUSED:
+            return False
+        if self.group_size > 1:
+            positions = self.grid.positions
+            has_short_rows = self.stage.is_forward and positions < _SHORTEST_ROW
+            if has_short_rows or self.group_size * positions < _SMALLEST_PIPELINED_GROUP:
+                return False
+        return self.grid.planar and can_pipeline(self.grid, self.problem.compute_dtype)
 
     def _has_only_elements(self, *expressions: Expression) -> bool:
         """Returns whether the expressions need neither an element's channel nor its position."""
@@ -207,7 +228,7 @@ class _Planner:
             results = {"untransposed": results["y"]}
         lengths = forward.Lengths(
             band_length=self._widest_band(),
-            partial_sums=self._partial_sums(runs),
+            partial_sums=self._partial_sums(grid if self.pipelined else runs),
             rows_to_transpose=rows_at_once * grid.channel_step if self.transposes else 0,
         )
         return Run(
@@ -234,7 +255,7 @@ class _Planner:
         constants = sweeps.constants(self.reduction.frozen, self.transposes, can_buffer)
         widest = self._widest_band()
         lengths = backward.Lengths(
-            band_length=widest,
+            band_length=2 * widest if self.pipelined else widest,
             partial_sums=self._partial_sums(grid),
             gradient_mean_pairs=2 * widest if grid.fused else problem.statistics.shape[0],
             buffered_block=grid.block_size if constants.dz_again == BUFFERED else 0,
@@ -286,10 +307,16 @@ class _Planner:
         return self.pool * grid.channel_step if grid.fused else grid.partials
 
     def _common_settings(self) -> dict[str, float]:
-        return fields_of(
-            self.grid.settings(self.group_size, self.pool),
-            common.Settings(eps=float(self.reduction.eps)),
+        grid, parts = self.grid, self.pool * self.group_size
+        takes_turns = self.pipelined and not self.stage.is_forward
+        own = common.Settings(
+            eps=float(self.reduction.eps),
+            share=1 / (parts * grid.positions),
+            parts=parts,
+            part_step=grid.channel_step if self.pool > 1 else 1,
         )
+        turn_step = grid.channel_step if takes_turns else 0
+        return fields_of(grid.settings(self.group_size, self.pool, turn_step), own)
 
     def _common_constants(self, written: list[str]) -> dict[str, object]:
         grid = self.grid
@@ -299,10 +326,11 @@ class _Planner:
             h=self.formulas.h,
             hoisted=self.formulas.hoisted,
             repeats=self.repeat > 1,
+            has_groups=self.group_size > 1,
             padded=tuple(padded),
             square_side=side_for(grid.position_step, grid.channel_step) if self.transposes else 0,
         )
         tiles = grid.layout(self.problem.compute_dtype)
         if self.transposes:  # A transposing kernel takes too few rows at once to join them.
             tiles = tiles._replace(joins_rows=False)
-        return fields_of(tiles, constants)
+        return fields_of(tiles, pipeline_constants(grid, self.pipelined, self.pool), constants)

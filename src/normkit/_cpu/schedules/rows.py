@@ -1,5 +1,7 @@
 """Schedules layer norm, RMS norm, `normalize`, and group norm without positions."""
 
+import math
+
 from normkit._core.expression import operand, replace
 from normkit._core.formulas import formulas_for, reads_dh
 from normkit._core.fusion import X
@@ -10,7 +12,14 @@ from normkit._cpu.kernels.statistics import Measuring
 from normkit._cpu.kernels.totals import Terms
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
 from normkit._cpu.schedules.grid import WHOLE_VECTORS, Grid, divide_up, even_step
+from normkit._cpu.schedules.pipelining import (
+    BLOCK_BYTES,
+    can_pipeline,
+    pipeline_constants,
+    rows_per_block,
+)
 from normkit._cpu.schedules.totals import Totals, with_roles
+from normkit._cpu.simd.sweeps import TERMS_IN_FLOAT32
 from normkit._cpu.steps import APPLY, FUSED, REDUCE
 
 # A block has this many elements. Forward reads it again from L1, and backward twice from L2.
@@ -44,6 +53,17 @@ def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
     return planner.backward(APPLY, planner.group_size), parameters
 
 
+def _partial_rows(positions: int) -> int:
+    """Returns how many tasks share the sums for the parameters.
+
+    Each row of partial sums crosses between cores, which costs as much as several positions. So
+    their count grows with the root of the positions, in powers of two, which share out evenly.
+    """
+    root = math.isqrt(positions // _ENOUGH_TASKS) or 1
+    power_of_two = 1 << root.bit_length() - 1
+    return min(power_of_two, positions // _POSITIONS_PER_PARTIAL or 1, _MOST_PARTIALS)
+
+
 class _Planner:
     def __init__(self, problem: Problem, reduction: Rows, stage: Stage) -> None:
         batch, outer, self.channels, inner = problem.collapsed
@@ -54,8 +74,7 @@ class _Planner:
         self.samples = batch if self.planar or self.varies_by_sample else 1
         self.positions = batch * outer * inner // self.samples
         self.group_size = self.channels // reduction.groups
-        wanted = self.samples * self.positions // _POSITIONS_PER_PARTIAL
-        self.partial_rows = min(max(wanted, 1), _MOST_PARTIALS)
+        self.partial_rows = _partial_rows(self.samples * self.positions)
 
     def terms(self, *roles: str) -> Terms:
         return tuple(with_roles(self.formulas.outputs, self.arrays, roles).items())
@@ -63,6 +82,9 @@ class _Planner:
     def forward(self) -> Run:
         problem, h = self.problem, self.formulas.h
         grid = self._grid(self.group_size, _FORWARD_BLOCK // self.group_size)
+        pipelined = self.stage is not Stage.REBUILD and self._can_pipeline(grid)
+        if pipelined:
+            grid = self._for_pipeline(grid, BLOCK_BYTES)
         layout = grid.layout(problem.compute_dtype)
         staging = "" if h == X else "staged"
         if "total" in self.arrays:
@@ -78,7 +100,9 @@ class _Planner:
             problem.compute_dtype,
             self.arrays,
             settings=self._settings(grid),
-            constants=fields_of(layout, self._constants(), own, measuring),
+            constants=fields_of(
+                layout, pipeline_constants(grid, pipelined), self._constants(), own, measuring
+            ),
             lengths=fields_of(lengths),
             numbers=problem.numbers,
         )
@@ -86,6 +110,12 @@ class _Planner:
     def backward(self, steps: int, band: int) -> Run:
         problem = self.problem
         grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
+        writes_dx = bool(steps & APPLY) and "dx" in self.arrays
+        pipelined = writes_dx and grid.bands == 1 and self._can_pipeline(grid)
+        pipelined = pipelined and not self.terms(POSITIONS)
+        if pipelined:  # It reads twice as much as forward, and keeps the parameters' sums.
+            grid = self._for_pipeline(grid, BLOCK_BYTES // 2)
+        channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
         sections = self.samples if self.varies_by_sample else 1
         pieces_per_section = self.samples * grid.pieces // sections
         pieces_per_task = 1
@@ -96,10 +126,11 @@ class _Planner:
             h=self.formulas.h,
             g=self.formulas.g,
             element_terms=self.terms(ELEMENTS) if steps & APPLY else (),
-            channel_terms=self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else (),
+            channel_terms=() if pipelined else channel_terms,
+            recent_terms=channel_terms if pipelined else (),
             position_terms=self.terms(POSITIONS) if steps & APPLY else (),
         )
-        summed = dict(own.channel_terms)
+        summed = dict(channel_terms)
         totals = Totals(
             per_channel=list(with_roles(summed, self.arrays, [CHANNELS])),
             per_sample_channel=list(with_roles(summed, self.arrays, [SAMPLE_CHANNELS])),
@@ -108,7 +139,12 @@ class _Planner:
             channel_rows=sections * rows_per_section,
             sample_rows=rows_per_section,
         )
-        walk = rows.BackwardSettings(pieces_per_task, pieces_per_section)
+        closing_period = max(TERMS_IN_FLOAT32 // grid.position_step, 1)
+        walk = rows.BackwardSettings(pieces_per_task, pieces_per_section, closing_period)
+        turn_step = grid.position_step if pipelined else 0
+        lengths = rows.Lengths(
+            grid.position_step + turn_step, recent_sums=len(own.recent_terms) * band
+        )
         layout = grid.layout(problem.compute_dtype)
         return Run(
             rows.BACKWARD,
@@ -116,9 +152,15 @@ class _Planner:
             problem.size,
             problem.compute_dtype,
             {name: array for name, array in self.arrays.items() if name != "dx" or steps & APPLY},
-            settings=self._settings(grid) | fields_of(walk, totals.settings()),
-            constants=fields_of(layout, self._constants(), own, totals.constants()),
-            lengths=fields_of(rows.Lengths(grid.position_step), totals.lengths()),
+            settings=self._settings(grid, turn_step) | fields_of(walk, totals.settings()),
+            constants=fields_of(
+                layout,
+                pipeline_constants(grid, pipelined),
+                self._constants(),
+                own,
+                totals.constants(),
+            ),
+            lengths=fields_of(lengths, totals.lengths()),
             numbers=problem.numbers,
         )
 
@@ -131,13 +173,20 @@ class _Planner:
             self.samples, self.channels, self.positions, band, step, fused=True, planar=self.planar
         )
 
-    def _settings(self, grid: Grid) -> dict[str, float]:
+    def _can_pipeline(self, grid: Grid) -> bool:
+        return not self.planar and can_pipeline(grid, self.problem.compute_dtype)
+
+    def _for_pipeline(self, grid: Grid, size: int) -> Grid:
+        step = rows_per_block(self.positions, grid.channel_step, self.problem.compute_dtype, size)
+        return grid._replace(position_step=min(step, _MOST_ROWS))
+
+    def _settings(self, grid: Grid, turn_step: int = 0) -> dict[str, float]:
         own = rows.Settings(
             eps=float(self.reduction.eps),
             share=1 / self.group_size,
             statistics_plane=self.problem.statistics.shape[0] // 2,
         )
-        return fields_of(grid.settings(self.group_size), own)
+        return fields_of(grid.settings(self.group_size, turn_step=turn_step), own)
 
     def _constants(self) -> rows.Constants:
         return rows.Constants(

@@ -4,6 +4,7 @@ from normkit._core.problem import Problem, Slices, Stage
 from normkit._cpu.kernels import slices
 from normkit._cpu.run import Run, Schedule, fields_of
 from normkit._cpu.schedules.grid import cut
+from normkit._cpu.schedules.pipelining import can_pipeline, pipeline_constants, rows_per_block
 from normkit._cpu.steps import FUSED, MERGE, REDUCE
 
 # A slice made of shorter runs is summed down columns, which needs no sum across lanes.
@@ -23,6 +24,10 @@ def schedule(problem: Problem, reduction: Slices, stage: Stage) -> Schedule:
     # Small whole powers multiply out.
     norm = str(int(reduction.p)) if reduction.p in (3, 4) else reduction.norm
     constants = slices.Constants(norm, needs_peak=norm not in ("1", "2"), needs_sum=norm != "max")
+    pipelined = grid.planar and can_pipeline(grid, problem.compute_dtype)
+    pipelined = pipelined and not constants.needs_peak and stage is not Stage.PARAMETERS
+    if pipelined:
+        grid = grid._replace(channel_step=rows_per_block(count, inner, problem.compute_dtype))
     settings = slices.Settings(
         p=float(reduction.p),
         max_norm=float(reduction.max_norm),
@@ -43,7 +48,9 @@ def schedule(problem: Problem, reduction: Slices, stage: Stage) -> Schedule:
         problem.compute_dtype,
         problem.arrays(stage),
         settings=fields_of(grid.settings(group_size), settings),
-        constants=fields_of(grid.layout(problem.compute_dtype), constants),
+        constants=fields_of(
+            grid.layout(problem.compute_dtype), pipeline_constants(grid, pipelined), constants
+        ),
         lengths=fields_of(lengths),
     )
     return (run,)

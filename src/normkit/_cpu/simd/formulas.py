@@ -15,11 +15,11 @@ from normkit._core.evaluation import evaluate_named
 from normkit._core.expression import Expression, operand, operands, operation_count
 from normkit._core.slots import CHANNELS, POSITIONS
 from normkit._cpu.layout import Field, Variant
-from normkit._cpu.simd import functions, joining
+from normkit._cpu.simd import functions, instructions, joining
 from normkit._cpu.simd.frame import Frame, Tile
 from normkit._cpu.simd.operands import Operand, View, view_of
 from normkit._cpu.simd.storage import STORED_AS
-from normkit._cpu.simd.sweeps import Combine, Loops
+from normkit._cpu.simd.sweeps import PIPELINED_UNROLL, UNROLL, Combine, Loops
 from normkit._cpu.simd.vector import F64, I64, Vector
 
 Outputs = Mapping[Any, Vector | float]
@@ -47,11 +47,21 @@ class At:
     def __contains__(self, name: str) -> bool:
         return name in self._frame.fields
 
+    def given(self, **values: Vector) -> "At":
+        """Returns these operands, with the given values in the place of the named ones."""
+        replaced = {self.view(name): value for name, value in values.items()}
+        return At(self._frame, lambda view: replaced[view] if view in replaced else self[view])
+
+    def of_next_block(self) -> "At":
+        return At(self._frame, lambda view: self[view._replace(is_next=True)])
+
     def out_of_range_if(self, condition: Vector) -> None:
         """Has the run repeated in float64 if the condition holds in any lane."""
-        builder = self._frame.builder
-        with builder.if_then(condition.any(), likely=False):
-            builder.store(F64(1.0), self._frame.field("out_of_range"))
+        self._frame.set_flag("out_of_range", condition.any())
+
+    def sum_again_if(self, condition: Vector) -> None:
+        """Has a pipeline sum its block again if the condition holds in any lane."""
+        self._frame.set_flag("is_inexact", condition.any())
 
     def evaluate(self, expression: Expression, **derived: Callable[[], Vector | float]) -> Any:
         return self.evaluate_all([("", expression)], **derived)[""]
@@ -75,6 +85,13 @@ class At:
         return evaluate_named(functions, wanted, read)
 
 
+class Traced(NamedTuple):
+    """A formula that has run once, on one lane. Its code shows all that it took from the variant."""
+
+    key: Any  # This is None if the formula has nothing to do.
+    emit: Callable[[Frame, Tile], None]
+
+
 class Sweep(NamedTuple):
     """A formula's loop. It stores the outputs for each element, and combines others in float64."""
 
@@ -92,15 +109,25 @@ class Sweep(NamedTuple):
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
     ) -> tuple[Any, Callable[[], ir.Module]]:
-        """Returns the sweep's key in the cache, or None if it is idle, and its generator.
+        """Returns the sweep's key in the cache, or None if it is idle, and its generator."""
+        key, emit = self.trace(variant, fields)
 
-        The formula runs once, on one lane. Its code shows all that it took from the variant.
-        """
+        def define() -> ir.Module:
+            frame = Frame(variant, fields)
+            emit(frame, frame.tile)
+            frame.builder.ret_void()
+            return frame.module
+
+        return key, define
+
+    def trace(self, variant: Variant, fields: Mapping[str, Field]) -> Traced:
         job = SimpleNamespace(**dict(variant.constants), compute=variant.compute_dtype)
         is_table = self.combine is None
         rows_are = None if is_table else CHANNELS if job.planar else POSITIONS
         compute = STORED_AS["float64" if is_table else variant.compute_dtype]
         trial = Frame(variant, fields)
+        trial.flags = {"is_inexact": instructions.reserve(trial.builder, F64)}
+        trial.known = {"earlier_passes": I64(0)}
         at = At(trial, lambda v: Operand(trial, v, rows_are, compute).reader([I64(0)])(I64(0), 1))
         results = {at.view(key): value for key, value in self.formula(job, at).items()}
         outputs, inputs = list(results), list(at._loaded)
@@ -111,9 +138,9 @@ class Sweep(NamedTuple):
         )
         is_tiny = not is_table and not joins and getattr(job, self.tiny)
 
-        def define() -> ir.Module:
-            frame = Frame(variant, fields)
+        unroll = PIPELINED_UNROLL if not is_table and getattr(job, "pipelined", False) else UNROLL
 
+        def emit(frame: Frame, whole: Tile) -> None:
             def evaluate(load: Callable[[View], Any]) -> list[Vector | float]:
                 return list(self.formula(job, At(frame, load)).values())
 
@@ -122,23 +149,33 @@ class Sweep(NamedTuple):
             )
             for each in read if self.rereads else ():
                 each.look_ahead(frame.field("lookahead"))
+            if any(view.is_next for view in inputs):  # This block's inputs are in cache.
+                for each in read:
+                    each.prefetches = each.view.is_next
 
             def sweep(tile: Tile, own_inputs: list[Operand], own_outputs: list[Operand]) -> None:
-                loops = Loops(tile, evaluate, own_inputs, own_outputs, is_tiny)
+                loops = Loops(tile, evaluate, own_inputs, own_outputs, is_tiny, unroll)
                 loops.generate(self.combine, self.afresh and not joins)
 
             if joins and self.combine is not None:
-                joining.sweep_joined(frame.tile, read, written, sweep, self.combine, self.afresh)
+                joining.sweep_joined(whole, read, written, sweep, self.combine, self.afresh)
             else:
-                sweep(frame.tile, read, written)
-            frame.builder.ret_void()
-            return frame.module
+                sweep(whole, read, written)
 
         values = [str(getattr(value, "value", value)) for value in results.values()]
         places = [(view, fields.get(view.name)) for view in (*inputs, *outputs)]
         places += [fields["lookahead"]] if self.rereads else []  # type: ignore[list-item]
-        key = str(trial.module), values, places, rows_are, is_tiny, joins, variant.compute_dtype
-        return key if outputs else None, define
+        key = (
+            str(trial.module),
+            values,
+            places,
+            rows_are,
+            is_tiny,
+            joins,
+            variant.compute_dtype,
+            unroll,
+        )
+        return Traced(key if outputs else None, emit)
 
 
 def larger(first: Vector, second: Vector) -> Vector:

@@ -1,5 +1,6 @@
 """Starts the function that a sweep becomes, and reads its arguments."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,9 +29,9 @@ class Tile(NamedTuple):
     stride: int
 
 
-def _read_word(builder: ir.IRBuilder, words: Any, index: int) -> ir.Value:
+def _read_word(builder: ir.IRBuilder, words: Any, index: ir.Value | int) -> ir.Value:
     """Reads a word that no store changes, so that LLVM may move the load out of any loop."""
-    value = builder.load(builder.gep(words, [I64(index)]))
+    value = builder.load(builder.gep(words, [_word(index)]))
     value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
 
@@ -59,24 +60,57 @@ class Frame:
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
         *self._job, self._site = function.args
-        self._names = record._fields if record else (*Tile._fields, *variant.kernel.site._fields)
-        if record is None:
-            self.tile = Tile(*map(self.value, Tile._fields))
+        self.names = record._fields if record else (*Tile._fields, *variant.kernel.site._fields)
+        self.known: Mapping[str, ir.Value] = {}
+        """A pipeline computes these integers, which stand in for the site's."""
+        self.next = self
+        """A pipeline's sweep reads the next block's operands through this frame."""
+        self.flags: Mapping[str, ir.Value] = {}
+        """A pipeline keeps these flags itself, in the place of the job's."""
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(*map(self.value, Tile._fields))
+
+    def word(self, index: ir.Value | int) -> ir.Value:
+        """Reads one of the integers that the sweep was called with."""
+        return _read_word(self.builder, self._site, index)
+
+    def knowing(self, **known: ir.Value) -> "Frame":
+        twin = copy.copy(self)
+        twin.known = {**self.known, **known}
+        return twin
 
     def value(self, name: str | None) -> Any:
         """Reads a member of the tile or the site, or a field of the job. None reads as zero."""
         if name is None:
             return I64(0)
-        if name in self._names:
-            return _read_word(self.builder, self._site, self._names.index(name))
-        return self.field(name)
+        if name in self.known:
+            return self.known[name]
+        return self.word(self.names.index(name)) if name in self.names else self.field(name)
 
     def field(self, name: str) -> Any:
-        return read_field(self.builder, self._job[0], self._job[1], self.fields[name])
+        with self.builder.goto_entry_block():  # LLVM would not move it out of a branch.
+            return read_field(self.builder, self._job[0], self._job[1], self.fields[name])
+
+    def set_flag(self, name: str, condition: ir.Value) -> None:
+        with self.builder.if_then(condition, likely=False):
+            self.builder.store(F64(1.0), self.flags.get(name) or self.field(name))
+
+    def call(self, sweep: str, site: ir.Value) -> None:
+        """Calls another of the kernel's sweeps."""
+        function = self.builder.inttoptr(self.field(sweep), SWEEP.as_pointer())
+        self.builder.call(function, [*self._job, site])
+
+
+def _word(number: ir.Value | int) -> ir.Value:
+    return I64(number) if isinstance(number, int) else number
 
 
 @contextmanager
-def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[Any]:
+def loop(
+    builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value | int = 1
+) -> Iterator[Any]:
     """Emits a loop that LLVM leaves as it is, since unrolling would only cost compile time."""
     before = builder.block
     test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
@@ -87,7 +121,7 @@ def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) 
     builder.cbranch(builder.icmp_signed("<", index, stop), body, end)
     builder.position_at_end(body)
     yield index
-    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    index.add_incoming(builder.add(index, _word(step)), builder.block)
     back = builder.branch(test)
     builder.position_at_end(end)
     module = builder.module
@@ -97,8 +131,10 @@ def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) 
     back.set_metadata("llvm.loop", identity)
 
 
-def end_of(builder: ir.IRBuilder, start: ir.Value, length: int, limit: ir.Value) -> ir.Value:
-    end = builder.add(start, I64(length))
+def end_of(
+    builder: ir.IRBuilder, start: ir.Value, length: ir.Value | int, limit: ir.Value
+) -> ir.Value:
+    end = builder.add(start, _word(length))
     return builder.select(builder.icmp_signed("<", end, limit), end, limit)
 
 

@@ -37,3 +37,7 @@ def zero(builder: ir.IRBuilder, start: ir.Value, size: ir.Value) -> None:
 def copy(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     places = builder.bitcast(target, BYTES), builder.bitcast(source, BYTES)
     call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *places, size, FALSE)
+
+
+def larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed(">", first, second), first, second)

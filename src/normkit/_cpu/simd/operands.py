@@ -24,6 +24,8 @@ Rows = Sequence[ir.Value]
 """The values of these rows share a vector."""
 
 NUMBER = "number"
+SINGLE = "single"
+"""In a formula on tables, a view along this has one value for the whole row."""
 PER_ELEMENT, PER_ROW, PER_COLUMN = "element", "row", "column"
 
 
@@ -34,10 +36,13 @@ class View(NamedTuple):
     """
 
     name: str
-    along: str  # This is ELEMENTS, CHANNELS, POSITIONS or NUMBER.
+    along: str  # This is ELEMENTS, CHANNELS, POSITIONS, NUMBER or SINGLE.
     start: str | None = None
     stride: str | None = None  # Rows of elements lie this far apart.
     plane: tuple[int, str] | None = None  # The view starts further on, by the product of these two.
+    member: int | None = None  # The array holds pairs, and the view has this member of each.
+    is_next: bool = False  # The view lies over a pipeline's next block.
+    accumulates: bool = False  # Each row's output is added to this table at once, in its dtype.
     window: tuple[str, str] | None = None  # Given a step and a size, a formula gets `Neighbours`.
     repeat: str | None = None  # Each value serves this many columns.
 
@@ -97,9 +102,11 @@ class Operand:
     """
 
     def __init__(self, frame: Frame, view: View, rows_are: str | None, compute: ir.Type) -> None:
+        frame = frame.next if view.is_next else frame
         self.builder = builder = frame.builder
         self.compute, self.view = compute, view
-        value = frame.field(view.name)
+        self.prefetches = True
+        value = frame.known.get(view.name) or frame.field(view.name)
         if view.along == NUMBER:
             value = value if value.type == F64 else builder.sitofp(value, F64)
             self.kind, self.dtype, self.is_streamed = PER_ROW, "float64", False
@@ -109,10 +116,13 @@ class Operand:
         field, first = frame.fields[view.name], frame.value(view.start)
         if view.plane:
             first = builder.add(first, builder.mul(I64(view.plane[0]), frame.value(view.plane[1])))
+        if view.member:
+            first = builder.add(first, I64(view.member))
         if view.repeat:
             self._repeat, self._first, first = frame.value(view.repeat), first, I64(0)
         self.dtype, self.start = field.dtype, builder.gep(value, [first])
-        self.kind = {ELEMENTS: PER_ELEMENT, rows_are: PER_ROW}.get(view.along, PER_COLUMN)
+        kinds = {ELEMENTS: PER_ELEMENT, rows_are: PER_ROW, SINGLE: PER_ROW}
+        self.kind = kinds.get(view.along, PER_COLUMN)
         self.stride = I64(1) if self.kind is PER_ROW else frame.value(view.stride)
         self._window = view.window and [frame.value(name) for name in view.window]
         self.is_streamed = field.role == ELEMENTS and not view.window
@@ -164,6 +174,8 @@ class Operand:
 
     def prefetch(self, row: ir.Value, column: ir.Value, lanes: int) -> None:
         """Asks for the cache lines of a large array that the sweep will reach soon."""
+        if not self.prefetches:
+            return
         if self.is_streamed:
             self.fetch(row, self.builder.add(column, self._ahead), lanes)
 
@@ -176,16 +188,28 @@ class Operand:
     def store(
         self, rows: Rows, column: ir.Value, vector: Vector, keep: Vector | None = None
     ) -> None:
-        storage.store([self.address(row, column) for row in rows], self.dtype, vector, keep)
+        addresses = self._addresses(rows, column, vector.lanes // len(rows))
+        storage.store(addresses, self.dtype, vector, keep)
 
     def update(
         self, rows: Rows, column: ir.Value, combine: Callable[..., Vector], vector: Vector
     ) -> None:
-        """Combines `vector` into a float64 table."""
-        addresses = [self.address(row, column) for row in rows]
-        previous = storage.load(self.builder, addresses, "float64", vector.lanes // len(rows))
-        self.store(rows, column, combine(previous, vector.to_float(F64)))
+        """Combines `vector` into a table, in the table's dtype."""
+        previous = self._stored(rows, column, vector.lanes // len(rows))
+        self.store(rows, column, combine(previous, vector.to_float(previous.element)))
 
     def _load(self, rows: Rows, column: ir.Value, lanes: int) -> Vector:
-        addresses = [self.address(row, column) for row in rows]
-        return storage.load(self.builder, addresses, self.dtype, lanes).to_float(self.compute)
+        return self._stored(rows, column, lanes).to_float(self.compute)
+
+    def _stored(self, rows: Rows, column: ir.Value, lanes: int) -> Vector:
+        addresses = self._addresses(rows, column, lanes)
+        each = lanes * len(rows) // len(addresses)
+        return storage.load(self.builder, addresses, self.dtype, each)
+
+    def _addresses(self, rows: Rows, column: ir.Value, lanes: int) -> list[ir.Value]:
+        """Returns an address for each row, or for each lane where the values are not adjacent."""
+        builder = self.builder
+        if self.view.member is None:
+            return [self.address(row, column) for row in rows]
+        columns = [builder.add(column, I64(lane)) for lane in range(lanes)]
+        return [self.address(row, builder.add(each, each)) for row in rows for each in columns]

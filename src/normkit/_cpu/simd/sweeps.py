@@ -7,6 +7,7 @@ in smaller steps. So nothing outside the tile is touched, without masked loads, 
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
@@ -21,14 +22,20 @@ Combine = Callable[[Vector, Vector], Vector]
 Widths = tuple[int, ...]
 
 # A loop works on this many registers at once. Their instructions interleave, which hides latency.
-_UNROLL = 4
+UNROLL = 4
+# A pipeline's loop has two formulas, and so takes half as many. Its sweeps alone do the same, so
+# that a block has the same sums either way.
+PIPELINED_UNROLL = int(__import__("os").environ.get("U", 2))
 # A row that cannot fill a register goes in steps of this many lanes.
 _NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
-_TERMS_ALONG_ROW = 32
+TERMS_IN_FLOAT32 = 32
 TERMS_DOWN_COLUMN = 16
-# Up to this many vectors, one accumulator is quicker than setting up and combining several.
-_TERMS_IN_BRIEF_ROW = 8
+# The sums across the lanes of this many rows share their shuffles.
+FOLDED_ROWS = 8
+_LANES = target.VECTOR_BITS // 32
+PIPELINED_STEP = PIPELINED_UNROLL * _LANES
+PIPELINED_CHUNK = PIPELINED_STEP * TERMS_IN_FLOAT32
 
 
 def is_tiny(width: int, compute_dtype: str) -> bool:
@@ -60,13 +67,18 @@ class Loops:
         inputs: list[Operand],
         outputs: list[Operand],
         is_tiny: bool,
+        unroll: int,
     ) -> None:
         self.builder, self.tile, self.evaluate = outputs[0].builder, tile, evaluate
         self.inputs, self.outputs, self.is_tiny = inputs, outputs, is_tiny
-        self.tables = [output for output in outputs if output.kind is not PER_ELEMENT]
+        self.tables = [
+            output
+            for output in outputs
+            if output.kind is not PER_ELEMENT and not output.view.accumulates
+        ]
         self.compute = outputs[0].compute
         self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
-        self.wide = self.lanes * _UNROLL
+        self.wide, self.chunk = self.lanes * unroll, _LANES * unroll * TERMS_IN_FLOAT32
         self.widths = (self.lanes, _NARROW, 1) if is_tiny else (self.wide, self.lanes, 1)
 
     def generate(self, combine: Combine | None, afresh: bool) -> None:
@@ -75,6 +87,8 @@ class Loops:
             self._store_table()
         elif not self.tables:
             self._store()
+        elif self.tables[0].kind is PER_ROW and self.is_tiny:
+            self._reduce_tiny_rows(combine, afresh)
         elif self.tables[0].kind is PER_ROW:
             self._reduce_rows(combine, afresh)
         else:
@@ -100,66 +114,93 @@ class Loops:
 
         self._walk_rows(store_rows)
 
-    def _reduce_rows(self, combine: Combine, afresh: bool) -> None:
-        builder, width, chunk = self.builder, self.tile.width, self.wide * _TERMS_ALONG_ROW
-
-        def reduce_whole(rows: Rows) -> None:
-            widths = self.widths if self.is_tiny else self.widths[1:]
-            totals = self._reduce_run(combine, rows, I64(0), width, widths)
-            for table, total in zip(self.tables, totals, strict=True):
+    def _reduce_tiny_rows(self, combine: Combine, afresh: bool) -> None:
+        def reduce(rows: Rows) -> None:
+            partials = self._reduce_run(combine, rows, I64(0), self.tile.width)
+            for table, partial in zip(self.tables, partials, strict=True):
+                total = _combine_lanes(partial, 1, combine, len(rows))
                 if afresh:
                     table.store(rows, I64(0), total)
                 else:
                     table.update(rows, I64(0), combine, total)
 
-        def reduce_in_chunks(rows: Rows) -> None:
-            for table in self.tables if afresh else ():
-                table.store(rows, I64(0), self._zeros(1))
-            with loop(builder, I64(0), width, chunk) as start:
-                stop = end_of(builder, start, chunk, width)
-                totals = self._reduce_run(combine, rows, start, stop, self.widths[:2])
-                for table, total in zip(self.tables, totals, strict=True):
-                    table.update(rows, I64(0), combine, total)
+        self._walk_rows(reduce)
 
-        if self.is_tiny:
-            self._walk_rows(reduce_whole)
-            return
-        is_brief = builder.icmp_signed("<=", width, I64(self.lanes * _TERMS_IN_BRIEF_ROW))
-        with builder.if_else(is_brief) as (brief, long):
-            with brief:
-                self._walk_rows(reduce_whole)
-            with long:
-                self._walk_rows(reduce_in_chunks)
+    def _reduce_rows(self, combine: Combine, afresh: bool) -> None:
+        """Leaves a register of partial sums for each of several rows, and folds them together.
+
+        A long row is taken alone and in chunks, whose sums are added in float64.
+        """
+        builder, tile = self.builder, self.tile
+        is_long = builder.icmp_signed(">", tile.width, I64(self.chunk))
+        depth = builder.select(is_long, I64(1), I64(FOLDED_ROWS))
+        register = self._zeros(self.lanes).value.type
+        waiting = [instructions.reserve(builder, register, FOLDED_ROWS) for _ in self.tables]
+
+        def fold(first: ir.Value, slot: ir.Value, count: int, is_fresh: ir.Value) -> None:
+            row = [builder.add(first, slot)]  # A table has the next rows' values as its columns.
+            for table, registers in zip(self.tables, waiting, strict=True):
+                places = [builder.gep(registers, [builder.add(slot, I64(i))]) for i in range(count)]
+                partials = Vector.stack([Vector(builder, builder.load(each)) for each in places])
+                totals = _combine_lanes(partials, 1, combine, count)
+                with builder.if_else(is_fresh) as (fresh, used):
+                    with fresh:
+                        table.store(row, I64(0), totals)
+                    with used:
+                        table.update(row, I64(0), combine, totals)
+
+        width = instructions.larger(builder, tile.width, I64(1))  # An empty row has sums too.
+        with (
+            loop(builder, I64(0), tile.rows, depth) as first,
+            loop(builder, I64(0), width, self.chunk) as start,
+        ):
+            count = end_of(builder, I64(0), depth, builder.sub(tile.rows, first))
+            stop = end_of(builder, start, self.chunk, tile.width)
+            with loop(builder, I64(0), count) as slot:
+                partials = self._reduce_run(combine, [builder.add(first, slot)], start, stop)
+                for registers, partial in zip(waiting, partials, strict=True):
+                    builder.store(partial.value, builder.gep(registers, [slot]))
+            is_fresh = builder.icmp_signed("==", start, I64(0)) if afresh else instructions.FALSE
+            with builder.if_else(builder.icmp_signed("==", count, I64(FOLDED_ROWS))) as (all_, few):
+                with all_:
+                    fold(first, I64(0), FOLDED_ROWS, is_fresh)
+                with few, loop(builder, I64(0), count) as slot:
+                    fold(first, slot, 1, is_fresh)
 
     def _walk_rows(self, take: Callable[[Rows], None]) -> None:
         builder, count = self.builder, self.tile.rows
         # A tile under a window is often one row.
-        depth = _UNROLL if self.is_tiny and not any(o.view.window for o in self.inputs) else 1
+        depth = UNROLL if self.is_tiny and not any(o.view.window for o in self.inputs) else 1
         with loop(builder, I64(0), count, depth) as first:
             last = builder.sub(count, I64(1))  # The last row stands in for those past the end.
             take([first, *(end_of(builder, first, i, last) for i in range(1, depth))])
 
     def _reduce_run(
-        self, combine: Combine, rows: Rows, start: ir.Value, stop: ir.Value, widths: Widths
+        self, combine: Combine, rows: Rows, start: ir.Value, stop: ir.Value
     ) -> list[Vector]:
-        """Reduces a run of columns, and returns a vector for each table, with one lane per row."""
+        """Reduces a run of columns, and returns each table's partial sums.
+
+        They fill a register, or have one lane for each of several tiny rows.
+        """
         evaluate, depth = self._on(rows), len(rows)
-        kinds = sorted({min(lanes, widths[0]) for lanes in widths}, reverse=True)
+        kinds = sorted(set(self.widths) if self.is_tiny else self.widths[:2], reverse=True)
         totals = {n: [Variable(self._zeros(n * depth)) for _ in self.tables] for n in kinds}
 
         def visit(column: ir.Value, lanes: int, repeated: ir.Value | None) -> None:
             self._prefetch(rows, column, lanes)
-            for total, term in zip(totals[lanes], evaluate(column, lanes, repeated), strict=True):
-                total.set(combine(total.get(), self._without(repeated, term, lanes)))
+            terms = [self._without(repeated, t, lanes) for t in evaluate(column, lanes, repeated)]
+            if lanes not in totals:  # A piece that is shorter than a register sums in one lane.
+                lanes, padding = self.lanes, [self._zeros(1)] * (self.lanes - 1)
+                terms = [Vector.stack([term, *padding]) for term in terms]
+            for total, term in zip(totals[lanes], terms, strict=True):
+                total.set(combine(total.get(), term))
 
         def join(wider: Vector, narrower: Vector) -> Vector:
             return combine(_combine_lanes(wider, narrower.lanes // depth, combine, depth), narrower)
 
-        self._cover(start, stop, visit, widths)
+        self._cover(start, stop, visit, self.widths)
         return [
-            _combine_lanes(
-                functools.reduce(join, (total.get() for total in by_width)), 1, combine, depth
-            )
+            functools.reduce(join, (total.get() for total in by_width))
             for by_width in zip(*totals.values(), strict=True)
         ]
 
@@ -219,8 +260,12 @@ class Loops:
             with long:
                 for lanes in sorted({n for n in widths if self.lanes <= n <= widths[0]})[::-1]:
                     end = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(lanes - 1)))
-                    with loop(builder, start, end, lanes) as column:
-                        visit(column, lanes, None)
+                    if 2 * lanes in widths:  # At most one step is left.
+                        with builder.if_then(builder.icmp_signed("<", start, end)):
+                            visit(start, lanes, None)
+                    else:
+                        with loop(builder, start, end, lanes) as column:
+                            visit(column, lanes, None)
                     start = end
                 with builder.if_then(builder.icmp_signed("<", start, stop)):
                     last = builder.sub(stop, I64(self.lanes))
@@ -251,7 +296,10 @@ class Loops:
             model = self._zeros(lanes * len(rows))
             values = dict(zip(self.outputs, map(model.like, found), strict=True))
             for output in self.outputs:
-                if output not in self.tables:
+                if output.view.accumulates:
+                    fresh = self._without(repeated, values[output], lanes)
+                    output.update(rows, column, operator.add, fresh)
+                elif output not in self.tables:
                     self._write(output, rows, column, values[output], repeated)
             return [values[table] for table in self.tables]
 
@@ -271,7 +319,7 @@ class Loops:
         stored again.
         """
         builder = self.builder
-        if repeated is None or not output.is_streamed:
+        if repeated is None or not (output.is_streamed or output.view.is_next):
             output.store(rows, column, vector)
             return
         with builder.if_else(self._overwrites_an_input()) as (in_place, apart):
@@ -284,7 +332,8 @@ class Loops:
         builder, found = self.builder, instructions.FALSE
 
         def starts(operands: list[Operand]) -> list[ir.Value]:
-            return [builder.ptrtoint(each.start, I64) for each in operands if each.is_streamed]
+            whole = [o for o in operands if o.kind is PER_ELEMENT and not o.view.window]
+            return [builder.ptrtoint(each.start, I64) for each in whole]
 
         for written, read in itertools.product(starts(self.outputs), starts(self.inputs)):
             found = builder.or_(found, builder.icmp_signed("==", written, read))

@@ -17,18 +17,19 @@ from normkit._cpu.kernels.blocks import Block, locate_task, row_of
 from normkit._cpu.kernels.float_range import leaves_to_float64, require_float32_range
 from normkit._cpu.kernels.moments import common
 from normkit._cpu.kernels.moments.common import (
-    first_pair,
     prepare_coefficients,
     split_off_padding,
     spread_pairs,
     valid_positions,
     zero_padding,
 )
+from normkit._cpu.kernels.pipelining import pipe_share
 from normkit._cpu.kernels.totals import Terms, add_up
 from normkit._cpu.kernels.transposed_result import transpose_gradient
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.pipeline import Pipeline, Stage
 from normkit._cpu.simd.vector import Vector
 from normkit._cpu.steps import APPLY, MERGE, REDUCE, TOTALS
 
@@ -112,6 +113,37 @@ def _position_sums(job: Job, at: At) -> Outputs:
     return _with_dh(job, at, job.position_terms)
 
 
+def _pooled_gradients(job: Job, at: At) -> Outputs:
+    if job.is_pooled:
+        at = at.given(**{name: common.sum_of_parts(at, name) for name in ("sums", "products")})
+    return affine_gradients.formula(job, at)
+
+
+def _gradient_means(job: Job, at: At) -> Outputs:
+    sum_g, sum_g_x_hat = (
+        common.sum_of_parts(at, name) if job.has_groups else at[name]
+        for name in ("sums", "products")
+    )
+    return {"mean_g": sum_g * at.share, "mean_g_x_hat": sum_g_x_hat * at.share}
+
+
+def _dx_coefficients_of_groups(job: Job, at: At) -> Outputs:
+    means = {name: common.of_group(job, at, at.view(name)) for name in ("mean_g", "mean_g_x_hat")}
+    return dx_coefficients.formula(job, at.given(**means))
+
+
+_PIPELINE = Pipeline(
+    preparing=[Stage(common.coefficients_from_statistics, "channels")],
+    summing=_gradient_sums,
+    settling=[
+        Stage(_pooled_gradients, "channels"),
+        Stage(_gradient_means, "groups"),
+        Stage(_dx_coefficients_of_groups, "channels"),
+    ],
+    writing=_input_gradient,
+)
+
+
 @inline
 def _merge(job: Job, block: Block, gradient_means: Pointer) -> None:
     sums, products = job.sums + block.scratch_index, job.products + block.scratch_index
@@ -123,7 +155,7 @@ def _merge(job: Job, block: Block, gradient_means: Pointer) -> None:
     affine_gradients(job, row_of(block.channels), block)
     size = job.group_size
     share = 1 / most(job.pool * size * valid_positions(job, block.sample, job.positions), 1)
-    for group in range(block.channels // size):
+    for group in range(block.groups):
         sum_g = sum_g_x_hat = 0.0
         for c in range(group * size, group * size + size):
             sum_g += sums[c]
@@ -145,6 +177,9 @@ def _control(job: Job, steps: int, task: int) -> None:
     if steps & TOTALS:
         add_up(job, steps, task)
         return
+    if job.pipelined:
+        pipe_share(job, task)
+        return
     samples = job.pool if job.fused else 1  # The same band of the next sample is `bands` tasks on.
     tile, padding, block = _valid_tile(job, steps, task)
     if leaves_to_float64(job, prepare_coefficients(job, block)):
@@ -152,7 +187,7 @@ def _control(job: Job, steps: int, task: int) -> None:
     # A sharded call keeps the means in an array, since other ranks add to them between two runs.
     gradient_means = job.gradient_means if job.gradient_means else job.own_gradient_means
     if not job.fused:
-        gradient_means = gradient_means + first_pair(job, block)
+        gradient_means = gradient_means + block.pair_index
     own = block
     if steps & REDUCE:
         for sample in range(samples):
@@ -185,6 +220,7 @@ KERNEL = Kernel(
         affine_gradients,
         dx_coefficients,
         _input_gradient,
+        _PIPELINE,
         _position_sums,
         zero_padding,
         *totals.SWEEPS,

@@ -18,11 +18,16 @@ from normkit._cpu.run import COMPUTE, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.operands import SINGLE, View
 from normkit._cpu.simd.vector import Vector, where
 
 
 class Settings(NamedTuple):
     eps: float
+    # The remaining fields serve a pipeline, whose groups have a sum for each channel and sample.
+    share: float  # 1 / the values in a group
+    parts: int
+    part_step: int
 
 
 class Constants(NamedTuple):
@@ -30,6 +35,7 @@ class Constants(NamedTuple):
     h: Expression
     hoisted: Hoisted
     repeats: bool  # If this is true, a group's channels are the columns of one parameter.
+    has_groups: bool  # A group has several channels. A pipeline's block is then one group.
     padded: tuple[str, ...]  # These arrays get zeros past `lengths`.
     square_side: int
     """This is 0 unless x is channels-last, and the result and its gradient are planar. They are
@@ -41,9 +47,7 @@ COEFFICIENT = Table(CHANNELS, "band_length", COMPUTE)
 TABLES = {
     "mean": PER_CHANNEL,
     "rstd": PER_CHANNEL,
-    "center": COEFFICIENT,
-    "a": COEFFICIENT,
-    "b": COEFFICIENT,
+    **dict.fromkeys(("center", "a", "b"), COEFFICIENT._replace(start="turn_index")),
     "is_extreme": COEFFICIENT,
 }
 
@@ -86,6 +90,30 @@ def coefficients(job: Job, at: At) -> Outputs:
     return {"center": center, "a": a, "b": b, "mean": mean - center, "is_extreme": is_extreme}
 
 
+MEAN = View("statistics", CHANNELS, "pair_index", member=0)
+VARIANCE = MEAN._replace(member=1)
+
+
+def of_group(job: Job, at: At, view: View) -> Vector:
+    """Reads each channel's value in a pipeline, from a table with a value for each group."""
+    return at[view._replace(along=SINGLE) if job.has_groups else view]
+
+
+def sum_of_parts(at: At, table: str) -> Vector:
+    """Adds up a table over each group's channels, or over the samples of a pool."""
+    return at[at.view(table)._replace(window=("part_step", "parts"))].sum()
+
+
+def coefficients_from_statistics(job: Job, at: At) -> Outputs:
+    """Does in a pipeline what `prepare_coefficients` does in control code."""
+    rstd = functions.rsqrt(of_group(job, at, VARIANCE) + at.eps)
+    found = coefficients.formula(job, at.given(mean=of_group(job, at, MEAN), rstd=rstd))
+    is_extreme = found.pop("is_extreme")
+    if job.compute == "float32":
+        at.out_of_range_if(is_extreme > 0)
+    return found | {"rstd": rstd}
+
+
 @swept()
 def zero_padding(job: Job, at: At) -> Outputs:
     return dict.fromkeys(job.padded, 0.0)
@@ -113,12 +141,6 @@ def split_off_padding(job: Job, tile: Tile, block: Block, positions: int) -> tup
 
 
 @inline
-def first_pair(job: Job, block: Block) -> int:
-    """Returns the index of the block's first group, in an array that has a pair for each group."""
-    return 2 * (block.sample // job.pool * job.groups + block.first_channel // job.group_size)
-
-
-@inline
 def spread_pairs(
     job: Job, block: Block, pairs: Pointer, firsts: Pointer, seconds: Pointer, takes_rstd: bool
 ) -> None:
@@ -143,7 +165,7 @@ def spread_pairs(
 @inline
 def prepare_coefficients(job: Job, block: Block) -> bool:
     """Fills the coefficients' tables, and returns whether any is beyond float32's range."""
-    spread_pairs(job, block, job.statistics + first_pair(job, block), job.mean, job.rstd, True)
+    spread_pairs(job, block, job.statistics + block.pair_index, job.mean, job.rstd, True)
     coefficients(job, row_of(block.channels), block)
     is_extreme, found = job.is_extreme, False
     for c in range(block.channels):

@@ -16,20 +16,21 @@ from normkit._cpu.kernels.blocks import Block, band_at, locate, locate_task, row
 from normkit._cpu.kernels.float_range import leaves_to_float64
 from normkit._cpu.kernels.moments import common
 from normkit._cpu.kernels.moments.common import (
-    first_pair,
     prepare_coefficients,
     split_off_padding,
     valid_positions,
     zero_padding,
 )
+from normkit._cpu.kernels.pipelining import pipe_share
 from normkit._cpu.kernels.running import blend_running
-from normkit._cpu.kernels.statistics import deviations, measure
+from normkit._cpu.kernels.statistics import deviations, measure, measured, sums_around_zero
 from normkit._cpu.kernels.totals import Terms
 from normkit._cpu.kernels.transposed_result import transpose_result
 from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
+from normkit._cpu.simd.pipeline import Pipeline, Stage
 from normkit._cpu.steps import APPLY, MERGE, REDUCE, RUNNING
 
 
@@ -72,6 +73,23 @@ def _normalize(job: Job, at: At) -> Outputs:
     return at.evaluate_all(job.results, normalized=lambda: common.z_at(job, at))
 
 
+def _store_moments(job: Job, at: At) -> Outputs:
+    total, square = common.sum_of_parts(at, "means"), common.sum_of_parts(at, "squares")
+    mean, squares = measured(job, at, total, square)
+    return {common.MEAN: mean, common.VARIANCE: squares * at.share}
+
+
+_PIPELINE = Pipeline(
+    summing=sums_around_zero,
+    summing_again=deviations,
+    settling=[
+        Stage(_store_moments, "groups"),
+        Stage(common.coefficients_from_statistics, "channels"),
+    ],
+    writing=_normalize,
+)
+
+
 @tabulated
 def _read_running(job: Job, at: At) -> Outputs:
     if not job.reads_running:
@@ -98,13 +116,13 @@ def _merge(job: Job, block: Block) -> None:
     runs, piece_length = job.runs_per_group, job.run_position_step
     length = valid_positions(job, block.sample, job.run_length)
     share = 1 / most(job.pool * runs * length, 1)
-    statistics = job.statistics + first_pair(job, block)
+    statistics = job.statistics + block.pair_index
     origin = 0
     if not job.fused:
         first_run = block.first_channel // job.group_size * runs
         origin = block.sample * job.run_pieces * job.run_pitch + first_run
     means, partial_squares = job.means + origin, job.squares + origin
-    for group in range(block.channels // job.group_size):
+    for group in range(block.groups):
         start = group * runs
         anchor = means[start]
         distances = squares = 0.0
@@ -168,6 +186,9 @@ def _control(job: Job, steps: int, task: int) -> None:
     if steps == RUNNING:
         _use_running(job, task)
         return
+    if job.pipelined and job.attempt != REST_IN_FLOAT64:
+        pipe_share(job, task)
+        return
     samples = job.pool if job.fused else 1  # The same band of the next sample is `bands` tasks on.
     whole, block = locate_task(job, steps, task)
     if job.attempt == REST_IN_FLOAT64 and not prepare_coefficients(job, block):
@@ -196,9 +217,11 @@ KERNEL = Kernel(
     _control,
     sweeps=(
         deviations,
+        sums_around_zero,
         _add_offset,
         common.coefficients,
         _normalize,
+        _PIPELINE,
         transpose_result,
         zero_padding,
         _read_running,
