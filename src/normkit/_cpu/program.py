@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import mmap
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from normkit._core.interfaces import Memory, OutOfRange
 from normkit._core.picking import picker
 from normkit._core.problem import Operand
 from normkit._core.slots import ELEMENTS, ITEM_BYTES
-from normkit._cpu import compiler, layout, pool
+from normkit._cpu import compiler, layout, pages, pool
 from normkit._cpu.control import driver
 from normkit._cpu.control.threads import OpenMP
 from normkit._cpu.run import COMPUTE, Run, Schedule
@@ -26,9 +25,6 @@ from normkit._cpu.target import CACHE_LINE
 _ELEMENTS_PER_THREAD = 16384
 # The threads of normkit's own pool sleep sooner than OpenMP's, and then cost more to wake.
 _ELEMENTS_PER_POOL_THREAD = 65536
-# From this many bytes, page faults on a fresh output cost more than the kernel.
-# NumPy asks for huge pages from the same size.
-_HUGE_PAGES_FROM = 4 << 20
 
 Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
 _Free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -94,7 +90,7 @@ class Program(Generic[ArrayT]):
         threads = 1 if is_alone else self._memory.threads()
         addresses = [*map(self._address, self._pick(arrays))]
         for index, length in self._huge_outputs:
-            advise_huge_pages(addresses[index], length)
+            pages.populate(addresses[index], length, min(threads, self._most_threads))
         if stop := self.launch(self._pack(threads, self._fixed, *addresses)):
             self._recover(stop, threads, addresses)
 
@@ -148,12 +144,12 @@ def fixed_arguments(
 
 
 def huge_outputs(run: Run, names: Sequence[str]) -> list[tuple[int, int]]:
-    """Returns the place among the names, and the bytes, of each output that needs huge pages."""
+    """Returns the place among the names, and the bytes, of each output that may get huge pages."""
     return [
         (index, length)
         for index, name in enumerate(names)
         if run.arrays[name].role == ELEMENTS and name in _written(run)
-        if (length := _bytes(run.arrays[name])) >= _HUGE_PAGES_FROM
+        if (length := _bytes(run.arrays[name])) >= pages.SMALLEST_OUTPUT
         if sys.platform == "linux"
     ]
 
@@ -214,21 +210,3 @@ def allocation_functions() -> tuple[int, ...]:
 
 class OutOfMemory(MemoryError, RuntimeError):
     """NumPy's users catch a `MemoryError`, and PyTorch's catch a `RuntimeError`."""
-
-
-def advise_huge_pages(address: int, length: int) -> None:
-    """Asks for huge pages, unless the middle page is resident. Used memory costs no faults."""
-    advise, look_up = _paging()
-    skipped, is_resident = -address % mmap.PAGESIZE, ctypes.c_ubyte()
-    look_up((address + length // 2) & -mmap.PAGESIZE, 1, is_resident)
-    if not is_resident.value & 1:
-        advise(address + skipped, length - skipped, mmap.MADV_HUGEPAGE)
-
-
-@functools.cache
-def _paging() -> tuple[Callable[..., int], ...]:
-    span = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-    library = ctypes.CDLL(None)
-    advise = ctypes.CFUNCTYPE(*span, ctypes.c_int)(("madvise", library))
-    look_up = ctypes.CFUNCTYPE(*span, ctypes.POINTER(ctypes.c_ubyte))(("mincore", library))
-    return advise, look_up
