@@ -19,6 +19,13 @@ from normkit._threads import get_num_threads
 from normkit.paddle._operators.dtypes import DTYPES, dtype_name
 
 _CPU = paddle.CPUPlace()
+HAS_ONLY_A_CPU = not (
+    paddle.device.is_compiled_with_cuda()
+    or paddle.device.is_compiled_with_xpu()
+    or paddle.device.is_compiled_with_ipu()
+    or paddle.device.get_all_custom_device_type()
+)
+"""Such a build need not compare places, which takes as long as a small kernel."""
 
 
 def _as_numpy(tensor: Tensor) -> NDArray[np.generic]:
@@ -65,12 +72,15 @@ class PaddleMemory:
         found = array.strides
         if tuple(found) != strides and not layout.same_layout(shape, found, strides):
             return False
-        return array._is_initialized() and array.place._equals(self.place)  # type: ignore[attr-defined]
+        return self._has_data(array)
+
+    def _has_data(self, array: Any) -> bool:
+        return bool(array._is_initialized() and (HAS_ONLY_A_CPU or array.place._equals(self.place)))
 
     def copy(self, array: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         if 0 in shape:
             return self.allocator(shape, strides, dtype)()
-        if not array._is_initialized() or not array.place._equals(self.place):  # type: ignore[attr-defined]
+        if not self._has_data(array):
             raise RuntimeError(f"a tensor of shape {shape} holds no data on {self.place}")
         copy = self.allocator(shape, strides, dtype)()
         self.assign(copy, array)

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from normkit import _cpu
@@ -15,17 +14,10 @@ from normkit._devices import BACKEND, INTERPRETED, self_check, why_gpu_unsupport
 from normkit._devices.guarded import guarded_gpu
 from normkit._ops.binding import OperatorCall
 from normkit._ops.operator import Attributes, Operator
-from normkit.paddle._kernels.memory import PaddleGpuMemory, memory_of
+from normkit.paddle._kernels.memory import HAS_ONLY_A_CPU, PaddleGpuMemory, memory_of
 from normkit.paddle._operators import arguments, primitives
 
 PaddleCall = OperatorCall[Tensor]
-
-_HAS_ONLY_A_CPU = not (
-    paddle.device.is_compiled_with_cuda()
-    or paddle.device.is_compiled_with_xpu()
-    or paddle.device.is_compiled_with_ipu()
-    or paddle.device.get_all_custom_device_type()
-)
 
 
 def form_of(arrays: Mapping[str, Any]) -> Hashable | None:
@@ -38,7 +30,7 @@ def form_of(arrays: Mapping[str, Any]) -> Hashable | None:
             return None
         # Strides and a place's name are slow to get, and a dtype is slow to hash.
         strides = t.is_contiguous() or tuple(t.strides)
-        place = _HAS_ONLY_A_CPU or t._place_str
+        place = HAS_ONLY_A_CPU or t._place_str
         form += name, *t.shape, strides, id(t.dtype), place, t.stop_gradient
     return tuple(form)
 
