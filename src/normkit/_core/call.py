@@ -86,7 +86,6 @@ class Call(Generic[ArrayT]):
         self._new_y = dict(self.programs.new_results)["y"]
         self._new_dx = memory.allocator(*problem.dx.form)
         self._new_gradients = allocators(memory, problem.gradients)
-        self._by_input = problem.backward_plan.by_input
 
     def with_result_from(self, new_y: Callable[[Operand], ArrayT]) -> Self:
         """Returns a twin with the same programs, whose `forward` writes to arrays from `new_y`."""
@@ -183,6 +182,11 @@ class Call(Generic[ArrayT]):
 
         `named` has what was kept, "statistics", "dy" and perhaps "dtotal". The call adds to it.
         """
+        self.launch_backward(named, needs_dx, are_readable)
+        return self.problem.backward_plan.by_input(named)
+
+    def launch_backward(self, named: dict[str, ArrayT], needs_dx: bool, are_readable: bool) -> None:
+        """Adds the gradients that kernels compute to `named`, under their own names."""
         needs_dx = needs_dx or self._needs_dx
         self.add_gradients(named, needs_dx, zeros=not self._has_elements)
         if self._has_elements and (needs_dx or self._new_gradients):
@@ -198,7 +202,6 @@ class Call(Generic[ArrayT]):
                 programs[stage](named)
             else:
                 programs[stage](self.conformer.conform_all(named, programs.problem.arrays(stage)))
-        return self._by_input(named)
 
     def _has_layout_of_result(self, dy: ArrayT, programs: Programs[ArrayT, ScheduleT]) -> bool:
         return self.memory.is_readable(dy, *programs.problem.results["y"].form)

@@ -26,7 +26,8 @@ _ELEMENTS_PER_THREAD = 16384
 # The threads of normkit's own pool sleep sooner than OpenMP's, and then cost more to wake.
 _ELEMENTS_PER_POOL_THREAD = 65536
 
-Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+Driver = ctypes.CFUNCTYPE(ctypes.c_int64)
+"""The driver takes two `bytes`. Declaring them would add a call to a converter for each."""
 _Free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 

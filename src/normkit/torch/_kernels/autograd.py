@@ -65,16 +65,33 @@ class _Kernel(torch.autograd.Function):
         ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         call: TorchCall = ctx.call
-        found: Mapping[str, Tensor | None]
         if dy is None:
-            found = _gradients_of_total(ctx, dtotal)
-        else:
-            named = dict(zip(call.problem.backward_plan.kept, ctx.saved_tensors))  # noqa: B905 (faster)
-            named["dy"] = dy
-            if dtotal is not None:
-                named["dtotal"] = dtotal
-            found = _gradients(call, named, ctx.statistics, ctx.needs_input_grad[1])
+            return None, *map(_gradients_of_total(ctx, dtotal).get, call.problem.inputs)
+        named = dict(zip(call.problem.backward_plan.kept, ctx.saved_tensors))  # noqa: B905 (faster)
+        named["dy"] = dy
+        if dtotal is not None:
+            named["dtotal"] = dtotal
+        # Kernels cannot serve a backward pass that is itself differentiated or traced.
+        if not (_is_grad_enabled() or routes.is_traced()):
+            are_readable = _are_readable(call, named)
+            if are_readable or routes.are_plain(named.values()):
+                named["statistics"] = ctx.statistics
+                call.launch_backward(named, ctx.needs_input_grad[1], are_readable)
+                return None, *map(named.get, call.gradient_names)
+        named["statistics"] = ctx.statistics
+        found = formulas.gradients(primitives, call.op, named, call.problem.backward_plan)
         return None, *map(found.get, call.problem.inputs)
+
+
+def _are_readable(call: TorchCall, named: Tensors) -> bool:
+    """Returns whether kernels can read the tensors as they lie. A guard remembers such tensors."""
+    form, guard = form_of(named), call.backward_guard
+    if guard and guard.form == form and guard.matches(*named.values()):
+        return True
+    if form is None or not call.reads_in_place(named):
+        return False
+    call.backward_guard = BackwardGuard(form, guard_for(list(named.values())))
+    return True
 
 
 def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor | None]:
@@ -86,23 +103,6 @@ def _gradients_of_total(ctx: Any, dtotal: Tensor | None) -> Mapping[str, Tensor 
     named = dict(zip(plan.kept, ctx.saved_tensors, strict=True))
     found = formulas.gradients(primitives, call.op, named | {"dtotal": dtotal}, plan)
     return {name: found.get(name) for name in call.terms_of_total}
-
-
-def _gradients(
-    call: TorchCall, named: dict[str, Tensor], statistics: Tensor, needs_dx: bool
-) -> Tensors:
-    """Runs the kernels, unless the backward pass is itself differentiated or traced."""
-    if not (_is_grad_enabled() or routes.is_traced()):
-        form, guard = form_of(named), call.backward_guard
-        if guard and guard.form == form and guard.matches(*named.values()):
-            named["statistics"] = statistics
-            return call.backward(named, needs_dx, are_readable=True)
-        if routes.are_plain(named.values()):
-            if form and call.reads_in_place(named):
-                call.backward_guard = BackwardGuard(form, guard_for(list(named.values())))
-            return call.backward(named | {"statistics": statistics}, needs_dx)
-    named["statistics"] = statistics
-    return formulas.gradients(primitives, call.op, named, call.problem.backward_plan)
 
 
 @functools.cache

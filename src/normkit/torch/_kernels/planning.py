@@ -44,6 +44,12 @@ class TorchCall(OperatorCall[torch.Tensor]):
         read = expression.operands(self.problem.fusion.before)
         return [name for name in read if name in self.problem.inputs]
 
+    @functools.cached_property
+    def gradient_names(self) -> list[str]:
+        """The name of each input's gradient, in order. It is empty for an input without one."""
+        sources = dict(self.problem.backward_plan.sources)
+        return [sources.get(name, "") for name in self.problem.inputs]
+
 
 class _Layouts(NamedTuple):
     input_strides: Sequence[int]
