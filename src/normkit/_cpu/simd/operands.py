@@ -45,6 +45,7 @@ class View(NamedTuple):
     accumulates: bool = False  # Each row's output is added to this table at once, in its dtype.
     window: tuple[str, str] | None = None  # Given a step and a size, a formula gets `Neighbours`.
     repeat: str | None = None  # Each value serves this many columns.
+    ahead: str | None = None  # Prefetching looks this many elements ahead, whatever the tile.
 
 
 # An array of each role lies over a tile in this way. `view_of` fills in its name.
@@ -132,6 +133,8 @@ class Operand:
             has_gaps = builder.icmp_signed("<", tile.width, tile.stride)
             down, along = builder.mul(tile.stride, I64(_PREFETCH_ROWS)), _PREFETCH_DISTANCE // item
             self._ahead = builder.select(builder.and_(is_short, has_gaps), down, I64(along))
+            if view.ahead:
+                self._ahead = frame.value(view.ahead)
 
     def look_ahead(self, distance: ir.Value) -> None:
         """Fetches the next task's block while this one is written, as a copy overlaps the two."""
