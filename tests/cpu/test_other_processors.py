@@ -8,7 +8,7 @@ import pytest
 
 BASELINE = "x86-64", "+sse2", 128
 AVX2 = "haswell", "+avx2,+fma,+f16c", 256
-HARD_CASES = "16_bit_value or mean10000-float32"
+HARD_CASES = "16_bit_value or mean10000-float32 or three_quarters"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, sele
         from normkit._cpu import target
         assert target.VECTOR_BITS == {bits}
         files = ["numpy/test_functions.py", "ops/test_hard_inputs.py", "ops/test_convolution.py"]
-        files.append("ops/test_convolution_training.py")
+        files += ["ops/test_convolution_training.py", "cpu/test_windows.py"]
         inner_pytest.run("-m", "not huge", "-k", "{selection}", *files)
     """
     assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

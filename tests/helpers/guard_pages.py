@@ -117,6 +117,7 @@ def run_tails(lengths, dtypes):
             cases.group_norm((3, n), 1),
             cases.lrn((2, 4, n), 3),
             cases.lrn((2, n, 3), 4, channels_last=True),
+            cases.lrn((1, n, 700 // n + 1), 3, channels_last=True),
             cases.renorm((3, n), 2, 1),
             cases.weight_norm((3, n), 0),
             cases.group_norm((2, 2, n), 1, lengths=[n // 2, n], modulated=True),

@@ -3,6 +3,9 @@
 base = k + scale · Σ x² over the window,  damping = base^−beta,  y = x · damping
 direct = dy · damping,  cross = direct · x / base
 dx = direct − rate · x · Σ cross over the mirrored window
+
+A task walks through *lines*: the channels at its planar positions, or runs of channels-last pixels.
+The sweep that takes the power also fetches the coming lines, so that memory works while it does.
 """
 
 from typing import NamedTuple
@@ -12,7 +15,7 @@ from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept
 from normkit._cpu.run import COMPUTE, Kernel, Table
-from normkit._cpu.simd import avx512
+from normkit._cpu.simd import estimates
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
 from normkit._cpu.simd.functions import power, sqrt
@@ -21,17 +24,25 @@ from normkit._cpu.simd.vector import Vector
 
 
 class Settings(NamedTuple):
-    """The settings that a kernel takes beside the fields of `Window`."""
+    """The settings that a kernel takes beside the fields of `Window` and `Cut`."""
 
     rate: float  # 2 * scale * beta
     largest_base: float
     size: int
-    pitch: int  # A channels-last pixel is this long with its margins of zeros.
     channels: int
-    positions: int
-    position_step: int
-    pieces: int
+    positions: int  # Channels-last samples count as one.
     one: int = 1  # A window takes this step in channels-last memory.
+
+
+class Cut(NamedTuple):
+    """The cut of a tensor into tasks and lines."""
+
+    pieces: int  # This many tasks share a sample's positions.
+    grain: int  # A piece starts at a multiple of this. A channels-last line has this many pixels.
+    slot_length: int  # A table keeps each line in a slot of this length.
+    pitch: int  # A channels-last pixel is this long in a slot, with its margins of zeros.
+    lookahead: int  # The elements to prefetch lie this far ahead.
+    x_lookahead: int  # A planar window reads x early, and so needs it sooner.
 
 
 class Constants(NamedTuple):
@@ -39,7 +50,8 @@ class Constants(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    table_length: int
+    terms_length: int
+    squares_length: int
 
 
 class Kernels(NamedTuple):
@@ -47,34 +59,44 @@ class Kernels(NamedTuple):
     backward: Kernel
 
 
-class _Site(NamedTuple):
-    """One planar channel's window, clipped at the edges, and its place in the ring."""
+class _Channel(NamedTuple):
+    """One planar channel's window, clipped at the edges, and its place in the ring of terms."""
 
     low: int  # The window's first channel lies at this offset.
     reach: int  # The window has this many channels.
     slot: int
 
 
+class _Pixels(NamedTuple):
+    """The places of a channels-last line's squares, and of the next line and its squares."""
+
+    slot: int
+    next_offset: int
+    next_slot: int
+
+
 class _Views(NamedTuple):
-    x: View | str
     window: View
     direct: View
     cross: View
     mirrored: View
 
 
-# The key says whether the layout is planar. Otherwise each pixel is copied to a row, between zeros.
+_Y, _DY, _DX = (View(n, ELEMENTS, "offset", "stride", ahead="lookahead") for n in ("y", "dy", "dx"))
+_X = View("x", ELEMENTS, "offset", "stride", ahead="x_lookahead")
+_NEXT_X = _X._replace(start="next_offset")
+_NEXT_SQUARES = View("squares", ELEMENTS, "next_slot", "pitch", plane=(1, "before"))
+
+# The key says whether the layout is planar. Otherwise windows slide over pixels between zeros.
 _VIEWS = {
     True: _Views(
-        "x",
         View("x", ELEMENTS, "low", window=("positions", "reach")),
         View("direct", ELEMENTS, "slot"),
         View("cross", ELEMENTS, "slot"),
-        View("cross", ELEMENTS, window=("position_step", "size")),
+        View("cross", ELEMENTS, window=("slot_length", "size")),
     ),
     False: _Views(
-        View("padded", ELEMENTS, "before", "pitch"),
-        View("padded", ELEMENTS, None, "pitch", window=("one", "size")),
+        View("squares", ELEMENTS, "slot", "pitch", window=("one", "size")),
         View("direct", ELEMENTS, None, "channels"),
         View("cross", ELEMENTS, "after", "pitch"),
         View("cross", ELEMENTS, None, "pitch", window=("one", "size")),
@@ -84,152 +106,171 @@ _VIEWS = {
 
 def _damping(job: Job, at: At) -> tuple[Vector, Vector]:
     """Returns base^−beta and 1 / base."""
-    base = at.k + at.scale * at[_VIEWS[job.planar].window].sum(lambda x: x * x)
+    window = at[_VIEWS[job.planar].window]
+    base = at.k + at.scale * (window.sum(lambda x: x * x) if job.planar else window.sum())
     if job.compute == "float32":
         at.out_of_range_if(base > at.largest_base)
     if job.power == "general":
         return power(base, -at.beta), 1 / base
     if job.power == "one":
         return 1 / base, 1 / base
-    if job.power == "three_quarters" and avx512.serves(base):
-        return _from_estimates(base)
+    if job.power == "three_quarters" and estimates.serve(base):
+        # In float32 the base is at least k, which is normal.
+        return estimates.inverse_three_quarters(base), 1 / base
     root = 1 / sqrt(base)
     return root if job.power == "half" else root * sqrt(root), root * root
 
 
-def _from_estimates(base: Vector) -> tuple[Vector, Vector]:
-    """Returns base^−3/4 and 1 / base, from the processor's estimates of inverse roots.
+def _next_squares(job: Job, at: At) -> Outputs:
+    """Squares the next channels-last line. A planar window is as quick when it reads x itself."""
+    return {} if job.planar else {_NEXT_SQUARES: at[_NEXT_X] * at[_NEXT_X]}
 
-    Two exact roots and a division would take three times as long as a copy. With q near base^−1/4
-    and e = 1 − base · q⁴, the results are q³ (1 − e)^−3/4 and q⁴ / (1 − e).
-    In float32 the base is at least k, which is positive.
-    """
-    root = avx512.estimated_rsqrt(base)
-    q = root * avx512.estimated_rsqrt(root)
-    square = q * q
-    cube, fourth = square * q, square * square
-    e = 1 - (base * q) * cube
-    return cube + cube * (e * (3 / 4 + e * (21 / 32))), fourth + fourth * (e + e * e)
+
+_first_squares = swept()(_next_squares)
 
 
 @swept()
 def _respond(job: Job, at: At) -> Outputs:
-    return {"y": at[_VIEWS[job.planar].x] * _damping(job, at)[0]}
+    return {_Y: at[_X] * _damping(job, at)[0], **_next_squares(job, at)}
 
 
 @swept()
 def _gradient_terms(job: Job, at: At) -> Outputs:
     views = _VIEWS[job.planar]
     damping, inverse_base = _damping(job, at)
-    direct = at.dy * damping
-    return {views.direct: direct, views.cross: direct * at[views.x] * inverse_base}
+    direct = at[_DY] * damping
+    cross = direct * at[_X] * inverse_base
+    return {views.direct: direct, views.cross: cross, **_next_squares(job, at)}
 
 
 @swept()
 def _input_gradient(job: Job, at: At) -> Outputs:
     views = _VIEWS[job.planar]
-    return {"dx": at[views.direct] - at.rate * at[views.x] * at[views.mirrored].sum()}
-
-
-@swept()
-def _copy(job: Job, at: At) -> Outputs:
-    return {_VIEWS[False].x: at.x}
+    return {_DX: at[views.direct] - at.rate * at[_X] * at[views.mirrored].sum()}
 
 
 @inline
-def _planar_row(job: Job, task: int, channel: int) -> tuple[Tile, _Site]:
-    """Returns the tile and the site of one channel at a task's positions."""
-    sample, start = task // job.pieces, task % job.pieces * job.position_step
+def _piece_start(job: Job, piece: int) -> int:
+    grains = (job.positions + job.grain - 1) // job.grain
+    return least(piece * grains // job.pieces * job.grain, job.positions)
+
+
+@inline
+def _zero(start: Pointer, count: int) -> None:
+    for i in range(count):
+        start[i] = 0.0
+
+
+@inline
+def _first_channel(job: Job, task: int) -> Tile:
+    sample, piece = task // job.pieces, task % job.pieces
+    start = _piece_start(job, piece)
     offset = sample * job.channels * job.positions + start
-    width = least(job.position_step, job.positions - start)
+    return Tile(1, _piece_start(job, piece + 1) - start, offset, job.positions)
+
+
+@inline
+def _planar_line(job: Job, first: Tile, channel: int) -> tuple[Tile, _Channel]:
     low, high = most(channel - job.before, 0), least(channel + job.after, job.channels - 1)
-    site = _Site(
-        offset + low * job.positions, high - low + 1, channel % job.size * job.position_step
-    )
-    return Tile(1, width, offset + channel * job.positions, 0), site
+    slot = channel % job.size * job.slot_length
+    site = _Channel(first.offset + low * job.positions, high - low + 1, slot)
+    return Tile(1, first.width, first.offset + channel * job.positions, first.stride), site
 
 
 @inline
 def _forward_planar(job: Job, steps: int, task: int) -> None:
+    first = _first_channel(job, task)
     for channel in range(job.channels):
-        tile, site = _planar_row(job, task, channel)
+        tile, site = _planar_line(job, first, channel)
         _respond(job, tile, site)
 
 
 @inline
 def _backward_planar(job: Job, steps: int, task: int) -> None:
     """Walks the channels. The latest `size` terms wait in a ring, with zeros beyond the edges."""
-    for i in range(job.size * job.position_step):
-        job.cross[i] = 0.0
+    first = _first_channel(job, task)
+    _zero(job.cross + (job.before + 1) * job.slot_length, job.after * job.slot_length)
     for channel in range(job.channels + job.before):
-        tile, site = _planar_row(job, task, channel)
+        tile, site = _planar_line(job, first, channel)
         if channel < job.channels:
             _gradient_terms(job, tile, site)
         else:
-            for i in range(job.position_step):
-                job.cross[site.slot + i] = 0.0
+            _zero(job.cross + site.slot, tile.width)
         if channel >= job.before:
-            tile, site = _planar_row(job, task, channel - job.before)
+            tile, site = _planar_line(job, first, channel - job.before)
             _input_gradient(job, tile, site)
 
 
 @inline
-def _zero_margins(job: Job, rows: int, table: Pointer, lead: int) -> None:
-    for i in range(job.size - 1):
-        column = i if i < lead else job.channels + i
-        for row in range(rows):
-            table[row * job.pitch + column] = 0.0
+def _pixel_line(job: Job, start: int, stop: int, line: int) -> tuple[Tile, _Pixels]:
+    """Locates a line. The last one overlaps the one before, so that all have the same shape."""
+    rows = least(job.grain, stop - start)
+    own, following = start + line * rows, start + (line + 1) * rows
+    site = _Pixels(
+        (line & 1) * job.slot_length,
+        least(following, stop - rows) * job.channels,
+        (~line & 1) * job.slot_length,
+    )
+    return Tile(rows, job.channels, least(own, stop - rows) * job.channels, job.channels), site
 
 
 @inline
-def _padded_pixels(job: Job, task: int) -> Tile:
-    """Copies a task's pixels between zeros, so that no window reaches a neighbouring pixel."""
-    start = task * job.position_step
-    rows = least(job.position_step, job.positions - start)
-    tile = Tile(rows, job.channels, start * job.channels, job.channels)
-    _zero_margins(job, rows, job.padded, job.before)
-    _copy(job, tile, _Site(0, 0, 0))
-    return tile
+def _begin_pixels(job: Job, task: int) -> tuple[int, int, int]:
+    """Squares the first line, and returns the task's range of pixels and its count of lines.
+
+    The zeros remain between the pixels, so that no window reaches a neighbouring one.
+    """
+    start, stop = _piece_start(job, task), _piece_start(job, task + 1)
+    _zero(job.squares, 2 * job.slot_length)
+    tile, site = _pixel_line(job, start, stop, -1)
+    _first_squares(job, tile, site)
+    return start, stop, (stop - start + job.grain - 1) // job.grain
 
 
 @inline
 def _forward_channels_last(job: Job, steps: int, task: int) -> None:
-    _respond(job, _padded_pixels(job, task), _Site(0, 0, 0))
+    start, stop, lines = _begin_pixels(job, task)
+    for line in range(lines):
+        tile, site = _pixel_line(job, start, stop, line)
+        _respond(job, tile, site)
 
 
 @inline
 def _backward_channels_last(job: Job, steps: int, task: int) -> None:
-    tile = _padded_pixels(job, task)
-    _zero_margins(job, tile.rows, job.cross, job.after)
-    _gradient_terms(job, tile, _Site(0, 0, 0))
-    _input_gradient(job, tile, _Site(0, 0, 0))
+    start, stop, lines = _begin_pixels(job, task)
+    _zero(job.cross, job.slot_length)
+    for line in range(lines):
+        tile, site = _pixel_line(job, start, stop, line)
+        _gradient_terms(job, tile, site)
+        _input_gradient(job, tile, site)
 
 
-_TABLE = Table(ELEMENTS, "table_length", COMPUTE)
+_SQUARES = {"squares": Table(ELEMENTS, "squares_length", COMPUTE)}
+_TERMS = dict.fromkeys(("direct", "cross"), Table(ELEMENTS, "terms_length", COMPUTE))
 
 PLANAR = Kernels(
-    Kernel("window.forward_planar", _forward_planar, (_respond,), {}, _Site),
+    Kernel("window.forward_planar", _forward_planar, (_respond,), {}, _Channel),
     Kernel(
         "window.backward_planar",
         _backward_planar,
         (_gradient_terms, _input_gradient),
-        dict.fromkeys(("direct", "cross"), _TABLE),
-        _Site,
+        _TERMS,
+        _Channel,
     ),
 )
 CHANNELS_LAST = Kernels(
     Kernel(
         "window.forward_channels_last",
         _forward_channels_last,
-        (_copy, _respond),
-        {"padded": _TABLE},
-        _Site,
+        (_first_squares, _respond),
+        _SQUARES,
+        _Pixels,
     ),
     Kernel(
         "window.backward_channels_last",
         _backward_channels_last,
-        (_copy, _gradient_terms, _input_gradient),
-        dict.fromkeys(("padded", "direct", "cross"), _TABLE),
-        _Site,
+        (_first_squares, _gradient_terms, _input_gradient),
+        _SQUARES | _TERMS,
+        _Pixels,
     ),
 )
