@@ -16,11 +16,11 @@ _CACHED_BYTES = 16 << 10
 # A line of about this many elements outweighs the call of a sweep.
 _LINE = 512
 # A wide window's lines go to L2 before they become shorter than this.
-_SHORTEST_LINE = 256
+_SHORTEST_LINE = 384
 # A channels-last task has this many elements or more, to outweigh the filling of its tables.
 _SMALLEST_TASK, _LARGEST_TASK = 1 << 13, 1 << 15
 _ENOUGH_TASKS = 16
-# Prefetching looks this many lines ahead, or more where they are short.
+# Prefetching looks this many lines of the usual length ahead.
 _LINES_AHEAD = 2
 # With this few channels, a planar task prefetches all of the next one instead.
 _FEW_CHANNELS = 16
@@ -79,7 +79,7 @@ def _channels_last_cut(settings: window.Settings) -> window.Cut:
     pixels, channels = settings.positions, settings.channels
     rows, pitch = min(max(round(_LINE / channels), 1), pixels), channels + settings.size - 1
     elements = min(max(pixels * channels // _ENOUGH_TASKS, _SMALLEST_TASK), _LARGEST_TASK)
-    pieces, lookahead = _pieces(pixels, elements / channels, rows), _LINES_AHEAD * rows * channels
+    pieces, lookahead = _pieces(pixels, elements / channels, rows), _LINES_AHEAD * _LINE
     return window.Cut(pieces, rows, odd_lines(rows * pitch), pitch, lookahead, lookahead)
 
 
