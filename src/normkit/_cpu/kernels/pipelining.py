@@ -16,7 +16,7 @@ _pipeline = callable_from_control(Pipeline)
 
 @inline
 def pipe(job: Job, first: int, stop: int, end: int, is_summed: bool) -> None:
-    """Writes the blocks from `first` to `stop`, and sums the next one too if that is before `end`."""
+    """Writes the blocks from `first` to `stop`, and sums the next too if it is before `end`."""
     # Blocks lie at equal distances along one axis, up to a last one that may be smaller.
     period = job.bands if job.bands > 1 else job.pieces if job.pieces > 1 else end
     is_even = job.channels % job.channel_step == 0 and job.positions % job.position_step == 0

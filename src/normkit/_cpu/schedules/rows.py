@@ -146,9 +146,11 @@ class _Planner:
             grid.position_step + turn_step, recent_sums=len(own.recent_terms) * band
         )
         layout = grid.layout(problem.compute_dtype)
+        # A launch that only applies takes its tasks in reverse, which a pipeline cannot.
+        main_launch = Launch(FUSED if pipelined else steps, totals.channel_rows * grid.bands)
         return Run(
             rows.BACKWARD,
-            [Launch(steps, totals.channel_rows * grid.bands), *totals.launches()],
+            [main_launch, *totals.launches()],
             problem.size,
             problem.compute_dtype,
             {name: array for name, array in self.arrays.items() if name != "dx" or steps & APPLY},

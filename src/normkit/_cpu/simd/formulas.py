@@ -86,7 +86,7 @@ class At:
 
 
 class Traced(NamedTuple):
-    """A formula that has run once, on one lane. Its code shows all that it took from the variant."""
+    """A formula that has run on one lane. Its code shows all that it took from the variant."""
 
     key: Any  # This is None if the formula has nothing to do.
     emit: Callable[[Frame, Tile], None]

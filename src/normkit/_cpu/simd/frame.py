@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -90,7 +90,8 @@ class Frame:
         return self.word(self.names.index(name)) if name in self.names else self.field(name)
 
     def field(self, name: str) -> Any:
-        with self.builder.goto_entry_block():  # LLVM would not move it out of a branch.
+        # LLVM would not move the read out of a pipeline's branches, and so repeat it for each block.
+        with self.builder.goto_entry_block() if self.known else nullcontext():
             return read_field(self.builder, self._job[0], self._job[1], self.fields[name])
 
     def set_flag(self, name: str, condition: ir.Value) -> None:

@@ -21,6 +21,7 @@ from normkit._cpu.simd.vector import F64, I64
 
 MOST_PASSES = 3
 """A center goes from zero to within rounding of the mean, and then to a constant row's value."""
+_FIRST_SAMPLE = I64(0)
 
 
 class Constants(NamedTuple):
@@ -193,12 +194,12 @@ class _BlockLoop:
     @contextmanager
     def _each_sample(self) -> Iterator[ir.Value]:
         if not self.constants.is_pooled:
-            yield I64(0)
+            yield _FIRST_SAMPLE
             return
         with loop(self.builder, I64(0), self.frame.field("pool")) as sample:
             yield sample
 
-    def _at(self, block: ir.Value, sample: ir.Value = I64(0)) -> Frame:
+    def _at(self, block: ir.Value, sample: ir.Value = _FIRST_SAMPLE) -> Frame:
         """Returns the frame of a block in one sample of its pool."""
         known = {
             name: self._moved(I64(index), self.words[index :: self.size][:3], block, sample)
