@@ -11,7 +11,9 @@ FUSED = REDUCE | MERGE | APPLY
 
 CHANNEL_TOTALS, SAMPLE_CHANNEL_TOTALS, POSITION_TOTALS = 8, 16, 32
 """A task adds up the partial sums for the arrays of one role."""
-TOTALS = CHANNEL_TOTALS | SAMPLE_CHANNEL_TOTALS | POSITION_TOTALS
+SUBTOTALS = 512
+"""A task adds up some adjacent rows of partial sums for the channels, before `CHANNEL_TOTALS`."""
+TOTALS = SUBTOTALS | CHANNEL_TOTALS | SAMPLE_CHANNEL_TOTALS | POSITION_TOTALS
 RUNNING = 64
 """A task reads or updates the running statistics."""
 PREPARE, CONVOLVE = 128, 256

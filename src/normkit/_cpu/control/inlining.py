@@ -13,7 +13,7 @@ declared: list[Any] = []
 def stand_in(name: str, implementation: object) -> Any:
     """Returns the object by which control code calls an implementation.
 
-    That is a Python function, a sweep, or the comparison of `least` or `most`.
+    That is a Python function, a sweep, or the operator of `least`, `most` or `quotient`.
     """
 
     def function(*arguments: object) -> None:
@@ -32,3 +32,5 @@ def inline(function: Callable[..., Any]) -> Any:
 
 least, most = stand_in("least", "<"), stand_in("most", ">")
 """These choose between two integers. Numba would compile `min` and `max` anew in every process."""
+quotient = stand_in("quotient", "/")
+"""This divides integers that are not negative. `//` would also look at their signs."""

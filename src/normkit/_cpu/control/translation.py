@@ -84,8 +84,8 @@ def register_declared() -> None:
     while inlining.declared:
         function = inlining.declared.pop()
         match function.implementation:
-            case str(comparison):
-                _register_choice(function, comparison)
+            case str(symbol):
+                _register_on_integers(function, symbol)
             case FunctionType() as body:
                 _register_inlined(function, body)
             case sweep:
@@ -116,8 +116,10 @@ def _register_inlined(function: Callable[..., Any], body: Callable[..., Any]) ->
     _register(function, lambda *each: translate(body, each).signature, codegen)
 
 
-def _register_choice(function: Callable[..., Any], comparison: str) -> None:
+def _register_on_integers(function: Callable[..., Any], symbol: str) -> None:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(builder.icmp_signed(comparison, *values), *values)
+        if symbol == "/":
+            return builder.udiv(*values)
+        return builder.select(builder.icmp_signed(symbol, *values), *values)
 
     _register(function, lambda *_: types.int64(types.int64, types.int64), codegen)

@@ -6,7 +6,7 @@ sample. Its tile is the same elements as they lie in memory: rows of adjacent el
 
 from typing import NamedTuple
 
-from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.inlining import inline, least, quotient
 from normkit._cpu.control.job import Job
 from normkit._cpu.simd.frame import Tile
 from normkit._cpu.steps import MERGE
@@ -65,15 +65,15 @@ def locate(
 
     A `position_step` of 0 is for merging, and gives a block without elements at the first piece.
     """
-    pieces = (positions + position_step - 1) // position_step if position_step else 1
-    bands = (channels + channel_step - 1) // channel_step
-    sample = task // (pieces * bands)
+    pieces = quotient(positions + position_step - 1, position_step) if position_step else 1
+    bands = quotient(channels + channel_step - 1, channel_step)
+    sample = quotient(task, pieces * bands)
     within = task - sample * pieces * bands
     if job.planar:  # Consecutive tasks are neighbours in memory.
-        band = within // pieces
+        band = quotient(within, pieces)
         piece = within - band * pieces
     else:
-        piece = within // bands
+        piece = quotient(within, bands)
         band = within - piece * bands
     first_channel = band * channel_step
     first_position = piece * position_step
@@ -86,7 +86,7 @@ def locate(
     else:
         offset = (sample * positions + first_position) * channels + first_channel
         tile = Tile(own_positions, own_channels, offset, channels)
-    first_group = first_channel // job.group_size
+    first_group = quotient(first_channel, job.group_size)
     group = sample * job.groups + first_group
     pair = 2 * (group if job.pool == 1 else first_group)
     scratch = (sample if job.pool > 1 else 0) * channel_step
@@ -99,7 +99,7 @@ def locate(
         channels=own_channels,
         first_position=first_position,
         positions=own_positions,
-        groups=own_channels // job.group_size,
+        groups=quotient(own_channels, job.group_size),
         pair_index=pair,
         sample_channel_index=sample_channel,
         position_index=group * positions + first_position,

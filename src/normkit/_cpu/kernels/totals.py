@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from normkit._core.expression import Expression
 from normkit._core.slots import CHANNELS, POSITIONS
-from normkit._cpu.control.inlining import inline, least
+from normkit._cpu.control.inlining import inline, least, quotient
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import tabulated
 from normkit._cpu.kernels.blocks import band_at, positions_at, row_of
@@ -18,7 +18,7 @@ from normkit._cpu.run import Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.operands import View
 from normkit._cpu.simd.vector import Vector
-from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS
+from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS, SUBTOTALS
 
 BAND = 128
 """One task finishes this many sums."""
@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     plane_size: int
     position_planes: int
     position_plane_size: int
+    subtotal_rows: int  # A subtotal takes the place of the first of this many rows.
     band: int = BAND
 
 
@@ -97,8 +98,22 @@ SWEEPS = _store_channels, _store_sample_channels, _store_positions
 
 
 @inline
+def _add_subtotal(job: Job, task: int) -> None:
+    first = task * job.subtotal_rows
+    for plane in range(job.channel_planes):
+        subtotal = job.totals + (plane * job.plane_size + first * job.channels)
+        for row in range(1, least(job.subtotal_rows, job.channel_rows - first)):
+            sums = subtotal + row * job.channels
+            for c in range(job.channels):
+                subtotal[c] += sums[c]
+
+
+@inline
 def add_up(job: Job, steps: int, task: int) -> None:
     """Finishes `BAND` sums of every plane of one role, in one sample."""
+    if steps == SUBTOTALS:
+        _add_subtotal(job, task)
+        return
     length = job.positions if steps == POSITION_TOTALS else job.parameters
     bands = (length + BAND - 1) // BAND
     sample = task // bands
@@ -107,7 +122,8 @@ def add_up(job: Job, steps: int, task: int) -> None:
     source: Pointer = job.totals
     plane_size, pitch, spacing = job.plane_size, job.row_pitch, job.spacing
     if steps == CHANNEL_TOTALS:
-        planes, rows = job.channel_planes, job.channel_rows
+        planes, pitch = job.channel_planes, pitch * job.subtotal_rows
+        rows = quotient(job.channel_rows + job.subtotal_rows - 1, job.subtotal_rows)
     elif steps == POSITION_TOTALS:
         source, planes, rows = job.position_totals, job.position_planes, job.bands
         plane_size, pitch, spacing = job.position_plane_size, length, 1

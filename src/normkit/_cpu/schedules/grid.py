@@ -1,5 +1,6 @@
 """Cuts a tensor into blocks. The cut depends on the shape alone, and so does the result."""
 
+import math
 from typing import NamedTuple
 
 from normkit._cpu.kernels.blocks import BlockSettings, Layout
@@ -27,6 +28,8 @@ _FEWEST_CHANNELS = 32
 _FEWEST_JOINED = 8
 # A cut along a row falls on a multiple of this, so that only the last piece has a tail.
 WHOLE_VECTORS = 64
+# A cache line holds this many 16-bit values.
+_LINE = 32
 # A merging task takes whole groups of about this many channels, where there are that many.
 _MERGED = 32
 
@@ -140,7 +143,9 @@ def cut(
         wanted = groups  # A whole sample is one run of memory, and still fits in L2.
     else:
         wanted = min(max(BLOCK // positions, _NARROWEST), _WIDEST) // group_size
-    step = even_step(groups, wanted) * group_size
+    # Channels-last bands that shared a cache line would pass it to and fro between their threads.
+    whole_lines = 1 if planar else _LINE // math.gcd(_LINE, group_size)
+    step = even_step(groups, wanted, whole_lines if whole_lines <= wanted else 1) * group_size
     whole = Grid(batch, channels, positions, step, positions, fused=True, planar=planar)
     if stays_in_cache(step * positions, whole.tasks):
         return whole

@@ -172,7 +172,9 @@ class _Planner:
         if self.group_size > 1:
             positions = self.grid.positions
             has_short_rows = self.stage.is_forward and positions < _SHORTEST_ROW
-            if has_short_rows or self.group_size * positions < _SMALLEST_PIPELINED_GROUP:
+            is_small = self.group_size * positions < _SMALLEST_PIPELINED_GROUP
+            shares_a_block = self.grid.channel_step > 2 * self.group_size
+            if has_short_rows or (is_small and shares_a_block) or self.grid.layout(self.problem.compute_dtype).tiny:
                 return False
         return self.grid.planar and can_pipeline(self.grid, self.problem.compute_dtype)
 

@@ -16,7 +16,7 @@ BLOCK_BYTES = 8192
 def can_pipeline(grid: Grid, compute_dtype: str) -> bool:
     """Returns whether a task has all that it sums, in rows that fill the registers."""
     layout = grid.layout(compute_dtype)
-    return grid.fused and not layout.tiny and not layout.joins_rows and not E("NO")
+    return grid.fused and not E("NO")
 
 
 def rows_per_block(rows: int, width: int, compute_dtype: str, size: int = BLOCK_BYTES) -> int:

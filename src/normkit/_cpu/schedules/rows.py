@@ -112,7 +112,7 @@ class _Planner:
         grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
         writes_dx = bool(steps & APPLY) and "dx" in self.arrays
         pipelined = writes_dx and grid.bands == 1 and self._can_pipeline(grid)
-        pipelined = pipelined and not self.terms(POSITIONS)
+        pipelined = pipelined and not self.terms(POSITIONS) and not grid.layout(problem.compute_dtype).tiny
         if pipelined:  # It reads twice as much as forward, and keeps the parameters' sums.
             grid = self._for_pipeline(grid, BLOCK_BYTES // 2)
         channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
@@ -180,7 +180,7 @@ class _Planner:
 
     def _for_pipeline(self, grid: Grid, size: int) -> Grid:
         step = rows_per_block(self.positions, grid.channel_step, self.problem.compute_dtype, size)
-        return grid._replace(position_step=min(step, _MOST_ROWS))
+        return grid._replace(position_step=min(step, _MOST_ROWS) if grid.bands > 1 else step)
 
     def _settings(self, grid: Grid, turn_step: int = 0) -> dict[str, float]:
         own = rows.Settings(

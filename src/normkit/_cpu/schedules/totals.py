@@ -8,7 +8,11 @@ from normkit._core.problem import Operand
 from normkit._cpu.kernels import totals
 from normkit._cpu.run import Launch
 from normkit._cpu.schedules.grid import Grid, divide_up
-from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS, SAMPLE_CHANNEL_TOTALS, TOTALS
+from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS, SAMPLE_CHANNEL_TOTALS, SUBTOTALS, TOTALS
+
+# A thread finds the rows that it has written in its own cache. So from this many sums, adjacent rows
+# first become a few subtotals, and only those cross between cores.
+_MANY_SUMS, _SUBTOTALS = 4096, 8
 
 
 def with_roles(
@@ -39,10 +43,19 @@ class Totals(NamedTuple):
     def _position_plane_size(self) -> int:
         return self.grid.batch * self.grid.bands * self.grid.positions
 
+    @property
+    def _subtotal_rows(self) -> int:
+        sums = len(self.per_channel) * self.channel_rows * self.grid.channels
+        if sums < _MANY_SUMS or self.repeat > 1 or __import__("os").environ.get("NS"):
+            return 1
+        return divide_up(self.channel_rows, _SUBTOTALS)
+
     def launches(self, steps: int = TOTALS) -> list[Launch]:
         grid = self.grid
         bands = divide_up(grid.channels // self.repeat, totals.BAND)
         launches = []
+        if self._subtotal_rows > 1 and steps & CHANNEL_TOTALS:
+            launches.append(Launch(SUBTOTALS, divide_up(self.channel_rows, self._subtotal_rows)))
         if self.per_channel:
             launches.append(Launch(CHANNEL_TOTALS, bands))
         if self.per_sample_channel:
@@ -50,7 +63,7 @@ class Totals(NamedTuple):
         if self.per_position:
             tasks = grid.batch * divide_up(grid.positions, totals.BAND)
             launches.append(Launch(POSITION_TOTALS, tasks))
-        return [launch for launch in launches if launch.steps & steps]
+        return [launch for launch in launches if launch.steps & (steps | SUBTOTALS)]
 
     def lengths(self) -> totals.Lengths:
         planes = len(self.per_channel) + len(self.per_sample_channel)
@@ -72,6 +85,7 @@ class Totals(NamedTuple):
             plane_size=self._plane_size,
             position_planes=len(self.per_position),
             position_plane_size=self._position_plane_size,
+            subtotal_rows=self._subtotal_rows,
         )
 
     def constants(self) -> totals.Constants:

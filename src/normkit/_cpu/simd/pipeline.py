@@ -114,6 +114,8 @@ class _BlockLoop:
         if self.constants.has_plain_rows:
             steps = builder.and_(builder.sub(width, I64(1)), I64(PIPELINED_CHUNK - PIPELINED_STEP))
             return builder.add(steps, I64(PIPELINED_STEP))
+        if dict(self.frame.variant.constants)["tiny"]:
+            return width
         return instructions.larger(builder, width, I64(PIPELINED_STEP // 2))
 
     def emit(self) -> None:
