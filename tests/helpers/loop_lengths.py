@@ -44,9 +44,9 @@ def main(name):
     from normkit._cpu import compiler, target
     from normkit._cpu.simd import sweeps
 
-    elements = sweeps._UNROLL * target.VECTOR_BITS // 32
+    elements = sweeps.UNROLL * target.VECTOR_BITS // 32
     for activation, dtype in CALLS:
-        case = cases.group_norm((2, 4, 999), 2, activation)
+        case = cases.group_norm((2, 64, 99), 32, activation)  # Small groups take no pipeline.
         for variant in other_targets.each_variant([(case, dtype)]):
             for unit in filter(None, compiler.units(variant)):
                 label = unit.name.rpartition("-")[0]

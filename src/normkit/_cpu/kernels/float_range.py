@@ -8,7 +8,8 @@ There are two ways to set the flag:
 
 - Control code calls `leaves_to_float64` with the result of one of the tests below, and returns if
   told to. Its task then writes no result, so a call that works in place keeps its input.
-- A formula calls `at.out_of_range_if`, as `require_float32_range` does, and its task goes on.
+- A formula calls `at.out_of_range_if`, as `require_float32_range` does, and its task goes on. A
+  pipeline goes on too, but skips the block that it was settling.
 """
 
 import math
@@ -22,7 +23,7 @@ from normkit._cpu.simd.formulas import At
 from normkit._cpu.simd.vector import Vector
 
 # Between these limits, a factor and its products with a block's values keep all their bits.
-SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-33, 1e37
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-33, 1e37
 # A mean up to this size can be subtracted from any float32 without overflow.
 _LARGEST_MEAN = 1e30
 # A coefficient of this size is subnormal, but still has 20 bits.
@@ -39,24 +40,20 @@ def leaves_to_float64(job: Job, is_out_of_range: bool) -> bool:
     return False
 
 
-def require_float32_range(job: Job, at: At, *factors: Vector) -> None:
+def require_float32_range(at: At, *factors: Vector) -> None:
     """Sets the flag if a float32 run has a factor that is too small, too large or NaN."""
-    if job.compute != "float32":
-        return
     for factor in factors:
         size = abs(factor)
-        is_too_small = (size > 0) & (size < SMALLEST_FACTOR)
+        is_too_small = (size > 0) & (size < _SMALLEST_FACTOR)
         is_too_large = size > _LARGEST_FACTOR
         may_have_overflowed = size.is_nan()  # Infinities of both signs add up to NaN.
         at.out_of_range_if(is_too_small | is_too_large | may_have_overflowed)
 
 
-def is_extreme_spread(spread: Any) -> Any:
+@inline
+def is_extreme(spread: float) -> bool:
     """Tests a standard deviation or a norm. A NaN passes, since float64 would give NaN too."""
     return (spread > LARGEST_SPREAD) | (spread < SMALLEST_SPREAD)
-
-
-is_extreme = inline(is_extreme_spread)
 
 
 def is_extreme_inverse(rstd: Any) -> Any:
@@ -65,6 +62,16 @@ def is_extreme_inverse(rstd: Any) -> Any:
 
 is_extreme_rstd = inline(is_extreme_inverse)
 """This is `is_extreme` for the inverse of a spread."""
+
+
+def cannot_scale(norm: Any, max_norm: Any, eps: Any) -> Any:
+    """Tests a slice's norm in renorm and weight norm, given numbers or vectors."""
+    norm_is_extreme = (norm > LARGEST_SPREAD) | (norm < SMALLEST_SPREAD)
+    limit_is_extreme = (max_norm > LARGEST_SPREAD) | (max_norm < SMALLEST_SPREAD)
+    # A norm under an ordinary limit leaves its slice as it is, however small the norm is.
+    norm_matters = (norm > max_norm) | limit_is_extreme
+    scale_vanishes = (max_norm > 0) & (max_norm < _SMALLEST_FACTOR * (norm + eps))
+    return (norm_is_extreme & norm_matters) | scale_vanishes
 
 
 def has_extreme_coefficients(mean: Vector, rstd: Vector, factor: Vector) -> Vector:

@@ -12,13 +12,14 @@ from normkit._cpu.steps import FUSED
 
 # A call goes by the name alone, so this stands for each kernel's own pipeline.
 _pipeline = callable_from_control(Pipeline)
+_ANY_COUNT = 1 << 62
 
 
 @inline
 def pipe(job: Job, first: int, stop: int, end: int, is_summed: bool) -> None:
     """Writes the blocks from `first` to `stop`, and sums the next too if it is before `end`."""
     # Blocks lie at equal distances along one axis, up to a last one that may be smaller.
-    period = job.bands if job.bands > 1 else job.pieces if job.pieces > 1 else end
+    period = job.bands if job.bands > 1 else job.pieces if job.pieces > 1 else _ANY_COUNT
     is_even = job.channels % job.channel_step == 0 and job.positions % job.position_step == 0
     start = 0 if is_summed else -1
     while first < stop:

@@ -15,13 +15,7 @@ from normkit._cpu.control.inlining import inline, least, most
 from normkit._cpu.control.job import Job, Pointer
 from normkit._cpu.kernels import swept, tabulated
 from normkit._cpu.kernels.blocks import Block, band_at, locate_task, row_of
-from normkit._cpu.kernels.float_range import (
-    SMALLEST_FACTOR,
-    is_extreme,
-    is_extreme_spread,
-    leaves_to_float64,
-    require_float32_range,
-)
+from normkit._cpu.kernels.float_range import cannot_scale, leaves_to_float64, require_float32_range
 from normkit._cpu.kernels.pipelining import pipe_share
 from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
@@ -79,7 +73,7 @@ def _scale_of(at: At) -> tuple[Vector, Vector]:
 def _scales(job: Job, at: At) -> Outputs:
     scale, _ = _scale_of(at)
     if "gain" in at:  # Renorm may be in place, so its control code looks before it writes.
-        require_float32_range(job, at, scale)
+        require_float32_range(at, scale)
     return {"scales": scale}
 
 
@@ -104,7 +98,7 @@ def _dx_coefficients(job: Job, at: At) -> Outputs:
     scale, is_constant = _scale_of(at)
     ties = at.scales if job.norm == "max" else None
     coefficient = formulas.x_coefficient(xp, scale * dot, norm, at.eps, ties, is_constant, job.norm)
-    require_float32_range(job, at, scale, coefficient, where(is_constant, 0, dot))
+    require_float32_range(at, scale, coefficient, where(is_constant, 0, dot))
     gain = {"dgain": formulas.gain_gradient(xp, dot, norm)} if "gain" in at else {}
     return gain | {"scales": scale, "coefficients": coefficient}
 
@@ -118,24 +112,18 @@ def _input_gradient(job: Job, at: At) -> Outputs:
     return {"dx": at.scale * at.dy - at.coefficient * where(at.coefficient.equals(0), 0, direction)}
 
 
-def _require_range(job: Job, at: At, norm: Vector) -> None:
-    if job.compute == "float32":
-        norm_matters = (norm > at.max_norm) | is_extreme_spread(at.max_norm)
-        scale_vanishes = (at.max_norm > 0) & (at.max_norm < SMALLEST_FACTOR * (norm + at.eps))
-        at.out_of_range_if((is_extreme_spread(norm) & norm_matters) | scale_vanishes)
-
-
 def _settle(job: Job, at: At) -> Outputs:
+    """Does the merging step in a pipeline, where each slice is one row."""
     norm = xp.sqrt(at.sums) if job.norm == "2" else at.sums
-    _require_range(job, at, norm)
-    scale = _scales.formula(job, at.given(statistics=norm))["scales"]
-    return {"statistics": norm, "scale": scale}
+    at.out_of_range_if(cannot_scale(norm, at.max_norm, at.eps))
+    return {"statistics": norm, "scale": _scales.formula(job, at.given(statistics=norm))["scales"]}
 
 
 def _settle_gradient(job: Job, at: At) -> Outputs:
-    _require_range(job, at, at.statistics)
+    at.out_of_range_if(cannot_scale(at.statistics, at.max_norm, at.eps))
     found = _dx_coefficients.formula(job, at.given(coefficients=at.sums))
-    return {name.removesuffix("s"): value for name, value in found.items()}
+    by_row = {"scale": found.pop("scales"), "coefficient": found.pop("coefficients")}
+    return by_row | found
 
 
 _FORWARD_PIPELINE = Pipeline(_powers, [Stage(_settle, "channels")], _scale)
@@ -191,16 +179,15 @@ def _spread(job: Job, block: Block, per_slice: Pointer, per_channel: Pointer) ->
         values, start = values + 1, start + size
 
 
+_cannot_scale = inline(cannot_scale)
+
+
 @inline
 def _is_out_of_range(job: Job, first: int, count: int) -> bool:
     """Returns whether float32 cannot scale one of the `count` slices from number `first`."""
     found = False
     for index in range(first, first + count):
-        norm = job.statistics[index]
-        # A norm under an ordinary limit leaves its slice as it is, however small the norm is.
-        norm_matters = (norm > job.max_norm) | is_extreme(job.max_norm)
-        scale_vanishes = (job.max_norm > 0) & (job.max_norm < SMALLEST_FACTOR * (norm + job.eps))
-        found |= (is_extreme(norm) & norm_matters) | scale_vanishes
+        found |= _cannot_scale(job.statistics[index], job.max_norm, job.eps)
     return found
 
 
@@ -230,7 +217,7 @@ def _forward(job: Job, steps: int, task: int) -> None:
         return
     tile, block = locate_task(job, steps, task)
     first = block.first_channel // job.group_size
-    count = block.channels // job.group_size
+    count = block.groups
     if job.attempt == REST_IN_FLOAT64 and not _is_out_of_range(job, first, count):
         return
     if steps & REDUCE:
@@ -257,7 +244,7 @@ def _backward(job: Job, steps: int, task: int) -> None:
         return
     tile, block = locate_task(job, steps, task)
     first = block.first_channel // job.group_size
-    count = block.channels // job.group_size
+    count = block.groups
     if steps != MERGE and job.needs_peak:
         _spread(job, block, job.statistics, job.norms)
     if steps & REDUCE:

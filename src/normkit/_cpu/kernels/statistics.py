@@ -45,6 +45,12 @@ def deviations(job: Job, at: At) -> Outputs:
     return _sums(job, at, around_center=True)
 
 
+@swept()
+def sums_around_zero(job: Job, at: At) -> Outputs:
+    """Takes a pipeline's first sums, which need no center."""
+    return _sums(job, at, around_center=False) if job.pipelined else {}
+
+
 @inline
 def measure(
     job: Job, tile: Tile, block: Block, means: Pointer, squares: Pointer, sets: int, count: int
@@ -74,11 +80,6 @@ def measure(
             center[i] = means[i]
         if is_accurate:
             return
-
-
-@swept()
-def sums_around_zero(job: Job, at: At) -> Outputs:
-    return _sums(job, at, around_center=False) if job.pipelined else {}
 
 
 def measured(job: Job, at: At, total: Vector, square: Vector) -> tuple[Vector, Vector]:

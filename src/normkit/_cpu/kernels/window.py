@@ -108,8 +108,7 @@ def _damping(job: Job, at: At) -> tuple[Vector, Vector]:
     """Returns base^−beta and 1 / base."""
     window = at[_VIEWS[job.planar].window]
     base = at.k + at.scale * (window.sum(lambda x: x * x) if job.planar else window.sum())
-    if job.compute == "float32":
-        at.out_of_range_if(base > at.largest_base)
+    at.out_of_range_if(base > at.largest_base)
     if job.power == "general":
         return power(base, -at.beta), 1 / base
     if job.power == "one":

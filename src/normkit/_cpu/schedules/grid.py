@@ -16,10 +16,12 @@ BLOCK = 1 << 16
 # With enough groups for every core, one of this size is still read twice from cache.
 _CACHED_GROUP = 1 << 20
 _ENOUGH_TASKS = 16
+# A smaller tensor comes from L3 so quickly that fetching a block ahead only crowds L1.
+_CACHED_TENSOR = 1 << 22
 # In channels-last memory a block's rows are at most this wide, so that its tables stay in L1.
 _WIDEST = 1024
 # Narrower rows would waste cache lines and defeat the prefetcher.
-_NARROWEST = 256
+_NARROWEST = 512
 # A channels-last block has at least this many rows, to outweigh its row of partial sums.
 _FEWEST_ROWS = 128
 # A planar block has at least this many channels, if it leaves partial sums for its positions.
@@ -115,7 +117,8 @@ class Grid(NamedTuple):
 
     def _lookahead(self) -> int:
         """Returns the distance from a block that is read twice to the next, if L2 can hold both."""
-        if not self.fused or self.block_size > 2 * BLOCK:
+        is_cached = self.batch * self.channels * self.positions < _CACHED_TENSOR
+        if is_cached or not self.fused or self.block_size > 2 * BLOCK:
             return 0
         if self.planar:
             return self.position_step if self.pieces > 1 else self.channel_step * self.positions

@@ -7,7 +7,7 @@ from normkit._core import expression, layout
 from normkit._core.expression import ZERO, Expression
 from normkit._core.formulas import formulas_for
 from normkit._core.problem import Join, Moments, Problem, Stage
-from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
+from normkit._core.slots import CHANNELS, ELEMENTS, ITEM_BYTES, POSITIONS, SAMPLE_CHANNELS
 from normkit._cpu.kernels import running
 from normkit._cpu.kernels.moments import backward, common, forward
 from normkit._cpu.kernels.statistics import Measuring
@@ -165,18 +165,30 @@ class _Planner:
             )
 
     def _takes_pipeline(self) -> bool:
-        """Returns whether a pipeline can serve. It adds up a group's sums as they are."""
-        has_offset = self.stage.is_forward and self.formulas.hoisted.offset != ZERO
-        if has_offset or "lengths" in self.arrays or self.steps & FUSED != FUSED:
+        grid, formulas, compute_dtype = self.grid, self.formulas, self.problem.compute_dtype
+        does_all_steps = self.steps & FUSED == FUSED
+        if not (does_all_steps and grid.planar and can_pipeline(grid, compute_dtype)):
             return False
-        if self.group_size > 1:
-            positions = self.grid.positions
-            has_short_rows = self.stage.is_forward and positions < _SHORTEST_ROW
-            is_small = self.group_size * positions < _SMALLEST_PIPELINED_GROUP
-            shares_a_block = self.grid.channel_step > 2 * self.group_size
-            if has_short_rows or (is_small and shares_a_block) or self.grid.layout(self.problem.compute_dtype).tiny:
-                return False
-        return self.grid.planar and can_pipeline(self.grid, self.problem.compute_dtype)
+        # A pipeline adds up its channels' sums as they are, over rows of one length.
+        has_offset = self.stage.is_forward and formulas.hoisted.offset != ZERO
+        if has_offset or "lengths" in self.arrays:
+            return False
+        # With 16 bits, arithmetic bounds an activation, and that needs the longer unrolling.
+        late = formulas.outputs["y"] if self.stage.is_forward else formulas.g
+        if ITEM_BYTES[self.problem.x.dtype] == 2 and expression.operation_count(late) > 0:
+            return False
+        return self.group_size == 1 or self._has_groups_for_pipeline()
+
+    def _has_groups_for_pipeline(self) -> bool:
+        """Returns whether one group makes a good block, which is summed channel by channel."""
+        grid = self.grid
+        is_small = self.group_size * grid.positions < _SMALLEST_PIPELINED_GROUP
+        many_share_a_block = grid.channel_step > 2 * self.group_size
+        if is_small and many_share_a_block:
+            return False
+        if self.stage.is_forward:  # Without a pipeline, forward sums a group as one long row.
+            return grid.positions >= _SHORTEST_ROW
+        return not grid.layout(self.problem.compute_dtype).tiny
 
     def _has_only_elements(self, *expressions: Expression) -> bool:
         """Returns whether the expressions need neither an element's channel nor its position."""

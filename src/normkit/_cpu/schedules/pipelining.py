@@ -1,28 +1,24 @@
 """Says which grids take a pipeline, and how many rows its blocks have."""
 
-import os
-
 from normkit._core.slots import ITEM_BYTES
 from normkit._cpu.schedules.grid import Grid
 from normkit._cpu.simd import pipeline
 from normkit._cpu.simd.sweeps import FOLDED_ROWS, PIPELINED_CHUNK, PIPELINED_STEP
 
-E = os.environ.get
-
 BLOCK_BYTES = 8192
 """L1 holds a block of this size, the next one and the result, beside the parameters."""
+# The loops for tiny rows take longest to compile, and gain nothing for fewer elements than this.
+_MANY_IN_TINY_ROWS = 1 << 14
 
 
 def can_pipeline(grid: Grid, compute_dtype: str) -> bool:
-    """Returns whether a task has all that it sums, in rows that fill the registers."""
-    layout = grid.layout(compute_dtype)
-    return grid.fused and not E("NO")
+    """Returns whether each task has all that it sums, and a pipeline is worth compiling."""
+    is_small = grid.batch * grid.channels * grid.positions < _MANY_IN_TINY_ROWS
+    return grid.fused and not (is_small and grid.layout(compute_dtype).tiny)
 
 
 def rows_per_block(rows: int, width: int, compute_dtype: str, size: int = BLOCK_BYTES) -> int:
     """Returns a few rows, or else a multiple of those whose sums share a vector."""
-    if E("R"):
-        return min(int(E("R")), rows)
     fitting = size // (width * ITEM_BYTES[compute_dtype])
     if 2 * fitting > FOLDED_ROWS:
         fitting = max(fitting // FOLDED_ROWS, 1) * FOLDED_ROWS

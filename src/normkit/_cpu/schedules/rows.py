@@ -7,7 +7,7 @@ from normkit._core.formulas import formulas_for, reads_dh
 from normkit._core.fusion import X
 from normkit._core.problem import Problem, Rows, Stage
 from normkit._core.slots import CHANNELS, ELEMENTS, POSITIONS, SAMPLE_CHANNELS
-from normkit._cpu.kernels import rows
+from normkit._cpu.kernels.rows import backward, common, forward
 from normkit._cpu.kernels.statistics import Measuring
 from normkit._cpu.kernels.totals import Terms
 from normkit._cpu.run import Launch, Run, Schedule, fields_of
@@ -22,7 +22,8 @@ from normkit._cpu.schedules.totals import Totals, with_roles
 from normkit._cpu.simd.sweeps import TERMS_IN_FLOAT32
 from normkit._cpu.steps import APPLY, FUSED, REDUCE
 
-# A block has this many elements. Forward reads it again from L1, and backward twice from L2.
+# Without a pipeline, a block has this many elements. Forward reads it again from L1, and backward
+# twice from L2.
 _FORWARD_BLOCK, _BACKWARD_BLOCK = 1 << 12, 1 << 15
 # More rows that lie a power of two apart would evict each other from L1.
 _MOST_ROWS = 32
@@ -37,7 +38,7 @@ _ENOUGH_TASKS, _LARGE, _BAND = 4, 1 << 16, 1024
 def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
     planner = _Planner(problem, reduction, stage)
     if stage.is_forward:
-        return (planner.forward(),)
+        return (planner.forward_run(),)
     steps = 0 if stage is Stage.PARAMETERS else APPLY
     sums = planner.terms(CHANNELS, SAMPLE_CHANNELS)
     if sums:
@@ -46,11 +47,11 @@ def schedule(problem: Problem, reduction: Rows, stage: Stage) -> Schedule:
         reduction.groups > 1 or planner.partial_rows >= _ENOUGH_TASKS or problem.size < _LARGE
     )
     if has_enough_tasks or not sums or any(reads_dh(term) for _, term in sums):
-        return (planner.backward(steps, planner.group_size),)
-    parameters = planner.backward(REDUCE, _BAND)
+        return (planner.backward_run(steps, planner.group_size),)
+    parameters = planner.backward_run(REDUCE, _BAND)
     if not steps & APPLY:
         return (parameters,)
-    return planner.backward(APPLY, planner.group_size), parameters
+    return planner.backward_run(APPLY, planner.group_size), parameters
 
 
 def _partial_rows(positions: int) -> int:
@@ -79,22 +80,23 @@ class _Planner:
     def terms(self, *roles: str) -> Terms:
         return tuple(with_roles(self.formulas.outputs, self.arrays, roles).items())
 
-    def forward(self) -> Run:
+    def forward_run(self) -> Run:
         problem, h = self.problem, self.formulas.h
         grid = self._grid(self.group_size, _FORWARD_BLOCK // self.group_size)
         pipelined = self.stage is not Stage.REBUILD and self._can_pipeline(grid)
         if pipelined:
-            grid = self._for_pipeline(grid, BLOCK_BYTES)
+            most_rows = _MOST_ROWS if grid.bands > 1 else self.positions
+            grid = self._for_pipeline(grid, BLOCK_BYTES, most_rows)
         layout = grid.layout(problem.compute_dtype)
         staging = "" if h == X else "staged"
         if "total" in self.arrays:
             staging = "total"
         measuring = Measuring(self.reduction.centered, layout.tiny, h, staging)
         staged_h = operand(staging) if staging else X
-        own = rows.ForwardConstants(staged_h, replace(self.formulas.outputs["y"], h, staged_h))
-        lengths = rows.Lengths(grid.position_step, grid.block_size if staging == "staged" else 0)
+        own = forward.Constants(staged_h, replace(self.formulas.outputs["y"], h, staged_h))
+        lengths = forward.Lengths(grid.position_step, grid.block_size if staging == "staged" else 0)
         return Run(
-            rows.FORWARD,
+            forward.KERNEL,
             [Launch(FUSED, grid.tasks)],
             problem.size,
             problem.compute_dtype,
@@ -107,14 +109,12 @@ class _Planner:
             numbers=problem.numbers,
         )
 
-    def backward(self, steps: int, band: int) -> Run:
+    def backward_run(self, steps: int, band: int) -> Run:
         problem = self.problem
         grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
-        writes_dx = bool(steps & APPLY) and "dx" in self.arrays
-        pipelined = writes_dx and grid.bands == 1 and self._can_pipeline(grid)
-        pipelined = pipelined and not self.terms(POSITIONS) and not grid.layout(problem.compute_dtype).tiny
+        pipelined = bool(steps & APPLY) and self._can_pipeline_backward(grid)
         if pipelined:  # It reads twice as much as forward, and keeps the parameters' sums.
-            grid = self._for_pipeline(grid, BLOCK_BYTES // 2)
+            grid = self._for_pipeline(grid, BLOCK_BYTES // 2, most_rows=TERMS_IN_FLOAT32)
         channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
         sections = self.samples if self.varies_by_sample else 1
         pieces_per_section = self.samples * grid.pieces // sections
@@ -122,7 +122,7 @@ class _Planner:
         if steps & REDUCE:
             pieces_per_task = divide_up(pieces_per_section, divide_up(self.partial_rows, sections))
         rows_per_section = divide_up(pieces_per_section, pieces_per_task)
-        own = rows.BackwardConstants(
+        own = backward.Constants(
             h=self.formulas.h,
             g=self.formulas.g,
             element_terms=self.terms(ELEMENTS) if steps & APPLY else (),
@@ -140,16 +140,16 @@ class _Planner:
             sample_rows=rows_per_section,
         )
         closing_period = max(TERMS_IN_FLOAT32 // grid.position_step, 1)
-        walk = rows.BackwardSettings(pieces_per_task, pieces_per_section, closing_period)
+        walk = backward.Settings(pieces_per_task, pieces_per_section, closing_period)
         turn_step = grid.position_step if pipelined else 0
-        lengths = rows.Lengths(
+        lengths = backward.Lengths(
             grid.position_step + turn_step, recent_sums=len(own.recent_terms) * band
         )
         layout = grid.layout(problem.compute_dtype)
         # A launch that only applies takes its tasks in reverse, which a pipeline cannot.
         main_launch = Launch(FUSED if pipelined else steps, totals.channel_rows * grid.bands)
         return Run(
-            rows.BACKWARD,
+            backward.KERNEL,
             [main_launch, *totals.launches()],
             problem.size,
             problem.compute_dtype,
@@ -178,20 +178,28 @@ class _Planner:
     def _can_pipeline(self, grid: Grid) -> bool:
         return not self.planar and can_pipeline(grid, self.problem.compute_dtype)
 
-    def _for_pipeline(self, grid: Grid, size: int) -> Grid:
-        step = rows_per_block(self.positions, grid.channel_step, self.problem.compute_dtype, size)
-        return grid._replace(position_step=min(step, _MOST_ROWS) if grid.bands > 1 else step)
+    def _can_pipeline_backward(self, grid: Grid) -> bool:
+        """Returns whether one walk along whole rows, one at a time, can give every gradient."""
+        has_whole_rows = grid.bands == 1 and not grid.layout(self.problem.compute_dtype).tiny
+        has_other_sums = bool(self.terms(POSITIONS))
+        if not has_whole_rows or has_other_sums or "dx" not in self.arrays:
+            return False
+        return self._can_pipeline(grid)
+
+    def _for_pipeline(self, grid: Grid, size: int, most_rows: int) -> Grid:
+        step = rows_per_block(most_rows, grid.channel_step, self.problem.compute_dtype, size)
+        return grid._replace(position_step=min(step, self.positions))
 
     def _settings(self, grid: Grid, turn_step: int = 0) -> dict[str, float]:
-        own = rows.Settings(
+        own = common.Settings(
             eps=float(self.reduction.eps),
             share=1 / self.group_size,
             statistics_plane=self.problem.statistics.shape[0] // 2,
         )
         return fields_of(grid.settings(self.group_size, turn_step=turn_step), own)
 
-    def _constants(self) -> rows.Constants:
-        return rows.Constants(
+    def _constants(self) -> common.Constants:
+        return common.Constants(
             centered=self.reduction.centered,
             clamped=self.reduction.clamped,
             reduces=self.stage is not Stage.REBUILD,

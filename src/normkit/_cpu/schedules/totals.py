@@ -8,10 +8,16 @@ from normkit._core.problem import Operand
 from normkit._cpu.kernels import totals
 from normkit._cpu.run import Launch
 from normkit._cpu.schedules.grid import Grid, divide_up
-from normkit._cpu.steps import CHANNEL_TOTALS, POSITION_TOTALS, SAMPLE_CHANNEL_TOTALS, SUBTOTALS, TOTALS
+from normkit._cpu.steps import (
+    CHANNEL_TOTALS,
+    POSITION_TOTALS,
+    SAMPLE_CHANNEL_TOTALS,
+    SUBTOTALS,
+    TOTALS,
+)
 
-# A thread finds the rows that it has written in its own cache. So from this many sums, adjacent rows
-# first become a few subtotals, and only those cross between cores.
+# A thread finds the rows that it has written in its own cache. So from this many sums, adjacent
+# rows first become a few subtotals, and only those cross between cores.
 _MANY_SUMS, _SUBTOTALS = 4096, 8
 
 
@@ -46,7 +52,7 @@ class Totals(NamedTuple):
     @property
     def _subtotal_rows(self) -> int:
         sums = len(self.per_channel) * self.channel_rows * self.grid.channels
-        if sums < _MANY_SUMS or self.repeat > 1 or __import__("os").environ.get("NS"):
+        if sums < _MANY_SUMS or self.repeat > 1:
             return 1
         return divide_up(self.channel_rows, _SUBTOTALS)
 

@@ -56,8 +56,9 @@ class At:
         return At(self._frame, lambda view: self[view._replace(is_next=True)])
 
     def out_of_range_if(self, condition: Vector) -> None:
-        """Has the run repeated in float64 if the condition holds in any lane."""
-        self._frame.set_flag("out_of_range", condition.any())
+        """Has a float32 run repeated in float64 if the condition holds in any lane."""
+        if self._frame.variant.compute_dtype == "float32":
+            self._frame.set_flag("out_of_range", condition.any())
 
     def sum_again_if(self, condition: Vector) -> None:
         """Has a pipeline sum its block again if the condition holds in any lane."""
@@ -165,16 +166,8 @@ class Sweep(NamedTuple):
         values = [str(getattr(value, "value", value)) for value in results.values()]
         places = [(view, fields.get(view.name)) for view in (*inputs, *outputs)]
         places += [fields["lookahead"]] if self.rereads else []  # type: ignore[list-item]
-        key = (
-            str(trial.module),
-            values,
-            places,
-            rows_are,
-            is_tiny,
-            joins,
-            variant.compute_dtype,
-            unroll,
-        )
+        form = rows_are, is_tiny, joins, unroll, variant.compute_dtype
+        key = str(trial.module), values, places, form
         return Traced(key if outputs else None, emit)
 
 

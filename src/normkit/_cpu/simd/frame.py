@@ -90,7 +90,7 @@ class Frame:
         return self.word(self.names.index(name)) if name in self.names else self.field(name)
 
     def field(self, name: str) -> Any:
-        # LLVM would not move the read out of a pipeline's branches, and so repeat it for each block.
+        # LLVM would leave the read in a pipeline's branches, and so repeat it for each block.
         with self.builder.goto_entry_block() if self.known else nullcontext():
             return read_field(self.builder, self._job[0], self._job[1], self.fields[name])
 
@@ -99,9 +99,10 @@ class Frame:
             self.builder.store(F64(1.0), self.flags.get(name) or self.field(name))
 
     def call(self, sweep: str, site: ir.Value) -> None:
-        """Calls another of the kernel's sweeps."""
-        function = self.builder.inttoptr(self.field(sweep), SWEEP.as_pointer())
-        self.builder.call(function, [*self._job, site])
+        """Calls another of the kernel's sweeps, unless it is idle."""
+        builder, address = self.builder, self.field(sweep)
+        with builder.if_then(instructions.is_nonzero(builder, address)):
+            builder.call(builder.inttoptr(address, SWEEP.as_pointer()), [*self._job, site])
 
 
 def _word(number: ir.Value | int) -> ir.Value:

@@ -69,7 +69,7 @@ class Pipeline:
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
     ) -> tuple[Any, Callable[[], ir.Module]]:
-        constants = Constants(*(dict(variant.constants)[name] for name in Constants._fields))
+        constants = Constants(*(bool(dict(variant.constants)[name]) for name in Constants._fields))
         stages = *self.preparing, *self.settling, *self.closing
 
         def define() -> ir.Module:

@@ -25,7 +25,7 @@ Widths = tuple[int, ...]
 UNROLL = 4
 # A pipeline's loop has two formulas, and so takes half as many. Its sweeps alone do the same, so
 # that a block has the same sums either way.
-PIPELINED_UNROLL = int(__import__("os").environ.get("U", 2))
+PIPELINED_UNROLL = 2
 # A row that cannot fill a register goes in steps of this many lanes.
 _NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.

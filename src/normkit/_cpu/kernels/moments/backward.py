@@ -69,7 +69,7 @@ def affine_gradients(job: Job, at: At) -> Outputs:
     """
     if not job.reduces:
         return {}
-    require_float32_range(job, at, at.products, at.sums / at.rstd)
+    require_float32_range(at, at.products, at.sums / at.rstd)
     read = common.parameters(job, at)
     products = (at.products - at.mean * at.sums) * at.rstd
     values = at.evaluate_all(
@@ -86,7 +86,7 @@ def dx_coefficients(job: Job, at: At) -> Outputs:
     x_coefficient = -(at.rstd * at.rstd * at.mean_g_x_hat)
     dx_constant = -(at.rstd * at.mean_g) - x_coefficient * at.mean
     if not job.frozen:
-        require_float32_range(job, at, x_coefficient)
+        require_float32_range(at, x_coefficient)
     return {"x_coefficient": x_coefficient, "dx_constant": dx_constant}
 
 

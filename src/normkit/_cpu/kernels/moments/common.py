@@ -108,9 +108,7 @@ def coefficients_from_statistics(job: Job, at: At) -> Outputs:
     """Does in a pipeline what `prepare_coefficients` does in control code."""
     rstd = functions.rsqrt(of_group(job, at, VARIANCE) + at.eps)
     found = coefficients.formula(job, at.given(mean=of_group(job, at, MEAN), rstd=rstd))
-    is_extreme = found.pop("is_extreme")
-    if job.compute == "float32":
-        at.out_of_range_if(is_extreme > 0)
+    at.out_of_range_if(found.pop("is_extreme") > 0)
     return found | {"rstd": rstd}
 
 
