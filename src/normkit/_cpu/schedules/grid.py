@@ -16,11 +16,12 @@ BLOCK = 1 << 16
 # With enough groups for every core, one of this size is still read twice from cache.
 _CACHED_GROUP = 1 << 20
 _ENOUGH_TASKS = 16
-# A smaller tensor comes from L3 so quickly that fetching a block ahead only crowds L1.
-_CACHED_TENSOR = 1 << 22
+# A tensor of up to this size is in cache, where fetching a block ahead only crowds L1.
+_CACHED_TENSOR = 1 << 21
 # In channels-last memory a block's rows are at most this wide, so that its tables stay in L1.
 _WIDEST = 1024
-# Narrower rows would waste cache lines and defeat the prefetcher.
+# Narrower rows would defeat the prefetcher, or have it fetch another thread's memory. Half of this
+# is enough in cache, where threads tend to have samples of their own.
 _NARROWEST = 512
 # A channels-last block has at least this many rows, to outweigh its row of partial sums.
 _FEWEST_ROWS = 128
@@ -30,8 +31,8 @@ _FEWEST_CHANNELS = 32
 _FEWEST_JOINED = 8
 # A cut along a row falls on a multiple of this, so that only the last piece has a tail.
 WHOLE_VECTORS = 64
-# A cache line holds this many 16-bit values.
-_LINE = 32
+# A cache line holds this many float32 values.
+_LINE = 16
 # A merging task takes whole groups of about this many channels, where there are that many.
 _MERGED = 32
 
@@ -117,7 +118,7 @@ class Grid(NamedTuple):
 
     def _lookahead(self) -> int:
         """Returns the distance from a block that is read twice to the next, if L2 can hold both."""
-        is_cached = self.batch * self.channels * self.positions < _CACHED_TENSOR
+        is_cached = self.batch * self.channels * self.positions <= _CACHED_TENSOR
         if is_cached or not self.fused or self.block_size > 2 * BLOCK:
             return 0
         if self.planar:
@@ -145,10 +146,14 @@ def cut(
     elif batch >= _ENOUGH_TASKS and channels <= 2 * _WIDEST and channels * positions <= 2 * BLOCK:
         wanted = groups  # A whole sample is one run of memory, and still fits in L2.
     else:
-        wanted = min(max(BLOCK // positions, _NARROWEST), _WIDEST) // group_size
+        has_cached_samples = batch > 1 and batch * channels * positions <= _CACHED_TENSOR
+        narrowest = _NARROWEST // 2 if has_cached_samples else _NARROWEST
+        wanted = min(max(BLOCK // positions, narrowest), _WIDEST) // group_size
     # Channels-last bands that shared a cache line would pass it to and fro between their threads.
-    whole_lines = 1 if planar else _LINE // math.gcd(_LINE, group_size)
-    step = even_step(groups, wanted, whole_lines if whole_lines <= wanted else 1) * group_size
+    multiple = _LINE // math.gcd(_LINE, group_size)
+    if planar or not multiple <= wanted < groups:
+        multiple = 1
+    step = even_step(groups, wanted - wanted % multiple, multiple) * group_size
     whole = Grid(batch, channels, positions, step, positions, fused=True, planar=planar)
     if stays_in_cache(step * positions, whole.tasks):
         return whole

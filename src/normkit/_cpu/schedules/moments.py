@@ -167,7 +167,7 @@ class _Planner:
     def _takes_pipeline(self) -> bool:
         grid, formulas, compute_dtype = self.grid, self.formulas, self.problem.compute_dtype
         does_all_steps = self.steps & FUSED == FUSED
-        if not (does_all_steps and grid.planar and can_pipeline(grid, compute_dtype)):
+        if not (does_all_steps and grid.planar and can_pipeline(grid, compute_dtype, self.pool)):
             return False
         # A pipeline adds up its channels' sums as they are, over rows of one length.
         has_offset = self.stage.is_forward and formulas.hoisted.offset != ZERO
@@ -177,6 +177,8 @@ class _Planner:
         late = formulas.outputs["y"] if self.stage.is_forward else formulas.g
         if ITEM_BYTES[self.problem.x.dtype] == 2 and expression.operation_count(late) > 0:
             return False
+        if self.pool > 1:
+            return grid.positions >= _SHORTEST_ROW
         return self.group_size == 1 or self._has_groups_for_pipeline()
 
     def _has_groups_for_pipeline(self) -> bool:

@@ -7,14 +7,18 @@ from normkit._cpu.simd.sweeps import FOLDED_ROWS, PIPELINED_CHUNK, PIPELINED_STE
 
 BLOCK_BYTES = 8192
 """L1 holds a block of this size, the next one and the result, beside the parameters."""
+# Two larger blocks would push each other out of the cache.
+_LARGEST_BLOCK = 1 << 17
 # The loops for tiny rows take longest to compile, and gain nothing for fewer elements than this.
 _MANY_IN_TINY_ROWS = 1 << 14
 
 
-def can_pipeline(grid: Grid, compute_dtype: str) -> bool:
-    """Returns whether each task has all that it sums, and a pipeline is worth compiling."""
+def can_pipeline(grid: Grid, compute_dtype: str, pool: int = 1) -> bool:
+    """Returns whether each task has all that it sums, and a pipeline would pay."""
     is_small = grid.batch * grid.channels * grid.positions < _MANY_IN_TINY_ROWS
-    return grid.fused and not (is_small and grid.layout(compute_dtype).tiny)
+    if is_small and grid.layout(compute_dtype).tiny:
+        return False
+    return grid.fused and grid.block_size * pool <= _LARGEST_BLOCK
 
 
 def rows_per_block(rows: int, width: int, compute_dtype: str, size: int = BLOCK_BYTES) -> int:

@@ -26,6 +26,8 @@ def schedule(problem: Problem, reduction: Slices, stage: Stage) -> Schedule:
     constants = slices.Constants(norm, needs_peak=norm not in ("1", "2"), needs_sum=norm != "max")
     pipelined = grid.planar and can_pipeline(grid, problem.compute_dtype)
     pipelined = pipelined and not constants.needs_peak and stage is not Stage.PARAMETERS
+    if stage.is_forward and inner > _SMALL_BLOCK:  # Such a row stays in L1 only if it is alone.
+        pipelined = False
     if pipelined:
         grid = grid._replace(channel_step=rows_per_block(count, inner, problem.compute_dtype))
     settings = slices.Settings(

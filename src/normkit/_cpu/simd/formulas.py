@@ -150,9 +150,9 @@ class Sweep(NamedTuple):
             )
             for each in read if self.rereads else ():
                 each.look_ahead(frame.field("lookahead"))
-            if any(view.is_next for view in inputs):  # This block's inputs are in cache.
-                for each in read:
-                    each.prefetches = each.view.is_next
+            for each in read:  # What a pipeline has summed is in cache when it is written.
+                was_summed = not each.view.is_next and each.view._replace(is_next=True) in inputs
+                each.prefetches = not was_summed
 
             def sweep(tile: Tile, own_inputs: list[Operand], own_outputs: list[Operand]) -> None:
                 loops = Loops(tile, evaluate, own_inputs, own_outputs, is_tiny, unroll)
