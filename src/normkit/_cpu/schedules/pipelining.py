@@ -7,8 +7,8 @@ from normkit._cpu.simd.sweeps import FOLDED_ROWS, PIPELINED_CHUNK, PIPELINED_STE
 
 BLOCK_BYTES = 8192
 """L1 holds a block of this size, the next one and the result, beside the parameters."""
-# Two larger blocks would push each other out of the cache.
-_LARGEST_BLOCK = 1 << 17
+# L2 could not hold a larger block beside the next one and the result.
+_LARGEST_BLOCK = 1 << 16
 # The loops for tiny rows take longest to compile, and gain nothing for fewer elements than this.
 _MANY_IN_TINY_ROWS = 1 << 14
 
