@@ -31,6 +31,8 @@ CONVERTS_FLOAT16 = "f16c" in _enabled or not IS_X86
 HAS_AVX512 = {"avx512f", "avx512dq", "avx512bw"} <= _enabled
 CONVERTS_BFLOAT16 = HAS_AVX512 and "avx512bf16" in _enabled
 HAS_BFLOAT16 = any("bf16" in feature for feature in _enabled)
+PREFETCHES_STREAMS = CPU == "znver5"
+"""This processor follows a long stream best by itself. Asking for its lines costs up to a tenth."""
 
 
 def machine() -> llvm.TargetMachine:

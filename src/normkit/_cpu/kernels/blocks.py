@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     planar: bool  # A planar tile's rows are channels. Otherwise they are positions.
     tiny: bool  # A tiny tile's rows are shorter than two registers.
     joins_rows: bool = False  # `simd/joining.py` joins rows that are narrow, adjacent and many.
+    prefetches: bool = True  # Otherwise a walk along rows leaves that to the processor.
 
 
 class Block(NamedTuple):

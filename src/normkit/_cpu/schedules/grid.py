@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from normkit._cpu import target
 from normkit._cpu.kernels.blocks import BlockSettings, Layout
 from normkit._cpu.run import Launch
 from normkit._cpu.simd import joining
@@ -97,7 +98,9 @@ class Grid(NamedTuple):
         width = self.position_step if self.planar else self.channel_step
         is_narrow = not self.planar and self.bands == 1 and width < joining.NARROW
         joins = is_narrow and self.position_step >= _FEWEST_JOINED * joining.rows_joined(width)
-        return Layout(self.planar, is_tiny(width, compute_dtype), joins)
+        is_one_stream = not self.fused and (self.planar or self.bands == 1)
+        prefetches = not (is_one_stream and target.PREFETCHES_STREAMS)
+        return Layout(self.planar, is_tiny(width, compute_dtype), joins, prefetches)
 
     def settings(self, group_size: int, pool: int = 1, turn_step: int = 0) -> BlockSettings:
         return BlockSettings(

@@ -141,6 +141,8 @@ class Sweep(NamedTuple):
 
         unroll = PIPELINED_UNROLL if not is_table and getattr(job, "pipelined", False) else UNROLL
 
+        prefetches = is_table or getattr(job, "prefetches", True)
+
         def emit(frame: Frame, whole: Tile) -> None:
             def evaluate(load: Callable[[View], Any]) -> list[Vector | float]:
                 return list(self.formula(job, At(frame, load)).values())
@@ -150,9 +152,9 @@ class Sweep(NamedTuple):
             )
             for each in read if self.rereads else ():
                 each.look_ahead(frame.field("lookahead"))
-            for each in read:  # What a pipeline has summed is in cache when it is written.
+            for each in *read, *written:  # What a pipeline has summed is in cache.
                 was_summed = not each.view.is_next and each.view._replace(is_next=True) in inputs
-                each.prefetches = not was_summed
+                each.prefetches = prefetches and not was_summed
 
             def sweep(tile: Tile, own_inputs: list[Operand], own_outputs: list[Operand]) -> None:
                 loops = Loops(tile, evaluate, own_inputs, own_outputs, is_tiny, unroll)
@@ -166,7 +168,7 @@ class Sweep(NamedTuple):
         values = [str(getattr(value, "value", value)) for value in results.values()]
         places = [(view, fields.get(view.name)) for view in (*inputs, *outputs)]
         places += [fields["lookahead"]] if self.rereads else []  # type: ignore[list-item]
-        form = rows_are, is_tiny, joins, unroll, variant.compute_dtype
+        form = rows_are, is_tiny, joins, unroll, prefetches, variant.compute_dtype
         key = str(trial.module), values, places, form
         return Traced(key if outputs else None, emit)
 
