@@ -8,13 +8,13 @@ import pytest
 
 BASELINE = "x86-64", "+sse2", 128
 AVX2 = "haswell", "+avx2,+fma,+f16c", 256
-HARD_CASES = "16_bit_value or mean10000-float32 or three_quarters"
+HARD_CASES = "16_bit_value or mean10000-float32 or three_quarters or share_begins"
 
 
 @pytest.mark.parametrize(
     ("cpu", "features", "bits", "selection"),
     [
-        (*BASELINE, "16_bit_value_survives"),
+        (*BASELINE, "16_bit_value_survives or tiny_rows_beyond"),
         *(breadth.slow(*processor, "test_convolution") for processor in (BASELINE, AVX2)),
         *(breadth.slow(*processor, HARD_CASES) for processor in (BASELINE, AVX2)),
         *(pytest.param(*each, "test", marks=pytest.mark.huge) for each in (BASELINE, AVX2)),
@@ -31,6 +31,7 @@ def test_kernel_tests_pass_on_other_processors(python, cpu, features, bits, sele
         assert target.VECTOR_BITS == {bits}
         files = ["numpy/test_functions.py", "ops/test_hard_inputs.py", "ops/test_convolution.py"]
         files += ["ops/test_convolution_training.py", "cpu/test_windows.py"]
+        files += ["cpu/test_pipelines.py"]
         inner_pytest.run("-m", "not huge", "-k", "{selection}", *files)
     """
     assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

@@ -11,6 +11,7 @@ from numpy_cases import results
 import normkit
 import normkit.numpy as nk
 from normkit._core import dispatch
+from normkit._core.slots import CHANNELS
 from normkit._cpu import program
 from normkit._cpu.steps import SUBTOTALS
 
@@ -79,6 +80,30 @@ def test_bits_do_not_depend_on_where_a_share_begins(case, threads, launches):
     assert launches[0]._most_threads > 1
 
 
+_COSINE = "cos", ("mul", "normalized", "t1")
+
+
+@pytest.mark.parametrize("kind", ["instance", "layer"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_branch_in_a_formula_changes_no_sum(kind, dtype, threads, launches):
+    """A cosine and a store to bfloat16 branch, which may keep a product apart from its sum."""
+    shape = (3, 200, 67) if kind == "layer" else (3, 67, 200)
+    case = expressions.Case(
+        kind, _COSINE, ("mul", "x", "t0"), (CHANNELS, CHANNELS), (), shape, kind == "layer"
+    )
+    tensors = case.tensors(dtype)
+    found, before = [], torch.get_num_threads()
+    try:
+        for count in 1, 7:
+            torch.set_num_threads(count)
+            results = case.call(tensors)
+            found.append(expressions.with_gradients(results, tensors, [tensors["x"].detach()]))
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *found))
+    assert launches[0].run.constants["pipelined"] or (kind, dtype) == ("instance", torch.bfloat16)
+
+
 @pytest.mark.parametrize("case", [case for case in CASES if case.operator in CENTERED], ids=str)
 def test_a_large_mean_keeps_its_digits(case, launches):
     arrays, dy = case._replace(mean=1e4).arrays()
@@ -108,6 +133,13 @@ def test_a_block_beyond_float32_keeps_its_input_in_place(name, place, threads, l
     cases.assert_accurate([apart, x], [true, true])
     assert_pipelined(launches)
     assert [each.run.compute_dtype for each in launches] == ["float32", "float64"] * 2
+
+
+def test_tiny_rows_beyond_float32_are_whole():
+    """The float64 repeat keeps float32's loops for tiny rows, with half of the lanes."""
+    for width in range(2, 33):
+        x = np.random.default_rng(width).standard_normal((5, width), "f") * np.float32(1e20)
+        cases.assert_accurate([NORMS["layer"](x)], [NORMS["layer"](x.astype("d"))])
 
 
 @pytest.mark.parametrize("name", NORMS)

@@ -1,6 +1,6 @@
 """Hands consecutive blocks to a kernel's pipeline, which sums each while it writes the one before.
 
-A thread's first block is summed alone, and its last is written alone. The formulas and the order of
+A thread's first block is summed alone, and its last is written alone. The order and the rounding of
 the sums are the same either way, so results do not depend on where a thread's share begins.
 """
 
@@ -21,14 +21,16 @@ def pipe(job: Job, first: int, stop: int, end: int, is_summed: bool) -> None:
     # Blocks lie at equal distances along one axis, up to a last one that may be smaller.
     period = job.bands if job.bands > 1 else job.pieces if job.pieces > 1 else _ANY_COUNT
     is_even = job.channels % job.channel_step == 0 and job.positions % job.position_step == 0
-    start = 0 if is_summed else -1
+    alike = period if is_even else period - 1
     while first < stop:
-        count = least(most(period - first % period - (1 if is_even else 2), 1), stop - first)
+        # The block after each written one is summed, so it must be alike too. One block alone can
+        # be followed by any other.
+        count = least(most(alike - 1 - first % period, 1), stop - first)
         own = locate_task(job, FUSED, first)
         other_sample = locate_task(job, FUSED, first + job.bands) if job.pool > 1 else own
-        stretch = Stretch(start, count, least(count, end - first - 1))
+        stretch = Stretch(1 if is_summed else 0, count, least(count, end - first - 1))
         _pipeline(job, own, locate_task(job, FUSED, first + 1), other_sample, stretch)
-        first, start = first + count, 0
+        first, is_summed = first + count, True
 
 
 @inline

@@ -22,7 +22,7 @@ from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd import functions as xp
 from normkit._cpu.simd.formulas import At, Outputs, larger
 from normkit._cpu.simd.frame import Tile
-from normkit._cpu.simd.pipeline import Pipeline, Stage
+from normkit._cpu.simd.pipeline import Pipeline, TableFormula
 from normkit._cpu.simd.vector import Vector, where
 from normkit._cpu.steps import APPLY, MERGE, REDUCE
 
@@ -126,9 +126,9 @@ def _settle_gradient(job: Job, at: At) -> Outputs:
     return by_row | found
 
 
-_FORWARD_PIPELINE = Pipeline(_powers, [Stage(_settle, "channels")], _scale)
+_FORWARD_PIPELINE = Pipeline(_powers, [TableFormula(_settle, "channels")], _scale)
 _BACKWARD_PIPELINE = Pipeline(
-    _gradient_sums, [Stage(_settle_gradient, "channels")], _input_gradient
+    _gradient_sums, [TableFormula(_settle_gradient, "channels")], _input_gradient
 )
 
 

@@ -328,8 +328,8 @@ class _Planner:
         own = common.Settings(
             eps=float(self.reduction.eps),
             share=1 / (parts * grid.positions),
-            parts=parts,
-            part_step=grid.channel_step if self.pool > 1 else 1,
+            partial_count=parts,
+            partial_step=grid.channel_step if self.pool > 1 else 1,
         )
         turn_step = grid.channel_step if takes_turns else 0
         return fields_of(grid.settings(self.group_size, self.pool, turn_step), own)

@@ -19,7 +19,7 @@ from normkit._cpu.schedules.pipelining import (
     rows_per_block,
 )
 from normkit._cpu.schedules.totals import Totals, with_roles
-from normkit._cpu.simd.sweeps import TERMS_IN_FLOAT32
+from normkit._cpu.simd.sweeps import TERMS_DOWN_COLUMN
 from normkit._cpu.steps import APPLY, FUSED, REDUCE
 
 # Without a pipeline, a block has this many elements. Forward reads it again from L1, and backward
@@ -113,8 +113,9 @@ class _Planner:
         problem = self.problem
         grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
         pipelined = bool(steps & APPLY) and self._can_pipeline_backward(grid)
-        if pipelined:  # It reads twice as much as forward, and keeps the parameters' sums.
-            grid = self._for_pipeline(grid, BLOCK_BYTES // 2, most_rows=TERMS_IN_FLOAT32)
+        if pipelined:
+            # It reads twice as much as forward, and a block's rows are summed in float32.
+            grid = self._for_pipeline(grid, BLOCK_BYTES // 2, most_rows=TERMS_DOWN_COLUMN)
         channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
         sections = self.samples if self.varies_by_sample else 1
         pieces_per_section = self.samples * grid.pieces // sections
@@ -139,7 +140,7 @@ class _Planner:
             channel_rows=sections * rows_per_section,
             sample_rows=rows_per_section,
         )
-        closing_period = max(TERMS_IN_FLOAT32 // grid.position_step, 1)
+        closing_period = max(TERMS_DOWN_COLUMN // grid.position_step, 1)
         walk = backward.Settings(pieces_per_task, pieces_per_section, closing_period)
         turn_step = grid.position_step if pipelined else 0
         lengths = backward.Lengths(

@@ -17,7 +17,7 @@ from normkit._core.slots import CHANNELS, POSITIONS
 from normkit._cpu.layout import Field, Variant
 from normkit._cpu.simd import functions, instructions, joining
 from normkit._cpu.simd.frame import Frame, Tile
-from normkit._cpu.simd.operands import Operand, View, view_of
+from normkit._cpu.simd.operands import EARLIER_PASSES, Operand, View, view_of
 from normkit._cpu.simd.storage import STORED_AS
 from normkit._cpu.simd.sweeps import PIPELINED_UNROLL, UNROLL, Combine, Loops
 from normkit._cpu.simd.vector import F64, I64, Vector
@@ -128,7 +128,7 @@ class Sweep(NamedTuple):
         compute = STORED_AS["float64" if is_table else variant.compute_dtype]
         trial = Frame(variant, fields)
         trial.flags = {"is_inexact": instructions.reserve(trial.builder, F64)}
-        trial.known = {"earlier_passes": I64(0)}
+        trial.known = {EARLIER_PASSES: I64(0)}
         at = At(trial, lambda v: Operand(trial, v, rows_are, compute).reader([I64(0)])(I64(0), 1))
         results = {at.view(key): value for key, value in self.formula(job, at).items()}
         outputs, inputs = list(results), list(at._loaded)

@@ -24,6 +24,8 @@ Rows = Sequence[ir.Value]
 """The values of these rows share a vector."""
 
 NUMBER = "number"
+EARLIER_PASSES = "earlier_passes"
+"""A pipeline's settling formulas can read how often they have had their block summed again."""
 SINGLE = "single"
 """In a formula on tables, a view along this has one value for the whole row."""
 PER_ELEMENT, PER_ROW, PER_COLUMN = "element", "row", "column"
@@ -107,7 +109,8 @@ class Operand:
         self.builder = builder = frame.builder
         self.compute, self.view = compute, view
         self.prefetches = True
-        value = frame.known.get(view.name) or frame.field(view.name)
+        is_pass_count = view.name == EARLIER_PASSES
+        value = frame.value(view.name) if is_pass_count else frame.field(view.name)
         if view.along == NUMBER:
             value = value if value.type == F64 else builder.sitofp(value, F64)
             self.kind, self.dtype, self.is_streamed = PER_ROW, "float64", False

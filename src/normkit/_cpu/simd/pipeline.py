@@ -30,7 +30,7 @@ class Constants(NamedTuple):
     has_plain_rows: bool = False  # Rows are whole steps of the inner loop, and at most one chunk.
 
 
-class Stage(NamedTuple):
+class TableFormula(NamedTuple):
     """A formula on tables, with the member of the site that says how many values it takes."""
 
     formula: Formula
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 class Stretch(NamedTuple):
     """The blocks that one call of a pipeline takes. Its first block has the number 0."""
 
-    start: int  # This is 0 if the first block has been summed, and otherwise -1.
+    is_summed: int  # This is 1 if an earlier call has summed the first block.
     written: int  # This many blocks are written.
     last_summed: int  # This number is `written`, or one less where nothing follows.
 
@@ -58,29 +58,31 @@ class Pipeline:
 
     name: ClassVar[str] = "pipeline"
     summing: Sweep
-    settling: Sequence[Stage]  # These turn the sums into what `writing` reads.
+    settling: Sequence[TableFormula]  # These turn the sums into what `writing` reads.
     writing: Sweep
-    preparing: Sequence[Stage] = ()  # These find what `summing` reads.
-    summing_again: Sweep | None = None  # A settling stage asks for this with `at.sum_again_if`.
-    closing: Sequence[
-        Stage
-    ] = ()  # These run after each `job.closing_period` blocks, and at the end.
+    preparing: Sequence[TableFormula] = ()  # These find what `summing` reads.
+    summing_again: Sweep | None = None
+    """A settling formula asks for this with `at.sum_again_if`."""
+    closing: Sequence[TableFormula] = ()
+    """These run after each `job.closing_period` blocks, and at the end."""
 
     def prepare(
         self, variant: Variant, fields: Mapping[str, Field]
     ) -> tuple[Any, Callable[[], ir.Module]]:
         constants = Constants(*(bool(dict(variant.constants)[name]) for name in Constants._fields))
-        stages = *self.preparing, *self.settling, *self.closing
+        formulas = *self.preparing, *self.settling, *self.closing
 
         def define() -> ir.Module:
             frame = Frame(variant, fields)
-            _BlockLoop(frame, self, constants, dict(zip(stages, traced, strict=True)), both).emit()
+            _BlockLoop(
+                frame, self, constants, dict(zip(formulas, traced, strict=True)), both
+            ).emit()
             frame.builder.ret_void()
             return frame.module
 
         if not constants.pipelined:
             return None, define
-        traced = [Sweep(stage.formula, combine=None).trace(variant, fields) for stage in stages]
+        traced = [Sweep(each.formula, combine=None).trace(variant, fields) for each in formulas]
         both = Sweep(self._write_and_sum_next).trace(variant, fields)
         return (constants, both.key, [each.key for each in traced]), define
 
@@ -96,11 +98,11 @@ class _BlockLoop:
         frame: Frame,
         pipeline: Pipeline,
         constants: Constants,
-        stages: Mapping[Stage, Traced],
+        formulas: Mapping[TableFormula, Traced],
         both: Traced,
     ) -> None:
         self.frame, self.builder, self.pipeline = frame, frame.builder, pipeline
-        self.constants, self.stages, self.both = constants, stages, both
+        self.constants, self.formulas, self.both = constants, formulas, both
         self.size = len(frame.names)
         self.words = [frame.word(index) for index in range(3 * self.size + len(Stretch._fields))]
         self.stretch = Stretch(*self.words[3 * self.size :])
@@ -123,7 +125,8 @@ class _BlockLoop:
         may_write = instructions.reserve(builder, instructions.FALSE.type)
         closed = instructions.reserve(builder, I64)
         builder.store(I64(0), closed)
-        with loop(builder, stretch.start, stretch.written) as block:
+        # The turn of block -1 writes nothing, and only sums the first block.
+        with loop(builder, builder.sub(stretch.is_summed, I64(1)), stretch.written) as block:
             following = builder.add(block, I64(1))
             builder.store(instructions.FALSE, may_write)
             with builder.if_then(builder.icmp_signed(">=", block, I64(0)), likely=True):
@@ -176,18 +179,18 @@ class _BlockLoop:
                 with builder.if_then(sums):
                     self._call(self.pipeline.summing, following, sample)
 
-    def _run(self, stages: Sequence[Stage], frame: Frame) -> None:
+    def _run(self, formulas: Sequence[TableFormula], frame: Frame) -> None:
         for flag in frame.flags.values():
             self.builder.store(F64(0), flag)
-        for stage in stages:
-            if (traced := self.stages[stage]).key is not None:
-                traced.emit(frame, Tile(I64(1), frame.value(stage.length), I64(0), I64(0)))
+        for each in formulas:
+            if (traced := self.formulas[each]).key is not None:
+                traced.emit(frame, Tile(I64(1), frame.value(each.length), I64(0), I64(0)))
 
     def _is_set(self, flag: str) -> ir.Value:
         return self.builder.fcmp_ordered("!=", self.builder.load(self.frame.flags[flag]), F64(0))
 
     def _check_range(self) -> ir.Value:
-        """Returns whether the last stages were in range, and sets the job's flag if not."""
+        """Returns whether the last formulas were in range, and sets the job's flag if not."""
         is_out = self._is_set("out_of_range")
         with self.builder.if_then(is_out, likely=False):
             self.builder.store(F64(1), self.frame.field("out_of_range"))

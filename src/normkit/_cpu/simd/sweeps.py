@@ -16,7 +16,7 @@ from normkit._cpu import target
 from normkit._cpu.simd import instructions
 from normkit._cpu.simd.frame import Tile, end_of, loop
 from normkit._cpu.simd.operands import PER_ELEMENT, PER_ROW, Operand, Rows, Variable
-from normkit._cpu.simd.vector import F64, I32, I64, Vector, where
+from normkit._cpu.simd.vector import F64, I32, I64, Vector, add_term, where
 
 Combine = Callable[[Vector, Vector], Vector]
 Widths = tuple[int, ...]
@@ -29,13 +29,13 @@ PIPELINED_UNROLL = 2
 # A row that cannot fill a register goes in steps of this many lanes.
 _NARROW = 4
 # A lane adds this many terms in float32 before its sum moves to float64.
-TERMS_IN_FLOAT32 = 32
+_TERMS_ALONG_ROW = 32
 TERMS_DOWN_COLUMN = 16
 # The sums across the lanes of this many rows share their shuffles.
 FOLDED_ROWS = 8
 _LANES = target.VECTOR_BITS // 32
 PIPELINED_STEP = PIPELINED_UNROLL * _LANES
-PIPELINED_CHUNK = PIPELINED_STEP * TERMS_IN_FLOAT32
+PIPELINED_CHUNK = PIPELINED_STEP * _TERMS_ALONG_ROW
 
 
 def is_tiny(width: int, compute_dtype: str) -> bool:
@@ -78,7 +78,7 @@ class Loops:
         ]
         self.compute = outputs[0].compute
         self.lanes = target.VECTOR_BITS // (64 if self.compute == F64 else 32)
-        self.wide, self.chunk = self.lanes * unroll, _LANES * unroll * TERMS_IN_FLOAT32
+        self.wide, self.chunk = self.lanes * unroll, _LANES * unroll * _TERMS_ALONG_ROW
         self.widths = (self.lanes, _NARROW, 1) if is_tiny else (self.wide, self.lanes, 1)
 
     def generate(self, combine: Combine | None, afresh: bool) -> None:
@@ -183,6 +183,7 @@ class Loops:
         They fill a register, or have one lane for each of several tiny rows.
         """
         evaluate, depth = self._on(rows), len(rows)
+        accumulate = add_term if combine is operator.add else combine
         kinds = sorted(set(self.widths) if self.is_tiny else self.widths[:2], reverse=True)
         totals = {n: [Variable(self._zeros(n * depth)) for _ in self.tables] for n in kinds}
 
@@ -193,7 +194,7 @@ class Loops:
                 lanes, padding = self.lanes, [self._zeros(1)] * (self.lanes - 1)
                 terms = [Vector.stack([term, *padding]) for term in terms]
             for total, term in zip(totals[lanes], terms, strict=True):
-                total.set(combine(total.get(), term))
+                total.set(accumulate(total.get(), term))
 
         def join(wider: Vector, narrower: Vector) -> Vector:
             return combine(_combine_lanes(wider, narrower.lanes // depth, combine, depth), narrower)
@@ -260,7 +261,7 @@ class Loops:
             with long:
                 for lanes in sorted({n for n in widths if self.lanes <= n <= widths[0]})[::-1]:
                     end = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(lanes - 1)))
-                    if 2 * lanes in widths:  # At most one step is left.
+                    if 2 * lanes == widths[0]:  # At most one step is left.
                         with builder.if_then(builder.icmp_signed("<", start, end)):
                             visit(start, lanes, None)
                     else:
@@ -298,7 +299,7 @@ class Loops:
             for output in self.outputs:
                 if output.view.accumulates:
                     fresh = self._without(repeated, values[output], lanes)
-                    output.update(rows, column, operator.add, fresh)
+                    output.update(rows, column, add_term, fresh)
                 elif output not in self.tables:
                     self._write(output, rows, column, values[output], repeated)
             return [values[table] for table in self.tables]

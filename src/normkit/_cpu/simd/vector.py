@@ -168,6 +168,18 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return result
 
 
+def add_term(total: Vector, term: Vector) -> Vector:
+    """Adds a term to a sum, with the same rounding wherever the code stands.
+
+    LLVM fuses a product with its addition only if no branch lies between them. A pipeline's loop
+    has other branches than its sweeps alone, and both must give the same bits.
+    """
+    if getattr(term.value, "opname", None) == "fmul":
+        first, second = map(term.wrap, term.value.operands)
+        return first.call("fmuladd", second, total)
+    return total + term.call("arithmetic.fence")
+
+
 def unless(is_rare: ir.Value, usual: Vector, rare: Callable[[], Vector]) -> Vector:
     """Returns `usual`, or else what `rare` computes on a branch that is seldom taken."""
     builder = usual.builder

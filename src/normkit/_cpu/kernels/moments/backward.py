@@ -29,7 +29,7 @@ from normkit._cpu.kernels.transposed_result import transpose_gradient
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
-from normkit._cpu.simd.pipeline import Pipeline, Stage
+from normkit._cpu.simd.pipeline import Pipeline, TableFormula
 from normkit._cpu.simd.vector import Vector
 from normkit._cpu.steps import APPLY, MERGE, REDUCE, TOTALS
 
@@ -133,12 +133,12 @@ def _dx_coefficients_of_groups(job: Job, at: At) -> Outputs:
 
 
 _PIPELINE = Pipeline(
-    preparing=[Stage(common.coefficients_from_statistics, "channels")],
+    preparing=[TableFormula(common.coefficients_from_statistics, "channels")],
     summing=_gradient_sums,
     settling=[
-        Stage(_pooled_gradients, "channels"),
-        Stage(_gradient_means, "groups"),
-        Stage(_dx_coefficients_of_groups, "channels"),
+        TableFormula(_pooled_gradients, "channels"),
+        TableFormula(_gradient_means, "groups"),
+        TableFormula(_dx_coefficients_of_groups, "channels"),
     ],
     writing=_input_gradient,
 )

@@ -26,8 +26,8 @@ class Settings(NamedTuple):
     eps: float
     # The remaining fields serve a pipeline, whose groups have a sum for each channel and sample.
     share: float  # 1 / the values in a group
-    parts: int
-    part_step: int
+    partial_count: int  # A group has this many sums.
+    partial_step: int  # They lie this far apart.
 
 
 class Constants(NamedTuple):
@@ -101,7 +101,7 @@ def of_group(job: Job, at: At, view: View) -> Vector:
 
 def sum_of_parts(at: At, table: str) -> Vector:
     """Adds up a table over each group's channels, or over the samples of a pool."""
-    return at[at.view(table)._replace(window=("part_step", "parts"))].sum()
+    return at[at.view(table)._replace(window=("partial_step", "partial_count"))].sum()
 
 
 def coefficients_from_statistics(job: Job, at: At) -> Outputs:

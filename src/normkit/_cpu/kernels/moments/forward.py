@@ -30,7 +30,7 @@ from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Sharing, Table
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.frame import Tile
-from normkit._cpu.simd.pipeline import Pipeline, Stage
+from normkit._cpu.simd.pipeline import Pipeline, TableFormula
 from normkit._cpu.steps import APPLY, MERGE, REDUCE, RUNNING
 
 
@@ -83,8 +83,8 @@ _PIPELINE = Pipeline(
     summing=sums_around_zero,
     summing_again=deviations,
     settling=[
-        Stage(_store_moments, "groups"),
-        Stage(common.coefficients_from_statistics, "channels"),
+        TableFormula(_store_moments, "groups"),
+        TableFormula(common.coefficients_from_statistics, "channels"),
     ],
     writing=_normalize,
 )

@@ -30,7 +30,7 @@ from normkit._cpu.run import COMPUTE, Kernel, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
 from normkit._cpu.simd.operands import View
-from normkit._cpu.simd.pipeline import Pipeline, Stage
+from normkit._cpu.simd.pipeline import Pipeline, TableFormula
 from normkit._cpu.simd.vector import Vector, where
 from normkit._cpu.steps import APPLY, REDUCE, TOTALS
 
@@ -138,11 +138,11 @@ def _move_recent_sums(job: Job, at: At) -> Outputs:
 
 
 _PIPELINE = Pipeline(
-    preparing=[Stage(_prepare, "positions")],
+    preparing=[TableFormula(_prepare, "positions")],
     summing=_gradient_sums,
-    settling=[Stage(_gradient_means.formula, "positions")],
+    settling=[TableFormula(_gradient_means.formula, "positions")],
     writing=_element_gradients,
-    closing=[Stage(_move_recent_sums, "channels")],
+    closing=[TableFormula(_move_recent_sums, "channels")],
 )
 
 

@@ -25,7 +25,7 @@ from normkit._cpu.layout import REST_IN_FLOAT64
 from normkit._cpu.run import COMPUTE, Kernel, Table
 from normkit._cpu.simd import functions
 from normkit._cpu.simd.formulas import At, Outputs
-from normkit._cpu.simd.pipeline import Pipeline, Stage
+from normkit._cpu.simd.pipeline import Pipeline, TableFormula
 from normkit._cpu.simd.vector import where
 
 
@@ -68,7 +68,7 @@ def _settle(job: Job, at: At) -> Outputs:
 _PIPELINE = Pipeline(
     summing=sums_around_zero,
     summing_again=deviations,
-    settling=[Stage(_settle, "positions")],
+    settling=[TableFormula(_settle, "positions")],
     writing=_normalize,
 )
 
