@@ -19,7 +19,7 @@ from normkit._cpu.steps import SUBTOTALS
 CASES = [
     cases.rows("layer_norm", (203, 128)),
     cases.rows("layer_norm", (203, 333)),
-    cases.rows("layer_norm", (131, 2100)),
+    cases.rows("layer_norm", (131, 1100)),
     cases.rows("layer_norm", (3, 67, 70), modulated="tokens"),
     cases.rows("rms_norm", (203, 100), extras=("gate",)),
     cases.rows("add_layer_norm", (203, 100)),

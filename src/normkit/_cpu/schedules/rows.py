@@ -27,6 +27,8 @@ from normkit._cpu.steps import APPLY, FUSED, REDUCE
 _FORWARD_BLOCK, _BACKWARD_BLOCK = 1 << 12, 1 << 15
 # More rows that lie a power of two apart would evict each other from L1.
 _MOST_ROWS = 32
+# A pipeline adds to the parameters' sums in each row. For several, that pays while they stay in L1.
+_MOST_RECENT_SUMS = 3072
 # Planar blocks cut across memory, and shorter runs would defeat the prefetcher.
 _SHORTEST_RUN = 256
 # A row of partial parameter gradients takes at least this many positions, to outweigh its cost.
@@ -112,11 +114,12 @@ class _Planner:
     def backward_run(self, steps: int, band: int) -> Run:
         problem = self.problem
         grid = self._grid(band, _BACKWARD_BLOCK // min(band, self.group_size))
-        pipelined = bool(steps & APPLY) and self._can_pipeline_backward(grid)
+        channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
+        sums_fit = len(channel_terms) == 1 or len(channel_terms) * band <= _MOST_RECENT_SUMS
+        pipelined = bool(steps & APPLY) and sums_fit and self._can_pipeline_backward(grid)
         if pipelined:
             # It reads twice as much as forward, and a block's rows are summed in float32.
             grid = self._for_pipeline(grid, BLOCK_BYTES // 2, most_rows=TERMS_DOWN_COLUMN)
-        channel_terms = self.terms(CHANNELS, SAMPLE_CHANNELS) if steps & REDUCE else ()
         sections = self.samples if self.varies_by_sample else 1
         pieces_per_section = self.samples * grid.pieces // sections
         pieces_per_task = 1
