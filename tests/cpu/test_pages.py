@@ -1,6 +1,5 @@
 """A large fresh output gets huge pages, but never more than one that is slow."""
 
-import itertools
 import mmap
 import sys
 from unittest import mock
@@ -15,6 +14,11 @@ from normkit._cpu.pages import HUGE_PAGE, SMALLEST_OUTPUT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux takes the advice.")
 
 
+@pytest.fixture(autouse=True)
+def no_pause(monkeypatch):
+    monkeypatch.setattr(pages, "_paused_until", 0.0)
+
+
 @pytest.fixture
 def fresh():
     """Bytes that nothing has touched. They hold seven whole huge pages, and two parts."""
@@ -22,12 +26,17 @@ def fresh():
     return whole[-whole.ctypes.data % HUGE_PAGE + 64 :][: 8 * HUGE_PAGE]
 
 
-def mapped_pages(array, seconds, threads=2, succeeds=True):
+def mapped_pages(array, seconds, threads=2, succeeds=True, now=0.0):
     """Returns the offsets of the pages that `populate` maps, if they take these times in turn."""
-    clock = itertools.chain.from_iterable((0, each) for each in seconds)
+    durations, clock = iter(seconds), [now]
+
+    def take_time(page):
+        clock[0] += next(durations)
+        return succeeds
+
     with (
-        mock.patch.object(pages, "perf_counter", side_effect=clock),
-        mock.patch.object(pages, "_map_huge_page", return_value=succeeds) as map_page,
+        mock.patch.object(pages, "perf_counter", side_effect=lambda: clock[0]),
+        mock.patch.object(pages, "_map_huge_page", side_effect=take_time) as map_page,
     ):
         pages.populate(array.ctypes.data, array.nbytes, threads)
     return [call.args[0] - array.ctypes.data for call in map_page.call_args_list]
@@ -39,6 +48,14 @@ def test_quick_pages_fill_the_output_and_nothing_beside_it(fresh):
 
 def test_the_first_slow_page_is_the_last(fresh):
     assert len(mapped_pages(fresh, [1e-4, 1e-4, 2e-3, 1e-4])) == 3
+
+
+def test_a_slow_page_pauses_the_advice_for_all_but_large_outputs(fresh, monkeypatch):
+    assert len(mapped_pages(fresh, [5e-3])) == 1
+    assert not mapped_pages(fresh, [0] * 7, now=0.1)
+    assert len(mapped_pages(fresh, [0] * 7, now=0.11)) == 7
+    monkeypatch.setattr(pages, "LARGE_OUTPUT", fresh.nbytes)
+    assert len(mapped_pages(fresh, [0] * 7, now=0.1)) == 7
 
 
 def test_many_threads_are_left_to_fault_in_small_pages(fresh):

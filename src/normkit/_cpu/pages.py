@@ -11,26 +11,35 @@ import mmap
 from collections.abc import Callable
 from time import perf_counter
 
-SMALLEST_OUTPUT = 32 << 20
-"""From this many bytes, one slow page is a small loss.
-
-glibc also gives such a block a mapping of its own, so the advice does not outlast it in the heap.
-"""
+SMALLEST_OUTPUT = 4 << 20
+"""A smaller output may hold no whole huge page. NumPy asks for them from the same size."""
+LARGE_OUTPUT = 32 << 20
+"""From this many bytes, one slow page is a small loss for the call."""
 HUGE_PAGE = 2 << 20
 # One thread takes about this long for the faults of the small pages that a huge one replaces.
 _SMALL_PAGES_SECONDS = 600e-6
+# After a slow page, smaller outputs get none for this many times as long as it took. So their slow
+# pages cost a program at most a twentieth of its time.
+_PAUSE = 20
 # Python's `mmap` lacks the second of these. Linux has it from 5.14.
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+
+_paused_until = 0.0
 
 
 def populate(address: int, length: int, threads: int) -> None:
     """Maps huge pages until one is slow. The kernel's threads fault in the rest as small pages."""
-    if _is_resident(address + length // 2):
+    global _paused_until
+    is_paused = length < LARGE_OUTPUT and perf_counter() < _paused_until
+    if is_paused or _is_resident(address + length // 2):
         return
-    longest = _SMALL_PAGES_SECONDS / threads
     for page in range(address + -address % HUGE_PAGE, address + length - HUGE_PAGE + 1, HUGE_PAGE):
         start = perf_counter()
-        if not _map_huge_page(page) or perf_counter() - start > longest:
+        if not _map_huge_page(page):
+            return
+        end = perf_counter()
+        if end - start > _SMALL_PAGES_SECONDS / threads:
+            _paused_until = end + _PAUSE * (end - start)
             return
 
 
