@@ -26,6 +26,7 @@ CASES = [
     cases.normalize((203, 100), 2, 1),
     cases.group_norm((5, 30, 140), 3),
     cases.group_norm((5, 3, 140), 1),
+    cases.group_norm((5, 60, 7), 10, present=(False, False)),  # Each group is one row.
     cases.group_norm((3, 6, 2100), 3, modulated=True),
     cases.instance_norm((3, 43, 128)),
     cases.instance_norm((3, 301, 25)),
@@ -111,10 +112,11 @@ def test_a_large_mean_keeps_its_digits(case, launches):
     assert_pipelined(launches)
 
 
+WEIGHT = np.linspace(1, 2, 30)
 NORMS = {
     "layer": lambda x, **out: nk.layer_norm(x, x.shape[-1:], **out),
     "rms": lambda x, **out: nk.rms_norm(x, x.shape[-1:], **out),
-    "group": lambda x, **out: nk.group_norm(x, 3, **out),
+    "group": lambda x, **out: nk.group_norm(x, 3, WEIGHT.astype(x.dtype), **out),
     "instance": lambda x, **out: nk.instance_norm(x, **out),
     "batch": lambda x, **out: nk.batch_norm(x, None, None, training=True, **out),
 }

@@ -144,6 +144,8 @@ class _Planner:
             # Each sample becomes one row, in which a channel has `inner` columns.
             self.repeat = inner
             batch, outer, channels, inner = 1, batch, channels * inner, 1
+        if outer == 1 and not self._tells_channels_apart():  # A planar group is then one row.
+            channels, inner = reduction.groups, channels // reduction.groups * inner
         self.group_size = channels // reduction.groups
         self.pool = batch if reduction.pooled else 1
         positions, planar = outer * inner, outer == 1
@@ -163,6 +165,9 @@ class _Planner:
             self.grid = self.grid._replace(
                 channel_step=self.group_size if self.group_size > 1 else rows
             )
+
+    def _tells_channels_apart(self) -> bool:
+        return any(array.role != ELEMENTS for array in self.problem.inputs.values())
 
     def _takes_pipeline(self) -> bool:
         grid, formulas, compute_dtype = self.grid, self.formulas, self.problem.compute_dtype
