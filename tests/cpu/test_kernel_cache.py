@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import pickle
+import random
 import re
 import resource
 import shlex
@@ -25,6 +26,7 @@ from normkit import _files
 from normkit._command import warm
 from normkit._command.cli import main
 from normkit._cpu import cache, compiler
+from normkit._cpu.layout import variant_of
 
 # Shapes that `warm` does not list, in both layouts, with and without each pass's extras.
 GROUP_NORM_CALLS = """
@@ -100,6 +102,40 @@ def test_warm_without_words_can_schedule_every_operator():
     assert len({sample.record for sample in tasks}) == 12
     for sample in pickle.loads(pickle.dumps(tasks)):  # Worker processes get them in this way.
         assert list(warm._schedules(next(warm._variations(sample)), "bfloat16"))
+
+
+def units_for(samples):
+    schedules = (
+        schedule
+        for sample in samples
+        for each in warm._variations(sample)
+        for schedule in warm._schedules(each, "float32")
+    )
+    variants = {variant_of(run) for schedule in schedules for run in schedule}
+    return {unit.name for variant in variants for unit in compiler.units(variant) if unit}
+
+
+@pytest.mark.parametrize(
+    "operator",
+    breadth.slow_except(
+        ["group_norm"], ["group_norm", "batch_norm", "instance_norm", "layer_norm", "weight_norm"]
+    ),
+)
+def test_random_shapes_need_no_unit_that_warm_lacks(operator, monkeypatch):
+    samples = [each for each in warm._tasks([operator]) if not each.attributes.get("activation")]
+    built = units_for(samples)
+    generator = random.Random(4)
+
+    def size(largest):
+        return int(largest ** generator.random())
+
+    shapes = [
+        (size(300), 2 * size(1000), generator.choice([1, 1, 16, 64]) * (1 + size(5000)))
+        for _ in range(150)
+    ]
+    monkeypatch.setattr(warm, "_SHAPES", shapes)
+    needed = units_for(samples)
+    assert needed and not needed - built
 
 
 def test_warm_refuses_an_unknown_word():
@@ -232,7 +268,7 @@ def test_one_line_is_logged_after_two_seconds(folder, monkeypatch, caplog):
     assert lines == [0, 0, 1, 1, 1] and "once" in caplog.text and str(folder) in caplog.text
 
 
-@pytest.mark.parametrize("changed", ["__init__.py", "_core/layout.py", "_cpu/kernels/rows.py"])
+@pytest.mark.parametrize("changed", ["__init__.py", "_core/layout.py", "_cpu/kernels/slices.py"])
 def test_an_upgrade_of_a_zip_gets_another_folder(changed, python, tmp_path):
     package, archive = Path(normkit.__file__).parent, tmp_path / "app.zip"
 

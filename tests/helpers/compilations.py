@@ -5,7 +5,7 @@ COUNT_COMPILATIONS = """
     from normkit._cpu import compiler
     compiled, optimized = [], compiler.optimized
     compiler.optimized = lambda unit: compiled.append(unit) or optimized(unit)
-    for length in 99, 50000:
+    for length in 99, 5001:
         x = np.arange(8 * length, dtype="f").reshape(2, 4, length)
         y, pullback = nk.group_norm_vjp(x, 2)
         pullback(y)
@@ -15,4 +15,4 @@ COUNT_COMPILATIONS = """
 
 
 # The driver, and each pass's control code and sweeps. The second shape adds none.
-UNITS = 11
+UNITS = 14

@@ -40,7 +40,13 @@ _SHAPES: list[Shape] = [
     *itertools.product((1,), (6, 8, 64), (1 << 20,)),
     (2, 1 << 20, 6),
     (200, 64, 6),
-    *itertools.product((1, 16), (6, 128)),
+    *itertools.product((1, 16), (6, 100, 128)),
+    # Pipelines also tell apart whole vectors, large groups, few wide rows and many tiny ones.
+    (2, 100, 256),
+    (1, 8, 256),
+    (16, 12, 4000),
+    *itertools.product((64,), (1024, 2000)),
+    *itertools.product((1,), (4096,), (6, 64)),
 ]
 _ACTIVATIONS: list[Choice] = [
     None,
