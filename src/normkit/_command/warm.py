@@ -47,6 +47,8 @@ _SHAPES: list[Shape] = [
     (16, 12, 4000),
     *itertools.product((64,), (1024, 2000)),
     *itertools.product((1,), (4096,), (6, 64)),
+    # These blocks are too large for a pipeline, and still keep an activation's slope in cache.
+    (1, 16, 100_000),
 ]
 _ACTIVATIONS: list[Choice] = [
     None,
